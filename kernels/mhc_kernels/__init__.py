@@ -1,0 +1,5 @@
+"""One mHC connection for any PyTorch model, on a reference, a CPU and a Triton path."""
+
+from .connect import hyper_connect
+
+__all__ = ["hyper_connect"]

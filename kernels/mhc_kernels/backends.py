@@ -1,0 +1,62 @@
+"""Decides which path runs."""
+
+import logging
+from functools import cache
+
+import torch
+
+from . import launches
+from .self_check import find_disagreement
+
+BACKENDS = ("auto", "reference", "cpu", "triton")
+FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MAX_FUSED_STREAMS = 8
+
+_logger = logging.getLogger("mhc_kernels")
+
+
+def check_backend(name: str, source: str = "backend") -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}; got {name!r}.")
+    return name
+
+
+@torch.compiler.assume_constant_result
+def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
+    """The path for such streams. One asked for by name runs or raises; only `auto` falls back."""
+    return _choose(check_backend(requested), device, dtype, n, width)
+
+
+@cache
+def _choose(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
+    if requested == "reference" or (requested == "auto" and device.type == "meta"):
+        return "reference"
+    if requested != "auto":
+        if reason := _obstacle(requested, device, dtype, n):
+            raise RuntimeError(f"The mHC backend {requested!r} cannot run: {reason}. Use 'auto' or 'reference'.")
+        return requested
+
+    best = "cpu" if device.type == "cpu" else "triton"
+    reason = _obstacle(best, device, dtype, n)
+    if reason is None and best == "triton":
+        reason = find_disagreement(best, device, dtype, n, width)
+    if reason is None:
+        return best
+    _warn_once(f"mHC uses the slower 'reference' backend, because {best!r} cannot run: {reason}.")
+    return "reference"
+
+
+def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, n: int) -> str | None:
+    if dtype not in FUSED_DTYPES:
+        return f"it takes float32, bfloat16 or float16 streams, not {dtype}"
+    if n > MAX_FUSED_STREAMS:
+        return f"it takes at most {MAX_FUSED_STREAMS} streams, not {n}"
+    try:
+        return launches.launcher(backend).obstacle(device, dtype)
+    except ImportError as error:
+        return f"a package that it needs failed to import ({error})"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _logger.warning(message)

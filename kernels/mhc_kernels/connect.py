@@ -1,0 +1,98 @@
+"""`hyper_connect`: checks its arguments and hands them to a path."""
+
+import operator
+
+from torch import Tensor
+
+from . import fused, reference
+from .backends import FUSED_DTYPES, choose_backend
+from .reference import Branch, Settings
+
+
+def hyper_connect(
+    streams: Tensor,
+    branch: Branch,
+    fn: Tensor,
+    base: Tensor,
+    scale: Tensor,
+    iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    backend: str = "auto",
+) -> Tensor:
+    """Runs `branch` inside one manifold-constrained hyper-connection: x' = H_res x + H_post^T branch(H_pre x).
+
+    Args:
+        streams: `[..., n, C]`, with any strides.
+        branch: The sublayer with its own pre-norm, from `[..., C]` to `[..., C]`. It is called once.
+        fn: The projection `[2n + n^2, nC]`, with rows ordered pre, post, comb.
+        base: The logits' bias, `[2n + n^2]`.
+        scale: The projection's weight in the logits of pre, post and comb, `[3]`.
+        iters: Sinkhorn rounds.
+        eps: Added to pre, to the softmax and to each of Sinkhorn's divisors.
+        norm_eps: Added to the streams' mean square.
+        backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
+
+    Returns:
+        The new streams, in the shape and dtype of `streams`.
+    """
+    return connect_with_maps(streams, branch, fn, base, scale, Settings(iters, eps, norm_eps), backend)[0]
+
+
+def connect_with_maps(
+    streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings, backend: str
+) -> tuple[Tensor, Tensor]:
+    """The new streams, and the maps `[..., 2n + n^2]` that made them."""
+    _check_tensors(streams, fn, base, scale)
+    settings = check_settings(settings)
+    # `index` makes torch.compile treat both sizes as constants.
+    n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
+    path = choose_backend(backend, streams.device, streams.dtype, n, width)
+
+    def checked_branch(branch_input: Tensor) -> Tensor:
+        return _check_branch_output(branch(branch_input), branch_input)
+
+    if path == "reference":
+        return reference.connect(streams, checked_branch, fn, base, scale, settings)
+    return fused.connect(path, streams, checked_branch, fn, base, scale, settings)
+
+
+def check_settings(settings: Settings) -> Settings:
+    iters, eps, norm_eps = settings
+    if not isinstance(iters, int) or iters < 1:
+        raise ValueError(f"iters must be a whole number, at least 1; got {iters!r}.")
+    if not (eps >= 0 and norm_eps >= 0):
+        raise ValueError(f"eps and norm_eps must be at least 0; got {eps!r} and {norm_eps!r}.")
+    return Settings(iters, float(eps), float(norm_eps))
+
+
+def _check_tensors(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> None:
+    # The kernels check no bounds, so every size is checked here.
+    shape, device = streams.shape, streams.device
+    if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
+        raise ValueError(f"streams must have shape [..., n, C] with n and C at least 1; got {list(shape)}.")
+    if not streams.is_floating_point():
+        raise ValueError(f"streams must be floating point; got {streams.dtype}.")
+    n, width = shape[-2], shape[-1]
+    rows = n * (n + 2)
+    for name, tensor, expected in (("fn", fn, (rows, n * width)), ("base", base, (rows,)), ("scale", scale, (3,))):
+        if tensor.shape != expected:
+            raise ValueError(
+                f"{name} must have shape {list(expected)} for {n} streams of width {width}; got {list(tensor.shape)}."
+            )
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but streams is on {device}.")
+
+
+def _check_branch_output(output: object, branch_input: Tensor) -> Tensor:
+    if not isinstance(output, Tensor):
+        raise TypeError(f"branch must return one tensor; got {type(output).__name__}.")
+    if output.shape != branch_input.shape or output.device != branch_input.device:
+        raise ValueError(
+            f"branch must return the shape and device of its input, {list(branch_input.shape)} on "
+            f"{branch_input.device}; got {list(output.shape)} on {output.device}."
+        )
+    # Under autocast the branch's dtype rightly differs from the streams'.
+    if output.dtype != branch_input.dtype and output.dtype not in FUSED_DTYPES:
+        raise ValueError(f"branch returned {output.dtype} for streams of {branch_input.dtype}.")
+    return output

@@ -1,0 +1,1 @@
+"""The `cpu` path: Numba kernels with explicit SIMD, on torch's threads."""

@@ -1,0 +1,105 @@
+"""The read and the write-back, for the tokens `start` to `stop`.
+
+`x` is `[tokens, n, C]` and `fn` is `[2n + n^2, n, C]`. The read works on LANES tokens at a time, which stay in
+cache between its two passes.
+"""
+
+import math
+
+from .gates import Slots, gates
+from .jit import helper, inline_helper, kernel
+from .simd import LANES, REGISTERS, Array, Edge, load, splat, store, total, zero_bank
+
+# The block of dot products that the projection keeps in registers.
+_TOKENS, _ROWS = 4, 6 if REGISTERS == 32 else 3
+
+
+@helper
+def _project(x: Array, fn: Array, first: int, last: int, edge: Edge, z: Array, lane: int) -> None:
+    """z[:, lane + a] = fn vec(x[first + a]), for _TOKENS tokens. Those after `last` repeat it."""
+    rows, n, width = fn.shape
+    for row in range(0, rows, _ROWS):
+        sums = zero_bank()
+        for i in range(n):
+            for c in range(0, width, LANES):
+                for a in range(_TOKENS):
+                    values = load(x, (min(first + a, last), i, c), edge)
+                    for b in range(_ROWS):
+                        sums[a * _ROWS + b] += values * load(fn, (min(row + b, rows - 1), i, c), edge)
+        for a in range(_TOKENS):
+            for b in range(_ROWS):
+                z[min(row + b, rows - 1), lane + a] = total(sums[a * _ROWS + b])
+
+
+@inline_helper
+def _mean_square(x: Array, token: int, n: int, edge: Edge) -> float:
+    sums = zero_bank()
+    for c in range(0, x.shape[2], LANES):
+        for i in range(n):
+            values = load(x, (token, i, c), edge)
+            sums[i] += values * values
+    for i in range(1, n):
+        sums[0] += sums[i]
+    return float(total(sums[0])) / (n * int(x.shape[2]))
+
+
+@kernel
+def read(
+    start: int,
+    stop: int,
+    slots: Slots,
+    edge: Edge,
+    x: Array,
+    fn: Array,
+    base: Array,
+    scale: Array,
+    iters: int,
+    eps: float,
+    norm_eps: float,
+    branch_input: Array,
+    maps: Array,
+    projection: Array,
+    scratch: Array,
+) -> None:
+    n = len(slots)
+    rows = n * (n + 2)
+    z, tile_maps, divisors = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows :]
+    for first in range(start, stop, LANES):
+        count = min(LANES, stop - first)
+        for lane in range(count):
+            token = first + lane
+            if lane % _TOKENS == 0:
+                _project(x, fn, token, stop - 1, edge, z, lane)
+            inverse_rms = 1 / math.sqrt(_mean_square(x, token, n, edge) + norm_eps)
+            projection[token, rows] = inverse_rms
+            for row in range(rows):
+                z[row, lane] = projection[token, row] = z[row, lane] * inverse_rms
+
+        gates(z, base, scale, slots, iters, eps, divisors, tile_maps)
+
+        for lane in range(count):
+            token = first + lane
+            for row in range(rows):
+                maps[token, row] = tile_maps[row, lane]
+            for c in range(0, x.shape[2], LANES):
+                mixed = splat(0)
+                for i in range(n):
+                    mixed += load(x, (token, i, c), edge) * tile_maps[i, lane]
+                store(branch_input, (token, c), edge, mixed)
+
+
+@kernel
+def write(
+    start: int, stop: int, slots: Slots, edge: Edge, x: Array, branch_output: Array, maps: Array, new_x: Array
+) -> None:
+    n = len(slots)
+    for token in range(start, stop):
+        for c in range(0, x.shape[2], LANES):
+            output, values = load(branch_output, (token, c), edge), zero_bank()
+            for i in range(n):
+                values[i] = load(x, (token, i, c), edge)
+            for j in range(n):
+                mixed = output * maps[token, n + j]
+                for i in range(n):
+                    mixed += values[i] * maps[token, 2 * n + i * n + j]
+                store(new_x, (token, j, c), edge, mixed)

@@ -1,0 +1,125 @@
+"""The sigmoid gates and Sinkhorn, forward and backward, with one token in each lane.
+
+A tile is a float32 array `[rows, LANES]` whose rows are ordered like those of `fn`.
+"""
+
+from .jit import helper, inline_helper
+from .simd import Array, Bank, Vector, ldexp, load, maximum, minimum, splat, store, zero_bank
+
+# One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
+Slots = tuple[int, ...]
+
+
+@inline_helper
+def _exp(x: Vector) -> Vector:
+    """e^x = 2^k e^r with |r| <= ln(2) / 2, to float32 precision. Zero below -88, and finite above 88."""
+    x = minimum(88.0, maximum(-88.0, x))
+    k = (maximum(x, -88.0) * 1.4426950408889634 + 12582912.0) - 12582912.0  # Adding 1.5 * 2^23 rounds to a whole.
+    r = x - k * 0.693359375 + k * 2.1219444005469057e-4  # ln(2) in two parts, the first exact when multiplied.
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    return ldexp(series, k)
+
+
+@inline_helper
+def _logit(z: Array, base: Array, scale: Array, group: int, row: int) -> Vector:
+    return load(z, (row, 0), None) * scale[group] + base[row]
+
+
+@inline_helper
+def _softmax(z: Array, base: Array, scale: Array, n: int, comb: Bank) -> None:
+    for i in range(n):
+        largest, row_sum = splat(-3e38), splat(0)
+        for k in range(i * n, i * n + n):
+            comb[k] = _logit(z, base, scale, 2, 2 * n + k)
+            largest = maximum(largest, comb[k])
+        for k in range(i * n, i * n + n):
+            comb[k] = _exp(comb[k] - largest)
+            row_sum += comb[k]
+        inverse = 1 / row_sum
+        for k in range(i * n, i * n + n):
+            comb[k] *= inverse
+
+
+@inline_helper
+def _normalize(comb: Bank, n: int, across: int, along: int, eps: float, divisors: Array, step: int) -> None:
+    """Divides each line by its sum. Strides (n, 1) make the lines rows, and (1, n) columns."""
+    for line in range(n):
+        line_sum = splat(eps)
+        for k in range(n):
+            line_sum += comb[line * across + k * along]
+        store(divisors, (step * n + line, 0), None, line_sum)
+        inverse = 1 / line_sum
+        for k in range(n):
+            comb[line * across + k * along] *= inverse
+
+
+@inline_helper
+def _normalize_backward(comb: Bank, grad: Bank, n: int, across: int, along: int, divisors: Array, step: int) -> None:
+    """Takes `comb` and its gradient back through one `_normalize`."""
+    for line in range(n):
+        inner = splat(0)
+        for k in range(n):
+            inner += grad[line * across + k * along] * comb[line * across + k * along]
+        divisor = load(divisors, (step * n + line, 0), None)
+        inverse = 1 / divisor
+        for k in range(n):
+            entry = line * across + k * along
+            grad[entry] = (grad[entry] - inner) * inverse
+            comb[entry] *= divisor
+
+
+@inline_helper
+def _sinkhorn(softmax: Bank, n: int, iters: int, eps: float, divisors: Array, comb: Bank) -> None:
+    for k in range(n * n):
+        comb[k] = softmax[k] + eps
+    for turn in range(iters):
+        if turn:
+            _normalize(comb, n, n, 1, eps, divisors, 2 * turn - 1)
+        _normalize(comb, n, 1, n, eps, divisors, 2 * turn)
+
+
+@helper
+def gates(
+    z: Array, base: Array, scale: Array, slots: Slots, iters: int, eps: float, divisors: Array, maps: Array
+) -> None:
+    """Fills the tile `maps` from the tile `z`. `divisors` is scratch space."""
+    n = len(slots)
+    for i in range(n):
+        store(maps, (i, 0), None, 1 / (1 + _exp(0 - _logit(z, base, scale, 0, i))) + eps)
+        store(maps, (n + i, 0), None, 2 / (1 + _exp(0 - _logit(z, base, scale, 1, n + i))))
+    softmax, comb = zero_bank(), zero_bank()
+    _softmax(z, base, scale, n, softmax)
+    _sinkhorn(softmax, n, iters, eps, divisors, comb)
+    for k in range(n * n):
+        store(maps, (2 * n + k, 0), None, comb[k])
+
+
+@helper
+def gates_backward(
+    z: Array, base: Array, scale: Array, slots: Slots, iters: int, eps: float, divisors: Array, grads: Array
+) -> None:
+    """Turns the tile `grads` from the maps' gradients into the logits'."""
+    n = len(slots)
+    for row in range(2 * n):
+        group = row // n
+        # The sigmoid's slope, in a form that keeps its precision where the gate saturates.
+        logit = _logit(z, base, scale, group, row)
+        decay = _exp(minimum(logit, 0 - logit))
+        slope = (1 + group) * decay / ((1 + decay) * (1 + decay))
+        store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
+
+    softmax, comb, grad = zero_bank(), zero_bank(), zero_bank()
+    _softmax(z, base, scale, n, softmax)
+    _sinkhorn(softmax, n, iters, eps, divisors, comb)
+    for k in range(n * n):
+        grad[k] = load(grads, (2 * n + k, 0), None)
+    for turn in range(iters - 1, -1, -1):
+        _normalize_backward(comb, grad, n, 1, n, divisors, 2 * turn)
+        if turn:
+            _normalize_backward(comb, grad, n, n, 1, divisors, 2 * turn - 1)
+    for i in range(n):
+        inner = splat(0)
+        for k in range(i * n, i * n + n):
+            inner += grad[k] * softmax[k]
+        for k in range(i * n, i * n + n):
+            store(grads, (2 * n + k, 0), None, softmax[k] * (grad[k] - inner))

@@ -1,0 +1,202 @@
+"""A float32 SIMD vector for Numba, with loads and stores that convert 16-bit floats.
+
+Numba's auto-vectoriser cannot keep a block of sums in registers, which the three products with `fn` need.
+This is the only file that uses Numba's and LLVM's low-level interfaces.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, overload, register_model
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+LANES = 16 if "+avx512f" in _FEATURES else 8
+REGISTERS = 32 if LANES == 16 else 16
+HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
+BANK_SIZE = 96  # Holds the 80 maps of 8 streams.
+
+# Numba has no 16-bit floats, so their bits travel as two different integer types.
+BFLOAT16_BITS, FLOAT16_BITS = np.uint16, np.int16
+
+# Aliases for annotations. A `Bank` is indexed like a list of vectors. An `Edge` is the length of the last axis,
+# or None where that is a multiple of LANES, which compiles the masks away.
+Vector = Any
+Bank = Any
+Array = np.ndarray[Any, Any]
+Edge = int | None
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_INT32S = ir.VectorType(ir.IntType(32), LANES)
+_INT16S = ir.VectorType(ir.IntType(16), LANES)
+
+_vector = type("VectorType", (types.Type,), {})("mhc_vector")
+register_model(type(_vector))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _primitive(definition: Callable[..., Any]) -> Any:
+    return intrinsic(definition)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    empty = ir.VectorType(value.type, LANES)(ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, value, ir.IntType(32)(0)), empty, _INT32S(None))
+
+
+def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    return [
+        value if kind == _vector else _broadcast(builder, context.cast(builder, value, kind, types.float32))
+        for value, kind in zip(args, signature.args, strict=True)
+    ]
+
+
+def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
+    """The address of `array[index]`, and the mask of the lanes before `edge` if there is one."""
+    array_type, index_type, edge_type = signature.args[:3]
+    index = [
+        context.cast(builder, value, kind, types.intp)
+        for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True)
+    ]
+    array = context.make_array(array_type)(context, builder, args[0])
+    address = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    if edge_type == types.none:
+        return address, None
+    remaining = builder.trunc(builder.sub(args[2], index[-1]), ir.IntType(32))
+    return address, builder.icmp_signed("<", _INT32S(list(range(LANES))), _broadcast(builder, remaining))
+
+
+def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(stored, _INT32S), _INT32S(16)), _FLOATS)
+    return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS) if dtype == types.int16 else stored
+
+
+def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
+    if dtype == types.uint16:
+        # Round to nearest even. The carry would turn a NaN with a full mantissa into zero.
+        bits = builder.bitcast(value, _INT32S)
+        odd = builder.and_(builder.lshr(bits, _INT32S(16)), _INT32S(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, _INT32S(0x7FFF)), odd), _INT32S(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, _INT32S(0x7FC0), rounded), _INT16S)
+    return builder.bitcast(builder.fptrunc(value, _HALVES), _INT16S) if dtype == types.int16 else value
+
+
+def _stored_as(dtype: Any) -> tuple[Any, str]:
+    return (_FLOATS, f"v{LANES}f32") if dtype == types.float32 else (_INT16S, f"v{LANES}i16")
+
+
+@_primitive
+def load(_: Any, array: Any, index: Any, edge: Any) -> Any:
+    """LANES values along the last axis, from `array[index]` on. Those past `edge` are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, mask = _locate(context, builder, signature, args)
+        kind, suffix = _stored_as(array.dtype)
+        address = builder.bitcast(address, kind.as_pointer())
+        if mask is None:
+            stored = builder.load(address, align=1, typ=kind)
+        else:
+            stored = _call(builder, f"llvm.masked.load.{suffix}.p0", kind, address, ir.IntType(32)(1), mask, kind(None))
+        return _widen(builder, stored, array.dtype)
+
+    return _vector(array, index, edge), emit
+
+
+@_primitive
+def store(_: Any, array: Any, index: Any, edge: Any, value: Any) -> Any:
+    """The inverse of `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, mask = _locate(context, builder, signature, args)
+        kind, suffix = _stored_as(array.dtype)
+        address, stored = builder.bitcast(address, kind.as_pointer()), _narrow(builder, args[3], array.dtype)
+        if mask is None:
+            builder.store(stored, address, align=1)
+        else:
+            _call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), stored, address, ir.IntType(32)(1), mask)
+
+    return types.none(array, index, edge, value), emit
+
+
+@_primitive
+def zero_bank(_: Any) -> Any:
+    """BANK_SIZE zero vectors on the stack. Where the loops over them unroll, LLVM keeps them in registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bank = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, BANK_SIZE))
+        cgutils.memset(builder, bank, context.get_constant(types.intp, BANK_SIZE * LANES * 4), 0)
+        return builder.bitcast(bank, _FLOATS.as_pointer())
+
+    return types.CPointer(_vector)(), emit
+
+
+@_primitive
+def splat(_: Any, scalar: Any) -> Any:
+    """The scalar in every lane."""
+    return _vector(scalar), lambda *call: _as_vectors(*call)[0]
+
+
+@_primitive
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes, added pairwise."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = args[0]
+        while half := sums.type.count // 2:
+            picks = [ir.VectorType(ir.IntType(32), half)(list(range(start, start + half))) for start in (0, half)]
+            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, pick) for pick in picks))
+        return builder.extract_element(sums, ir.IntType(32)(0))
+
+    return types.float32(value), emit
+
+
+def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
+    """A function of two vectors, or of a vector and a scalar."""
+
+    def define(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return operation(builder, *_as_vectors(context, builder, signature, args))
+
+        return _vector(left, right), emit
+
+    return _primitive(define)
+
+
+def _define_operator(instruction: str, *functions: Callable[[Any, Any], Any]) -> None:
+    # "contract" lets a multiply and an add fuse. Nothing else of fast-math is on, so NaN and infinity propagate.
+    apply = _lanewise(lambda builder, left, right: getattr(builder, instruction)(left, right, flags=["contract"]))
+
+    def resolve(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if _vector in (left, right) else None
+
+    for function in functions:
+        overload(function, strict=False)(resolve)
+
+
+def _ldexp(builder: Any, value: Any, exponent: Any) -> Any:
+    biased = builder.add(builder.fptosi(exponent, _INT32S), _INT32S(127))
+    return builder.fmul(value, builder.bitcast(builder.shl(biased, _INT32S(23)), _FLOATS))
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub, operator.isub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv)
+
+# Both give their second argument where either is NaN.
+maximum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right))
+minimum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right))
+# value * 2^exponent, for whole exponents from -127 (which gives zero) to 127.
+ldexp = _lanewise(_ldexp)

@@ -1,0 +1,69 @@
+"""Joins the four launches into one differentiable connection.
+
+Left to itself, autograd would add up two stream-sized gradients, one from the read and one from the write-back.
+So the read also returns `mixed`, which stands for H_res x in the graph but is only an alias of x. The write-back
+does the mixing and hands its gradient to `mixed` untouched, and the read's backward writes the whole of dx once.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import launches
+from .reference import Branch, Settings
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        branch_input, maps, projection = launches.read_op(backend, streams, fn, base, scale, *settings)
+        ctx.save_for_backward(streams, fn, base, scale, maps, projection)
+        ctx.backend, ctx.settings = backend, settings
+        return streams.view_as(streams), branch_input, maps
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor, d_maps: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = d_mixed, d_input, d_maps, *ctx.saved_tensors
+        return None, *launches.read_backward_op(ctx.backend, *inputs, ctx.settings.iters, ctx.settings.eps), None
+
+
+class _Write(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Any:
+        ctx.save_for_backward(branch_output, maps)
+        ctx.backend = backend
+        return launches.write_op(backend, mixed, branch_output, maps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.contiguous()
+        return None, grad, *launches.write_backward_op(ctx.backend, grad, *ctx.saved_tensors)
+
+
+def connect(
+    backend: str, streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """Like `reference.connect`."""
+    streams, fn, base, scale = streams.contiguous(), fn.float(), base.float(), scale.float()
+    if torch.is_grad_enabled() or _is_traced(streams):
+        mixed, branch_input, maps = _Read.apply(backend, streams, fn, base, scale, settings)
+        return _Write.apply(backend, mixed, branch(branch_input), maps), maps
+    # When decoding, autograd and the operator dispatcher would cost more than the kernels.
+    branch_input, maps, _ = launches.read(backend, streams, fn, base, scale, *settings)
+    return launches.write(backend, streams, branch(branch_input), maps), maps
+
+
+def _is_traced(streams: Tensor) -> bool:
+    """Whether something may be recording operators, or the tensor may have no memory of its own."""
+    return (
+        torch.compiler.is_compiling()
+        or type(streams) is not Tensor
+        or torch.overrides.has_torch_function((streams,))
+        or torch.jit.is_tracing()
+    )

@@ -1,0 +1,69 @@
+"""Loads and stores for a block of tokens, shared by the Triton kernels.
+
+Every tensor is addressed as one row for each token. A `block` is the pair (token numbers, which of them exist).
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def token_block(index, tokens, BLOCK_T: tl.constexpr):
+    # In int64, since 75,000 tokens of 4 x 7168 already pass 2^31 elements.
+    token = tl.cast(index, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+    return token, token < tokens
+
+
+@triton.jit
+def _address(pointer, block, stream, column, N: tl.constexpr, C: tl.constexpr):
+    token, exists = block
+    return pointer + (token[:, None] * N + stream) * C + column[None, :], exists[:, None] & (column < C)[None, :]
+
+
+@triton.jit
+def load_tile(pointer, block, stream, column, N: tl.constexpr, C: tl.constexpr):
+    """`tensor[block, stream, column]` of a `[tokens, N, C]` tensor, in float32, with zeros outside it."""
+    address, inside = _address(pointer, block, stream, column, N, C)
+    return tl.load(address, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_tile(pointer, block, stream, column, N: tl.constexpr, C: tl.constexpr, values):
+    address, inside = _address(pointer, block, stream, column, N, C)
+    tl.store(address, values.to(pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_streams(pointer, block, column, N: tl.constexpr, C: tl.constexpr):
+    """A tuple of one tile for each stream. Separate tiles keep a thread's streams in its own registers."""
+    tiles = ()
+    for stream in tl.static_range(N):
+        tiles += (load_tile(pointer, block, stream, column, N, C),)
+    return tiles
+
+
+@triton.jit
+def load_weights(maps, block, FIRST: tl.constexpr, COUNT: tl.constexpr, M: tl.constexpr):
+    """A tuple of COUNT columns of `maps`, each shaped to scale a tile."""
+    token, exists = block
+    weights = ()
+    for k in tl.static_range(COUNT):
+        weights += (tl.load(maps + token * M + FIRST + k, exists, other=0.0)[:, None],)
+    return weights
+
+
+@triton.jit
+def weighted_sum(tiles, weights, FIRST: tl.constexpr, STEP: tl.constexpr, N: tl.constexpr):
+    """sum_k weights[FIRST + k STEP] tiles[k]"""
+    result = weights[FIRST] * tiles[0]
+    for k in tl.static_range(1, N):
+        result += weights[FIRST + k * STEP] * tiles[k]
+    return result
+
+
+@triton.jit
+def zero_sums(COUNT: tl.constexpr, BLOCK_T: tl.constexpr):
+    sums = ()
+    for _ in tl.static_range(COUNT):
+        sums += (tl.zeros([BLOCK_T], tl.float32),)
+    return sums

@@ -1,0 +1,91 @@
+"""mHC in plain PyTorch, for any device and dtype. The fused paths are tested against this file.
+
+    x' = H_res x + H_post^T F(H_pre x)
+
+`pre`, `post` and `comb` are H_pre, H_post and the transpose of H_res. `docs/method.md` has the same steps as formulas.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Branch = Callable[[Tensor], Tensor]
+
+
+class Settings(NamedTuple):
+    """The constants of one connection."""
+
+    iters: int
+    eps: float
+    norm_eps: float
+
+
+def connect(
+    streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """Returns the new streams `[..., n, C]` and the maps `[..., 2n + n^2]`."""
+    x = widen(streams)
+    maps = compute_maps(x, fn, base, scale, settings)
+    pre, post, comb = split_maps(maps, n=x.shape[-2])
+    branch_output = branch(read(x, pre).to(streams.dtype))
+    return write(x, branch_output, post, comb).to(streams.dtype), maps
+
+
+def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings) -> Tensor:
+    """Each token's pre, post and comb, side by side like the rows of `fn`."""
+    n = x.shape[-2]
+    z_pre, z_post, z_comb = split_maps(project(x, fn, settings.norm_eps), n)
+    base_pre, base_post, base_comb = split_maps(base.to(x.dtype), n)
+    scale_pre, scale_post, scale_comb = scale.to(x.dtype)
+
+    pre = torch.sigmoid(scale_pre * z_pre + base_pre) + settings.eps
+    post = 2 * torch.sigmoid(scale_post * z_post + base_post)
+    comb = sinkhorn(scale_comb * z_comb + base_comb, settings.iters, settings.eps)
+    return torch.cat([pre, post, comb.flatten(-2)], dim=-1)
+
+
+def project(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
+    """z = fn vec(x) / rms(vec(x))"""
+    flat = x.flatten(-2)
+    with _without_autocast(x.device):
+        return (flat @ fn.to(x.dtype).T) / torch.sqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
+
+
+def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
+    """Makes `[..., n, n]` nearly doubly stochastic. The softmax is the first round's row step."""
+    comb = torch.softmax(logits, dim=-1) + eps
+    comb = comb / (comb.sum(-2, keepdim=True) + eps)
+    for _ in range(iters - 1):
+        comb = comb / (comb.sum(-1, keepdim=True) + eps)
+        comb = comb / (comb.sum(-2, keepdim=True) + eps)
+    return comb
+
+
+def read(x: Tensor, pre: Tensor) -> Tensor:
+    """sum_i pre[i] x[i]"""
+    return (pre.unsqueeze(-1) * x).sum(-2)
+
+
+def write(x: Tensor, branch_output: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    """x'[j] = sum_i comb[i, j] x[i] + post[j] F"""
+    with _without_autocast(x.device):
+        return comb.mT @ x + post.unsqueeze(-1) * branch_output.to(x.dtype).unsqueeze(-2)
+
+
+def split_maps(values: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cuts `[..., 2n + n^2]` into its pre `[..., n]`, post `[..., n]` and comb `[..., n, n]` parts."""
+    pre, post, comb = values.split([n, n, n * n], dim=-1)
+    return pre, post, comb.unflatten(-1, (n, n))
+
+
+def widen(streams: Tensor) -> Tensor:
+    """All arithmetic is in float32 or better, so that each output is rounded once."""
+    return streams.to(torch.promote_types(streams.dtype, torch.float32))
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    # Autocast lowers a matrix product even when both operands are float32.
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
