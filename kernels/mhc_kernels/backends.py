@@ -15,6 +15,10 @@ MAX_FUSED_STREAMS = 8
 _logger = logging.getLogger("mhc_kernels")
 
 
+class BackendError(RuntimeError, ValueError):
+    """A backend was asked for by name, and either the machine or the arguments rule it out."""
+
+
 def check_backend(name: str, source: str = "backend") -> str:
     if name not in BACKENDS:
         raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}; got {name!r}.")
@@ -33,7 +37,7 @@ def _choose(requested: str, device: torch.device, dtype: torch.dtype, n: int, wi
         return "reference"
     if requested != "auto":
         if reason := _obstacle(requested, device, dtype, n):
-            raise RuntimeError(f"The mHC backend {requested!r} cannot run: {reason}. Use 'auto' or 'reference'.")
+            raise BackendError(f"The mHC backend {requested!r} cannot run: {reason}. Use 'auto' or 'reference'.")
         return requested
 
     best = "cpu" if device.type == "cpu" else "triton"

@@ -1,0 +1,85 @@
+"""Refuses values that would otherwise fail deep inside a forward pass, or not at all."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from transformers.activations import ACT2CLS
+
+FORMAT_VERSION = 1
+HC_KINDS = ("mhc", "residual")
+HC_COLLAPSES = ("mean", "learned")
+MAX_HC_MULT = 8
+MAX_SINKHORN_ITERS = 100
+
+_POSITIVE_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "n_routed_experts",
+    "num_experts_per_tok",
+    "n_group",
+    "topk_group",
+    "kv_lora_rank",
+    "qk_rope_head_dim",
+    "v_head_dim",
+    "max_position_embeddings",
+    "mhc_format_version",
+)
+
+
+def check_format_version(version: object) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has mhc_format_version {version}, but this release of mhc-transformers reads formats "
+            f"up to {FORMAT_VERSION}. Upgrade mhc-transformers to load it."
+        )
+
+
+def check_fields(config: Any) -> None:
+    """Raises a `ValueError` that names the first impossible field. Types are checked when a field is set."""
+
+    def require(field: str, rule: str, holds: Callable[[Any], bool]) -> None:
+        value = getattr(config, field)
+        if value is None or not holds(value):
+            raise ValueError(f"{field} must be {rule}; got {value!r}.")
+
+    check_format_version(config.mhc_format_version)
+    require("hc_kind", f"one of {', '.join(HC_KINDS)}", lambda kind: kind in HC_KINDS)
+    require("hc_collapse", f"one of {', '.join(HC_COLLAPSES)}", lambda collapse: collapse in HC_COLLAPSES)
+    require("hc_mult", f"from 1 to {MAX_HC_MULT}", lambda n: 1 <= n <= MAX_HC_MULT)
+    require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
+    require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
+    require("hc_scale_init", "finite and at least 0", lambda scale: 0 <= scale < math.inf)
+    for field in ("rms_norm_eps", "initializer_range", "routed_scaling_factor"):
+        require(field, "finite and above 0", lambda value: 0 < value < math.inf)
+    for field in _POSITIVE_SIZES:
+        require(field, "at least 1", lambda size: size >= 1)
+    for field in ("first_k_dense_replace", "n_shared_experts", "qk_nope_head_dim"):
+        require(field, "at least 0", lambda size: size >= 0)
+    if config.q_lora_rank is not None:
+        require("q_lora_rank", "None or at least 1", lambda rank: rank >= 1)
+    if config.pad_token_id is not None:
+        vocabulary = config.vocab_size
+        require("pad_token_id", f"None or below vocab_size ({vocabulary})", lambda id_: -vocabulary <= id_ < vocabulary)
+    require("hidden_act", "an activation that Transformers knows", lambda name: name in ACT2CLS)
+    require("attention_dropout", "from 0 to 1", lambda rate: 0 <= rate <= 1)
+    require("qk_rope_head_dim", "even", lambda size: size % 2 == 0)
+
+    heads, experts, groups = config.num_attention_heads, config.n_routed_experts, config.n_group
+    require("num_key_value_heads", f"equal to num_attention_heads ({heads})", lambda count: count == heads)
+    require(
+        "n_group",
+        f"a number that splits n_routed_experts ({experts}) into equal groups of two or more",
+        lambda count: experts % count == 0 and experts // count >= 2,
+    )
+    require("topk_group", f"at most n_group ({groups})", lambda count: count <= groups)
+    eligible = experts // groups * config.topk_group
+    require(
+        "num_experts_per_tok",
+        f"at most the {eligible} of n_routed_experts that lie in topk_group groups",
+        lambda count: count <= eligible,
+    )

@@ -1,0 +1,78 @@
+"""Model sizes: two of our own for small machines, and the four of the paper's Table 5."""
+
+from typing import Any
+
+_COMMON: dict[str, Any] = {
+    "first_k_dense_replace": 1,
+    "q_lora_rank": None,
+    "n_group": 1,
+    "topk_group": 1,
+    "rms_norm_eps": 1e-20,
+    "num_mtp_layers": 0,
+    # Its embedding would be all zeros, which gives non-finite gradients in deep models once it is attended.
+    "pad_token_id": None,
+}
+
+
+def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, heads: int) -> dict[str, Any]:
+    return _COMMON | {
+        "vocab_size": 129280,
+        "max_position_embeddings": 4096,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden_size,
+        "intermediate_size": 8 * expert_width,
+        "moe_intermediate_size": expert_width,
+        "n_routed_experts": experts,
+        "num_experts_per_tok": 6,
+        "n_shared_experts": 2,
+        "num_attention_heads": heads,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "initializer_range": 0.006,
+    }
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _COMMON
+    | {
+        "vocab_size": 4096,
+        "max_position_embeddings": 256,
+        "num_hidden_layers": 4,
+        "hidden_size": 128,
+        "intermediate_size": 384,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_shared_experts": 1,
+        "num_attention_heads": 4,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "initializer_range": 0.02,
+    },
+    "small": _COMMON
+    | {
+        "vocab_size": 16384,
+        "max_position_embeddings": 1024,
+        "num_hidden_layers": 10,
+        "hidden_size": 512,
+        "intermediate_size": 1536,
+        "moe_intermediate_size": 256,
+        "n_routed_experts": 18,
+        "num_experts_per_tok": 4,
+        "n_shared_experts": 2,
+        "num_attention_heads": 8,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 64,
+        "initializer_range": 0.02,
+    },
+    "3b": _table_5(layers=12, experts=64, hidden_size=1280, expert_width=896, heads=16),
+    "9b": _table_5(layers=18, experts=64, hidden_size=1920, expert_width=1280, heads=24),
+    "27b": _table_5(layers=30, experts=72, hidden_size=2560, expert_width=1536, heads=32),
+}
+PRESETS["3b-1t"] = PRESETS["3b"]  # The same model, trained for longer.

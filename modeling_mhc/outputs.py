@@ -1,0 +1,34 @@
+"""DeepSeek-V3's outputs, with two more fields at the end.
+
+`hc_streams`: with `output_hc_streams=True`, `[batch, seq, n, C]` before the first layer and after each one.
+`hc_maps`: with `output_hc_maps=True`, one `StreamMaps` for each sublayer. Layer l has 2l and 2l + 1.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from transformers.modeling_outputs import (
+    MoeCausalLMOutputWithPast,
+    MoeModelOutputWithPast,
+    SequenceClassifierOutputWithPast,
+)
+
+from .connection import StreamMaps
+
+
+@dataclass
+class MHCModelOutput(MoeModelOutputWithPast):
+    hc_streams: tuple[Tensor, ...] | None = None
+    hc_maps: tuple[StreamMaps, ...] | None = None
+
+
+@dataclass
+class MHCCausalLMOutput(MoeCausalLMOutputWithPast):
+    hc_streams: tuple[Tensor, ...] | None = None
+    hc_maps: tuple[StreamMaps, ...] | None = None
+
+
+@dataclass
+class MHCSequenceClassifierOutput(SequenceClassifierOutputWithPast):
+    hc_streams: tuple[Tensor, ...] | None = None
+    hc_maps: tuple[StreamMaps, ...] | None = None
