@@ -1,0 +1,36 @@
+"""Continue a prompt, streaming the text."""
+
+import argparse
+
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument("--max-new-tokens", type=options.count, default=100, metavar="N", help="(default: 100)")
+    parser.add_argument(
+        "--temperature", type=options.non_negative, default=0.8, metavar="T", help="0 is greedy (default: 0.8)"
+    )
+    parser.add_argument("--seed", type=options.seed, metavar="S", help="makes sampling repeatable")
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+    from transformers import TextStreamer
+
+    from .loading import load_causal_lm
+
+    model, tokenizer = load_causal_lm(args.model)
+    # A model needs one token to start from.
+    prompt = args.prompt or tokenizer.bos_token or tokenizer.eos_token
+    if not prompt:
+        raise ValueError("--prompt is empty, and this tokenizer has no token to start a text with.")
+    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False).to(model.device)
+    if args.seed is None:
+        torch.seed()
+    else:
+        torch.manual_seed(args.seed)
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    streamer = TextStreamer(tokenizer, skip_special_tokens=True)
+    model.generate(**inputs, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)
