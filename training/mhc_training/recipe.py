@@ -51,7 +51,7 @@ def _table_5(batch_size: int, steps: int, learning_rate: float) -> Recipe:
 
 
 RECIPES = {
-    "tiny": Recipe(256, batch_size=8, micro_batch_size=8, steps=700, warmup_steps=50, learning_rate=3e-3),
+    "tiny": Recipe(256, batch_size=8, micro_batch_size=8, steps=360, warmup_steps=40, learning_rate=3e-3),
     "small": Recipe(1024, batch_size=16, micro_batch_size=4, steps=600, warmup_steps=60, learning_rate=1e-3),
     "3b": _table_5(batch_size=320, steps=30_000, learning_rate=8.6e-4),
     "9b": _table_5(batch_size=512, steps=50_000, learning_rate=5.9e-4),

@@ -43,7 +43,7 @@ def training_arguments(recipe: Recipe, output_dir: Path, seed: int) -> TrainingA
         logging_first_step=True,
         logging_nan_inf_filter=False,
         eval_strategy="steps",
-        eval_steps=max(100, recipe.steps // _EVALUATIONS),
+        eval_steps=max(200, recipe.steps // _EVALUATIONS),
         prediction_loss_only=True,
         save_strategy="no",
         disable_tqdm=False,

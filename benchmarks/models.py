@@ -1,0 +1,44 @@
+"""Whole models with and without mHC: a training step, decoding, and the activations kept for the backward pass."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from modeling_mhc import MHCDeepseekV3Config
+from timing import Step
+
+
+def build_pair(preset: str, device: torch.device, dtype: torch.dtype, **overrides: Any) -> dict[str, PreTrainedModel]:
+    """A `residual` and an `mhc` model on the same weights in memory, so that they route alike and cache alike."""
+    models = {}
+    for kind in ("residual", "mhc"):
+        with device:
+            config = MHCDeepseekV3Config.from_preset(preset, hc_kind=kind, **overrides)
+            models[kind] = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    models["mhc"].load_state_dict(models["residual"].state_dict(), strict=False, assign=True)
+    return models
+
+
+def random_tokens(model: PreTrainedModel, batch: int, length: int) -> torch.Tensor:
+    return torch.randint(model.config.vocab_size, (batch, length), generator=torch.manual_seed(0)).to(model.device)
+
+
+def training_step(model: PreTrainedModel, batch: int, length: int) -> Step:
+    """Forward, backward and fused AdamW. The rate is zero, so that every round does the same work."""
+    tokens = random_tokens(model, batch, length)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
+
+    def step() -> None:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def decoding(model: PreTrainedModel, new_tokens: int) -> Step:
+    """Greedy `generate` from a one-token prompt, so that every forward pass is a decoding step."""
+    prompt = random_tokens(model.eval(), 1, 1)
+    settings = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
+    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)

@@ -1,0 +1,52 @@
+"""Times contenders in turn within one process, so that a drift in the machine's speed hits them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+Step = Callable[[], object]
+Times = dict[str, list[float]]
+
+
+def time_interleaved(steps: dict[str, Step], rounds: int, device: torch.device, warmup: int = 2) -> Times:
+    """Seconds for each contender in each round. The order is reversed every other round."""
+    times: Times = {name: [] for name in steps}
+    for index in range(-warmup, rounds):
+        for name in reversed(steps) if index % 2 else steps:
+            _wait_for(device)
+            start = time.perf_counter()
+            steps[name]()
+            _wait_for(device)
+            if index >= 0:
+                times[name].append(time.perf_counter() - start)
+    return times
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def summarize(values: Sequence[float], form: str) -> str:
+    """The median, then the quartiles."""
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return f"{median:{form}} ({low:{form}} to {high:{form}})"
+
+
+def print_times(title: str, times: Times, *, as_overhead: bool = False) -> None:
+    """A Markdown table. Ratios are to the first contender, and are taken within each round."""
+    baseline_name, baseline = next(iter(times.items()))
+    rows = []
+    for name, seconds in times.items():
+        ratios = [own / other for own, other in zip(seconds, baseline, strict=True)]
+        relative = summarize([ratio - 1 for ratio in ratios], "+.1%") if as_overhead else summarize(ratios, ".2f")
+        rows.append((name, summarize([1e3 * s for s in seconds], ".2f"), "" if name == baseline_name else relative))
+    heading = "Overhead" if as_overhead else "Time over the first row's"
+    print_table(f"{title} ({len(baseline)} rounds)", ("", "ms: median (quartiles)", heading), rows)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = ["| " + " | ".join(cells) + " |" for cells in (header, ["---"] * len(header), *rows)]
+    print(f"\n### {title}\n", *lines, sep="\n", flush=True)
