@@ -6,7 +6,7 @@ import torch
 
 import models
 import sublayers
-from timing import print_times, time_interleaved
+from timing import print_table, print_times, time_interleaved
 
 CPU = torch.device("cpu")
 
@@ -38,8 +38,19 @@ def decode() -> None:
     print_times("Decoding 16 tokens, `small`, batch 1", time_interleaved(steps, 60, CPU), as_overhead=True)
 
 
+def memory() -> None:
+    rows = []
+    for dtype in (torch.float32, torch.bfloat16):
+        pair = models.build_pair("small", CPU, dtype, num_hidden_layers=12)
+        plain = models.extra_activations(pair, 256)
+        pair["mhc"].enable_stream_recompute()
+        rows.append((str(dtype), f"{plain:.2f}C", f"{models.extra_activations(pair, 256):.2f}C"))
+    title = "Activations kept over `residual`, per token and sublayer, `small` with 12 layers"
+    print_table(title, ("", "Plain", "With recomputation"), rows)
+
+
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (sublayer, step, decode)}
+    measures = {measure.__name__: measure for measure in (sublayer, step, decode, memory)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"Unknown measure {', '.join(unknown)}. Choose from {', '.join(measures)}.")
     print(f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from modeling_mhc import MHCDeepseekV3Config
@@ -42,3 +43,19 @@ def decoding(model: PreTrainedModel, new_tokens: int) -> Step:
     prompt = random_tokens(model.eval(), 1, 1)
     settings = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
     return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+
+
+def kept_bytes(model: PreTrainedModel, tokens: torch.Tensor) -> int:
+    """What a forward pass on the CPU leaves allocated, by the allocator's own count."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        output = model.train()(tokens, use_cache=False)
+    del output
+    return sum(event.self_cpu_memory_usage for event in recording.events())
+
+
+def extra_activations(pair: dict[str, PreTrainedModel], length: int) -> float:
+    """What `mhc` keeps beyond `residual`, for each token and sublayer, in units of C elements."""
+    model, config = pair["mhc"], pair["mhc"].config
+    tokens = random_tokens(model, 1, length)
+    extra = kept_bytes(model, tokens) - kept_bytes(pair["residual"], tokens)
+    return extra / (length * 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mhc_kernels.backends import check_backend
 from mhc_kernels.connect import check_settings, connect_with_maps
+from mhc_kernels.recompute import StreamTrail
 from mhc_kernels.reference import Branch, Settings, split_maps
 
 from .precision import FullPrecisionModule, full_precision_parameter
@@ -79,10 +80,13 @@ class HyperConnection(FullPrecisionModule):
             parameter.copy_(value)
 
     def forward(
-        self, streams: Tensor, branch: Branch, *, return_maps: bool = False
+        self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
     ) -> Tensor | tuple[Tensor, StreamMaps]:
-        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm."""
-        streams, maps = connect_with_maps(streams, branch, self.fn, self.base, self.scale, self.settings, self.backend)
+        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm.
+
+        With `return_maps` the result is the pair (streams, maps). `trail` is for the models' own use.
+        """
+        streams, maps = connect_with_maps(streams, branch, self.fn, self.base, self.scale, self.settings, self.backend, trail)
         if not return_maps:
             return streams
         pre, post, comb = split_maps(maps, self.num_streams)
@@ -98,7 +102,7 @@ class ResidualConnection(nn.Module):
     num_streams = 1
 
     def forward(
-        self, streams: Tensor, branch: Branch, *, return_maps: bool = False
+        self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
     ) -> Tensor | tuple[Tensor, StreamMaps]:
         hidden_states = streams.squeeze(-2)
         streams = (hidden_states + branch(hidden_states)).unsqueeze(-2)

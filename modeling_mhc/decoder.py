@@ -14,6 +14,7 @@ from transformers.utils.generic import can_return_tuple, merge_with_config_defau
 from transformers.utils.output_capturing import capture_outputs
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_kernels.recompute import StreamTrail
 
 from .collapse import build_collapse
 from .layer import MHCDeepseekV3DecoderLayer
@@ -53,6 +54,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         self.norm = DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)
         self.gradient_checkpointing = False
+        self.recompute_block_size: int | None = None
         self.post_init()
 
     @can_return_tuple
@@ -97,6 +99,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
 
         streams = embeddings.unsqueeze(-2).expand(-1, -1, self.num_streams, -1)
         all_streams = [streams] if output_hc_streams else None
+        trail = StreamTrail(self.recompute_block_size) if self.recompute_block_size and torch.is_grad_enabled() else None
         for layer in self.layers[: self.config.num_hidden_layers]:
             streams = layer(
                 streams,
@@ -106,6 +109,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
                 cache=cache,
                 use_cache=use_cache,
                 output_hc_maps=output_hc_maps,
+                stream_trail=trail,
                 **kwargs,
             )
             if all_streams is not None:

@@ -10,6 +10,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
 )
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_kernels.recompute import StreamTrail
 
 from .kinds import BUILDERS
 from .precision import FullPrecisionModule
@@ -27,7 +28,7 @@ class MHCDeepseekV3DecoderLayer(DeepseekV3DecoderLayer):
         self.attn_hc = BUILDERS[config.hc_kind](config, 2 * layer_idx)
         self.ffn_hc = BUILDERS[config.hc_kind](config, 2 * layer_idx + 1)
 
-    def forward(self, hidden_states: Tensor, output_hc_maps: bool = False, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, output_hc_maps: bool = False, stream_trail: StreamTrail | None = None, **kwargs: Any) -> Tensor:
         """Takes and returns streams `[batch, seq, n, C]`. `kwargs` go to the attention."""
 
         def attention(branch_input: Tensor) -> Any:
@@ -36,9 +37,11 @@ class MHCDeepseekV3DecoderLayer(DeepseekV3DecoderLayer):
         def feed_forward(branch_input: Tensor) -> Any:
             return self.mlp(self.post_attention_layernorm(branch_input))
 
+        if self.gradient_checkpointing and self.training:
+            stream_trail = None  # The layer already keeps nothing but its input.
         streams = hidden_states
         for connection, branch in ((self.attn_hc, attention), (self.ffn_hc, feed_forward)):
             # The model's recorder picks the maps out of the connection's result, as it does attention weights.
-            result = connection(streams, branch, return_maps=output_hc_maps)
+            result = connection(streams, branch, return_maps=output_hc_maps, trail=stream_trail)
             streams = result[0] if output_hc_maps else result
         return streams

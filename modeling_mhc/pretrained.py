@@ -5,7 +5,7 @@ fails if one stops working.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from transformers.utils.output_capturing import OutputRecorder
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels.backends import check_backend
+from mhc_kernels.recompute import best_block_size
 
 from .collapse import LearnedCollapse
 from .connection import HyperConnection, ResidualConnection
@@ -45,6 +46,21 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
         for module in self.modules():
             if isinstance(module, HyperConnection):
                 module.backend = backend
+
+    def enable_stream_recompute(self, block_size: int | None = None) -> None:
+        """Keeps the streams only once in `block_size` sublayers, and rebuilds the rest in the backward pass.
+
+        Gradients do not change, and no attention or MLP runs twice. The default size is the paper's, which needs
+        the least memory.
+        """
+        if block_size is None:
+            block_size = best_block_size(2 * self.config.num_hidden_layers, self.config.hc_mult)
+        if type(block_size) is not int or block_size < 1:
+            raise ValueError(f"block_size must be a whole number of sublayers, at least 1; got {block_size!r}.")
+        cast(Any, self.base_model).recompute_block_size = block_size
+
+    def disable_stream_recompute(self) -> None:
+        cast(Any, self.base_model).recompute_block_size = None
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)

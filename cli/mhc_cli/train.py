@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
     )
     parser.add_argument("--seed", type=options.seed, default=0, metavar="S", help="of weights and data order (default: 0)")
+    parser.add_argument("--stream-recompute", action="store_true", help="rebuild the streams in the backward pass, to save memory")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,5 +29,5 @@ def run(args: argparse.Namespace) -> None:
 
     disable_progress_bar()  # That of saving. Training keeps its own.
     config = MHCDeepseekV3Config.from_preset(args.preset, hc_kind=args.hc_kind)
-    recipe = RECIPES[args.preset]
-    train(config, recipe.with_steps(args.max_steps or recipe.steps), state_of_the_union(), args.output_dir, args.seed)
+    recipe = RECIPES[args.preset].with_steps(args.max_steps) if args.max_steps else RECIPES[args.preset]
+    train(config, recipe, state_of_the_union(), args.output_dir, seed=args.seed, stream_recompute=args.stream_recompute)

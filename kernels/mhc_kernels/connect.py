@@ -6,6 +6,7 @@ from torch import Tensor
 
 from . import fused, reference
 from .backends import FUSED_DTYPES, choose_backend
+from .recompute import StreamTrail
 from .reference import Branch, Settings
 
 
@@ -40,9 +41,9 @@ def hyper_connect(
 
 
 def connect_with_maps(
-    streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings, backend: str
+    streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings, backend: str, trail: StreamTrail | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The new streams, and the maps `[..., 2n + n^2]` that made them."""
+    """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept."""
     _check_tensors(streams, fn, base, scale)
     settings = check_settings(settings)
     # `index` makes torch.compile treat both sizes as constants.
@@ -52,6 +53,8 @@ def connect_with_maps(
     def checked_branch(branch_input: Tensor) -> Tensor:
         return _check_branch_output(branch(branch_input), branch_input)
 
+    if trail is not None:
+        return trail.connect(path, streams, checked_branch, fn, base, scale, settings)
     if path == "reference":
         return reference.connect(streams, checked_branch, fn, base, scale, settings)
     return fused.connect(path, streams, checked_branch, fn, base, scale, settings)

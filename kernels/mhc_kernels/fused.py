@@ -5,7 +5,7 @@ So the read also returns `mixed`, which stands for H_res x in the graph but is o
 does the mixing and hands its gradient to `mixed` untouched, and the read's backward writes the whole of dx once.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -50,20 +50,32 @@ def connect(
     backend: str, streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """Like `reference.connect`."""
+    mixed, branch_input, maps = read(backend, streams, fn, base, scale, settings)
+    return write(backend, mixed, branch(branch_input), maps), maps
+
+
+def read(
+    backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`mixed`, the branch's input and the maps. `mixed` is for `write` alone."""
     streams, fn, base, scale = streams.contiguous(), fn.float(), base.float(), scale.float()
-    if torch.is_grad_enabled() or _is_traced(streams):
-        mixed, branch_input, maps = _Read.apply(backend, streams, fn, base, scale, settings)
-        return _Write.apply(backend, mixed, branch(branch_input), maps), maps
-    # When decoding, autograd and the operator dispatcher would cost more than the kernels.
-    branch_input, maps, _ = launches.read(backend, streams, fn, base, scale, *settings)
-    return launches.write(backend, streams, branch(branch_input), maps), maps
+    if _can_launch_directly(streams):
+        return streams, *launches.read(backend, streams, fn, base, scale, *settings)[:2]
+    return cast(tuple[Tensor, Tensor, Tensor], _Read.apply(backend, streams, fn, base, scale, settings))
 
 
-def _is_traced(streams: Tensor) -> bool:
-    """Whether something may be recording operators, or the tensor may have no memory of its own."""
-    return (
-        torch.compiler.is_compiling()
-        or type(streams) is not Tensor
-        or torch.overrides.has_torch_function((streams,))
+def write(backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
+    if _can_launch_directly(branch_output):
+        return launches.write(backend, mixed, branch_output, maps)
+    return cast(Tensor, _Write.apply(backend, mixed, branch_output, maps))
+
+
+def _can_launch_directly(tensor: Tensor) -> bool:
+    """When decoding, autograd and the dispatcher cost more than the kernels. Skip them if nothing is recording."""
+    return not (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or torch.overrides.has_torch_function((tensor,))
         or torch.jit.is_tracing()
     )

@@ -19,7 +19,7 @@ from .trainer import RecipeTrainer, training_arguments
 _logger = logging.getLogger("mhc_training")
 
 
-def train(config: MHCDeepseekV3Config, recipe: Recipe, corpus: Corpus, output_dir: Path, seed: int) -> None:
+def train(config: MHCDeepseekV3Config, recipe: Recipe, corpus: Corpus, output_dir: Path, *, seed: int, stream_recompute: bool) -> None:
     """Leaves the model, its tokenizer and `metrics.jsonl` in `output_dir`."""
     check_output_dir(output_dir)
     args = training_arguments(recipe, output_dir, seed)
@@ -38,6 +38,8 @@ def train(config: MHCDeepseekV3Config, recipe: Recipe, corpus: Corpus, output_di
     set_seed(seed)
     config.bos_token_id = config.eos_token_id = tokenizer.eos_token_id
     model = MHCDeepseekV3ForCausalLM(config)
+    if stream_recompute:
+        model.enable_stream_recompute()
     # Only generation pads with this token. In the config it would zero its embedding.
     model.generation_config.pad_token_id = tokenizer.eos_token_id
     _logger.info(

@@ -1,0 +1,108 @@
+"""The paper's block recomputation: keep the streams only at the start of each block, and rebuild the rest.
+
+Autograd already keeps each branch's output and each token's maps. Replaying the write-backs on those gives the
+streams back bit for bit, so no branch and no projection runs twice.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from . import fused, reference
+from .reference import Branch, Settings
+
+_outside_compiled_graphs = torch.compiler.disable(reason="mHC stream recomputation uses saved-tensor hooks")
+
+
+def best_block_size(sublayers: int, n: int) -> int:
+    """Minimises n L / size, the block starts kept, plus (n + 2) size, the one block being rebuilt."""
+    return max(1, round(math.sqrt(n * sublayers / (n + 2))))
+
+
+class _Streams:
+    """One connection's input, made when first needed. It is freed with the last saved tensor that needs it."""
+
+    def __init__(self, make: Callable[[], Tensor], place_in_block: int) -> None:
+        self._make, self.place_in_block = make, place_in_block
+
+    @cached_property
+    def value(self) -> Tensor:
+        with torch.no_grad():
+            return self._make()
+
+    def in_place_of(self, x: Tensor) -> saved_tensors_hooks:
+        """While active, autograd keeps this object wherever it would keep `x` or a view of it."""
+        address, offset = x.untyped_storage().data_ptr(), x.storage_offset()
+
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            if tensor.untyped_storage().data_ptr() != address:
+                return tensor.detach().detach  # Detached, or an output would keep its own graph alive.
+            shape, strides, skip = tensor.shape, tensor.stride(), tensor.storage_offset() - offset
+            return lambda: self.value.as_strided(shape, strides, self.value.storage_offset() + skip)
+
+        return saved_tensors_hooks(pack, lambda unpack: unpack())
+
+
+class StreamTrail:
+    """Follows the streams through the connections of one forward pass."""
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._last: tuple[Tensor, int, _Streams] | None = None  # The latest output, its version and its stand-in.
+
+    def connect(
+        self, path: str, streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor]:
+        """Like `reference.connect`, on any path."""
+        source, x, branch_input, maps = self._read(path, streams, fn, base, scale, settings)
+        return self._write(path, source, x, branch(branch_input), maps, streams.dtype), maps
+
+    @_outside_compiled_graphs
+    def _read(
+        self, path: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
+    ) -> tuple[_Streams, Tensor, Tensor, Tensor]:
+        kept = streams.detach()
+        source = self._continue_block(streams) or _Streams(lambda: _prepare(path, kept), place_in_block=0)
+        x = _prepare(path, streams)
+        with source.in_place_of(x):
+            if path != "reference":
+                return source, *fused.read(path, x, fn, base, scale, settings)
+            maps = reference.compute_maps(x, fn, base, scale, settings)
+            return source, x, reference.read(x, maps[..., : x.shape[-2]]).to(streams.dtype), maps
+
+    @_outside_compiled_graphs
+    def _write(
+        self, path: str, source: _Streams, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        with source.in_place_of(x):
+            streams = _write_back(path, x, branch_output, maps, dtype)
+        kept = branch_output.detach(), maps.detach()
+        replay = _Streams(
+            lambda: _prepare(path, _write_back(path, source.value, *kept, dtype)), source.place_in_block + 1
+        )
+        self._last = streams.detach(), streams._version, replay
+        return streams
+
+    def _continue_block(self, streams: Tensor) -> _Streams | None:
+        """None if the block is full, or if a hook, a checkpointed layer or a move has come in between."""
+        if self._last is None:
+            return None
+        output, version, replay = self._last
+        unchanged = streams.device == output.device and streams.is_set_to(output) and output._version == version
+        return replay if unchanged and replay.place_in_block < self._block_size else None
+
+
+def _prepare(path: str, streams: Tensor) -> Tensor:
+    """The streams in the form that the path saves them in."""
+    return (reference.widen(streams) if path == "reference" else streams).contiguous()
+
+
+def _write_back(path: str, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype) -> Tensor:
+    if path != "reference":
+        return fused.write(path, x, branch_output, maps)
+    _, post, comb = reference.split_maps(maps, n=x.shape[-2])
+    return reference.write(x, branch_output, post, comb).to(dtype)

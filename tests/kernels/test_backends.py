@@ -1,0 +1,138 @@
+"""Argument checks, the choice of a path, and the self-check that `auto` runs on a GPU."""
+
+import sys
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from mhc_kernels import backends, hyper_connect, launches
+from mhc_kernels.self_check import find_disagreement
+from support.kernel_cases import FUSED, device_for, make_case, needs_triton
+from support.processes import run_python
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_choices():
+    yield
+    for cached in (backends._choose, backends._warn_once, launches.launcher):
+        cached.cache_clear()
+
+
+def call(**changes):
+    arguments = make_case((3,))._asdict() | {"branch": torch.tanh}
+    del arguments["upstream"]
+    return hyper_connect(**arguments | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"streams": torch.zeros(64)}, "streams must have shape"),
+        ({"streams": torch.zeros(3, 4, 0)}, "streams must have shape"),
+        ({"streams": torch.zeros(3, 4, 64, dtype=torch.long)}, "floating point"),
+        ({"fn": torch.zeros(256, 24)}, r"fn must have shape \[24, 256\]"),
+        ({"base": torch.zeros(16)}, "base must have shape"),
+        ({"scale": torch.zeros(())}, "scale must have shape"),
+        ({"fn": torch.zeros(24, 256, device="meta")}, "fn is on meta"),
+        ({"iters": 0}, "iters"),
+        ({"eps": -1e-6}, "eps"),
+        ({"norm_eps": float("nan")}, "norm_eps"),
+        ({"backend": "cuda"}, "backend must be one of auto, reference, cpu, triton"),
+        ({"branch": lambda h: h[..., :8]}, "branch must return the shape"),
+        ({"branch": lambda h: h.double()}, "branch returned torch.float64"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        call(**changes)
+
+
+def test_a_branch_that_returns_a_tuple():
+    with pytest.raises(TypeError, match="one tensor; got tuple"):
+        call(branch=lambda h: (h, None))
+
+
+def test_auto_takes_the_cpu_path_on_a_cpu(caplog):
+    assert backends.choose_backend("auto", CPU, torch.float32, 4, 64) == "cpu"
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "n", "reason"),
+    [(CPU, torch.float64, 4, "float64"), (CPU, torch.float32, 9, "at most 8"), (GPU, torch.float32, 4, "on cuda")],
+)
+def test_a_named_backend_never_falls_back(device, dtype, n, reason):
+    with pytest.raises(RuntimeError, match=f"'cpu' cannot run: .*{reason}"):
+        backends.choose_backend("cpu", device, dtype, n, 64)
+
+
+def test_auto_falls_back_and_says_so_once(caplog):
+    for width in (64, 64, 32):
+        assert backends.choose_backend("auto", CPU, torch.float64, 4, width) == "reference"
+    assert ["float64" in message for message in caplog.messages] == [True]
+
+
+def test_without_triton(monkeypatch, caplog):
+    launches.launcher.cache_clear()
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "mhc_kernels.gpu.launch", raising=False)
+    with pytest.raises(RuntimeError, match=r"failed to import.*triton"):
+        backends.choose_backend("triton", GPU, torch.float32, 4, 64)
+    assert backends.choose_backend("auto", GPU, torch.float32, 4, 64) == "reference"
+    assert "triton" in caplog.text
+
+
+@needs_triton
+def test_triton_on_a_cpu_points_to_the_interpreter():
+    code = "import torch, mhc_kernels.gpu.launch as gpu; print(gpu.obstacle(torch.device('cpu'), torch.float32))"
+    assert "TRITON_INTERPRET=1" in run_python(code, TRITON_INTERPRET=None).stdout
+
+
+@pytest.mark.parametrize("backend", FUSED)
+def test_the_self_check_passes_sound_kernels(backend):
+    assert find_disagreement(backend, device_for(backend), torch.bfloat16, 4, 32) is None
+
+
+def test_the_self_check_leaves_no_trace_on_its_caller():
+    verdicts = []
+
+    def first_use_checks(x):
+        if not verdicts:
+            verdicts.append(find_disagreement("cpu", CPU, torch.float32, 4, 32))
+        return x.square()
+
+    x, random_state = torch.ones(2, requires_grad=True), torch.get_rng_state()
+    with torch.autocast("cpu"):
+        checkpoint(first_use_checks, x, use_reentrant=False).sum().backward()
+    with torch.inference_mode():
+        verdicts.append(find_disagreement("cpu", CPU, torch.float32, 4, 32))
+    assert verdicts == [None, None]
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        (lambda d_fn: d_fn.mul_(1.01), "fn's gradient was off"),
+        (lambda d_fn: d_fn.fill_(torch.nan), "fn's gradient was off"),
+        (lambda d_fn: 1 / 0, "raised ZeroDivisionError"),
+    ],
+)
+def test_the_self_check_finds_faults(monkeypatch, fault, verdict):
+    cpu = launches.launcher("cpu")
+    sound = cpu.read_backward
+    monkeypatch.setattr(cpu, "read_backward", lambda *args: (sound(*args), fault(args[-3])))
+    assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
+
+
+@pytest.mark.parametrize(("verdict", "path"), [(None, "triton"), ("it was off", "reference")])
+def test_on_a_gpu_auto_checks_once_and_obeys(monkeypatch, caplog, verdict, path):
+    checks = []
+    monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(backends, "find_disagreement", lambda *args: checks.append(args) or verdict)
+    assert [backends.choose_backend("auto", GPU, torch.bfloat16, 4, 96) for _ in range(2)] == [path, path]
+    assert checks == [("triton", GPU, torch.bfloat16, 4, 96)]
+    assert ("it was off" in caplog.text) == (verdict is not None)

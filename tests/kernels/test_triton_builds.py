@@ -1,0 +1,55 @@
+"""The Triton kernels, compiled ahead of time for real GPUs."""
+
+import json
+import sys
+
+import pytest
+
+from support.kernel_cases import needs_triton
+from support.processes import ROOT, run
+
+pytestmark = needs_triton
+
+# Bytes for one block. sm80 has those of sm86 and sm89, the smallest of its family.
+SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
+
+
+def build(target, *shapes):
+    script = ROOT / "tests/support/triton_builds.py"
+    report = json.loads(run(sys.executable, script, target, *shapes, TRITON_INTERPRET=None).stdout)
+    for kernels in report.values():
+        assert len({kernel["name"] for kernel in kernels}) == 6
+        for kernel in kernels:
+            assert kernel["shared"] <= SHARED_MEMORY[target], kernel
+            assert not kernel["atomics"], kernel
+    return report
+
+
+@pytest.mark.parametrize(
+    ("target", "shapes"),
+    [
+        ("sm80", ["4,1280,bfloat16,64", "8,128,float32,64"]),
+        ("sm100", ["4,2560,bfloat16,64", "2,100,float16,64"]),
+        ("gfx942", ["4,7168,bfloat16,64", "3,100,float32,64"]),
+    ],
+    ids=["sm80", "sm100", "gfx942"],
+)
+def test_compiles_within_shared_memory(target, shapes):
+    assert list(build(target, *shapes)) == shapes
+
+
+def test_sm90_code():
+    wide = [f"4,{width},bfloat16,75000" for width in (1280, 2560, 7168)]
+    counts = [f"4,7168,bfloat16,{tokens}" for tokens in (1, 3, 37, 64, 127)]
+    report = build("sm90", *wide, *counts)
+
+    for kernel in (kernel for shape in wide for kernel in report[shape]):
+        assert kernel["spilled"] == 0, kernel
+        if kernel["name"] != "add_shares_kernel":
+            assert set(kernel["access_bits"]) == {128}, kernel
+            assert set(kernel["offsets"]) == {"i64"}, kernel
+        if kernel["name"] in ("read_kernel", "read_backward_kernel", "fn_gradient_kernel"):
+            assert kernel["tensor_cores"], kernel
+
+    builds = {tuple(kernel["hash"] for kernel in report[shape]) for shape in (wide[-1], *counts)}
+    assert len(builds) == 1, "a new token count compiled something new"

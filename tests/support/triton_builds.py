@@ -1,0 +1,86 @@
+"""Compiles the Triton path for a GPU that is not there, and prints what came out as JSON.
+
+    python triton_builds.py TARGET N,C,DTYPE,TOKENS...
+
+The interpreter accepts code that the compiler rejects, and the two cannot share a process.
+This is the only file that uses Triton's private launch machinery.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from mhc_kernels import launches
+
+
+def record_builds(target):
+    """From now on a launch compiles its kernel as the JIT would, appends it to the result, and runs nothing."""
+    builds, backend = [], make_backend(target)
+
+    def build(function, *args, grid, warmup, **kwargs):
+        bound = create_function_from_signature(function.signature, function.params, backend)(*args, **kwargs)
+        options, *specialisation = function._pack_args(backend, kwargs, *bound)
+        builds.append(triton.compile(ASTSource(function, *specialisation), target=target, options=vars(options)))
+
+    triton.JITFunction.run = build
+    return builds
+
+
+def launch_all(n, width, dtype, tokens):
+    rows = n * (n + 2)
+    with torch.device("meta"):
+        streams = torch.empty(tokens, n, width, dtype=dtype)
+        weights = torch.empty(rows, n * width), torch.empty(rows), torch.empty(3)
+    hidden, maps, projection = launches.read("triton", streams, *weights, 20, 1e-6, 1e-6)
+    launches.write("triton", streams, hidden, maps)
+    launches.write_backward("triton", streams, hidden, maps)
+    launches.read_backward("triton", streams, hidden, maps, streams, *weights, maps, projection, 20, 1e-6)
+
+
+def describe(kernel, target):
+    ir = kernel.asm["ttir"]
+    facts = {
+        "name": kernel.name,
+        "hash": kernel.hash,
+        "shared": kernel.metadata.shared,
+        "atomics": "tt.atomic" in ir,
+        # The offset types of the tiles of 16-bit tensors, which are the stream-sized ones.
+        "offsets": re.findall(r"tt\.addptr .*: tensor<[\dx]+!tt\.ptr<b?f16>>, tensor<\d+x1x(i\d+)>", ir),
+    }
+    if target.backend == "cuda":
+        with tempfile.TemporaryDirectory() as folder:
+            cubin = Path(folder, "kernel.cubin")
+            cubin.write_bytes(kernel.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        facts["registers"], facts["spilled"] = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
+        facts["tensor_cores"] = bool(re.search(r"mma\S*\.bf16", kernel.asm["ptx"]))
+        facts["access_bits"] = sixteen_bit_accesses(kernel.asm["ttgir"])
+    return facts
+
+
+def sixteen_bit_accesses(ir):
+    """For each load or store of a 16-bit tensor, how many bits of a row one thread takes."""
+    runs = dict(re.findall(r"(#\w+) = #ttg\.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir))
+    access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?: tensor<[\dx]+!tt\.ptr<b?f16>, (#\w+)>"
+    return [16 * int(runs[layout]) for layout in re.findall(access, ir)]
+
+
+if __name__ == "__main__":
+    name, *shapes = sys.argv[1:]
+    target = GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
+    builds, report = record_builds(target), {}
+    for shape in shapes:
+        n, width, dtype, tokens = shape.split(",")
+        launch_all(int(n), int(width), getattr(torch, dtype), int(tokens))
+        report[shape] = [describe(kernel, target) for kernel in builds]
+        builds.clear()
+    print(json.dumps(report, indent=1))
