@@ -86,7 +86,9 @@ class HyperConnection(FullPrecisionModule):
 
         With `return_maps` the result is the pair (streams, maps). `trail` is for the models' own use.
         """
-        streams, maps = connect_with_maps(streams, branch, self.fn, self.base, self.scale, self.settings, self.backend, trail)
+        streams, maps = connect_with_maps(
+            streams, branch, self.fn, self.base, self.scale, self.settings, self.backend, trail
+        )
         if not return_maps:
             return streams
         pre, post, comb = split_maps(maps, self.num_streams)

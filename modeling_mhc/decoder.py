@@ -99,7 +99,9 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
 
         streams = embeddings.unsqueeze(-2).expand(-1, -1, self.num_streams, -1)
         all_streams = [streams] if output_hc_streams else None
-        trail = StreamTrail(self.recompute_block_size) if self.recompute_block_size and torch.is_grad_enabled() else None
+        trail = (
+            StreamTrail(self.recompute_block_size) if self.recompute_block_size and torch.is_grad_enabled() else None
+        )
         for layer in self.layers[: self.config.num_hidden_layers]:
             streams = layer(
                 streams,

@@ -22,7 +22,7 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
 
     def __init__(self, config: MHCDeepseekV3Config) -> None:
         super().__init__(config)
-        self.model = MHCDeepseekV3Model(config)  # type: ignore[assignment]
+        self.model = MHCDeepseekV3Model(config)
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
@@ -78,7 +78,7 @@ class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, M
         **kwargs: Any,
     ) -> MHCSequenceClassifierOutput:
         """Takes the arguments of Transformers' classifiers, and `output_hc_streams` and `output_hc_maps`."""
-        extras = {}
+        extras: dict[str, Any] = {}
 
         def keep_extras(module: nn.Module, args: object, decoded: Any) -> None:
             extras.update(hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)

@@ -28,7 +28,13 @@ class MHCDeepseekV3DecoderLayer(DeepseekV3DecoderLayer):
         self.attn_hc = BUILDERS[config.hc_kind](config, 2 * layer_idx)
         self.ffn_hc = BUILDERS[config.hc_kind](config, 2 * layer_idx + 1)
 
-    def forward(self, hidden_states: Tensor, output_hc_maps: bool = False, stream_trail: StreamTrail | None = None, **kwargs: Any) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        output_hc_maps: bool = False,
+        stream_trail: StreamTrail | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
         """Takes and returns streams `[batch, seq, n, C]`. `kwargs` go to the attention."""
 
         def attention(branch_input: Tensor) -> Any:

@@ -21,11 +21,16 @@ def load_causal_lm(name: str) -> tuple[Any, Any]:
 
     disable_progress_bar()
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, trust_remote_code=False)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False
+        )
     except SafetensorError as error:
         raise ValueError(f"The weights in {name} are damaged: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(f"{name} has weights of another shape than its config.json gives, such as {mismatched[0]}.")
     if is_local and not any(path.glob("tokenizer*")):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

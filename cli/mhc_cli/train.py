@@ -15,8 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
     )
-    parser.add_argument("--seed", type=options.seed, default=0, metavar="S", help="of weights and data order (default: 0)")
-    parser.add_argument("--stream-recompute", action="store_true", help="rebuild the streams in the backward pass, to save memory")
+    parser.add_argument(
+        "--seed", type=options.seed, default=0, metavar="S", help="of weights and data order (default: 0)"
+    )
+    parser.add_argument(
+        "--stream-recompute", action="store_true", help="rebuild the streams in the backward pass, to save memory"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

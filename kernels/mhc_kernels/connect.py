@@ -41,7 +41,14 @@ def hyper_connect(
 
 
 def connect_with_maps(
-    streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings, backend: str, trail: StreamTrail | None = None
+    streams: Tensor,
+    branch: Branch,
+    fn: Tensor,
+    base: Tensor,
+    scale: Tensor,
+    settings: Settings,
+    backend: str,
+    trail: StreamTrail | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept."""
     _check_tensors(streams, fn, base, scale)

@@ -77,5 +77,5 @@ def _can_launch_directly(tensor: Tensor) -> bool:
         or torch.compiler.is_compiling()
         or type(tensor) is not Tensor
         or torch.overrides.has_torch_function((tensor,))
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
     )

@@ -14,7 +14,7 @@ This file allocates the outputs, and a backend's launcher fills them. With n str
 import importlib
 from collections.abc import Callable
 from functools import cache
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -123,7 +123,7 @@ def _packed_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-def _operator(launch: Callable[..., object], outputs: Callable[..., object]) -> torch.library.CustomOpDef:
+def _operator(launch: Callable[..., object], outputs: Callable[..., object]) -> Any:
     operator = torch.library.custom_op(f"mhc::{launch.__name__}", launch, mutates_args=())
     operator.register_fake(outputs)
     return operator

@@ -98,7 +98,7 @@ class StreamTrail:
 
 def _prepare(path: str, streams: Tensor) -> Tensor:
     """The streams in the form that the path saves them in."""
-    return (reference.widen(streams) if path == "reference" else streams).contiguous()
+    return reference.widen(streams) if path == "reference" else streams.contiguous()
 
 
 def _write_back(path: str, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype) -> Tensor:

@@ -83,7 +83,7 @@ def split_maps(values: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def widen(streams: Tensor) -> Tensor:
     """All arithmetic is in float32 or better, so that each output is rounded once."""
-    return streams.to(torch.promote_types(streams.dtype, torch.float32))
+    return streams.to(torch.promote_types(streams.dtype, torch.float32)).contiguous()
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -36,9 +36,9 @@ def _relative_errors(backend: str, device: torch.device, dtype: torch.dtype, n: 
     inputs = streams, random(rows, n * width) / (n * width) ** 0.5, random(rows), torch.tensor([0.5, 1.0, 2.0])
 
     def run(path: str, tensors: list[Tensor]) -> list[Tensor]:
-        x, *weights = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        x, fn, base, scale = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         connect = reference.connect if path == "reference" else partial(fused.connect, path)
-        output, _ = connect(x, lambda hidden: hidden, *weights, _SETTINGS)  # type: ignore[call-arg]
+        output, _ = connect(x, lambda hidden: hidden, fn, base, scale, _SETTINGS)
         # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
         with torch.autograd.set_multithreading_enabled(False):
             gradients = torch.autograd.grad(output, leaves, upstream.to(output))

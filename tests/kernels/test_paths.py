@@ -136,7 +136,9 @@ def test_bf16_streams_get_float32_maps_and_one_rounding(backend):
     case = make_case(dtype=torch.bfloat16, logit_std=10)
 
     def connect(inputs, path):
-        return connect_with_maps(inputs.streams, lambda h: inputs.upstream[:, 0], *inputs[1:4], Settings(20, 1e-6, 1e-6), path)
+        return connect_with_maps(
+            inputs.streams, lambda h: inputs.upstream[:, 0], *inputs[1:4], Settings(20, 1e-6, 1e-6), path
+        )
 
     output, maps = connect(case.to(device_for(backend)), backend)
     exact_output, exact_maps = connect(case.to(torch.float64), "reference")

@@ -41,7 +41,9 @@ def stirred_model(auto_class=AutoModelForCausalLM, **overrides):
 
 
 def stock_model(config):
-    fields = {key: value for key, value in config.to_dict().items() if not key.startswith(("hc_", "mhc_", "model_type"))}
+    fields = {
+        key: value for key, value in config.to_dict().items() if not key.startswith(("hc_", "mhc_", "model_type"))
+    }
     return AutoModelForCausalLM.from_config(DeepseekV3Config(**fields)).eval()
 
 

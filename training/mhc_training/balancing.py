@@ -49,7 +49,7 @@ class ExpertBalancer:
         totals, experts = loads.sum(-1, keepdim=True), loads.shape[-1]
         # sign(mean load - load), in integers so that a tie is exact.
         for router, direction in zip(self.routers, torch.sign(totals - experts * loads), strict=True):
-            router.e_score_correction_bias += self.rate * direction
+            router.e_score_correction_bias.add_(direction, alpha=self.rate)
         self.max_violation = float((experts * loads.amax(-1, keepdim=True) / totals - 1).mean())
 
     def remove(self) -> None:

@@ -19,7 +19,9 @@ from .trainer import RecipeTrainer, training_arguments
 _logger = logging.getLogger("mhc_training")
 
 
-def train(config: MHCDeepseekV3Config, recipe: Recipe, corpus: Corpus, output_dir: Path, *, seed: int, stream_recompute: bool) -> None:
+def train(
+    config: MHCDeepseekV3Config, recipe: Recipe, corpus: Corpus, output_dir: Path, *, seed: int, stream_recompute: bool
+) -> None:
     """Leaves the model, its tokenizer and `metrics.jsonl` in `output_dir`."""
     check_output_dir(output_dir)
     args = training_arguments(recipe, output_dir, seed)
@@ -61,5 +63,5 @@ def train(config: MHCDeepseekV3Config, recipe: Recipe, corpus: Corpus, output_di
 def _backend_in_use(model: MHCDeepseekV3ForCausalLM, device: torch.device) -> str:
     for module in model.modules():
         if isinstance(module, HyperConnection):
-            return choose_backend(module.backend, device, model.dtype, module.num_streams, module.hidden_size)
+            return str(choose_backend(module.backend, device, model.dtype, module.num_streams, module.hidden_size))
     return "none (plain residual connections)"

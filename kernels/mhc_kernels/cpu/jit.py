@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,19 +12,19 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The kernels allocate nothing, so they need no reference counts.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_njit: Any = partial(numba.njit, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
 def helper(function: Function) -> Function:
     """A function that only compiled code calls."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(Function, _njit(no_cpython_wrapper=True)(function))
 
 
 def inline_helper(function: Function) -> Function:
     """A helper that is always inlined, so that the vectors it is handed can stay in registers."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return cast(Function, _njit(no_cpython_wrapper=True, forceinline=True)(function))
 
 
 def kernel(function: Function) -> Function:
@@ -32,10 +32,10 @@ def kernel(function: Function) -> Function:
     # Numba names the cache after the function and would miss a change to a helper in another file.
     function.__qualname__ += f"_{_DIGEST}"
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        return cast(Function, _njit(cache=True)(function))
     except RuntimeError:
         _warn_of_no_cache()
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+        return cast(Function, _njit()(function))
 
 
 @cache

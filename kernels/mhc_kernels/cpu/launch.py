@@ -112,6 +112,11 @@ def read_backward(
     parts = _count_parts(x)
     fn_shares = as_array(fn.new_zeros(parts, *fn.shape), parts, rows, n, width)
     shares = fn_shares, np.zeros((parts, rows)), np.zeros((parts, 3))
-    _run(backward.read_backward, x, (*upstream, x, *weights, *saved, iters, eps, d_x), (*shares, _scratch(parts, n, iters)))
+    _run(
+        backward.read_backward,
+        x,
+        (*upstream, x, *weights, *saved, iters, eps, d_x),
+        (*shares, _scratch(parts, n, iters)),
+    )
     for result, share in zip((d_fn, d_base, d_scale), shares, strict=True):
         share.sum(0, out=as_array(result, *share.shape[1:]))

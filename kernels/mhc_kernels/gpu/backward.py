@@ -12,18 +12,18 @@ from .tiles import load_streams, load_tile, load_weights, store_tile, token_bloc
 
 @triton.jit(do_not_specialize=["tokens"])
 def write_backward_kernel(
-    grad,
-    branch_output,
-    maps,
-    d_output,
-    d_maps,
-    tokens,
+    grad: tl.tensor,
+    branch_output: tl.tensor,
+    maps: tl.tensor,
+    d_output: tl.tensor,
+    d_maps: tl.tensor,
+    tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
     PAD_M: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
-):
+) -> None:
     M: tl.constexpr = N * (N + 2)
     block = token_block(tl.program_id(0), tokens, BLOCK_T)
     post = load_weights(maps, block, N, N, M)
@@ -33,7 +33,7 @@ def write_backward_kernel(
         g = load_streams(grad, block, column, N, C)
         output = load_tile(branch_output, block, 0, column, 1, C)
         store_tile(d_output, block, 0, column, 1, C, weighted_sum(g, post, 0, 1, N))
-        updated = ()
+        updated: tl.tuple = ()
         for j in tl.static_range(N):
             updated += (d_post[j] + tl.sum(g[j] * output, 1),)
         d_post = updated
@@ -47,17 +47,17 @@ def write_backward_kernel(
 
 @triton.jit
 def _map_gradients(
-    grad,
-    d_input,
-    d_maps,
-    streams,
-    map_grads,
-    block,
+    grad: tl.tensor,
+    d_input: tl.tensor,
+    d_maps: tl.tensor,
+    streams: tl.tensor,
+    map_grads: tl.tensor,
+    block: tl.tuple,
     N: tl.constexpr,
     C: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
-):
+) -> None:
     """map_grads = d_maps, plus x[i] . d_input for pre[i] and x[i] . grad[j] for comb[i, j]"""
     M: tl.constexpr = N * (N + 2)
     sums = zero_sums(M, BLOCK_T)
@@ -66,7 +66,9 @@ def _map_gradients(
         x = load_streams(streams, block, column, N, C)
         g = load_streams(grad, block, column, N, C)
         d_h = load_tile(d_input, block, 0, column, 1, C)
-        d_pre, d_post, d_comb = (), (), ()
+        d_pre: tl.tuple = ()
+        d_post: tl.tuple = ()
+        d_comb: tl.tuple = ()
         for i in tl.static_range(N):
             d_pre += (sums[i] + tl.sum(x[i] * d_h, 1),)
             d_post += (sums[N + i],)
@@ -80,24 +82,24 @@ def _map_gradients(
 
 @triton.jit(do_not_specialize=["tokens"])
 def read_backward_kernel(
-    grad,
-    d_input,
-    d_maps,
-    streams,
-    fn,
-    base,
-    scale,
-    maps,
-    projection,
-    map_grads,
-    divisors,
-    logit_grads,
-    d_streams,
-    product_grads,
-    base_shares,
-    scale_shares,
-    tokens,
-    eps,
+    grad: tl.tensor,
+    d_input: tl.tensor,
+    d_maps: tl.tensor,
+    streams: tl.tensor,
+    fn: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    maps: tl.tensor,
+    projection: tl.tensor,
+    map_grads: tl.tensor,
+    divisors: tl.tensor,
+    logit_grads: tl.tensor,
+    d_streams: tl.tensor,
+    product_grads: tl.tensor,
+    base_shares: tl.tensor,
+    scale_shares: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
     ITERS: tl.constexpr,
@@ -106,7 +108,7 @@ def read_backward_kernel(
     PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
-):
+) -> None:
     M: tl.constexpr = N * (N + 2)
     program = tl.program_id(0).to(tl.int64)
     block = token_block(program, tokens, BLOCK_T)
@@ -147,17 +149,17 @@ def read_backward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def fn_gradient_kernel(
-    streams,
-    product_grads,
-    fn_shares,
-    tokens,
+    streams: tl.tensor,
+    product_grads: tl.tensor,
+    fn_shares: tl.tensor,
+    tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
     PAD_M: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
-):
+) -> None:
     """Program (a, b) sums column block a of product_grads^T vec(x), over every token block that falls to share b."""
     M: tl.constexpr = N * (N + 2)
     row, column = tl.arange(0, PAD_M), tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -171,7 +173,14 @@ def fn_gradient_kernel(
 
 
 @triton.jit(do_not_specialize=["count"])
-def add_shares_kernel(shares, result, count, SIZE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr):
+def add_shares_kernel(
+    shares: tl.tensor,
+    result: tl.tensor,
+    count: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
     """`result[SIZE]` is the sum of `shares[count, SIZE]`."""
     column = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
     sums = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)

@@ -12,16 +12,16 @@ from .tiles import load_streams, load_tile, load_weights, store_tile, token_bloc
 
 @triton.jit(do_not_specialize=["tokens"])
 def read_kernel(
-    streams,
-    fn,
-    base,
-    scale,
-    branch_input,
-    maps,
-    projection,
-    tokens,
-    eps,
-    norm_eps,
+    streams: tl.tensor,
+    fn: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    branch_input: tl.tensor,
+    maps: tl.tensor,
+    projection: tl.tensor,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    norm_eps: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
     ITERS: tl.constexpr,
@@ -30,7 +30,7 @@ def read_kernel(
     PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
-):
+) -> None:
     M: tl.constexpr = N * (N + 2)
     block = token_block(tl.program_id(0), tokens, BLOCK_T)
     row = tl.arange(0, PAD_M)
@@ -60,16 +60,16 @@ def read_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def write_kernel(
-    streams,
-    branch_output,
-    maps,
-    new_streams,
-    tokens,
+    streams: tl.tensor,
+    branch_output: tl.tensor,
+    maps: tl.tensor,
+    new_streams: tl.tensor,
+    tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
-):
+) -> None:
     block = token_block(tl.program_id(0), tokens, BLOCK_T)
     post = load_weights(maps, block, N, N, N * (N + 2))
     comb = load_weights(maps, block, 2 * N, N * N, N * (N + 2))

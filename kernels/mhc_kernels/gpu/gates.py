@@ -10,7 +10,15 @@ from .tiles import load_tile, store_tile
 
 
 @triton.jit
-def _gate_logits(projection, base, scale, block, GROUP: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr):
+def _gate_logits(
+    projection: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    block: tl.tuple,
+    GROUP: tl.constexpr,
+    N: tl.constexpr,
+    PAD_N: tl.constexpr,
+) -> tl.tensor:
     token, exists = block
     stream = tl.arange(0, PAD_N)[None, :]
     row = GROUP * N + stream
@@ -19,7 +27,7 @@ def _gate_logits(projection, base, scale, block, GROUP: tl.constexpr, N: tl.cons
 
 
 @triton.jit
-def _sigmoid(logits):
+def _sigmoid(logits: tl.tensor) -> tl.tuple:
     """The sigmoid and its slope, with no overflow and no loss of precision where it saturates."""
     decay = tl.exp(-tl.abs(logits))
     inverse = 1 / (1 + decay)
@@ -27,21 +35,25 @@ def _sigmoid(logits):
 
 
 @triton.jit
-def _comb_rows(N: tl.constexpr, PAD_N: tl.constexpr):
+def _comb_rows(N: tl.constexpr, PAD_N: tl.constexpr) -> tl.tuple:
     """The row of `fn` behind each entry of the matrix, and which entries are not padding."""
     i, j = tl.arange(0, PAD_N)[None, :, None], tl.arange(0, PAD_N)[None, None, :]
     return 2 * N + i * N + j, (i < N) & (j < N)
 
 
 @triton.jit
-def _comb_address(pointer, block, ROW_LENGTH: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr):
+def _comb_address(
+    pointer: tl.tensor, block: tl.tuple, ROW_LENGTH: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr
+) -> tl.tuple:
     token, exists = block
     row, real = _comb_rows(N, PAD_N)
     return pointer + token[:, None, None] * ROW_LENGTH + row, exists[:, None, None] & real
 
 
 @triton.jit
-def _softmax(projection, base, scale, block, N: tl.constexpr, PAD_N: tl.constexpr):
+def _softmax(
+    projection: tl.tensor, base: tl.tensor, scale: tl.tensor, block: tl.tuple, N: tl.constexpr, PAD_N: tl.constexpr
+) -> tl.tensor:
     row, real = _comb_rows(N, PAD_N)
     address, inside = _comb_address(projection, block, N * (N + 2) + 1, N, PAD_N)
     logits = tl.load(scale + 2) * tl.load(address, inside, other=0.0) + tl.load(base + row, real, other=0.0)
@@ -51,7 +63,16 @@ def _softmax(projection, base, scale, block, N: tl.constexpr, PAD_N: tl.constexp
 
 
 @triton.jit
-def _normalize(comb, AXIS: tl.constexpr, eps, divisors, block, step, STEPS: tl.constexpr, N: tl.constexpr):
+def _normalize(
+    comb: tl.tensor,
+    AXIS: tl.constexpr,
+    eps: tl.tensor,
+    divisors: tl.tensor,
+    block: tl.tuple,
+    step: tl.tensor,
+    STEPS: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
     """Divides by the sums along AXIS, and keeps them in `divisors` if that is given."""
     line = tl.arange(0, comb.shape[1])
     divisor = tl.where(line[None, :] < N, tl.sum(comb, AXIS) + eps, 1.0)
@@ -61,7 +82,16 @@ def _normalize(comb, AXIS: tl.constexpr, eps, divisors, block, step, STEPS: tl.c
 
 
 @triton.jit
-def _normalize_backward(comb, grad, AXIS: tl.constexpr, divisors, block, step, STEPS: tl.constexpr, N: tl.constexpr):
+def _normalize_backward(
+    comb: tl.tensor,
+    grad: tl.tensor,
+    AXIS: tl.constexpr,
+    divisors: tl.tensor,
+    block: tl.tuple,
+    step: tl.tensor,
+    STEPS: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tuple:
     """Takes `comb` and its gradient back through one `_normalize`."""
     divisor = load_tile(divisors, block, step, tl.arange(0, comb.shape[1]), STEPS, N)
     divisor = tl.expand_dims(tl.where(divisor == 0, 1.0, divisor), AXIS)
@@ -69,7 +99,15 @@ def _normalize_backward(comb, grad, AXIS: tl.constexpr, divisors, block, step, S
 
 
 @triton.jit
-def _sinkhorn(softmax, eps, divisors, block, ITERS: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr):
+def _sinkhorn(
+    softmax: tl.tensor,
+    eps: tl.tensor,
+    divisors: tl.tensor,
+    block: tl.tuple,
+    ITERS: tl.constexpr,
+    N: tl.constexpr,
+    PAD_N: tl.constexpr,
+) -> tl.tensor:
     _, real = _comb_rows(N, PAD_N)
     comb = _normalize(tl.where(real, softmax + eps, 0.0), 1, eps, divisors, block, 0, 2 * ITERS - 1, N)
     for turn in range(1, ITERS):
@@ -79,7 +117,17 @@ def _sinkhorn(softmax, eps, divisors, block, ITERS: tl.constexpr, N: tl.constexp
 
 
 @triton.jit
-def gates(projection, base, scale, maps, block, eps, ITERS: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr):
+def gates(
+    projection: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    maps: tl.tensor,
+    block: tl.tuple,
+    eps: tl.tensor,
+    ITERS: tl.constexpr,
+    N: tl.constexpr,
+    PAD_N: tl.constexpr,
+) -> None:
     """Fills `maps` from `projection`."""
     pre, _ = _sigmoid(_gate_logits(projection, base, scale, block, 0, N, PAD_N))
     post, _ = _sigmoid(_gate_logits(projection, base, scale, block, 1, N, PAD_N))
@@ -94,18 +142,18 @@ def gates(projection, base, scale, maps, block, eps, ITERS: tl.constexpr, N: tl.
 
 @triton.jit
 def gates_backward(
-    projection,
-    base,
-    scale,
-    map_grads,
-    divisors,
-    logit_grads,
-    block,
-    eps,
+    projection: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    map_grads: tl.tensor,
+    divisors: tl.tensor,
+    logit_grads: tl.tensor,
+    block: tl.tuple,
+    eps: tl.tensor,
     ITERS: tl.constexpr,
     N: tl.constexpr,
     PAD_N: tl.constexpr,
-):
+) -> None:
     """Fills `logit_grads` from `map_grads`. `divisors` is scratch space."""
     stream = tl.arange(0, PAD_N)
     for group in tl.static_range(2):

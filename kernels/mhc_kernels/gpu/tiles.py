@@ -8,52 +8,68 @@ import triton.language as tl
 
 
 @triton.jit
-def token_block(index, tokens, BLOCK_T: tl.constexpr):
+def token_block(index: tl.tensor, tokens: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tuple:
     # In int64, since 75,000 tokens of 4 x 7168 already pass 2^31 elements.
     token = tl.cast(index, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
     return token, token < tokens
 
 
 @triton.jit
-def _address(pointer, block, stream, column, N: tl.constexpr, C: tl.constexpr):
+def _address(
+    pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     token, exists = block
     return pointer + (token[:, None] * N + stream) * C + column[None, :], exists[:, None] & (column < C)[None, :]
 
 
 @triton.jit
-def load_tile(pointer, block, stream, column, N: tl.constexpr, C: tl.constexpr):
+def load_tile(
+    pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     """`tensor[block, stream, column]` of a `[tokens, N, C]` tensor, in float32, with zeros outside it."""
     address, inside = _address(pointer, block, stream, column, N, C)
     return tl.load(address, inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def store_tile(pointer, block, stream, column, N: tl.constexpr, C: tl.constexpr, values):
+def store_tile(
+    pointer: tl.tensor,
+    block: tl.tuple,
+    stream: tl.tensor,
+    column: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    values: tl.tensor,
+) -> None:
     address, inside = _address(pointer, block, stream, column, N, C)
     tl.store(address, values.to(pointer.dtype.element_ty), inside)
 
 
 @triton.jit
-def load_streams(pointer, block, column, N: tl.constexpr, C: tl.constexpr):
+def load_streams(pointer: tl.tensor, block: tl.tuple, column: tl.tensor, N: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """A tuple of one tile for each stream. Separate tiles keep a thread's streams in its own registers."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for stream in tl.static_range(N):
         tiles += (load_tile(pointer, block, stream, column, N, C),)
     return tiles
 
 
 @triton.jit
-def load_weights(maps, block, FIRST: tl.constexpr, COUNT: tl.constexpr, M: tl.constexpr):
+def load_weights(
+    maps: tl.tensor, block: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, M: tl.constexpr
+) -> tl.tuple:
     """A tuple of COUNT columns of `maps`, each shaped to scale a tile."""
     token, exists = block
-    weights = ()
+    weights: tl.tuple = ()
     for k in tl.static_range(COUNT):
         weights += (tl.load(maps + token * M + FIRST + k, exists, other=0.0)[:, None],)
     return weights
 
 
 @triton.jit
-def weighted_sum(tiles, weights, FIRST: tl.constexpr, STEP: tl.constexpr, N: tl.constexpr):
+def weighted_sum(
+    tiles: tl.tuple, weights: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
     """sum_k weights[FIRST + k STEP] tiles[k]"""
     result = weights[FIRST] * tiles[0]
     for k in tl.static_range(1, N):
@@ -62,8 +78,8 @@ def weighted_sum(tiles, weights, FIRST: tl.constexpr, STEP: tl.constexpr, N: tl.
 
 
 @triton.jit
-def zero_sums(COUNT: tl.constexpr, BLOCK_T: tl.constexpr):
-    sums = ()
+def zero_sums(COUNT: tl.constexpr, BLOCK_T: tl.constexpr) -> tl.tuple:
+    sums: tl.tuple = ()
     for _ in tl.static_range(COUNT):
         sums += (tl.zeros([BLOCK_T], tl.float32),)
     return sums

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# A new folder each time, since `mhc train` never overwrites a run.
+DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
+DEMO_DIR := $(DEMO_DIR)
+
+.PHONY: demo test lint bench install
+
+demo: install
+	$(BIN)/mhc train --preset tiny --output-dir "$(DEMO_DIR)"
+	$(BIN)/mhc generate "$(DEMO_DIR)" --prompt "The state of our Union" --seed 0
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(INSTALL) --editable ".[bench]"
+	$(BIN)/python benchmarks/cpu.py
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(INSTALL) --editable ".[dev]"
+	touch $@
