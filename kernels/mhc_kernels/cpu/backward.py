@@ -1,35 +1,30 @@
 """The gradients of the write-back and of the read, for the tokens `start` to `stop`.
 
-`grad` is the gradient of the new streams. Shapes are as in `forward.py`.
+`grad` is the gradient of the new streams. Shapes are as in `forward.py`, but `fn` and `d_fn` are cut into panels
+`[C / LANES, (2n + n^2) n LANES]`, so that the loops below read them in order and at constant offsets.
 """
 
 from .gates import Slots, gates_backward
-from .jit import helper, kernel
-from .simd import LANES, REGISTERS, Array, Edge, load, splat, store, total, zero_bank
+from .jit import helper, inline_helper, kernel
+from .memory import View, arrays
+from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
 
-_FN_ROWS = 12  # Rows of fn's gradient that are summed in registers at once.
+MAX_GROUP = 4
+_AHEAD = 32  # Columns. The hardware does not prefetch for so many rows at once.
+_FN_ROWS = REGISTERS * 3 // 4  # Rows of fn's gradient that are summed in registers at once.
 
 
 @kernel
-def write_backward(
-    start: int,
-    stop: int,
-    slots: Slots,
-    edge: Edge,
-    grad: Array,
-    branch_output: Array,
-    maps: Array,
-    d_output: Array,
-    d_maps: Array,
-) -> None:
+def write_backward(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]) -> None:
+    grad, branch_output, maps, d_output, d_maps = arrays(views)
     n = len(slots)
     for token in range(start, stop):
-        d_post = zero_bank()
+        d_post = zero_bank(n)
         for c in range(0, grad.shape[2], LANES):
             output, mixed = load(branch_output, (token, c), edge), splat(0)
             for j in range(n):
                 values = load(grad, (token, j, c), edge)
-                mixed += values * maps[token, n + j]
+                mixed += values * spread(maps, (token, n + j))
                 d_post[j] += values * output
             store(d_output, (token, c), edge, mixed)
         for row in range(n * (n + 2)):
@@ -44,7 +39,7 @@ def _add_map_gradients(
 ) -> None:
     """d_pre[i] = x[i] . d_input and d_comb[i, j] = x[i] . grad[j]"""
     n = len(slots)
-    d_pre, d_comb = zero_bank(), zero_bank()
+    d_pre, d_comb = zero_bank(n), zero_bank(n * n)
     for c in range(0, x.shape[2], LANES):
         for i in range(n):
             values = load(x, (token, i, c), edge)
@@ -57,59 +52,91 @@ def _add_map_gradients(
             grads[2 * n + i * n + j, lane] += total(d_comb[i * n + j])
 
 
+@inline_helper
+def _group_size(n: int) -> int:
+    """The tokens whose sums, one for each stream, fit in half of the registers."""
+    return MAX_GROUP if 2 * MAX_GROUP * n <= REGISTERS else MAX_GROUP // 2
+
+
 @helper
-def _stream_gradients(
+def _project_back(d_product: Array, lane: int, fn: Array, slots: Slots, through_fn: Array) -> None:
+    """through_fn[a] = d_product[:, lane + a] fn, in panels, for a group of tokens."""
+    n = len(slots)
+    group = _group_size(n)
+    for panel in range(len(fn)):
+        sums = zero_bank(group * n)
+        for row in range(n * (n + 2)):
+            for i in range(n):
+                weights = load(fn, (panel, (row * n + i) * LANES), None)
+                for a in range(group):
+                    sums[a * n + i] += weights * spread(d_product, (row * LANES + lane + a,))
+        for a in range(group):
+            for i in range(n):
+                store(through_fn, (a, panel, i * LANES), None, sums[a * n + i])
+
+
+@helper
+def _stream_gradient(
     x: Array,
     grad: Array,
     d_input: Array,
-    fn: Array,
     maps: Array,
-    d_product: Array,
-    d_norm: Array,
-    first: int,
-    count: int,
+    through_fn: Array,
+    d_norm: float,
+    token: int,
     slots: Slots,
     edge: Edge,
     d_x: Array,
 ) -> None:
-    """d_x[i] = d_product fn[:, i] + d_norm x[i] + pre[i] d_input + sum_j comb[i, j] grad[j]"""
+    """d_x[i] = through_fn[i] + d_norm x[i] + pre[i] d_input + sum_j comb[i, j] grad[j]"""
     n = len(slots)
-    tokens = 4 if 8 * n <= REGISTERS else 2
-    for lane in range(0, count, tokens):
-        for c in range(0, x.shape[2], LANES):
-            sums = zero_bank()
-            for row in range(fn.shape[0]):
-                for i in range(n):
-                    weights = load(fn, (row, i, c), edge)
-                    for a in range(tokens):
-                        sums[a * n + i] += weights * d_product[row, lane + a]
-            for a in range(tokens):
-                if lane + a < count:
-                    token = first + lane + a
-                    for i in range(n):
-                        sums[a * n + i] += load(x, (token, i, c), edge) * d_norm[lane + a]
-                        sums[a * n + i] += load(d_input, (token, c), edge) * maps[token, i]
-                        for j in range(n):
-                            sums[a * n + i] += load(grad, (token, j, c), edge) * maps[token, 2 * n + i * n + j]
-                    for i in range(n):
-                        store(d_x, (token, i, c), edge, sums[a * n + i])
+    for c in range(0, x.shape[2], LANES):
+        sums = zero_bank(n)
+        for i in range(n):
+            sums[i] = load(through_fn, (c // LANES, i * LANES), None) + load(x, (token, i, c), edge) * d_norm
+            sums[i] += load(d_input, (token, c), edge) * spread(maps, (token, i))
+            for j in range(n):
+                sums[i] += load(grad, (token, j, c), edge) * spread(maps, (token, 2 * n + i * n + j))
+        for i in range(n):
+            store(d_x, (token, i, c), edge, sums[i])
 
 
 @helper
-def _add_fn_gradient(x: Array, d_product: Array, first: int, count: int, edge: Edge, d_fn: Array) -> None:
+def _add_fn_gradient(x: Array, d_product: Array, first: int, count: int, slots: Slots, edge: Edge, d_fn: Array) -> None:
     """d_fn += d_product vec(x), over one tile."""
-    rows, n, width = d_fn.shape
-    for i in range(n):
-        for c in range(0, width, LANES):
+    n = len(slots)
+    rows = n * (n + 2)
+    for c in range(0, x.shape[2], LANES):
+        for i in range(n):
             for row in range(0, rows, _FN_ROWS):
-                sums = zero_bank()
+                sums = zero_bank(_FN_ROWS)
                 for lane in range(count):
                     values = load(x, (first + lane, i, c), edge)
+                    prefetch(x, (first + lane, i, c + _AHEAD))
                     for b in range(_FN_ROWS):
-                        sums[b] += values * d_product[min(row + b, rows - 1), lane]
+                        if row + b < rows:
+                            sums[b] += values * spread(d_product, ((row + b) * LANES + lane,))
                 for b in range(_FN_ROWS):
                     if row + b < rows:
-                        store(d_fn, (row + b, i, c), edge, load(d_fn, (row + b, i, c), edge) + sums[b])
+                        place = c // LANES, ((row + b) * n + i) * LANES
+                        store(d_fn, place, None, load(d_fn, place, None) + sums[b])
+
+
+@helper
+def _logits_backward(
+    z: Array, scale: Array, slots: Slots, width: int, grads: Array, d_base: Array, d_scale: Array
+) -> None:
+    """Turns the tile `grads` from the logits' gradients into those of fn vec(x), with d_norm as one more row."""
+    n = len(slots)
+    rows = n * (n + 2)
+    inverse_rms, along_z = load(z, (rows, 0), None), splat(0)
+    for row in range(rows):
+        group, d_logit, values = min(row // n, 2), load(grads, (row, 0), None), load(z, (row, 0), None)
+        store(d_base, (row, 0), None, load(d_base, (row, 0), None) + d_logit)
+        store(d_scale, (group, 0), None, load(d_scale, (group, 0), None) + d_logit * values)
+        along_z += d_logit * scale[group] * values
+        store(grads, (row, 0), None, d_logit * scale[group] * inverse_rms)
+    store(grads, (rows, 0), None, along_z * inverse_rms * inverse_rms / (-n * width))
 
 
 @kernel
@@ -118,46 +145,37 @@ def read_backward(
     stop: int,
     slots: Slots,
     edge: Edge,
-    grad: Array,
-    d_input: Array,
-    d_maps: Array,
-    x: Array,
-    fn: Array,
-    base: Array,
-    scale: Array,
-    maps: Array,
-    projection: Array,
+    views: tuple[View, ...],
     iters: int,
     eps: float,
-    d_x: Array,
     d_fn: Array,
     d_base: Array,
     d_scale: Array,
     scratch: Array,
+    through_fn: Array,
 ) -> None:
-    """Writes `d_x`, and adds these tokens' share to `d_fn`, `d_base` and `d_scale`."""
+    """Writes `d_x`. Adds these tokens' share to `d_fn`, and lane by lane to `d_base` and `d_scale`."""
+    grad, d_input, d_maps, x, fn, base, scale, maps, projection, d_x = arrays(views)
     n = len(slots)
     rows = n * (n + 2)
-    z, grads, d_norm, divisors = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows], scratch[2 * rows + 1 :]
+    z, grads, divisors = scratch[: rows + 1], scratch[rows + 1 : 2 * rows + 2], scratch[2 * rows + 2 :]
+    d_product = grads.reshape(-1)
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
+        if count < LANES:
+            z[:], grads[:] = 0, 0  # So that the unused lanes add nothing.
         for lane in range(count):
             for row in range(rows):
                 z[row, lane], grads[row, lane] = projection[first + lane, row], d_maps[first + lane, row]
+            z[rows, lane] = projection[first + lane, rows]
             _add_map_gradients(x, grad, d_input, first + lane, slots, edge, grads, lane)
 
         gates_backward(z, base, scale, slots, iters, eps, divisors, grads)
+        _logits_backward(z, scale, slots, x.shape[2], grads, d_base, d_scale)
 
-        # From the logits back to the product fn vec(x), and to the norm.
+        _add_fn_gradient(x, d_product, first, count, slots, edge, d_fn)
         for lane in range(count):
-            inverse_rms, along_z = projection[first + lane, rows], 0.0
-            for row in range(rows):
-                group, d_logit = min(row // n, 2), grads[row, lane]
-                d_base[row] += d_logit
-                d_scale[group] += d_logit * z[row, lane]
-                along_z += d_logit * scale[group] * z[row, lane]
-                grads[row, lane] = d_logit * scale[group] * inverse_rms
-            d_norm[lane] = -along_z * inverse_rms * inverse_rms / (n * x.shape[2])
-
-        _stream_gradients(x, grad, d_input, fn, maps, grads, d_norm, first, count, slots, edge, d_x)
-        _add_fn_gradient(x, grads, first, count, edge, d_fn)
+            place, d_norm = lane % _group_size(n), grads[rows, lane]
+            if place == 0:
+                _project_back(d_product, lane, fn, slots, through_fn)
+            _stream_gradient(x, grad, d_input, maps, through_fn[place], d_norm, first + lane, slots, edge, d_x)

@@ -8,7 +8,8 @@ import math
 
 from .gates import Slots, gates
 from .jit import helper, inline_helper, kernel
-from .simd import LANES, REGISTERS, Array, Edge, load, splat, store, total, zero_bank
+from .memory import View, arrays
+from .simd import LANES, REGISTERS, Array, Edge, load, splat, spread, store, total, zero_bank
 
 # The block of dot products that the projection keeps in registers.
 _TOKENS, _ROWS = 4, 6 if REGISTERS == 32 else 3
@@ -19,7 +20,7 @@ def _project(x: Array, fn: Array, first: int, last: int, edge: Edge, z: Array, l
     """z[:, lane + a] = fn vec(x[first + a]), for _TOKENS tokens. Those after `last` repeat it."""
     rows, n, width = fn.shape
     for row in range(0, rows, _ROWS):
-        sums = zero_bank()
+        sums = zero_bank(_TOKENS * _ROWS)
         for i in range(n):
             for c in range(0, width, LANES):
                 for a in range(_TOKENS):
@@ -33,7 +34,7 @@ def _project(x: Array, fn: Array, first: int, last: int, edge: Edge, z: Array, l
 
 @inline_helper
 def _mean_square(x: Array, token: int, n: int, edge: Edge) -> float:
-    sums = zero_bank()
+    sums = zero_bank(n)
     for c in range(0, x.shape[2], LANES):
         for i in range(n):
             values = load(x, (token, i, c), edge)
@@ -49,18 +50,13 @@ def read(
     stop: int,
     slots: Slots,
     edge: Edge,
-    x: Array,
-    fn: Array,
-    base: Array,
-    scale: Array,
+    views: tuple[View, ...],
     iters: int,
     eps: float,
     norm_eps: float,
-    branch_input: Array,
-    maps: Array,
-    projection: Array,
     scratch: Array,
 ) -> None:
+    x, fn, base, scale, branch_input, maps, projection = arrays(views)
     n = len(slots)
     rows = n * (n + 2)
     z, tile_maps, divisors = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows :]
@@ -84,22 +80,21 @@ def read(
             for c in range(0, x.shape[2], LANES):
                 mixed = splat(0)
                 for i in range(n):
-                    mixed += load(x, (token, i, c), edge) * tile_maps[i, lane]
+                    mixed += load(x, (token, i, c), edge) * spread(tile_maps, (i, lane))
                 store(branch_input, (token, c), edge, mixed)
 
 
 @kernel
-def write(
-    start: int, stop: int, slots: Slots, edge: Edge, x: Array, branch_output: Array, maps: Array, new_x: Array
-) -> None:
+def write(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]) -> None:
+    x, branch_output, maps, new_x = arrays(views)
     n = len(slots)
     for token in range(start, stop):
         for c in range(0, x.shape[2], LANES):
-            output, values = load(branch_output, (token, c), edge), zero_bank()
+            output, values = load(branch_output, (token, c), edge), zero_bank(n)
             for i in range(n):
                 values[i] = load(x, (token, i, c), edge)
             for j in range(n):
-                mixed = output * maps[token, n + j]
+                mixed = output * spread(maps, (token, n + j))
                 for i in range(n):
-                    mixed += values[i] * maps[token, 2 * n + i * n + j]
+                    mixed += values[i] * spread(maps, (token, 2 * n + i * n + j))
                 store(new_x, (token, j, c), edge, mixed)

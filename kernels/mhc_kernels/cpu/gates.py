@@ -87,7 +87,7 @@ def gates(
     for i in range(n):
         store(maps, (i, 0), None, 1 / (1 + _exp(0 - _logit(z, base, scale, 0, i))) + eps)
         store(maps, (n + i, 0), None, 2 / (1 + _exp(0 - _logit(z, base, scale, 1, n + i))))
-    softmax, comb = zero_bank(), zero_bank()
+    softmax, comb = zero_bank(n * n), zero_bank(n * n)
     _softmax(z, base, scale, n, softmax)
     _sinkhorn(softmax, n, iters, eps, divisors, comb)
     for k in range(n * n):
@@ -108,7 +108,7 @@ def gates_backward(
         slope = (1 + group) * decay / ((1 + decay) * (1 + decay))
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
 
-    softmax, comb, grad = zero_bank(), zero_bank(), zero_bank()
+    softmax, comb, grad = zero_bank(n * n), zero_bank(n * n), zero_bank(n * n)
     _softmax(z, base, scale, n, softmax)
     _sinkhorn(softmax, n, iters, eps, divisors, comb)
     for k in range(n * n):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import backward, forward
-from .memory import as_array, prefer_huge_pages
+from .memory import prefer_huge_pages, view
 from .simd import HAS_FLOAT16, LANES, Array
 from .threads import run_parts
 
@@ -22,15 +22,22 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _count_parts(x: Array) -> int:
-    return max(1, min(x.size // _MIN_ELEMENTS_PER_THREAD, len(x) // LANES, torch.get_num_threads()))
+def _measure(streams: Tensor) -> tuple[int, int, int, int]:
+    """Tokens, n, C, and the number of parts to split the tokens into."""
+    *_, n, width = streams.shape
+    elements = streams.numel()
+    tokens = elements // (n * width)
+    if tokens < 2 * LANES:
+        return tokens, n, width, 1
+    return tokens, n, width, max(1, min(elements // _MIN_ELEMENTS_PER_THREAD, tokens // LANES, torch.get_num_threads()))
 
 
-def _run(kernel: Callable[..., None], x: Array, shared: tuple[object, ...], private: tuple[Array, ...] = ()) -> None:
-    """Splits the tokens of `x` evenly. Each part gets all of `shared`, then its own row of each `private` array."""
-    tokens, n, width = x.shape
+def _run(
+    kernel: Callable[..., None], sizes: tuple[int, int, int, int], shared: tuple[object, ...], *private: Array
+) -> None:
+    """Each part gets an even share of the tokens, all of `shared`, and its own row of each `private` array."""
+    tokens, n, width, parts = sizes
     layout = (0,) * n, width if width % LANES else None
-    parts = len(private[0]) if private else _count_parts(x)
 
     def work(part: int) -> None:
         own = [array[part] for array in private]
@@ -43,8 +50,18 @@ def _run(kernel: Callable[..., None], x: Array, shared: tuple[object, ...], priv
 
 
 def _scratch(parts: int, n: int, iters: int) -> Array:
-    """Two tiles and Sinkhorn's divisors. Zeros, as stray denormals in unused lanes would be slow."""
-    return np.zeros((parts, 2 * n * (n + 2) + 2 * iters * n, LANES), np.float32)
+    """Two tiles with a spare row each, and Sinkhorn's divisors. Zeros, as stray denormals would be slow."""
+    return np.zeros((parts, 2 * (n + 1) ** 2 + 2 * iters * n, LANES), np.float32)
+
+
+def _to_panels(matrix: Tensor) -> Tensor:
+    """Row k of the result holds columns k LANES onwards of every row, padded with zeros."""
+    padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % LANES))
+    return padded.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(1).contiguous()
+
+
+def _from_panels(panels: Tensor) -> Tensor:
+    return panels.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(1)
 
 
 def read(
@@ -59,28 +76,28 @@ def read(
     maps: Tensor,
     projection: Tensor,
 ) -> None:
-    n, width = streams.shape[-2:]
+    tokens, n, width, parts = sizes = _measure(streams)
     rows = n * (n + 2)
     prefer_huge_pages(branch_input)
-    x = as_array(streams, -1, n, width)
-    weights = as_array(fn, rows, n, width), as_array(base, rows), as_array(scale, 3)
-    outputs = as_array(branch_input, -1, width), as_array(maps, -1, rows), as_array(projection, -1, rows + 1)
-    _run(forward.read, x, (x, *weights, iters, eps, norm_eps, *outputs), (_scratch(_count_parts(x), n, iters),))
+    inputs = view(streams, tokens, n, width), view(fn, rows, n, width), view(base, rows), view(scale, 3)
+    outputs = view(branch_input, tokens, width), view(maps, tokens, rows), view(projection, tokens, rows + 1)
+    _run(forward.read, sizes, (inputs + outputs, iters, eps, norm_eps), _scratch(parts, n, iters))
 
 
 def write(streams: Tensor, branch_output: Tensor, maps: Tensor, new_streams: Tensor) -> None:
-    n, width = streams.shape[-2:]
+    tokens, n, width, _ = sizes = _measure(streams)
     prefer_huge_pages(new_streams)
-    x, new_x = as_array(streams, -1, n, width), as_array(new_streams, -1, n, width)
-    _run(forward.write, x, (x, as_array(branch_output, -1, width), as_array(maps, len(x), -1), new_x))
+    inputs = view(streams, tokens, n, width), view(branch_output, tokens, width), view(maps, tokens, n * (n + 2))
+    _run(forward.write, sizes, ((*inputs, view(new_streams, tokens, n, width)),))
 
 
 def write_backward(grad: Tensor, branch_output: Tensor, maps: Tensor, d_output: Tensor, d_maps: Tensor) -> None:
-    n, width = grad.shape[-2:]
+    tokens, n, width, _ = sizes = _measure(grad)
+    rows = n * (n + 2)
     prefer_huge_pages(d_output)
-    grad_array = as_array(grad, -1, n, width)
-    by_token = [as_array(tensor, len(grad_array), -1) for tensor in (branch_output, maps, d_output, d_maps)]
-    _run(backward.write_backward, grad_array, (grad_array, *by_token))
+    inputs = view(grad, tokens, n, width), view(branch_output, tokens, width), view(maps, tokens, rows)
+    outputs = view(d_output, tokens, width), view(d_maps, tokens, rows)
+    _run(backward.write_backward, sizes, (inputs + outputs,))
 
 
 def read_backward(
@@ -100,23 +117,20 @@ def read_backward(
     d_base: Tensor,
     d_scale: Tensor,
 ) -> None:
-    n, width = streams.shape[-2:]
+    tokens, n, width, parts = sizes = _measure(streams)
     rows = n * (n + 2)
     prefer_huge_pages(d_streams)
-    x, d_x = as_array(streams, -1, n, width), as_array(d_streams, -1, n, width)
-    upstream = as_array(grad, *x.shape), as_array(d_input, -1, width), as_array(d_maps, -1, rows)
-    weights = as_array(fn, rows, n, width), as_array(base, rows), as_array(scale, 3)
-    saved = as_array(maps, -1, rows), as_array(projection, -1, rows + 1)
+    panels = _to_panels(fn.view(rows * n, width))
+    upstream = view(grad, tokens, n, width), view(d_input, tokens, width), view(d_maps, tokens, rows)
+    inputs = view(streams, tokens, n, width), view(panels, *panels.shape), view(base, rows), view(scale, 3)
+    saved = view(maps, tokens, rows), view(projection, tokens, rows + 1)
+    views = *upstream, *inputs, *saved, view(d_streams, tokens, n, width)
 
     # Each part sums on its own and the parts are added in order, so the result is the same in every run.
-    parts = _count_parts(x)
-    fn_shares = as_array(fn.new_zeros(parts, *fn.shape), parts, rows, n, width)
-    shares = fn_shares, np.zeros((parts, rows)), np.zeros((parts, 3))
-    _run(
-        backward.read_backward,
-        x,
-        (*upstream, x, *weights, *saved, iters, eps, d_x),
-        (*shares, _scratch(parts, n, iters)),
-    )
-    for result, share in zip((d_fn, d_base, d_scale), shares, strict=True):
-        share.sum(0, out=as_array(result, *share.shape[1:]))
+    shares = [fn.new_zeros(parts, *shape) for shape in (panels.shape, (rows, LANES), (3, LANES))]
+    through_fn = fn.new_empty(parts, backward.MAX_GROUP, len(panels), n * LANES)
+    private = *(share.numpy() for share in shares), _scratch(parts, n, iters), through_fn.numpy()
+    _run(backward.read_backward, sizes, (views, iters, eps), *private)
+    d_fn.view(rows * n, width).copy_(_from_panels(shares[0].sum(0))[:, :width])
+    torch.sum(shares[1], (0, 2), out=d_base)
+    torch.sum(shares[2], (0, 2), out=d_scale)

@@ -1,26 +1,53 @@
-"""Hands tensors to the kernels, and allocates their large outputs."""
+"""Hands tensors to the kernels by address. While decoding, `Tensor.numpy` would cost more than the kernels do."""
 
 import ctypes
 import mmap
 import sys
+from typing import Any
 
+import numpy as np
 import torch
+from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
-from .simd import BFLOAT16_BITS, FLOAT16_BITS, Array
+from .simd import primitive
 
+# A tensor as the kernels receive it: its address, a value of its element type, and then its sizes.
+View = tuple[Any, ...]
+
+# Numba has no 16-bit floats, so their bits travel as two different integer types, which `simd.load` tells apart.
+_ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
 _HUGE_PAGE = 2 << 20
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
-def as_array(tensor: Tensor, *shape: int) -> Array:
-    """The memory of a contiguous tensor, in the given shape."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype == torch.float32:
-        return tensor.numpy().reshape(shape)
-    bits = BFLOAT16_BITS if tensor.dtype == torch.bfloat16 else FLOAT16_BITS
-    return tensor.view(torch.int16).numpy().view(bits).reshape(shape)
+def view(tensor: Tensor, *sizes: int) -> View:
+    """The caller vouches that the tensor is contiguous, has that many elements, and outlives the kernel's call."""
+    if not (address := tensor.data_ptr()):
+        raise TypeError(f"The 'cpu' backend needs tensors with memory of their own; got a {type(tensor).__name__}.")
+    return address, _ELEMENTS[tensor.dtype], *sizes
+
+
+@primitive
+def arrays(_: Any, views: Any) -> Any:
+    """Inside a kernel, turns a tuple of views into a tuple of arrays."""
+    kinds = [types.Array(each[1], len(each) - 2, "C") for each in views]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        results = []
+        for kind, packed in zip(kinds, cgutils.unpack_tuple(builder, args[0]), strict=True):
+            address, _, *sizes = cgutils.unpack_tuple(builder, packed)
+            strides = [context.get_constant(types.intp, kind.dtype.bitwidth // 8)]
+            for size in reversed(sizes[1:]):
+                strides.insert(0, builder.mul(strides[0], size))
+            array = context.make_array(kind)(context, builder)
+            data = builder.inttoptr(address, array.data.type)
+            context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+            results.append(array._getvalue())
+        return context.make_tuple(builder, signature.return_type, results)
+
+    return types.Tuple(kinds)(views), emit
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:

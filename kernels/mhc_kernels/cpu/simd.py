@@ -1,7 +1,7 @@
 """A float32 SIMD vector for Numba, with loads and stores that convert 16-bit floats.
 
 Numba's auto-vectoriser cannot keep a block of sums in registers, which the three products with `fn` need.
-This is the only file that uses Numba's and LLVM's low-level interfaces.
+Only this file and `memory.py` use Numba's and LLVM's low-level interfaces.
 """
 
 import operator
@@ -19,10 +19,6 @@ _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 LANES = 16 if "+avx512f" in _FEATURES else 8
 REGISTERS = 32 if LANES == 16 else 16
 HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
-BANK_SIZE = 96  # Holds the 80 maps of 8 streams.
-
-# Numba has no 16-bit floats, so their bits travel as two different integer types.
-BFLOAT16_BITS, FLOAT16_BITS = np.uint16, np.int16
 
 # Aliases for annotations. A `Bank` is indexed like a list of vectors. An `Edge` is the length of the last axis,
 # or None where that is a multiple of LANES, which compiles the masks away.
@@ -40,7 +36,8 @@ _vector = type("VectorType", (types.Type,), {})("mhc_vector")
 register_model(type(_vector))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
-def _primitive(definition: Callable[..., Any]) -> Any:
+def primitive(definition: Callable[..., Any]) -> Any:
+    """A function for compiled code, defined by its signature and the LLVM instructions to emit."""
     return intrinsic(definition)
 
 
@@ -61,22 +58,29 @@ def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[A
     ]
 
 
-def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
-    """The address of `array[index]`, and the mask of the lanes before `edge` if there is one."""
-    array_type, index_type, edge_type = signature.args[:3]
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """That of `array[index]`, for a primitive whose arguments begin with these two."""
+    array_type, index_type = signature.args[:2]
     index = [
         context.cast(builder, value, kind, types.intp)
         for value, kind in zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True)
     ]
     array = context.make_array(array_type)(context, builder, args[0])
-    address = cgutils.get_item_pointer(context, builder, array_type, array, index)
-    if edge_type == types.none:
+    return cgutils.get_item_pointer(context, builder, array_type, array, index)
+
+
+def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
+    """The address of `array[index]`, and the mask of the lanes before `edge` if there is one."""
+    address = _address(context, builder, signature, args)
+    if signature.args[2] == types.none:
         return address, None
-    remaining = builder.trunc(builder.sub(args[2], index[-1]), ir.IntType(32))
+    column = cgutils.unpack_tuple(builder, args[1])[-1]
+    remaining = builder.trunc(builder.sub(args[2], column), ir.IntType(32))
     return address, builder.icmp_signed("<", _INT32S(list(range(LANES))), _broadcast(builder, remaining))
 
 
 def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    """uint16 holds bfloat16, and int16 holds float16."""
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(stored, _INT32S), _INT32S(16)), _FLOATS)
     return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS) if dtype == types.int16 else stored
@@ -97,7 +101,7 @@ def _stored_as(dtype: Any) -> tuple[Any, str]:
     return (_FLOATS, f"v{LANES}f32") if dtype == types.float32 else (_INT16S, f"v{LANES}i16")
 
 
-@_primitive
+@primitive
 def load(_: Any, array: Any, index: Any, edge: Any) -> Any:
     """LANES values along the last axis, from `array[index]` on. Those past `edge` are zero."""
 
@@ -114,7 +118,7 @@ def load(_: Any, array: Any, index: Any, edge: Any) -> Any:
     return _vector(array, index, edge), emit
 
 
-@_primitive
+@primitive
 def store(_: Any, array: Any, index: Any, edge: Any, value: Any) -> Any:
     """The inverse of `load`."""
 
@@ -130,25 +134,47 @@ def store(_: Any, array: Any, index: Any, edge: Any, value: Any) -> Any:
     return types.none(array, index, edge, value), emit
 
 
-@_primitive
-def zero_bank(_: Any) -> Any:
-    """BANK_SIZE zero vectors on the stack. Where the loops over them unroll, LLVM keeps them in registers."""
+@primitive
+def zero_bank(_: Any, count: Any) -> Any:
+    """`count` zero vectors on the stack, at most 64. Where the loops over them unroll, LLVM keeps them in registers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bank = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, BANK_SIZE))
-        cgutils.memset(builder, bank, context.get_constant(types.intp, BANK_SIZE * LANES * 4), 0)
+        bank = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, 64))
+        cgutils.memset(builder, bank, builder.mul(args[0], args[0].type(LANES * 4)), 0)
         return builder.bitcast(bank, _FLOATS.as_pointer())
 
-    return types.CPointer(_vector)(), emit
+    return types.CPointer(_vector)(types.intp), emit
 
 
-@_primitive
+@primitive
+def spread(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]` in every lane. Unlike Numba's indexing, it spends nothing on negative indices."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _broadcast(builder, builder.load(_address(context, builder, signature, args)))
+
+    return _vector(array, index), emit
+
+
+@primitive
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Starts fetching `array[index]`, which may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        read, into_all_levels, data = map(ir.IntType(32), (0, 3, 1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, into_all_levels, data)
+
+    return types.none(array, index), emit
+
+
+@primitive
 def splat(_: Any, scalar: Any) -> Any:
     """The scalar in every lane."""
     return _vector(scalar), lambda *call: _as_vectors(*call)[0]
 
 
-@_primitive
+@primitive
 def total(_: Any, value: Any) -> Any:
     """The sum of the lanes, added pairwise."""
 
@@ -171,7 +197,7 @@ def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
 
         return _vector(left, right), emit
 
-    return _primitive(define)
+    return primitive(define)
 
 
 def _define_operator(instruction: str, *functions: Callable[[Any, Any], Any]) -> None:
