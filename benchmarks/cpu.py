@@ -1,4 +1,4 @@
-"""The CPU figures of docs/performance.md: python benchmarks/cpu.py [sublayer] [step] [decode] [memory]"""
+"""The CPU figures of docs/performance.md: python benchmarks/cpu.py [sublayer] [tiny] [wide] [decode] [memory]"""
 
 import sys
 
@@ -6,7 +6,7 @@ import torch
 
 import models
 import sublayers
-from timing import print_table, print_times, time_interleaved
+from timing import print_table, print_times, summarize, time_interleaved
 
 CPU = torch.device("cpu")
 
@@ -17,25 +17,34 @@ def sublayer() -> None:
         steps = {
             "ours, fp32": sublayers.ours(streams, "cpu"),
             "ours, bf16": sublayers.ours(streams.bfloat16(), "cpu"),
-            "Transformers, eager": sublayers.transformers_module(streams, compiled=False),
-            "Transformers, compiled": sublayers.transformers_module(streams, compiled=True),
+            "Transformers, eager": sublayers.transformers_module(streams),
+            "Transformers, compiled": sublayers.transformers_module(streams, compiler="inductor"),
             "hyper-connections": sublayers.hyper_connections_package(streams),
         }
         print_times(f"One sublayer, forward + backward, {tokens} x {width}", time_interleaved(steps, rounds, CPU))
 
 
-def step() -> None:
-    cut = {"num_hidden_layers": 2, "vocab_size": 2048}
-    for preset, overrides, batch, length, rounds in (("tiny", {}, 8, 256, 60), ("3b", cut, 1, 2048, 16)):
-        pair = models.build_pair(preset, CPU, torch.float32, **overrides)
-        steps = {kind: models.training_step(model, batch, length) for kind, model in pair.items()}
-        title = f"Training step, `{preset}` {overrides or ''}, {batch} x {length} tokens"
-        print_times(title, time_interleaved(steps, rounds, CPU), as_overhead=True)
+def _training_step(preset: str, batch: int, length: int, rounds: int, **overrides: int) -> None:
+    pair = models.build_pair(preset, CPU, torch.float32, **overrides)
+    steps = {kind: models.training_step(model, batch, length) for kind, model in pair.items()}
+    title = ", ".join([f"Training step, `{preset}`", *(f"{key}={value}" for key, value in overrides.items())])
+    print_times(f"{title}, {batch} x {length} tokens", time_interleaved(steps, rounds, CPU, warmup=1), as_overhead=True)
+    shares = [models.kernel_overhead(steps["mhc"]) for _ in range(3)]
+    print(f"\nThe kernels alone, by the profiler: {summarize(shares, '+.1%')}")
+
+
+def tiny() -> None:
+    _training_step("tiny", batch=8, length=256, rounds=100)
+
+
+def wide() -> None:
+    _training_step("3b", batch=1, length=2048, rounds=20, num_hidden_layers=2, vocab_size=2048)
 
 
 def decode() -> None:
-    steps = {kind: models.decoding(model, 16) for kind, model in models.build_pair("small", CPU, torch.float32).items()}
-    print_times("Decoding 16 tokens, `small`, batch 1", time_interleaved(steps, 60, CPU), as_overhead=True)
+    pair = models.build_pair("small", CPU, torch.float32)
+    steps = {kind: models.decoding_step(model, context=64) for kind, model in pair.items()}
+    print_times("Decoding one token after 64, `small`, batch 1", time_interleaved(steps, 500, CPU), as_overhead=True)
 
 
 def memory() -> None:
@@ -50,7 +59,7 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (sublayer, step, decode, memory)}
+    measures = {measure.__name__: measure for measure in (sublayer, tiny, wide, decode, memory)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"Unknown measure {', '.join(unknown)}. Choose from {', '.join(measures)}.")
     print(f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from modeling_mhc import MHCDeepseekV3Config
@@ -38,11 +38,27 @@ def training_step(model: PreTrainedModel, batch: int, length: int) -> Step:
     return step
 
 
-def decoding(model: PreTrainedModel, new_tokens: int) -> Step:
-    """Greedy `generate` from a one-token prompt, so that every forward pass is a decoding step."""
-    prompt = random_tokens(model.eval(), 1, 1)
-    settings = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
-    return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+def decoding_step(model: PreTrainedModel, context: int) -> Step:
+    """One new token after `context` cached ones. Short rounds let the two models meet the same noise."""
+    tokens = random_tokens(model.eval(), 1, context + 1)
+    with torch.no_grad():
+        cache = model(tokens[:, :-1], use_cache=True).cache
+
+    @torch.no_grad()
+    def step() -> None:
+        model(tokens[:, -1:], cache=cache)
+        cache.crop(-1)
+
+    return step
+
+
+def kernel_overhead(step: Step) -> float:
+    """The time that one CPU step spends in our four operators, over the time it spends elsewhere."""
+    with profile(activities=[ProfilerActivity.CPU]) as recording, record_function("step"):
+        step()
+    times = {event.key: event.cpu_time_total for event in recording.key_averages()}
+    inside = sum(time for name, time in times.items() if name.startswith("mhc::"))
+    return inside / (times["step"] - inside)
 
 
 def kept_bytes(model: PreTrainedModel, tokens: torch.Tensor) -> int:

@@ -36,7 +36,7 @@ def ours(streams: Tensor, backend: str) -> Step:
     return _forward_and_backward(lambda x: hyper_connect(x, lambda h: h, *weights, backend=backend), streams, weights)
 
 
-def transformers_module(streams: Tensor, *, compiled: bool) -> Step:
+def transformers_module(streams: Tensor, compiler: str | None = None) -> Step:
     """`DeepseekV4HyperConnection`, with the write-back that its decoder layer does."""
     from transformers import DeepseekV4Config
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
@@ -48,7 +48,7 @@ def transformers_module(streams: Tensor, *, compiled: bool) -> Step:
         post, comb, hidden = module(x)
         return post.to(x.dtype).unsqueeze(-1) * hidden.unsqueeze(-2) + comb.to(x.dtype).mT @ x
 
-    step = torch.compile(connect, fullgraph=True, dynamic=False) if compiled else connect
+    step = torch.compile(connect, fullgraph=True, dynamic=False, backend=compiler) if compiler else connect
     return _forward_and_backward(step, streams, module.parameters())
 
 

@@ -10,17 +10,20 @@ Step = Callable[[], object]
 Times = dict[str, list[float]]
 
 
-def time_interleaved(steps: dict[str, Step], rounds: int, device: torch.device, warmup: int = 2) -> Times:
+def time_interleaved(
+    steps: dict[str, Step], rounds: int, device: torch.device, warmup: int = 2, repeats: int = 1
+) -> Times:
     """Seconds for each contender in each round. The order is reversed every other round."""
     times: Times = {name: [] for name in steps}
     for index in range(-warmup, rounds):
         for name in reversed(steps) if index % 2 else steps:
             _wait_for(device)
             start = time.perf_counter()
-            steps[name]()
+            for _ in range(repeats):
+                steps[name]()
             _wait_for(device)
             if index >= 0:
-                times[name].append(time.perf_counter() - start)
+                times[name].append((time.perf_counter() - start) / repeats)
     return times
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mhc_kernels.backends import check_backend
-from mhc_kernels.connect import check_settings, connect_with_maps
+from mhc_kernels.connect import checked_settings, connect_with_maps
 from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import Branch, Settings, split_maps
+from mhc_kernels.reference import Branch, split_maps
 
 from .precision import FullPrecisionModule, full_precision_parameter
 
@@ -54,7 +54,7 @@ class HyperConnection(FullPrecisionModule):
             raise ValueError(f"hidden_size and num_streams must be at least 1; got {hidden_size} and {num_streams}.")
         self.hidden_size, self.num_streams = hidden_size, num_streams
         self.sublayer_index, self.scale_init = sublayer_index, scale_init
-        self.settings = check_settings(Settings(iters, eps, norm_eps))
+        self.settings = checked_settings(iters, eps, norm_eps)
         if backend is None:
             backend = check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
         self.backend = check_backend(backend)

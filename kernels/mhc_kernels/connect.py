@@ -37,7 +37,7 @@ def hyper_connect(
     Returns:
         The new streams, in the shape and dtype of `streams`.
     """
-    return connect_with_maps(streams, branch, fn, base, scale, Settings(iters, eps, norm_eps), backend)[0]
+    return connect_with_maps(streams, branch, fn, base, scale, checked_settings(iters, eps, norm_eps), backend)[0]
 
 
 def connect_with_maps(
@@ -52,7 +52,6 @@ def connect_with_maps(
 ) -> tuple[Tensor, Tensor]:
     """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept."""
     _check_tensors(streams, fn, base, scale)
-    settings = check_settings(settings)
     # `index` makes torch.compile treat both sizes as constants.
     n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
     path = choose_backend(backend, streams.device, streams.dtype, n, width)
@@ -67,8 +66,7 @@ def connect_with_maps(
     return fused.connect(path, streams, checked_branch, fn, base, scale, settings)
 
 
-def check_settings(settings: Settings) -> Settings:
-    iters, eps, norm_eps = settings
+def checked_settings(iters: int, eps: float, norm_eps: float) -> Settings:
     if not isinstance(iters, int) or iters < 1:
         raise ValueError(f"iters must be a whole number, at least 1; got {iters!r}.")
     if not (eps >= 0 and norm_eps >= 0):

@@ -1,0 +1,21 @@
+import sys
+
+from support.kernel_cases import needs_triton
+from support.processes import ROOT, run
+
+pytestmark = needs_triton
+
+
+def test_every_part_runs_in_the_interpreter(tmp_path):
+    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", cwd=tmp_path).stdout
+    for row in ("| ours |", "| Transformers, compiled |", "| mhc |", "| fn_gradient |", "| ok |"):
+        assert row in output
+    assert "WRONG" not in output
+
+
+def test_the_kernel_parts_need_only_torch_and_triton(tmp_path):
+    absent = ["transformers", "numba", "llvmlite", "accelerate", "liger_kernel", "hyper_connections"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", "sublayer", "step", PYTHONPATH=tmp_path).stdout
+    assert "| ours |" in output
+    assert output.count("Skipped") == 5
