@@ -1,5 +1,7 @@
 """Saving, loading and dtypes. These tests guard each private name that `modeling_mhc/pretrained.py` uses."""
 
+import json
+
 import pytest
 import torch
 from accelerate import infer_auto_device_map
@@ -8,7 +10,15 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 import modeling_mhc
 from modeling_mhc import MHCDeepseekV3ForCausalLM
 from support.processes import ROOT, run_python
-from support.small_models import fresh_model, is_connection, random_ids, small_config, stirred_model, stock_model
+from support.small_models import (
+    assert_same,
+    fresh_model,
+    is_connection,
+    random_ids,
+    small_config,
+    stirred_model,
+    stock_model,
+)
 
 
 def assert_equal_weights(first, second):
@@ -117,3 +127,11 @@ def test_float16_with_the_papers_eps_is_refused(tmp_path):
             attempt()
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     assert fresh_model(rms_norm_eps=1e-9).half()(random_ids()).logits.isfinite().all()
+
+
+def test_a_checkpoint_of_format_1_still_gives_its_logits():
+    folder = ROOT / "tests/data/format_1"
+    expected = json.loads((folder / "logits.json").read_text())
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_same(model(torch.tensor(expected["input_ids"])).logits, torch.tensor(expected["logits"]))
