@@ -37,7 +37,7 @@ class LearnedCollapse(FullPrecisionModule):
     def forward(self, streams: Tensor) -> Tensor:
         x = reference.widen(streams)
         logits = self.hc_scale * reference.project(x, self.hc_fn, self.norm_eps) + self.hc_base
-        return reference.read(x, torch.sigmoid(logits) + self.eps).to(streams.dtype)
+        return reference.read(x, reference.sigmoid(logits) + self.eps).to(streams.dtype)
 
 
 def build_collapse(config: MHCDeepseekV3Config, num_streams: int) -> nn.Module:

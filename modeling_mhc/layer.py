@@ -12,6 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels.recompute import StreamTrail
 
+from .experts import stack_saved_experts
 from .kinds import BUILDERS
 from .precision import FullPrecisionModule
 
@@ -25,6 +26,7 @@ class MHCDeepseekV3DecoderLayer(DeepseekV3DecoderLayer):
         super().__init__(config, layer_idx)
         if isinstance(self.mlp, DeepseekV3MoE):
             self.mlp.gate = MHCDeepseekV3TopkRouter(config)
+            self.mlp.experts.register_load_state_dict_pre_hook(stack_saved_experts)
         self.attn_hc = BUILDERS[config.hc_kind](config, 2 * layer_idx)
         self.ffn_hc = BUILDERS[config.hc_kind](config, 2 * layer_idx + 1)
 

@@ -1,19 +1,29 @@
 import os
+import shutil
+import tempfile
 
 # One thread for each test process. Tests of threading ask for more themselves.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="mhc-tests-")
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("MHC_BACKEND", None)
 
 import pytest
 import torch
 from hypothesis import settings
 
+from mhc_cli.main import main
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["HF_DATASETS_CACHE"])
 
 
 @pytest.fixture(autouse=True)
@@ -27,3 +37,18 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must fail as a user's mistake does, and returns its message."""
+
+    def last_line(*argv):
+        try:
+            status = main(list(map(str, argv)))
+        except SystemExit as stop:
+            status = stop.code
+        assert status in (1, 2)
+        return capsys.readouterr().err.splitlines()[-1]
+
+    return last_line

@@ -18,10 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
     from transformers import TextStreamer
+    from transformers.utils.logging import disable_progress_bar
 
-    from .loading import load_causal_lm
+    from modeling_mhc.loading import load_model, load_tokenizer
 
-    model, tokenizer = load_causal_lm(args.model)
+    disable_progress_bar()
+    model, tokenizer = load_model(args.model), load_tokenizer(args.model)
+    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     # A model needs one token to start from.
     prompt = args.prompt or tokenizer.bos_token or tokenizer.eos_token
     if not prompt:

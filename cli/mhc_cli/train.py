@@ -1,37 +1,76 @@
-"""Train a tokenizer and a model on the State of the Union addresses."""
+"""Train a model with the paper's recipe."""
 
 import argparse
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from . import options
 
+_ACTIONS = ("command", "run", "other_flags", "config", "resume", "overwrite", "dry_run")  # The rest are settings.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output-dir", type=Path, required=True, metavar="O", help="for the model, the tokenizer and metrics.jsonl"
+    parser.epilog = (
+        "Any field of the model's config, of the recipe or of TrainingArguments is a flag too: "
+        "--learning-rate 1e-3 --num-hidden-layers 8 --global-batch-size 16 --bf16 --report-to tensorboard"
     )
-    parser.add_argument("--preset", default="tiny", metavar="P", help="tiny (default), small, 3b, 9b, 27b or 3b-1t")
-    parser.add_argument("--hc-kind", default="mhc", metavar="K", help="mhc (default), or residual for the baseline")
-    parser.add_argument(
+    parser.set_defaults(other_flags=[])
+    add = parser.add_argument
+    add("--output-dir", metavar="O", help="for the model, its checkpoints and metrics.jsonl")
+    add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
+    add("--preset", metavar="P", help="model and recipe: tiny (default), small, 3b, 9b, 27b or 3b-1t")
+    add("--hc-kind", metavar="K", help="mhc (default), or residual for the baseline")
+    add("--data", metavar="D", help=options.DATA_HELP)
+    add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's, or else one is trained)")
+    add("--model", metavar="M", help="start from this checkpoint's weights")
+    add(
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
     )
-    parser.add_argument(
-        "--seed", type=options.seed, default=0, metavar="S", help="of weights and data order (default: 0)"
-    )
-    parser.add_argument(
-        "--stream-recompute", action="store_true", help="rebuild the streams in the backward pass, to save memory"
-    )
+    add("--save-steps", type=options.count, metavar="N", help="steps between checkpoints (default: preset's)")
+    add("--seed", type=options.seed, metavar="S", help="of weights and data order (default: 0)")
+    add("--stream-recompute", action="store_const", const=True, help="rebuild the streams in the backward pass")
+    add("--dry-run", action="store_true", help="print parameters, tokens, FLOPs and memory, and train nothing")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="continue the run in O from its last whole checkpoint")
+    existing.add_argument("--overwrite", action="store_true", help="replace the run in O")
+    options.add_reading_flags(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    from transformers.utils.logging import disable_progress_bar
+def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
+    """`--name value`, `--name=value`, or `--name` alone for true."""
+    while flags:
+        flag, *flags = flags
+        if not (match := re.fullmatch(r"--([^=]+)(=(.*))?", flag, re.DOTALL)):
+            raise ValueError(f"{flag!r} follows no flag. Put quotes around a glob, or the shell makes it many words.")
+        value = match[3]
+        if value is None:
+            value = flags.pop(0) if flags and not flags[0].startswith("--") else "true"
+        yield match[1], value
 
-    from mhc_configuration import MHCDeepseekV3Config
-    from mhc_training.corpus import state_of_the_union
-    from mhc_training.recipe import RECIPES
-    from mhc_training.run import train
 
-    disable_progress_bar()  # That of saving. Training keeps its own.
-    config = MHCDeepseekV3Config.from_preset(args.preset, hc_kind=args.hc_kind)
-    recipe = RECIPES[args.preset].with_steps(args.max_steps) if args.max_steps else RECIPES[args.preset]
-    train(config, recipe, state_of_the_union(), args.output_dir, seed=args.seed, stream_recompute=args.stream_recompute)
+def run(args: argparse.Namespace) -> int:
+    other_flags = list(_pairs(args.other_flags))
+
+    import torch
+    import transformers
+
+    from mhc_training.run import dry_run, train
+    from mhc_training.settings import parse_setting, read_settings
+
+    transformers.logging.disable_progress_bar()  # That of saving. Training keeps its own.
+
+    settings = read_settings(args.config) if args.config else {}
+    settings |= dict(parse_setting(name, text) for name, text in other_flags)
+    settings |= {key: value for key, value in vars(args).items() if key not in _ACTIONS and value is not None}
+    output_dir = Path(name).expanduser() if (name := settings.pop("output_dir", None)) else None
+    if args.dry_run:
+        print(dry_run(settings, output_dir, resume=args.resume))
+        return 0
+    if output_dir is None:
+        raise ValueError("--output-dir is required.")
+    stopped_by = train(settings, output_dir, resume=args.resume, overwrite=args.overwrite)
+    # Not after an error, when it could wait for ever on processes that know of none.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    return 128 + stopped_by if stopped_by else 0

@@ -34,6 +34,11 @@ def connect(
     return write(x, branch_output, post, comb).to(streams.dtype), maps
 
 
+def sigmoid(logits: Tensor) -> Tensor:
+    """`torch.sigmoid`'s gradient, y (1 - y), loses its digits where a gate is nearly open."""
+    return torch.nn.functional.logsigmoid(logits).exp()
+
+
 def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings) -> Tensor:
     """Each token's pre, post and comb, side by side like the rows of `fn`."""
     n = x.shape[-2]
@@ -41,8 +46,8 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
     base_pre, base_post, base_comb = split_maps(base.to(x.dtype), n)
     scale_pre, scale_post, scale_comb = scale.to(x.dtype)
 
-    pre = torch.sigmoid(scale_pre * z_pre + base_pre) + settings.eps
-    post = 2 * torch.sigmoid(scale_post * z_post + base_post)
+    pre = sigmoid(scale_pre * z_pre + base_pre) + settings.eps
+    post = 2 * sigmoid(scale_post * z_post + base_post)
     comb = sinkhorn(scale_comb * z_comb + base_comb, settings.iters, settings.eps)
     return torch.cat([pre, post, comb.flatten(-2)], dim=-1)
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mhc_cli.main import build_parser, main
 from mhc_configuration.checks import HC_KINDS
 from mhc_configuration.presets import PRESETS
-from mhc_training.tokenizer import train_tokenizer
 from support.processes import run
+from support.runs import byte_tokenizer
 from support.small_models import stirred_model
 
 
@@ -19,21 +19,8 @@ def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     torch.manual_seed(0)
     stirred_model(vocab_size=257).save_pretrained(folder)
-    train_tokenizer(["We"], 257, 256).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return folder
-
-
-@pytest.fixture
-def refusal(capsys):
-    def last_line(*argv):
-        try:
-            status = main(list(map(str, argv)))
-        except SystemExit as stop:
-            status = stop.code
-        assert status in (1, 2)
-        return capsys.readouterr().err.splitlines()[-1]
-
-    return last_line
 
 
 def test_help_loads_no_torch():
@@ -48,32 +35,6 @@ def test_help_names_every_preset_and_kind(capsys):
         build_parser().parse_args(["train", "--help"])
     text = capsys.readouterr().out
     assert all(name in text for name in (*PRESETS, *HC_KINDS))
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--preset", "huge"], "preset must be one of tiny"),
-        (["--hc-kind", "other"], "hc_kind must be one of mhc"),
-        (["--max-steps", "0"], "--max-steps: must be a whole number, at least 1"),
-        (["--seed", "-1"], "--seed: must be"),
-    ],
-)
-def test_train_refuses(refusal, tmp_path, flags, cause):
-    assert cause in refusal("train", "--output-dir", tmp_path / "run", *flags)
-    assert not (tmp_path / "run").exists()
-
-
-def test_train_refuses_a_model_that_cannot_fit(refusal, tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**34}))
-    assert "27.05B parameters takes at least 403 GiB" in refusal("train", "--preset", "27b", "--output-dir", tmp_path)
-
-
-def test_train_never_overwrites(refusal, checkpoint):
-    before = (checkpoint / "model.safetensors").read_bytes()
-    assert "already holds" in refusal("train", "--output-dir", checkpoint)
-    assert "is a file" in refusal("train", "--output-dir", checkpoint / "model.safetensors")
-    assert (checkpoint / "model.safetensors").read_bytes() == before
 
 
 def test_generate_streams_the_greedy_text(checkpoint, monkeypatch):
@@ -116,3 +77,7 @@ def test_generate_names_what_is_wrong_with_a_checkpoint(refusal, checkpoint, tmp
     copy = shutil.copytree(checkpoint, tmp_path / "copy")
     damage(copy)
     assert cause in refusal("generate", copy, "--prompt", "We")
+
+
+def test_only_train_takes_other_flags(refusal):
+    assert "unrecognized arguments: --shw" in refusal("data", "--shw")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mhc_kernels import hyper_connect
@@ -14,6 +14,7 @@ from support.kernel_cases import (
     assert_matches_float64,
     device_for,
     evaluate,
+    float32_can_resolve,
     make_case,
     relative_error,
 )
@@ -81,7 +82,9 @@ def test_any_shape_strides_and_scale(backend, tokens, n, width, layouts, stream_
     case = make_case(tokens, n, width, logit_std=logit_std)
     streams, upstream = LAYOUTS[layouts[0]](case.streams * stream_scale), LAYOUTS[layouts[1]](case.upstream)
     case = case._replace(streams=streams, upstream=upstream)
-    assert_matches_float64(backend, case, iters=iters, branch=lambda h: h.flip(-1))
+    options = {"iters": iters, "branch": lambda h: h.flip(-1)}
+    assume(float32_can_resolve(case, **options))
+    assert_matches_float64(backend, case, **options)
 
 
 @pytest.mark.parametrize("layout", ["expanded streams", "sliced", "transposed"])

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from accelerate import infer_auto_device_map
+from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import modeling_mhc
@@ -135,3 +136,12 @@ def test_a_checkpoint_of_format_1_still_gives_its_logits():
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     assert_same(model(torch.tensor(expected["input_ids"])).logits, torch.tensor(expected["logits"]))
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "5KB"])
+def test_load_state_dict_takes_saved_experts_as_trainer_needs_to_resume(tmp_path, shard_size):
+    saved, model = stirred_model(), fresh_model()
+    saved.save_pretrained(tmp_path, max_shard_size=shard_size)
+    for shard in tmp_path.glob("*.safetensors"):
+        assert not model.load_state_dict(load_file(shard), strict=False).unexpected_keys
+    assert_equal_weights(model, saved)

@@ -1,14 +1,12 @@
 """`enable_stream_recompute`."""
 
-import sys
-
 import pytest
 import torch
 
 import models as benchmark_models
 from mhc_kernels.recompute import best_block_size
 from support.kernel_cases import assert_identical, device_for, needs_triton
-from support.processes import ROOT, run
+from support.processes import torchrun
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 
 
@@ -88,9 +86,7 @@ def test_under_torch_compile():
 
 
 def test_with_ddp_on_two_processes():
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    result = run(*launch, "--nproc-per-node", 2, "-m", "support.two_processes", cwd=ROOT / "tests")
-    assert result.stdout.count("agreed") == 2
+    assert torchrun("-m", "support.two_processes").stdout.count("agreed") == 2
 
 
 def test_activations_kept():

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache, pipeline
 
-from mhc_training.tokenizer import train_tokenizer
 from support.kernel_cases import relative_error
+from support.runs import byte_tokenizer
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 
 both_attentions = pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -82,7 +82,7 @@ def test_embeddings_in_place_of_ids(model, ids):
 
 
 def test_pipelines(tmp_path):
-    tokenizer = train_tokenizer(["We the people"], vocab_size=257, max_length=64)
+    tokenizer = byte_tokenizer()
     model = stirred_model(vocab_size=257)
     for part in (tokenizer, model):
         part.save_pretrained(tmp_path)

@@ -1,16 +1,11 @@
 """The wheel, used from outside the checkout as the README says, and the code in the docs."""
 
 import json
-import re
 import sys
 
 import pytest
 
-from support.processes import ROOT, run, run_python
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
+from support.processes import ROOT, python_blocks, run, run_python
 
 
 def test_the_wheel_trains_and_the_readmes_example_loads_the_result(tmp_path):

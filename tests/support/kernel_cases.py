@@ -67,3 +67,18 @@ def assert_matches_float64(backend, case, **settings):
 def assert_identical(first, second):
     for name in first:
         assert torch.equal(first[name], second[name]), name
+
+
+def float32_can_resolve(case, **settings):
+    """False if nudging the inputs by one float32 rounding moves an exact result by a tenth of the tolerance.
+
+    With few tokens a gradient can be a sum that happens to cancel, and then no float32 arithmetic can match it.
+    """
+    exact = case.to(torch.float64)
+    expected = evaluate("reference", exact, **settings)
+    for _ in range(4):
+        nudged = Case(*(tensor * (1 + 2**-24 * torch.randn_like(tensor)) for tensor in exact))
+        for name, moved in evaluate("reference", nudged, **settings).items():
+            if relative_error(moved, expected[name]) > TOLERANCE[torch.float32] / 10:
+                return False
+    return True

@@ -1,4 +1,6 @@
 import os
+import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,3 +18,26 @@ def run(*command, cwd=None, **environment):
 
 def run_python(code, **options):
     return run(sys.executable, "-c", code, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments, **options):
+    launcher = "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"
+    return run(
+        sys.executable, *launcher, "--master_port", free_port(), *arguments, PYTHONPATH=ROOT / "tests", **options
+    )
+
+
+def two_ranks(**environment):
+    """The environments that torchrun would give."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    return [shared | environment | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config
 from modeling_mhc import MHCDeepseekV3Config
 
 VOCAB = 96
-_SIZES = {
+SIZES = {
     "vocab_size": VOCAB,
     "num_hidden_layers": 3,
     "hidden_size": 32,
@@ -24,7 +24,7 @@ _SIZES = {
 
 
 def small_config(**overrides):
-    return MHCDeepseekV3Config.from_preset("tiny", **_SIZES | overrides)
+    return MHCDeepseekV3Config.from_preset("tiny", **SIZES | overrides)
 
 
 def fresh_model(auto_class=AutoModelForCausalLM, **overrides):

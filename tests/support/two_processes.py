@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from mhc_training.balancing import ExpertBalancer
+from mhc_training import ExpertBalancer
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 
 torch.manual_seed(0)

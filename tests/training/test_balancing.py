@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from mhc_training.balancing import ExpertBalancer
-from support.small_models import fresh_model, gradients, random_ids
+from mhc_training import ExpertBalancer
+from support.small_models import assert_same, fresh_model, gradients, random_ids
 
 
 def routing_bias(model):
@@ -11,28 +11,31 @@ def routing_bias(model):
 
 def test_one_step_by_hand():
     model = fresh_model(num_hidden_layers=2).train()
-    routing_bias(model).copy_(torch.tensor([5, 0, 5, 0]))  # Every token takes experts 0 and 2.
     balancer = ExpertBalancer(model, rate=0.25)
-    for _ in range(2):
-        model(random_ids())
-    assert balancer.loads[0].tolist() == [48, 0, 48, 0]
-    balancer.step()
-    assert routing_bias(model).tolist() == [4.75, 0.25, 4.75, 0.25]
-    assert (balancer.max_violation, balancer.loads) == (1, {})
+    for chosen, length in (([5, 0, 5, 0], 12), ([5, 5, 0, 0], 4)):  # Loads of 32, 8, 24 and 0 over the two passes.
+        routing_bias(model).copy_(torch.tensor(chosen))
+        model(random_ids(length=length))
+    for _ in range(2):  # The second has nothing to count.
+        balancer.step()
+        assert routing_bias(model).tolist() == [4.75, 5.25, -0.25, 0.25]
+        assert balancer.max_violation == 1
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_evaluation_add_no_counts(reentrant):
-    model, ids = fresh_model().train(), random_ids()
-    balancer = ExpertBalancer(model, rate=0)
+    model, ids, other = fresh_model().train(), random_ids(), random_ids()
+    balancer = ExpertBalancer(model, rate=0, sequence_loss_weight=0)
     gradients(model, ids)
-    expected = dict(balancer.loads)
+    expected = dict(balancer._loads)
     balancer.step()
 
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
     gradients(model, ids)
-    model.eval()(ids)
-    torch.testing.assert_close(balancer.loads, expected)
+    with torch.no_grad():
+        model(other)
+    model.eval()(other)
+    torch.testing.assert_close(balancer._loads, expected)
+    assert expected[0].sum() == 2 * ids.numel()
 
 
 def test_it_evens_out_a_skewed_router():
@@ -45,3 +48,53 @@ def test_it_evens_out_a_skewed_router():
         violations.append(balancer.max_violation)
     assert violations[0] > 0.8
     assert violations[-1] < 0.1
+
+
+def loss_from_the_formula(model, ids):
+    output, total = model(ids, labels=ids, output_router_logits=True), 0
+    for logits in output.router_logits:
+        for scores in logits.sigmoid().chunk(len(ids)):
+            tokens, experts = scores.shape
+            for i in range(experts):
+                f = experts / (2 * tokens) * (scores.topk(2).indices == i).sum()
+                total = total + f * (scores[:, i] / scores.sum(-1)).mean() / len(ids)
+    return output.loss, total
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_sequence_wise_loss_is_the_formulas_and_changes_only_the_gradient(checkpointing):
+    model, ids = fresh_model().train(), random_ids()
+    plain, balance = loss_from_the_formula(model, ids)
+    expected = torch.autograd.grad(plain + 3 * balance, list(model.parameters()))
+
+    balancer = ExpertBalancer(model, sequence_loss_weight=3)
+    if checkpointing:
+        model.activation_checkpointing_enable()
+    assert_same(tuple(gradients(model, ids).values()), expected)
+    assert_same(balancer.sequence_loss, 3 * balance)
+    assert model(ids, labels=ids, return_dict=False)[0] == plain
+
+    model.zero_grad()
+    for row in ids.split(1):  # As Trainer accumulates.
+        model(row, labels=row, num_items_in_batch=ids[:, 1:].numel()).loss.backward()
+    assert_same(tuple(parameter.grad for parameter in model.parameters()), expected)
+
+
+def test_padding_counts_for_nothing():
+    model, ids = fresh_model().train(), random_ids(batch=1)
+    balancer, results = ExpertBalancer(model, rate=0, sequence_loss_weight=1), []
+    for inputs in ((ids[:, :7],), (ids, (torch.arange(12) < 7)[None])):
+        model(*inputs)
+        results.append((balancer.sequence_loss, dict(balancer._loads)))
+        balancer.step()
+    assert_same(*results)
+
+
+def test_reentrant_checkpointing_is_refused_since_it_would_lose_the_loss():
+    model = fresh_model().train()
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    balancer = ExpertBalancer(model)
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        gradients(model, random_ids())
+    balancer.remove()
+    gradients(model, random_ids())

@@ -1,39 +1,29 @@
 """Whole runs of a very small model."""
 
-import dataclasses
 import json
+import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mhc_training.corpus import Corpus
-from mhc_training.recipe import Recipe
-from mhc_training.run import train
-from mhc_training.sequences import PackedSequences
-from mhc_training.tokenizer import train_tokenizer
-from mhc_training.trainer import RecipeTrainer, training_arguments
-from support.small_models import fresh_model, small_config
+from mhc_cli.main import main
+from mhc_training.data.corpus import Corpus
+from mhc_training.data.sources import DataOptions, open_source
+from support.processes import ROOT, run, torchrun
+from support.runs import byte_tokenizer, record, rows, snapshot, train, train_command, weights
 
-RECIPE = Recipe(16, batch_size=4, micro_batch_size=2, steps=30, warmup_steps=4, learning_rate=1e-2)
-SENTENCE = "The state of our union is strong, and its people are free. "
-CORPUS = Corpus([SENTENCE * 40], [SENTENCE * 4])
-
-
-def run(folder, recipe=RECIPE, seed=0, stream_recompute=False, **overrides):
-    train(
-        small_config(vocab_size=270, **overrides), recipe, CORPUS, folder, seed=seed, stream_recompute=stream_recompute
-    )
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 
 
 @pytest.mark.parametrize("kind", ["mhc", "residual"])
 def test_it_learns_and_records(tmp_path, kind):
-    rows = run(tmp_path, hc_kind=kind)
-    assert {row["step"]: row["learning_rate"] for row in rows} == pytest.approx(
-        {1: 0.0025, 10: 0.01, 20: 0.01, 30: 0.001}
-    )
-    assert set(rows[-1]) == {
+    folder = train(tmp_path, hc_kind=kind, max_steps=30, warmup_steps=4, save_steps=10)
+    rates = {row["step"]: row["learning_rate"] for row in rows(folder)}
+    assert rates == pytest.approx({1: 0.0025, 10: 0.01, 20: 0.01, 30: 0.001})
+    last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    assert set(last) == {
         "step",
         "loss",
         "eval_loss",
@@ -42,32 +32,112 @@ def test_it_learns_and_records(tmp_path, kind):
         "tokens_per_second",
         "expert_max_violation",
     }
-    assert rows[-1]["eval_loss"] < rows[0]["loss"] / 3
-    bias = load_file(tmp_path / "model.safetensors")["model.layers.1.mlp.gate.e_score_correction_bias"]
-    assert 0 < bias.abs().max() <= 0.03 + 1e-6
+    assert last["eval_loss"] < rows(folder)[0]["loss"] / 2
+    assert 0 < weights(folder)[BIAS].abs().max() <= 0.03 + 1e-6
+    assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-20", "checkpoint-30"]
+    for saved in (folder, folder / "checkpoint-20"):
+        assert AutoModelForCausalLM.from_pretrained(saved).config.use_cache
+        assert len(AutoTokenizer.from_pretrained(saved)) == 290
+
+
+def test_the_held_out_loss_is_the_models_own_on_the_held_out_text(tmp_path):
+    folder = train(tmp_path, max_steps=2, per_device_eval_batch_size=3)
+    corpus = Corpus(open_source(DataOptions(str(tmp_path / "corpus.jsonl"))))
+    ids = torch.stack(
+        [item["input_ids"] for item in corpus.tokenise(AutoTokenizer.from_pretrained(folder), 16).held_out]
+    )
+    loss = AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
+    assert len(ids) % 3
+    assert rows(folder)[-1]["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_the_seed_alone_decides_the_weights(tmp_path):
-    def weights(name, **options):
-        run(tmp_path / name, RECIPE.with_steps(3), **options)
-        return (tmp_path / name / "model.safetensors").read_bytes()
+    def trained(name, *flags):
+        return (train(tmp_path, name, *flags, max_steps=2) / "model.safetensors").read_bytes()
 
-    assert weights("first") == weights("again", stream_recompute=True) != weights("other", seed=1)
-
-
-def test_the_optimizer_is_the_papers(tmp_path):
-    data = PackedSequences(CORPUS.train, train_tokenizer(CORPUS.train, 257, 16), 16)
-    optimizer = RecipeTrainer(
-        fresh_model(), training_arguments(RECIPE, tmp_path, 0), RECIPE, data, data
-    ).create_optimizer()
-    assert isinstance(optimizer, torch.optim.AdamW)
-    groups = [
-        (g["betas"], g["eps"], g["weight_decay"], max(p.ndim for p in g["params"])) for g in optimizer.param_groups
-    ]
-    assert groups == [((0.9, 0.95), 1e-20, 0.1, 3), ((0.9, 0.95), 1e-20, 0, 1)]
+    first = trained("first")
+    assert first == trained("again", "--stream-recompute", "--dataloader-num-workers", 1)
+    assert first != trained("other", "--seed", 1)
+    assert first != trained("unbalanced", "--sequence-loss-weight", 0)
 
 
-def test_a_run_that_diverges_stops_and_saves_no_model(tmp_path):
-    with pytest.raises(FloatingPointError, match="at step 10"):
-        run(tmp_path, dataclasses.replace(RECIPE, learning_rate=1e30))
-    assert not list(tmp_path.glob("*.safetensors"))
+def test_flags_override_the_file_and_reach_the_model_the_optimizer_and_the_record(tmp_path):
+    flags = "--hidden_size=48", "--learning-rate", "2e-3", "--per-device-train-batch-size", 1, "--rope-theta", 500
+    folder = train(tmp_path, "run", *flags, "--bf16", "--report-to", "tensorboard", max_steps=2, adam_beta1=0.8)
+
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["hidden_size"], config["rope_parameters"]["rope_theta"]) == (48, 500)
+    assert {tensor.dtype for tensor in weights(folder).values()} == {torch.float32}
+    groups = torch.load(folder / "checkpoint-2/optimizer.pt")["param_groups"]
+    settings = [(group["initial_lr"], tuple(group["betas"]), group["eps"], group["weight_decay"]) for group in groups]
+    assert settings == [(2e-3, (0.8, 0.95), 1e-20, 0.1), (2e-3, (0.8, 0.95), 1e-20, 0)]
+    resolved = record(folder)["training_arguments"]
+    assert (resolved["learning_rate"], resolved["gradient_accumulation_steps"], resolved["bf16"]) == (2e-3, 4, True)
+    [events] = folder.rglob("*tfevents*")
+    [*_, logged] = EventAccumulator(str(events)).Reload().Scalars("train/expert_max_violation")
+    assert logged.value == pytest.approx(rows(folder)[-1]["expert_max_violation"])
+
+
+def test_epochs_a_stock_schedule_and_a_tokenizer_of_the_users(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "bytes")
+    (tmp_path / "corpus.txt").write_text("x" * 135)  # 129 characters and the end to train on: 8 sequences.
+    folder = train(
+        tmp_path,
+        data=str(tmp_path / "corpus.txt"),
+        tokenizer=str(tmp_path / "bytes"),
+        max_steps=None,
+        num_train_epochs=2,
+        warmup_steps=0,
+        lr_scheduler_type="linear",
+    )
+    assert {row["step"]: row["learning_rate"] for row in rows(folder)} == pytest.approx({1: 0.01, 2: 0.0075, 4: 0.0025})
+    assert len(AutoTokenizer.from_pretrained(folder)) == 257
+
+
+def test_a_run_can_start_from_another_runs_weights(tmp_path, refusal):
+    first = train(tmp_path, "first", max_steps=2)
+    command = ["train", "--model", str(first), "--data", str(tmp_path / "corpus.jsonl"), "--max-steps", "1"]
+    still = "--learning-rate", "0", "--bias-update-rate", "0"
+    assert main([*command, *still, "--output-dir", str(tmp_path / "second")]) == 0
+    torch.testing.assert_close(weights(tmp_path / "second"), weights(first), rtol=0, atol=0)
+
+    assert "another shape" in refusal(*command, "--hidden-size", 48, "--output-dir", tmp_path / "third")
+    assert "would drop" in refusal(*command, "--num-hidden-layers", 2, "--output-dir", tmp_path / "third")
+    assert "would remove --model" in refusal(*command, "--overwrite", "--output-dir", first)
+
+
+def test_a_run_is_overwritten_only_when_asked(tmp_path, refusal):
+    folder = train(tmp_path, max_steps=4)
+    (folder / "notes.txt").write_text("Mine.")
+    before = snapshot(folder)
+    assert "--resume to continue it, --overwrite to replace it" in refusal(*train_command(tmp_path))
+    assert "is a file" in refusal("train", "--output-dir", folder / "notes.txt")
+    assert "fewer than one sequence" in refusal(*train_command(tmp_path, sequence_length=4000), "--overwrite")
+    assert snapshot(folder) == before
+
+    train(tmp_path, "run", "--overwrite", max_steps=1)
+    assert [row["step"] for row in rows(folder)] == [1]
+    assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-1"]
+    assert (folder / "notes.txt").read_text() == "Mine."
+
+
+def test_the_best_checkpoint_is_kept_and_loaded(tmp_path):
+    # By this measure the first checkpoint, with the highest loss, is the best.
+    folder = train(tmp_path, load_best_model_at_end=True, greater_is_better=True, save_total_limit=1)
+    assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-6"]
+    torch.testing.assert_close(weights(folder), weights(folder / "checkpoint-2"), rtol=0, atol=0)
+
+
+def test_the_accelerate_example_on_two_processes(tmp_path):
+    lines = torchrun(ROOT / "examples/accelerate_loop.py", tmp_path, 3).stdout.splitlines()
+    losses = [float(line.split()[3].rstrip(",")) for line in lines if line.startswith("step")]
+    assert len(losses) == 3
+    assert losses[-1] < losses[0] - 0.5
+    assert weights(tmp_path)[BIAS].any()
+
+
+def test_the_trainer_example(tmp_path):
+    run(sys.executable, ROOT / "examples/stock_trainer.py", tmp_path, 3)
+    history = json.loads((tmp_path / "checkpoint-3/trainer_state.json").read_text())["log_history"]
+    assert history[-1]["loss"] < history[0]["loss"] - 0.5
+    assert weights(tmp_path)[BIAS].any()

@@ -1,65 +1,81 @@
-"""How each preset is trained: the paper's optimizer and schedule, and Table 5's sizes."""
+"""How each preset is trained. Fields that `TrainingArguments` also has bear its names."""
 
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Self
-
-from torch import nn
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
 class Recipe:
     sequence_length: int
-    batch_size: int  # Sequences in one optimizer step, over all processes.
-    micro_batch_size: int  # The most that one process takes at once.
-    steps: int
-    warmup_steps: int
+    global_batch_size: int  # Sequences in one optimizer step, over all processes.
+    max_micro_batch_size: int  # The most that one process takes at once.
+    max_steps: int
+    warmup_steps: float  # Below 1, a share of the steps.
+    save_steps: float
     learning_rate: float
-    adam_betas: tuple[float, float] = (0.9, 0.95)
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.95
     adam_epsilon: float = 1e-20
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
     bias_update_rate: float = 0.001
+    sequence_loss_weight: float = 1e-4
 
-    def with_steps(self, steps: int) -> Self:
-        """A shorter run warms up for the same share of its steps."""
-        if steps < 1:
-            raise ValueError(f"The number of steps must be at least 1; got {steps}.")
-        warmup_steps = min(self.warmup_steps, math.ceil(self.warmup_steps * steps / self.steps))
-        return dataclasses.replace(self, steps=steps, warmup_steps=warmup_steps)
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            low, high = _RANGES.get(name, (0, math.inf))
+            if not low <= value < high:
+                limit = "finite" if high == math.inf else f"below {high}"
+                raise ValueError(f"{name} must be at least {low} and {limit}; got {value}.")
 
-    def learning_rate_factor(self, finished_steps: int) -> float:
-        """A linear warm-up, then 0.316 of the rate from 80% of the steps and 0.1 of it from 90%."""
-        if 10 * finished_steps >= 9 * self.steps:
-            return 0.1
-        if 10 * finished_steps >= 8 * self.steps:
-            return 0.316
-        return min(1.0, (finished_steps + 1) / max(1, self.warmup_steps))
+    def overridden(self, **changes: Any) -> Self:
+        """A shorter run warms up for the same share of its steps, unless it is told otherwise."""
+        changed = dataclasses.replace(self, **changes)
+        if "warmup_steps" in changes or self.warmup_steps < 1 or changed.max_steps >= self.max_steps:
+            return changed
+        return dataclasses.replace(
+            changed, warmup_steps=math.ceil(self.warmup_steps * changed.max_steps / self.max_steps)
+        )
 
-    def split_batch(self, processes: int) -> tuple[int, int]:
-        """The per-process batch and the accumulation steps that make up the global batch."""
-        if self.batch_size % processes:
-            raise ValueError(f"A batch of {self.batch_size} sequences cannot be shared by {processes} processes.")
-        share = self.batch_size // processes
-        micro_batch = max(size for size in range(1, self.micro_batch_size + 1) if share % size == 0)
-        return micro_batch, share // micro_batch
+    def split_batch(self, processes: int, micro_batch: int | None, accumulation: int | None) -> tuple[int, int]:
+        """The per-process batch and the accumulation steps that make up the global batch. Either may be fixed."""
+        share = self.global_batch_size // processes
+        if micro_batch is None and accumulation is None:
+            sizes = range(1, min(self.max_micro_batch_size, share) + 1)
+            micro_batch = max((size for size in sizes if share % size == 0), default=1)
+        micro_batch = micro_batch or max(1, share // (accumulation or 1))
+        accumulation = accumulation or max(1, share // micro_batch)
+        if processes * micro_batch * accumulation != self.global_batch_size:
+            raise ValueError(
+                f"global_batch_size ({self.global_batch_size}) must be the product of the processes ({processes}), "
+                f"per_device_train_batch_size ({micro_batch}) and gradient_accumulation_steps ({accumulation})."
+            )
+        return micro_batch, accumulation
 
 
-def _table_5(batch_size: int, steps: int, learning_rate: float) -> Recipe:
-    return Recipe(4096, batch_size, micro_batch_size=1, steps=steps, warmup_steps=2000, learning_rate=learning_rate)
-
-
-RECIPES = {
-    "tiny": Recipe(256, batch_size=8, micro_batch_size=8, steps=360, warmup_steps=40, learning_rate=3e-3),
-    "small": Recipe(1024, batch_size=16, micro_batch_size=4, steps=600, warmup_steps=60, learning_rate=1e-3),
-    "3b": _table_5(batch_size=320, steps=30_000, learning_rate=8.6e-4),
-    "9b": _table_5(batch_size=512, steps=50_000, learning_rate=5.9e-4),
-    "27b": _table_5(batch_size=1280, steps=50_000, learning_rate=4.0e-4),
-    "3b-1t": _table_5(batch_size=2560, steps=100_000, learning_rate=9.0e-4),
+_RANGES: dict[str, tuple[float, float]] = {
+    "sequence_length": (2, math.inf),
+    "global_batch_size": (1, math.inf),
+    "max_micro_batch_size": (1, math.inf),
+    "max_steps": (1, math.inf),
+    "adam_beta1": (0, 1),
+    "adam_beta2": (0, 1),
 }
 
 
-def decayed_parameter_names(model: nn.Module) -> list[str]:
-    """Matrices decay. Vectors do not: the norms, and the connections' `base` and `scale`."""
-    return [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
+def _table_5(global_batch_size: int, max_steps: int, learning_rate: float) -> Recipe:
+    return Recipe(4096, global_batch_size, 1, max_steps, warmup_steps=2000, save_steps=250, learning_rate=learning_rate)
+
+
+RECIPES = {
+    "tiny": Recipe(256, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
+    "small": Recipe(
+        1024, 16, max_micro_batch_size=4, max_steps=600, warmup_steps=60, save_steps=50, learning_rate=1e-3
+    ),
+    "3b": _table_5(global_batch_size=320, max_steps=30_000, learning_rate=8.6e-4),
+    "9b": _table_5(global_batch_size=512, max_steps=50_000, learning_rate=5.9e-4),
+    "27b": _table_5(global_batch_size=1280, max_steps=50_000, learning_rate=4.0e-4),
+    "3b-1t": _table_5(global_batch_size=2560, max_steps=100_000, learning_rate=9.0e-4),
+}

@@ -6,58 +6,71 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .balancing import ExpertBalancer
+from .storage import flush
 
-_FROM_TRAINER = ("loss", "eval_loss", "grad_norm", "learning_rate")
+_COLUMNS = ("loss", "eval_loss", "grad_norm", "learning_rate", "tokens_per_second", "expert_max_violation")
+
+
+class Stopwatch(TrainerCallback):
+    """Times the steps alone, without evaluation and saving."""
+
+    def __init__(self) -> None:
+        self._start = 0.0
+        self._durations: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._durations.append(time.perf_counter() - self._start)
+
+    def take_steps_per_second(self) -> float:
+        durations, self._durations = self._durations, []
+        return len(durations) / sum(durations)
 
 
 class MetricsFile(TrainerCallback):
-    """Appends one row for each logged step."""
+    """Appends one row for each step that is logged, evaluated or saved."""
 
-    def __init__(self, path: Path, tokens_per_step: int, balancer: ExpertBalancer) -> None:
-        self.path, self.tokens_per_step, self.balancer = path, tokens_per_step, balancer
-        self.last_row: dict[str, float] = {}
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._row: dict[str, float] = {}
-        self._step_start = 0.0
-        self._step_times: list[float] = []
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._step_start = time.perf_counter()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._step_times.append(time.perf_counter() - self._step_start)
-        if state.global_step == state.max_steps:
+        if state.global_step == state.max_steps and args.eval_strategy != "no":
             control.should_evaluate = True
-        control.should_log |= control.should_evaluate
+        # A row at each checkpoint, so that no mean of losses spans a resumption.
+        control.should_log |= control.should_evaluate or control.should_save or control.should_training_stop
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        measured = {key: kwargs["logs"][key] for key in _FROM_TRAINER if key in kwargs["logs"]}
-        for key, value in measured.items():
-            if not math.isfinite(value):
-                raise FloatingPointError(f"Training diverged: {key} is {value} at step {state.global_step}.")
-        self._row |= measured
-        if "loss" in measured:
-            self._row["tokens_per_second"] = self.tokens_per_step * len(self._step_times) / sum(self._step_times)
-            self._step_times.clear()
-            if self.balancer.max_violation is not None:
-                self._row["expert_max_violation"] = self.balancer.max_violation
-            if control.should_evaluate:
-                return  # The held-out loss joins this row.
-        if self._row:
-            self.last_row, self._row = {"step": state.global_step} | self._row, {}
-            if state.is_world_process_zero:
-                with self.path.open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(self.last_row) + "\n")
+        logs = kwargs["logs"]
+        self._row |= {key: logs[key] for key in _COLUMNS if key in logs and math.isfinite(logs[key])}
+        if "loss" in logs and control.should_evaluate:
+            return  # The held-out loss joins this row.
+        if self._row and state.is_world_process_zero:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": state.global_step} | self._row) + "\n")
+            if control.should_save:
+                flush(self.path)
+        self._row = {}
 
 
 class ProgressBar(ProgressCallback):
     """Shows the latest losses beside the bar, where the stock one prints every log as a line."""
 
+    training_bar: Any
+
     def __init__(self) -> None:
         super().__init__()
         self._losses: dict[str, str] = {}
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.current_step = state.global_step
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, dynamic_ncols=True)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         """Evaluation gets no bar of its own."""
@@ -66,3 +79,8 @@ class ProgressBar(ProgressCallback):
         self._losses |= {key: f"{value:.3f}" for key, value in kwargs["logs"].items() if key in ("loss", "eval_loss")}
         if self.training_bar is not None:
             self.training_bar.set_postfix(self._losses)
+
+    def close(self) -> None:
+        """After an error, so that the message gets a line of its own."""
+        if self.training_bar is not None:
+            self.training_bar.close()

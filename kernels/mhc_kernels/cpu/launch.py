@@ -57,11 +57,11 @@ def _scratch(parts: int, n: int, iters: int) -> Array:
 def _to_panels(matrix: Tensor) -> Tensor:
     """Row k of the result holds columns k LANES onwards of every row, padded with zeros."""
     padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % LANES))
-    return padded.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(1).contiguous()
+    return torch.unflatten(padded, 1, (-1, LANES)).transpose(0, 1).flatten(1).contiguous()
 
 
 def _from_panels(panels: Tensor) -> Tensor:
-    return panels.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(1)
+    return torch.unflatten(panels, 1, (-1, LANES)).transpose(0, 1).flatten(1)
 
 
 def read(

@@ -1,0 +1,6 @@
+# DDP on one node. --num_processes overrides the count.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8

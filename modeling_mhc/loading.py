@@ -1,0 +1,49 @@
+"""Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+
+def is_local(name: str) -> bool:
+    """A Hub id has at most one slash, and its owner is no folder here."""
+    path = Path(name)
+    in_local_folder = len(path.parts) == 2 and path.parent.is_dir()
+    return path.exists() or len(path.parts) > 2 or name.startswith((".", "/", "~")) or in_local_folder
+
+
+def _check_model_folder(name: str) -> None:
+    if is_local(name) and not (Path(name) / "config.json").is_file():
+        raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
+
+
+def load_config(name: str) -> Any:
+    _check_model_folder(name)
+    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, **options: Any) -> Any:
+    """A causal language model, with every weight from the checkpoint."""
+    _check_model_folder(name)
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
+        )
+    except SafetensorError as error:
+        raise ValueError(f"The weights in {name} are damaged: {error}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(f"{name} has weights of another shape than the config gives, such as {mismatched[0]}.")
+    if "config" in options and (unused := sorted(report["unexpected_keys"])):
+        raise ValueError(f"{name} has {len(unused)} weights that these settings would drop, such as {unused[0]}.")
+    return model
+
+
+def load_tokenizer(name: str) -> Any:
+    if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
+        raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -1,0 +1,101 @@
+"""Whole runs of a very small model on a made-up corpus, in this process or in children."""
+
+import json
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+from safetensors.torch import load_file
+
+from mhc_cli.main import main
+from mhc_training.data.tokenizer import bpe_tokenizer, train_bpe
+from support.small_models import SIZES
+
+# Children are forked from a server that has done the slow imports once.
+_CHILDREN = multiprocessing.get_context("forkserver")
+_CHILDREN.set_forkserver_preload(["mhc_training.run", "mhc_kernels.cpu.launch"])
+
+
+def byte_tokenizer():
+    return bpe_tokenizer(train_bpe(["a"], characters=1, vocab_size=257), max_length=256)
+
+
+def sentences(count, seed=0):
+    pick = random.Random(seed).choice
+    subjects, states = ("union", "nation", "economy", "people"), ("strong", "free", "at peace", "growing")
+    return [f"In {1800 + index} the {pick(subjects)} is {pick(states)} and {pick(states)}." for index in range(count)]
+
+
+def write_json_lines(path, documents):
+    path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    return path
+
+
+def train_command(folder, name="run", **settings):
+    """The arguments of a run in `folder / name`. A setting of None is left out."""
+    data = folder / "corpus.jsonl"
+    if not data.exists():
+        write_json_lines(data, sentences(100))
+    defaults = {key: value for key, value in SIZES.items() if value is not None} | {
+        "data": str(data),
+        "vocab_size": 290,
+        "sequence_length": 16,
+        "global_batch_size": 4,
+        "max_steps": 6,
+        "warmup_steps": 2,
+        "save_steps": 2,
+        "learning_rate": 1e-2,
+    }
+    config = folder / f"{name}.yaml"
+    config.write_text(yaml.safe_dump({k: v for k, v in (defaults | settings).items() if v is not None}))
+    return ["train", "--config", str(config), "--output-dir", str(folder / name)]
+
+
+def train(folder, name="run", *flags, **settings):
+    assert main([*train_command(folder, name, **settings), *map(str, flags)]) == 0
+    return folder / name
+
+
+def rows(run):
+    """Without the speed, which alone differs from one run to the next."""
+    parsed = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in parsed]
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _child(argv, prepare, environment, log):
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    if prepare:
+        prepare()
+    sys.exit(main(argv))
+
+
+def in_children(argv, *preparations, environments=({},)):
+    """Runs a command in one child for each environment, and returns their exit statuses and what they printed."""
+    with tempfile.NamedTemporaryFile() as log:
+        children = [
+            _CHILDREN.Process(target=_child, args=(argv, prepare, environment, log.name))
+            for prepare, environment in zip(preparations or [None] * len(environments), environments, strict=True)
+        ]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join(timeout=90)
+            child.kill()
+        return [child.exitcode for child in children], Path(log.name).read_text()

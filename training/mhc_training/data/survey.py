@@ -1,0 +1,117 @@
+"""One pass over a corpus: checks every record, counts, identifies the text, and picks what to hold out.
+
+A document is known by the hash of its text. So all its copies fall on the same side, and neither the seed nor the
+order of the files changes what is held out.
+"""
+
+import hashlib
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from tqdm import tqdm
+
+from .sources import Source
+
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT = 4_000_000  # Characters.
+STREAM_HEAD = 20_000_000  # The characters of a streamed dataset that stand for all of it.
+_CANDIDATES = 50_000
+
+
+@dataclass
+class Survey:
+    documents: int = 0
+    empty: int = 0
+    characters: int = 0
+    digest: str = ""  # Of the documents in order, whatever format they were saved in.
+    held_out: dict[str, int] = field(default_factory=dict)  # By document key: where its held-out part starts.
+    is_partial: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def split(self, document: str) -> tuple[str, str]:
+        """The part to train on and the part that is held out. For most documents one of them is empty."""
+        start = self.held_out.get(_key(document), len(document))
+        return document[:start], document[start:]
+
+    def training_text(self, documents: Iterable[str]) -> Iterator[str]:
+        return (part for document in documents if (part := self.split(document)[0]).strip())
+
+    def held_out_text(self, documents: Iterable[str]) -> Iterator[str]:
+        """Each document once."""
+        waiting = dict(self.held_out)
+        for document in documents:
+            if (start := waiting.pop(_key(document), None)) is not None:
+                yield document[start:]
+            if not waiting:
+                return
+
+    def describe(self) -> list[str]:
+        whole = sum(start == 0 for start in self.held_out.values())
+        held_out = [f"{whole:,} whole"] * (whole > 0) + ["the end of one"] * (whole < len(self.held_out))
+        counts = (
+            f"{self.documents:,} documents, {self.characters:,} characters, {self.empty:,} empty documents skipped"
+            + (" (in the start of the stream)" if self.is_partial else "")
+        )
+        return [counts, f"Documents held out: {' and '.join(held_out)}", *self.notes]
+
+
+@dataclass
+class _Candidate:
+    length: int
+    copies: int = 1
+
+
+def _key(document: str) -> str:
+    return hashlib.blake2b(document.encode(), digest_size=12).hexdigest()
+
+
+def progress(documents: Iterable[str], task: str, characters: int | None = None) -> Iterator[str]:
+    with tqdm(desc=task, total=characters, unit=" characters", unit_scale=True, leave=False, delay=0.5) as bar:
+        for document in documents:
+            yield document
+            bar.update(len(document))
+
+
+def survey(source: Source) -> Survey:
+    result, digest = Survey(), hashlib.sha256()
+    candidates: dict[str, _Candidate] = {}  # The documents with the lowest keys: a fair sample, of bounded size.
+    highest_first: list[tuple[int, str]] = []
+    for document in progress(source.documents(), "Reading"):
+        if not document.strip():
+            result.empty += 1
+            continue
+        key = _key(document)
+        digest.update(key.encode())
+        result.documents += 1
+        result.characters += len(document)
+        if key in candidates:
+            candidates[key].copies += 1
+        else:
+            candidates[key] = _Candidate(len(document))
+            heapq.heappush(highest_first, (-int(key, 16), key))
+            if len(candidates) > _CANDIDATES:
+                del candidates[heapq.heappop(highest_first)[1]]
+        if source.is_streamed and result.characters >= STREAM_HEAD:
+            result.is_partial = True
+            break
+    if not result.documents:
+        raise ValueError(f"{source.name} has no text ({result.empty:,} empty documents).")
+
+    result.digest, result.notes = digest.hexdigest(), list(source.notes)
+    result.held_out = _choose_held_out(candidates, min(MAX_HELD_OUT, int(HELD_OUT_SHARE * result.characters)))
+    return result
+
+
+def _choose_held_out(candidates: dict[str, _Candidate], budget: int) -> dict[str, int]:
+    """Whole documents that fit the budget. If those fill under half of it, also the end of one that is too long."""
+    chosen, left, too_long = {}, budget, None
+    for key, candidate in sorted(candidates.items()):
+        if (cost := candidate.length * candidate.copies) <= left:
+            chosen[key], left = 0, left - cost
+        elif too_long is None:
+            too_long = key
+    if too_long is not None and (2 * left > budget or not chosen):
+        candidate = candidates[too_long]
+        chosen[too_long] = candidate.length - max(1, left // candidate.copies)
+    return chosen

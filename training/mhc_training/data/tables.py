@@ -1,0 +1,162 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text: `NA` and `007` stay as they are."""
+
+import csv
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from statistics import mode
+from typing import NamedTuple
+
+from .decoding import whole_lines
+from .fields import SAMPLE, choose_field, fold, is_text, matching_fields
+from .reading import MAX_RECORD, Reading
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # For a single column, whose commas need no quotes. No line of text has this character.
+_TITLE_ROWS = 10  # At most, above the header.
+_USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence")
+_COLUMN_NAME = re.compile(r"[^,;\t|\n]{0,39}[^,;|.!]")
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\n?')
+
+_Line = tuple[int, str]
+_Row = tuple[int, list[str]]
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    rows: list[_Row]  # The header and a sample of what follows.
+    title_rows: int
+    has_wanted_field: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [name.strip() for name in self.rows[0][1][: _width(self.rows[0][1])]]
+
+
+def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    with closing(whole_lines(reading)) as lines:
+        if not any(line.strip() for _, line in lines):
+            return
+    layout = _find_layout(reading, usual_delimiter)
+    (header_line, _), *sample = layout.rows
+    names = layout.names
+    columns = [(name, [row[index] for _, row in sample if index < len(row)]) for index, name in enumerate(names)]
+    column = names.index(choose_field(reading, f"line {header_line}", [(n, list(values)) for n, values in columns]))
+    if layout.title_rows:
+        reading.notes.append(f"header on line {header_line}")
+
+    for number, row in _rows(reading, whole_lines(reading), layout.delimiter):
+        cells = [cell.strip() for cell in row[: _width(row)]]
+        if number <= header_line or (len(names) > 1 and cells == names):  # Joined files repeat their header.
+            continue
+        if len(row) < len(names) or len(cells) > len(names):
+            raise reading.error(
+                f"line {number}",
+                f"the header has {len(names)} cells and this row has {len(row)}. "
+                "A cell that holds a separator or a line break needs double quotes.",
+            )
+        yield row[column]
+
+
+def _width(row: list[str]) -> int:
+    """Without the empty cells that spreadsheets leave on the right."""
+    return max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)
+
+
+def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str) -> Iterator[_Row]:
+    """The rows that are not blank, each with the number of its first line."""
+    lines = iter(lines)
+    taken: list[_Line] = []
+    given_back: deque[_Line] = deque()
+
+    def next_line() -> str | None:
+        line = given_back.popleft() if given_back else next(lines, None)
+        if line is None:
+            return None
+        taken.append(line)
+        return line[1]
+
+    while True:
+        try:
+            for row in csv.reader(iter(next_line, None), delimiter=delimiter, strict=True):
+                if _width(row) or '"' in taken[0][1]:
+                    yield taken[0][0], row
+                taken.clear()
+            return
+        except csv.Error as error:
+            number, line = taken[0]
+            if delimiter not in ("\t", _NO_DELIMITER) or not _is_unquoted(line, delimiter):
+                fault = "is never closed" if "expected after" not in str(error) else "is closed before its cell ends"
+                limit = f", or its cell is over {MAX_RECORD:,} characters" if "limit" in str(error) else ""
+                raise reading.error(f"line {number}", f"a double quote {fault}{limit}.") from None
+            yield number, line.removesuffix("\n").split(delimiter)
+            given_back.extendleft(reversed(taken[1:]))
+            taken.clear()
+
+
+def _is_unquoted(line: str, delimiter: str) -> bool:
+    """Many programs write TSV with no quoting, and then a cell may well start with a quotation."""
+    return all(cell.count('"') % 2 == 0 for cell in line.split(delimiter) if cell.startswith('"'))
+
+
+def _find_layout(reading: Reading, usual_delimiter: str) -> _Layout:
+    """Tries each delimiter, and takes the one that gives the most convincing header."""
+    head, size = [], 0
+    with closing(whole_lines(reading)) as lines:
+        for line in lines:
+            head.append(line)
+            if (size := size + len(line[1])) > MAX_RECORD or (size > MAX_RECORD // 10 and len(head) > SAMPLE):
+                break
+    reading.notes.clear()  # The full pass makes its own.
+    delimiters = dict.fromkeys([usual_delimiter, *_DELIMITERS, _NO_DELIMITER])
+    if hint := _EXCEL_HINT.fullmatch(head[0][1]):
+        delimiters, head = {hint[1]: None}, head[1:]
+
+    layouts = []
+    for delimiter in delimiters:
+        rows: list[_Row] = []
+        with suppress(ValueError):  # The delimiter is wrong, or else the full pass will report the fault.
+            rows.extend(itertools.islice(_rows(reading, head, delimiter), SAMPLE))
+        layout = _find_header(reading, delimiter, rows)
+        if layout and (len(layout.rows[0][1]) > 1 or delimiter == _NO_DELIMITER or hint):
+            layouts.append(layout)
+    if not layouts:
+        first = next((number for number, line in head if line.strip()), 1)
+        raise reading.error(f"line {first}", "there is no header row. Add one, and name the text's column 'text'.")
+    return max(layouts, key=lambda layout: (layout.has_wanted_field, _regularity(layout), len(layout.rows[0][1])))
+
+
+def _regularity(layout: _Layout) -> float:
+    if layout.delimiter == _NO_DELIMITER:
+        return 0.9  # It fits any file, so it must lose to a delimiter that fits this one.
+    return sum(len(row) == len(layout.rows[0][1]) for _, row in layout.rows) / len(layout.rows)
+
+
+def _find_header(reading: Reading, delimiter: str, rows: list[_Row]) -> _Layout | None:
+    def is_header(index: int) -> bool:
+        names = [cell.strip() for cell in rows[index][1] if cell.strip()]
+        return bool(names) and all(is_text(name) and _COLUMN_NAME.fullmatch(name) for name in names)
+
+    def is_title(index: int) -> bool:
+        """It is narrower than the table, or a blank line sets it apart from a row that could be the header."""
+        if index + 1 == len(rows):
+            return False
+        below = [row for _, row in rows[index + 1 :]]
+        usual_length = mode(map(len, below))
+        if (table_width := max(_width(row) for row in below if len(row) == usual_length)) > 1:
+            return _width(rows[index][1]) < table_width
+        set_apart = rows[index + 1][0] > rows[index][0] + 1
+        return is_header(index + 1) and (fold(rows[index + 1][1][0]) in _USUAL_NAMES or (set_apart and index == 0))
+
+    places = range(min(len(rows), _TITLE_ROWS + 1))
+    likely = next((index for index in places if is_header(index) and not is_title(index)), None)
+    named = next((index for index in places if matching_fields(reading, rows[index][1])), None)
+    # Below a table's own header, a cell that reads "text" is data.
+    if named is not None and (likely is None or likely >= named or _width(rows[likely][1]) == 1):
+        return _Layout(delimiter, rows[named:], named, has_wanted_field=True)
+    if likely is None or any(not is_title(index) and _width(rows[index][1]) == 1 for index in range(likely)):
+        return None
+    return _Layout(delimiter, rows[likely:], likely, has_wanted_field=False)

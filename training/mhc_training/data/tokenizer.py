@@ -1,0 +1,71 @@
+"""Loads the user's tokenizer, or trains a byte-level BPE one, which can encode any text."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from .prose import cut_point
+
+END_OF_TEXT = "<|endoftext|>"
+MIN_VOCABULARY = 257  # The bytes and the end-of-text token.
+_SAMPLE_PER_TOKEN = 2500  # Characters of training text for each token of the vocabulary.
+_PIECE = 1 << 15  # A tokenizer takes about a hundred times its input in memory.
+
+
+def pieces(document: str) -> Iterator[str]:
+    start = 0
+    while len(document) - start > _PIECE:
+        piece = document[start : start + _PIECE]
+        cut = cut_point(piece, _PIECE)
+        yield piece[:cut]
+        start += cut
+    yield document[start:]
+
+
+def train_bpe(documents: Iterable[str], characters: int, vocab_size: int) -> str:
+    """As JSON. It learns from an even sample, and has fewer than `vocab_size` tokens if that runs out of pairs."""
+
+    def sample() -> Iterator[str]:
+        rate, seen, taken = vocab_size * _SAMPLE_PER_TOKEN / characters, 0, 0
+        for piece in (piece for document in documents for piece in pieces(document)):
+            if taken <= rate * seen:
+                taken += len(piece)
+                yield piece
+            seen += len(piece)
+
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(sample(), trainer)
+    return str(bpe.to_str())
+
+
+def bpe_tokenizer(bpe: str, max_length: int) -> PreTrainedTokenizerFast:
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(bpe),
+        bos_token=END_OF_TEXT,
+        eos_token=END_OF_TEXT,
+        pad_token=END_OF_TEXT,
+        model_max_length=max_length,
+    )
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Covers all that decides the ids of a text, and stays the same through saving and loading."""
+    if tokenizer.is_fast:
+        described = json.loads(tokenizer.backend_tokenizer.to_str())
+        rules = [described[part] for part in ("normalizer", "pre_tokenizer", "model")]
+    else:
+        rules = [type(tokenizer).__name__]
+    content = [rules, tokenizer.get_vocab(), tokenizer.eos_token_id]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

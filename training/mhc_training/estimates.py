@@ -1,0 +1,146 @@
+"""What a run will take, worked out before any weight is allocated."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from mhc_kernels.recompute import best_block_size
+from modeling_mhc import MHCDeepseekV3ForCausalLM
+
+from .plan import Plan
+
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    parameters: int
+    active_parameters: int  # Those that one token is multiplied by, as Table 5 counts them.
+    tokens: int
+    flops: float
+    state_bytes: int  # On each process: weights, gradients and AdamW's two moments, in float32.
+    activation_bytes: int
+
+    @property
+    def least_bytes(self) -> int:
+        """The gradients, a quarter of the state, can take the place of the activations as those are freed."""
+        return max(self.state_bytes, self.state_bytes * 3 // 4 + self.activation_bytes)
+
+
+def estimate(plan: Plan) -> Estimates:
+    config: Any = plan.config  # Its checks rule out the Nones that its types allow.
+    recipe, args = plan.recipe, plan.args
+    with torch.device("meta"):
+        model = MHCDeepseekV3ForCausalLM(config)
+    total = model.num_parameters()
+    routed = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
+    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    active = total - looked_up - routed + routed * config.num_experts_per_tok // config.n_routed_experts
+
+    # Causal attention meets half of the sequence. The backward pass costs twice the forward one.
+    head_sizes = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
+    attention = config.num_hidden_layers * config.num_attention_heads * head_sizes * recipe.sequence_length / 2
+    tokens = recipe.max_steps * recipe.global_batch_size * recipe.sequence_length
+
+    per_token = activation_bytes_per_token(
+        config,
+        element_size=4 if args.mixed_precision == "no" else 2,
+        checkpointing=bool(args.activation_checkpointing),
+        stream_recompute=plan.settings.get("stream_recompute", False),
+    )
+    return Estimates(
+        parameters=total,
+        active_parameters=active,
+        tokens=tokens,
+        flops=6 * (active + attention) * tokens,
+        state_bytes=16 * total // (args.world_size if args.is_sharded else 1),
+        activation_bytes=per_token * args.per_device_train_batch_size * recipe.sequence_length,
+    )
+
+
+def activation_bytes_per_token(config: Any, element_size: int, checkpointing: bool, stream_recompute: bool) -> int:
+    """A lower bound: the large tensors that a forward pass keeps."""
+    width, layers, top_k = config.hidden_size, config.num_hidden_layers, config.num_experts_per_tok
+    streams = 1 if config.hc_kind == "residual" else config.hc_mult
+    dense_layers = min(layers, config.first_k_dense_replace)
+    head_sizes = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
+    kept_streams = streams / best_block_size(2 * layers, streams) if stream_recompute else streams
+    connection = 0 if streams == 1 else width * (kept_streams + 1)
+    common = 2 * (3 * width + connection) + 2 * config.num_attention_heads * head_sizes
+    dense = common + 4 * config.intermediate_size
+    sparse = common + 4 * config.moe_intermediate_size * (top_k + config.n_shared_experts) + 2 * top_k * width
+    kept = dense_layers * dense + (layers - dense_layers) * sparse
+    if checkpointing:
+        kept = layers * streams * width + kept // layers
+    return int(element_size * kept + 2 * 4 * config.vocab_size)  # The logits and their softmax, in float32.
+
+
+def _host_memory() -> int:
+    """Each process's share. A container or a batch job may have less than the machine."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(path.read_text()))
+    return int(min(limits)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def memory_shortage(plan: Plan, estimates: Estimates) -> str | None:
+    """Why the run cannot fit, if that is certain."""
+    device = plan.args.device
+    available = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else _host_memory()
+    offloads = plan.args.is_sharded and (
+        os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true"
+        or (plan.args.fsdp_plugin_args or {}).get("cpu_offload")
+    )
+    needed = estimates.activation_bytes if offloads else estimates.least_bytes
+    size = f"{estimates.parameters / 1e9:.2f}B parameters"
+    if needed > available:
+        advice = "Choose a smaller model, or shard it over more processes with FSDP2."
+        if offloads or estimates.state_bytes < available:
+            advice = "Lower per_device_train_batch_size or sequence_length, or set activation_checkpointing."
+        takes = f"Training {size} takes at least {_gib(needed)} on each process"
+        return f"{takes}, and {device} has {_gib(available)}. {advice}"
+    if 4 * estimates.parameters > _host_memory():
+        return (
+            f"Each process builds the {size} in {_gib(4 * estimates.parameters)} of main memory before it moves or "
+            f"shards them, and has {_gib(_host_memory())}. Start fewer processes on each node."
+        )
+    return None
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def describe(plan: Plan, estimates: Estimates) -> str:
+    args, recipe = plan.args, plan.recipe
+    rows = {
+        "Recipe": f"{plan.preset}: {recipe.max_steps:,} steps at a learning rate of {recipe.learning_rate:g}",
+        "Batch": describe_batch(plan),
+        "Parameters": f"{estimates.parameters:,} ({estimates.active_parameters:,} active)",
+        "Tokens": f"{estimates.tokens:,}",
+        "FLOPs": f"about {estimates.flops:.2e}",
+        "Memory": f"at least {_gib(estimates.least_bytes)} on each process: {_gib(estimates.state_bytes)} of weights, "
+        f"gradients and optimizer, and {_gib(estimates.activation_bytes)} or more of activations",
+        "Checkpoint": f"{_gib(12 * estimates.parameters)} on disk",
+        "Fits here": f"no. {shortage}"
+        if (shortage := memory_shortage(plan, estimates))
+        else f"yes, on {args.device}, by that bound",
+    }
+    return "\n".join(f"{name + ':':12}{value}" for name, value in rows.items())
+
+
+def describe_batch(plan: Plan) -> str:
+    args, recipe = plan.args, plan.recipe
+    processes = "1 process"
+    if args.world_size > 1:
+        processes = f"{args.world_size} processes ({'FSDP2' if args.is_sharded else 'DDP'})"
+    return (
+        f"{recipe.global_batch_size} sequences of {recipe.sequence_length} tokens = {processes} x "
+        f"{args.per_device_train_batch_size} at once x {args.gradient_accumulation_steps} accumulated"
+    )

@@ -1,0 +1,88 @@
+"""`run.json`: all that a run resolved. `--resume` takes its settings from it, and refuses what would break the run."""
+
+import dataclasses
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from mhc_configuration import MHCDeepseekV3Config
+
+from .data.corpus import Corpus
+from .plan import Plan
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+
+_SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
+# They decide the run's place in its data, or the saved optimizer would silently overrule them.
+_FIXED = {
+    "settings": ("model", "stream"),
+    "recipe": ("sequence_length", "global_batch_size", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
+    "training_arguments": ("seed", "data_seed", "optim", "optim_args", "lr_scheduler_type"),
+}
+_ADVICE = "To start a new run from its weights, pass it as --model with another --output-dir."
+
+
+def describe_plan(plan: Plan) -> Record:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "settings": plan.settings,
+        "preset": plan.preset,
+        "recipe": dataclasses.asdict(plan.recipe),
+        "model": plan.config.to_dict(),
+        "training_arguments": plan.args.to_dict(),
+        "processes": plan.args.world_size,
+        "sharded": plan.args.is_sharded,
+        "versions": {name: version(name) for name in ("mhc-transformers", "torch", "transformers", "accelerate")},
+    }
+    return dict(json.loads(json.dumps(record, default=str)))
+
+
+def describe_data(corpus: Corpus) -> Record:
+    survey = corpus.survey
+    return {
+        "name": corpus.source.name,
+        "documents": survey.documents,
+        "characters": survey.characters,
+        "digest": survey.digest,
+    }
+
+
+def read_record(path: Path) -> Record:
+    try:
+        record: Record = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = record["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+    if is_newer:
+        raise ValueError(
+            f"{path} has format {record['format_version']}, but this release reads formats up to {FORMAT_VERSION}. "
+            "Upgrade mhc-transformers to resume it."
+        )
+    if missing := [section for section in _SECTIONS if section not in record]:
+        raise ValueError(f"{path} is damaged: it lacks {missing[0]!r}.")
+    return record
+
+
+def check_same_plan(earlier: Record, plan: Plan) -> None:
+    now = describe_plan(plan)
+    # Through this release's config, so that a field which a later one adds is no difference.
+    model = json.loads(json.dumps(MHCDeepseekV3Config(**earlier["model"]).to_dict(), default=str))
+    pairs = [(key, earlier[key], now[key]) for key in ("preset", "sharded")]
+    pairs += [(key, earlier[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
+    pairs += [(key, model.get(key), value) for key, value in now["model"].items()]
+    if plan.settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
+        pairs.append(("learning_rate", earlier["recipe"]["learning_rate"], plan.recipe.learning_rate))
+    for key, before, after in pairs:
+        if before != after and (before or after):
+            raise ValueError(f"Cannot resume: the run has {key} = {before!r}, not {after!r}. {_ADVICE}")
+
+
+def check_same_corpus(earlier: Record, corpus: Corpus) -> None:
+    data = earlier["data"]
+    if data["digest"] != corpus.survey.digest:
+        raise ValueError(
+            f"Cannot resume: the corpus is not the run's, which had {data['documents']:,} documents and "
+            f"{data['characters']:,} characters from {data['name']}. {_ADVICE}"
+        )
