@@ -1,5 +1,7 @@
 """Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +16,27 @@ def is_local(name: str) -> bool:
     return path.exists() or len(path.parts) > 2 or name.startswith((".", "/", "~")) or in_local_folder
 
 
-def _check_model_folder(name: str) -> None:
-    if is_local(name) and not (Path(name) / "config.json").is_file():
-        raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_local(name):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
 
 
 def load_config(name: str) -> Any:
-    _check_model_folder(name)
-    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if is_local(name) and not (Path(name) / "config.json").is_file():
+        raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
+    with _naming(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def load_model(name: str, **options: Any) -> Any:
     """A causal language model, with every weight from the checkpoint."""
-    _check_model_folder(name)
+    load_config(name)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
@@ -46,4 +56,5 @@ def load_model(name: str, **options: Any) -> Any:
 def load_tokenizer(name: str) -> Any:
     if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with _naming(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

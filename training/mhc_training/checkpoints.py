@@ -9,7 +9,7 @@ from typing import Any
 from accelerate.utils import wait_for_everyone
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .storage import flush, write_whole
+from modeling_mhc.storage import flush, write_whole
 
 MANIFEST = "manifest.json"
 

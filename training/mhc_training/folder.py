@@ -9,9 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from modeling_mhc.storage import flush, write_whole
+
 from .checkpoints import MANIFEST, all_checkpoints, discard, is_whole, step_of, whole_checkpoints
 from .record import Record, read_record
-from .storage import flush, write_whole
 
 _logger = logging.getLogger("mhc_training")
 

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .storage import flush
+from modeling_mhc.storage import flush
 
 _COLUMNS = ("loss", "eval_loss", "grad_norm", "learning_rate", "tokens_per_second", "expert_max_violation")
 

@@ -186,10 +186,12 @@ def _explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[
         if cause is None and unfinished is None:
             raise
         free = shutil.disk_usage(folder.path).free / 2**20
+        if cause is None:
+            cause = os.strerror(errno.ENOSPC) if free < 1 else str(error).partition("\n")[0]
         if unfinished is not None and trainer.args.should_save:
             shutil.rmtree(unfinished, ignore_errors=True)
         raise OSError(
-            f"Could not write to {unfinished or folder.path} ({cause or str(error).splitlines()[0]}); its disk had "
+            f"Could not write to {unfinished or folder.path} ({cause}); its disk had "
             f"{free:,.0f} MiB free. {what_is_left()} If the disk is full, make room, then pass --resume."
         ) from error
     finally:

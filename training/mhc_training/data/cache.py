@@ -8,7 +8,7 @@ from pathlib import Path
 import datasets
 from filelock import FileLock
 
-from ..storage import write_whole
+from modeling_mhc.storage import write_whole
 
 # A change to how documents are read or packed must not meet the old results.
 _CODE = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()

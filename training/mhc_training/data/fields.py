@@ -37,7 +37,7 @@ def choose_field(reading: Reading, place: str | None, columns: list[tuple[str, l
         raise reading.error(place, f"there is no field {reading.text_field!r}. The fields are {listing}.")
     if not candidates:
         wordy = [name for name, values in columns if any(map(is_text, values))]
-        candidates = names if len(names) == 1 else [name for name in wordy if not _IDENTIFIER.fullmatch(fold(name))]
+        candidates = [name for name in (names if len(names) == 1 else wordy) if not _IDENTIFIER.fullmatch(fold(name))]
     if not candidates:
         raise reading.error(place, f"none of the fields ({listing}) holds text. Choose one with --text-field.")
     if len(candidates) > 1:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import closing
 
 import pyarrow.parquet as pq
 
@@ -23,7 +24,10 @@ def read_json_lines(reading: Reading) -> Iterator[str]:
                 except (ValueError, RecursionError) as error:
                     raise reading.error(f"line {number}", _not_json(error)) from None
 
-    return texts_of(reading, records())
+    with closing(numbered_lines(reading, limit=_BLOCK)) as lines:
+        first = next((line for _, line in lines if line.strip()), "")
+    is_misnamed_array = first.lstrip().startswith("[")
+    return read_json(reading) if is_misnamed_array else texts_of(reading, records())
 
 
 def read_json(reading: Reading) -> Iterator[str]:

@@ -17,7 +17,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # For a single column, whose commas need no quotes. No line of text has this character.
 _TITLE_ROWS = 10  # At most, above the header.
 _USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence")
-_COLUMN_NAME = re.compile(r"[^,;\t|\n]{0,39}[^,;|.!]")
+_COLUMN_NAME = re.compile(r"[^,;\t|\n`]{0,39}[^,;|.!]")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n?')
 
 _Line = tuple[int, str]
@@ -81,7 +81,9 @@ def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str) -> Iterator[
 
     while True:
         try:
-            for row in csv.reader(iter(next_line, None), delimiter=delimiter, strict=True):
+            for row in csv.reader(
+                iter(next_line, None), delimiter=delimiter[0], skipinitialspace=len(delimiter) > 1, strict=True
+            ):
                 if _width(row) or '"' in taken[0][1]:
                     yield taken[0][0], row
                 taken.clear()
@@ -117,9 +119,10 @@ def _find_layout(reading: Reading, usual_delimiter: str) -> _Layout:
 
     layouts = []
     for delimiter in delimiters:
-        rows: list[_Row] = []
-        with suppress(ValueError):  # The delimiter is wrong, or else the full pass will report the fault.
-            rows.extend(itertools.islice(_rows(reading, head, delimiter), SAMPLE))
+        rows = _sample_rows(reading, head, delimiter)
+        if {row[1][0] for _, row in rows if len(row) > 1 and row[1]} == {" "}:
+            delimiter += " "  # Typed by hand, with a space after each.
+            rows = _sample_rows(reading, head, delimiter)
         layout = _find_header(reading, delimiter, rows)
         if layout and (len(layout.rows[0][1]) > 1 or delimiter == _NO_DELIMITER or hint):
             layouts.append(layout)
@@ -127,6 +130,13 @@ def _find_layout(reading: Reading, usual_delimiter: str) -> _Layout:
         first = next((number for number, line in head if line.strip()), 1)
         raise reading.error(f"line {first}", "there is no header row. Add one, and name the text's column 'text'.")
     return max(layouts, key=lambda layout: (layout.has_wanted_field, _regularity(layout), len(layout.rows[0][1])))
+
+
+def _sample_rows(reading: Reading, lines: list[_Line], delimiter: str) -> list[_Row]:
+    rows: list[_Row] = []
+    with suppress(ValueError):  # The delimiter is wrong, or else the full pass will report the fault.
+        rows.extend(itertools.islice(_rows(reading, lines, delimiter), SAMPLE))
+    return rows
 
 
 def _regularity(layout: _Layout) -> float:
