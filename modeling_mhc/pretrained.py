@@ -62,6 +62,10 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
     def disable_stream_recompute(self) -> None:
         cast(Any, self.base_model).recompute_block_size = None
 
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Does nothing, as in the config, which saves the checkpoint's code."""
+
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, HyperConnection | LearnedCollapse):

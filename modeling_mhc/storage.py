@@ -1,7 +1,11 @@
 """Writes that are whole or absent, even if the process or the machine dies."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 
 def flush(path: Path) -> None:
@@ -24,3 +28,15 @@ def write_whole(path: Path, text: str) -> None:
     finally:
         draft.unlink(missing_ok=True)
     flush(path.parent)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other jobs out of an output folder. The system releases it when the process ends, however it does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"Another run is writing to {folder} right now.") from None
+    with lock:
+        yield

@@ -6,6 +6,7 @@ import tempfile
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="mhc-tests-")
+os.environ["HF_MODULES_CACHE"] = os.environ["HF_DATASETS_CACHE"] + "/modules"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("MHC_BACKEND", None)
 

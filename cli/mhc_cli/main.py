@@ -7,17 +7,17 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import data, generate, train
+from . import data, evaluate, generate, train
 
 
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a later flag could make one that scripts rely on ambiguous.
     parser = argparse.ArgumentParser(
-        prog="mhc", description="Train and run DeepSeek-V3 models with mHC connections.", allow_abbrev=False
+        prog="mhc", description="Train, run and score DeepSeek-V3 models with mHC connections.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mhc-transformers')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in (("train", train), ("data", data), ("generate", generate)):
+    for name, module in (("train", train), ("data", data), ("generate", generate), ("eval", evaluate)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -30,11 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and "other_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.other_flags = unknown
-    progress = logging.getLogger("mhc_training")
-    progress.setLevel(logging.INFO)
-    progress.handlers = [logging.StreamHandler()]
+    for progress in map(logging.getLogger, ("mhc_training", "mhc_eval")):
+        progress.setLevel(logging.INFO)
+        progress.handlers, progress.propagate = [logging.StreamHandler()], False
     try:
-        return args.run(args) or 0
+        status: int = args.run(args) or 0
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -44,3 +44,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"\nmhc {args.command}: interrupted", file=sys.stderr)
         return 130
+    _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.
+    return status
+
+
+def _leave_process_group() -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -21,6 +21,7 @@ def _bounded(parse: Callable[[str], _Number], low: float, high: float, rule: str
 
 
 count = _bounded(int, 1, math.inf, "a whole number, at least 1")
+length = _bounded(int, 2, math.inf, "a whole number, at least 2")
 whole = _bounded(int, 0, 2**63, "a whole number, at least 0")
 seed = _bounded(int, 0, 2**32, f"a whole number from 0 to {2**32 - 1}")
 non_negative = _bounded(float, 0, math.inf, "a number, at least 0")

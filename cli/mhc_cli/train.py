@@ -52,7 +52,6 @@ def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
 def run(args: argparse.Namespace) -> int:
     other_flags = list(_pairs(args.other_flags))
 
-    import torch
     import transformers
 
     from mhc_training.run import dry_run, train
@@ -70,7 +69,4 @@ def run(args: argparse.Namespace) -> int:
     if output_dir is None:
         raise ValueError("--output-dir is required.")
     stopped_by = train(settings, output_dir, resume=args.resume, overwrite=args.overwrite)
-    # Not after an error, when it could wait for ever on processes that know of none.
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
     return 128 + stopped_by if stopped_by else 0

@@ -3,13 +3,16 @@
 import dataclasses
 import difflib
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 from transformers import DeepseekV3Config
 
+from . import remote_code
 from .checks import FORMAT_VERSION, check_fields, check_format_version
 from .presets import PRESETS
 
@@ -90,6 +93,17 @@ class MHCDeepseekV3Config(DeepseekV3Config):
                 nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
                 raise ValueError(f"{key} is not a field of {cls.__name__}. The nearest is {nearest}.")
         return cls(**PRESETS[name] | overrides)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        Path(save_directory, remote_code.FILE_NAME).write_text(remote_code.SOURCE, encoding="utf-8")
+        self.auto_map = dict(remote_code.AUTO_MAP)
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Loading as remote code calls this, and saving would then copy single files out of the package."""
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

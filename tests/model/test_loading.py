@@ -145,3 +145,18 @@ def test_load_state_dict_takes_saved_experts_as_trainer_needs_to_resume(tmp_path
     for shard in tmp_path.glob("*.safetensors"):
         assert not model.load_state_dict(load_file(shard), strict=False).unexpected_keys
     assert_equal_weights(model, saved)
+
+
+def test_remote_code_leads_to_the_package_and_saves_as_the_package_does(tmp_path):
+    stirred_model().save_pretrained(tmp_path / "first")
+    code = """
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained("first", trust_remote_code=True)
+model.save_pretrained("again")
+print(type(model).__module__)
+"""
+    assert run_python(code, cwd=tmp_path).stdout == "modeling_mhc.heads\n"
+    first, again = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("first", "again")
+    )
+    assert first == again

@@ -26,9 +26,14 @@ def test_the_wheel_trains_and_the_readmes_example_loads_the_result(tmp_path):
     packages = sorted(path.parent.name for path in ROOT.glob("[!.]*/**/py.typed"))
     locate = f"for name in {packages}: print(__import__(name).__file__)"
     output = run_python(
-        "\n".join([*python_blocks("README.md"), locate, "assert model.config.use_cache"]), **outside
+        "\n".join(
+            [*python_blocks("README.md"), *python_blocks("docs/evaluation.md"), locate, "assert model.config.use_cache"]
+        ),
+        **outside,
     ).stdout
     assert output.startswith("The state of our Union")
+    assert "'bits_per_byte'" in output
+    assert len(list(site.glob("mhc_eval/tasks/*.yaml"))) == 9
     assert output.count(str(site)) == len(packages) > 0
 
 

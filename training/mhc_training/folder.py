@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from mhc_configuration import remote_code
 from modeling_mhc.storage import flush, write_whole
 
 from .checkpoints import MANIFEST, all_checkpoints, discard, is_whole, step_of, whole_checkpoints
@@ -16,7 +15,13 @@ from .record import Record, read_record
 
 _logger = logging.getLogger("mhc_training")
 
-_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    remote_code.FILE_NAME,
+)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
 
 
@@ -25,7 +30,6 @@ class RunFolder:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"{path} is a file. Choose another --output-dir.")
         self.path, self.metrics, self.record = path, path / "metrics.jsonl", path / "run.json"
-        self._lock = FileLock(path / ".lock", blocking=False)
 
     def _matching(self, *patterns: str) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
@@ -56,17 +60,6 @@ class RunFolder:
                 "Pass its model as --model with another --output-dir, or pass --overwrite."
             )
         return record, checkpoints[-1] if checkpoints else None
-
-    def lock(self) -> None:
-        """The system releases it when the process ends, however that happens."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise FileExistsError(f"Another run is writing to {self.path} right now.") from None
-
-    def unlock(self) -> None:
-        self._lock.release(force=True)
 
     def clear(self) -> None:
         """Removes the run, and no file of the user's. The record goes last, so what is left is always known as one."""

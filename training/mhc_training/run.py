@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from transformers import set_seed
 from mhc_kernels.backends import choose_backend
 from modeling_mhc import HyperConnection, MHCDeepseekV3ForCausalLM
 from modeling_mhc.loading import load_model
+from modeling_mhc.storage import locked
 
 from .checkpoints import step_of, whole_checkpoints
 from .data.corpus import Corpus, Sequences
@@ -64,9 +65,8 @@ def train(
     wait_for_everyone()  # All have looked at the folder before one changes it.
     trainer = RecipeTrainer(model, plan, sequences, folder)
 
-    try:
+    with locked(output_dir) if plan.args.should_save else nullcontext():
         if plan.args.should_save:
-            folder.lock()
             if overwrite:
                 folder.clear()
             elif not resume:
@@ -85,8 +85,6 @@ def train(
                 if not trainer.signals.stopped_by:
                     _save_model(trainer, folder)
         _report(trainer, folder, sequences)
-    finally:
-        folder.unlock()
     return trainer.signals.stopped_by
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import Tensor, nn
@@ -133,7 +134,7 @@ class RecipeTrainer(Trainer):
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
         by_sequence = torch.cat(losses)
-        return EvalLoopOutput((), None, {"eval_loss": float(by_sequence.mean())}, len(by_sequence))
+        return EvalLoopOutput(np.empty(0), None, {"eval_loss": float(by_sequence.mean())}, len(by_sequence))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Here, and not in a callback, so that the trackers get these two as well."""

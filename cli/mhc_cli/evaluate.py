@@ -1,0 +1,77 @@
+"""Score models on the paper's eight benchmarks, on other lm-eval tasks, or on a text."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from . import options
+
+_EIGHT = "bbh, drop, gsm8k, hellaswag, math, mmlu, piqa, triviaqa"
+
+
+def _names(text: str) -> list[str]:
+    if not (names := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("must name a task")
+    return names
+
+
+def _batch_size(text: str) -> int | str:
+    return text if text == "auto" else options.count(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", metavar="MODEL", help="a folder or a Hub id, of any causal language model")
+    add("--output-dir", type=Path, required=True, metavar="O", help="for results.json, results.md and samples/")
+    add("--tasks", type=_names, metavar="T,...", help=f"any of {_EIGHT} (default: all), or other lm-eval tasks")
+    add("--text", metavar="FILE", help="perplexity and bits per byte on this text; alone, unless --tasks is given")
+    add("--text-field", metavar="F", help="the field or column of --text (default: text)")
+    add("--encoding", metavar="E", help="of --text, if it is not UTF-8, UTF-16 or Windows-1252")
+    add("--data-dir", type=Path, metavar="D", help="read each dataset from D/OWNER/NAME, and not from the Hub")
+    add("--limit", type=options.count, metavar="N", help="only the first N samples of each subtask")
+    add("--batch-size", type=_batch_size, default=1, metavar="B", help="a number, or auto (default: 1)")
+    add("--max-length", type=options.length, metavar="N", help="tokens of context (default: the model's)")
+    add("--device", help="such as cpu or cuda:1 (default: the best there is)")
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        help="auto is the checkpoint's (default: float32 on a CPU, else auto)",
+    )
+    add("--peft", metavar="ADAPTER", help="a PEFT adapter for each MODEL")
+    add("--overwrite", action="store_true", help="score again what O already holds")
+
+
+def run(args: argparse.Namespace) -> None:
+    documents = []
+    if args.text is not None:
+        from mhc_training.data.sources import DataOptions, LocalFiles
+
+        source = LocalFiles(args.text, DataOptions(text_field=args.text_field, encoding=args.encoding))
+        if not (documents := list(filter(str.strip, source.documents()))):
+            raise ValueError(f"{args.text} has no text.")
+        for note in source.notes:
+            logging.getLogger("mhc_eval").info(note)
+
+    from transformers.utils.logging import disable_progress_bar
+
+    from mhc_eval.run import Request, run_evaluation
+
+    disable_progress_bar()
+    for name in ("lm_eval", "transformers.tokenization_utils_base"):  # They warn of long prompts, which we count.
+        logging.getLogger(name).setLevel(logging.ERROR)
+    request = Request(
+        models=list(dict.fromkeys(args.models)),
+        tasks=args.tasks or ([] if documents else ["mhc_paper"]),
+        output_dir=args.output_dir,
+        documents=documents,
+        adapter=args.peft,
+        data_dir=args.data_dir,
+        limit=args.limit,
+        batch_size=args.batch_size,
+        max_length=args.max_length,
+        device=args.device,
+        dtype=args.dtype,
+        overwrite=args.overwrite,
+    )
+    if table := run_evaluation(request):
+        print(table, end="")

@@ -1,0 +1,1 @@
+"""The script that `evaluate.load` takes."""
