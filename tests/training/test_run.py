@@ -101,6 +101,10 @@ def test_a_run_can_start_from_another_runs_weights(tmp_path, refusal):
     assert main([*command, *still, "--output-dir", str(tmp_path / "second")]) == 0
     torch.testing.assert_close(weights(tmp_path / "second"), weights(first), rtol=0, atol=0)
 
+    moved = first.rename(tmp_path / "moved")
+    assert main(["train", "--resume", "--max-steps", "2", "--output-dir", str(tmp_path / "second")]) == 0
+    moved.rename(first)
+
     assert "another shape" in refusal(*command, "--hidden-size", 48, "--output-dir", tmp_path / "third")
     assert "would drop" in refusal(*command, "--num-hidden-layers", 2, "--output-dir", tmp_path / "third")
     assert "would remove --model" in refusal(*command, "--overwrite", "--output-dir", first)

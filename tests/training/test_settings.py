@@ -100,6 +100,10 @@ def test_train_refuses_and_writes_nothing(refusal, tmp_path, flags, cause):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_run_inside_its_own_corpus_is_refused(refusal, tmp_path):
+    assert "is inside --data" in refusal(*train_command(tmp_path), "--data", tmp_path)
+
+
 def test_a_model_that_cannot_fit_is_refused(refusal, tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 2**34}))
     assert "27.05B parameters takes at least 403" in refusal("train", "--preset", "27b", "--output-dir", tmp_path)

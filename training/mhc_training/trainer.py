@@ -122,19 +122,20 @@ class RecipeTrainer(Trainer):
     @torch.no_grad()
     def evaluation_loop(self, dataloader: DataLoader[Any], *_: Any, **__: Any) -> EvalLoopOutput:
         """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
-        losses = []
+        # Summed as it goes: small tensors kept between the large ones fragment the heap.
+        total, count = 0.0, 0
         # Iterating draws a random number, and training must not depend on when it was evaluated.
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
                 ids = batch["input_ids"]
                 logits = self.model.eval()(ids).logits[:, :-1].float()
                 by_token = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
-                losses.append(self.accelerator.gather_for_metrics(by_token.view(len(ids), -1).mean(1)))
+                by_sequence = self.accelerator.gather_for_metrics(by_token.view(len(ids), -1).mean(1))
+                total, count = total + float(by_sequence.sum()), count + len(by_sequence)
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
-        by_sequence = torch.cat(losses)
-        return EvalLoopOutput(np.empty(0), None, {"eval_loss": float(by_sequence.mean())}, len(by_sequence))
+        return EvalLoopOutput(np.empty(0), None, {"eval_loss": total / count}, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Here, and not in a callback, so that the trackers get these two as well."""

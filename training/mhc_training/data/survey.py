@@ -14,7 +14,7 @@ from tqdm import tqdm
 from .sources import Source
 
 HELD_OUT_SHARE = 0.05
-MAX_HELD_OUT = 4_000_000  # Characters.
+MAX_HELD_OUT = 2_000_000  # Characters.
 STREAM_HEAD = 20_000_000  # The characters of a streamed dataset that stand for all of it.
 _CANDIDATES = 50_000
 

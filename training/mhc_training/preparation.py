@@ -1,0 +1,70 @@
+"""Makes a plan's data and model, and says what they are."""
+
+import logging
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from mhc_kernels.backends import choose_backend
+from modeling_mhc import HyperConnection, MHCDeepseekV3ForCausalLM
+from modeling_mhc.loading import load_model
+
+from .data.corpus import Corpus, Sequences
+from .estimates import describe_batch
+from .plan import Plan
+from .record import Record, check_same_corpus
+
+_logger = logging.getLogger("mhc_training")
+
+
+def prepare_data(plan: Plan, earlier: Record | None) -> Sequences:
+    config, corpus = plan.config, Corpus(plan.source)
+    _logger.info("\n  ".join([f"Data: {plan.source.name}", *corpus.survey.describe()]))
+    if earlier:
+        check_same_corpus(earlier, corpus)
+    tokenizer = plan.tokenizer or corpus.train_tokenizer(config.vocab_size, config.max_position_embeddings)
+    sequences = corpus.tokenise(tokenizer, plan.recipe.sequence_length)
+    plan.fit_to_epochs(len(sequences.rows))
+
+    held_out = f"{sum(map(len, sequences.held_out.sequences)):,} held out"
+    if plan.source.is_streamed:
+        _logger.info(f"  Tokens: streamed, {held_out}")
+    else:
+        passes = plan.recipe.max_steps * plan.recipe.global_batch_size / len(sequences.rows)
+        _logger.info(
+            f"  Tokens: {len(sequences.rows) * sequences.length:,} to train on ({passes:.3g} passes), {held_out}"
+        )
+    return sequences
+
+
+def build_model(plan: Plan, tokenizer: Any, resuming: bool) -> Any:
+    config, start = plan.config, plan.settings.get("model")
+    if not start or plan.settings.get("tokenizer"):
+        for key in ("bos_token_id", "eos_token_id"):
+            setattr(config, key, plan.settings.get(key, getattr(tokenizer, key)))
+    set_seed(plan.args.seed)
+    if start and not resuming:
+        model = load_model(start, config=config, dtype=torch.float32)
+    else:
+        model = MHCDeepseekV3ForCausalLM(config)
+    if plan.settings.get("stream_recompute"):
+        model.enable_stream_recompute()
+    # Only generation pads with this token. In the config it would zero its embedding.
+    model.generation_config.pad_token_id = tokenizer.eos_token_id
+    model.generation_config.eos_token_id = config.eos_token_id
+
+    precision = {"no": "float32"}.get(plan.args.mixed_precision, plan.args.mixed_precision)
+    _logger.info(
+        f"Model: {model.num_parameters():,} parameters, hc_kind={config.hc_kind}, {precision}, "
+        f"device: {plan.args.device}, backend: {_backend_in_use(model, plan.args.device)}"
+    )
+    _logger.info(f"Recipe: {plan.preset}, {describe_batch(plan)}")
+    return model
+
+
+def _backend_in_use(model: Any, device: torch.device) -> str:
+    for module in model.modules():
+        if isinstance(module, HyperConnection):
+            return str(choose_backend(module.backend, device, model.dtype, module.num_streams, module.hidden_size))
+    return "none (plain residual connections)"
