@@ -99,6 +99,8 @@ class Catalog:
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         if isinstance(error, ImportError):
             return f"{name} needs a package that is not installed: {cause}"
+        if self.data_dir is not None and "OfflineModeIsEnabled" in cause:
+            return f"{name} needs a dataset that --data-dir {self.data_dir} lacks. {cause}"
         if self.data_dir is not None:
             return f"{name} could not be loaded from --data-dir {self.data_dir}: {cause}"
         if not self._hub_answers:

@@ -145,6 +145,7 @@ def test_refusals(evaluate, checkpoints, tmp_path, refusal):
     assert "The Hub cannot be reached" in (message := refusal("eval", model, "--output-dir", tmp_path / "out"))
     assert "--data-dir" in message
     assert "cais/mmlu, which --data-dir lacks" in refusal(*evaluate.command(model, tasks="piqa,mmlu"))
+    assert "a dataset that --data-dir" in refusal(*evaluate.command(model, tasks="mmlu_anatomy"))
     assert "is not a model folder" in refusal(*evaluate.command(model, tmp_path / "missing"))
     assert "is not an adapter's folder" in refusal(*evaluate.command(model, "--peft", model))
     assert "is not on this machine" in refusal(*evaluate.command(model, "--device", "cuda:99"))
