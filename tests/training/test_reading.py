@@ -154,6 +154,7 @@ def test_records_longer_than_a_buffer(save, read):
         ("a.tsv", 'id\ttext\n1\t"No," she said\n2\tA 5" nail\n', ['"No," she said', 'A 5" nail']),
         ("a.csv", "id,text,,\n1,One,,\nid,text,,\n2,Two,,\n", ["One", "Two"]),
         ("a.csv", 'id, text\n1, "One, two"\n2, NA\n', ["One, two", "NA"]),
+        ("a.csv", 'id, text\n1,"One, two"\n2, NA\n', ["One, two", "NA"]),
         ("a.json", '{"tags": ["a"], "text": "One"}', ["One"]),
         ("a.jsonl", '\ufeff{"text": "One"}\n\ufeff{"text": "Two\u2028\u0085"}', ["One", "Two\u2028\u0085"]),
     ],

@@ -120,7 +120,8 @@ def _find_layout(reading: Reading, usual_delimiter: str) -> _Layout:
     layouts = []
     for delimiter in delimiters:
         rows = _sample_rows(reading, head, delimiter)
-        if {row[1][0] for _, row in rows if len(row) > 1 and row[1]} == {" "}:
+        spaced = [row[1][0] == " " for _, row in rows if len(row) > 1 and row[1]]
+        if spaced and spaced[0] and mode(spaced):
             delimiter += " "  # Typed by hand, with a space after each.
             rows = _sample_rows(reading, head, delimiter)
         layout = _find_header(reading, delimiter, rows)
