@@ -30,6 +30,10 @@ def _manager(everything: bool) -> Any:
     return TaskManager(include_path=[*folders, TASKS_PATH], include_defaults=False)
 
 
+def _manager_for(name: str) -> Any:
+    return _manager(everything=name not in _manager(everything=False).task_index)
+
+
 def resolve_names(names: list[str]) -> list[str]:
     """One name for each column of the table. A tag, or a group with no score of its own, becomes its members."""
     resolved: list[str] = []
@@ -37,7 +41,7 @@ def resolve_names(names: list[str]) -> list[str]:
         if (plain := name.lower().removeprefix("mhc_")) in BENCHMARKS:
             resolved.append(plain)
             continue
-        manager = _manager(everything=name not in _manager(False).task_index)
+        manager = _manager_for(name)
         if name not in manager.task_index:
             nearest = difflib.get_close_matches(name, [*BENCHMARKS, *manager.all_tasks], n=1, cutoff=0)[0]
             raise ValueError(f"{name} is not a task. The nearest is {nearest}.")
@@ -67,7 +71,7 @@ class Catalog:
         if name in BENCHMARKS:
             self._check_local(name, BENCHMARKS[name].dataset)
         spec = lm_eval_name(name)
-        manager = _manager(everything=spec not in _manager(False).task_index)
+        manager = _manager_for(spec)
         offline = self.data_dir is not None or not self._hub_answers
         try:
             # `datasets` takes a folder in the working directory before a Hub dataset of the same name.

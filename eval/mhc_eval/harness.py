@@ -14,7 +14,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 Question = tuple[str, int]  # Its subtask and its number there.
 
-_MAX_CPU_BATCH = 8  # More gains nothing on a CPU.
+_MAX_CPU_BATCH = 8
 
 
 class Harness(HFLM):  # type: ignore[misc]

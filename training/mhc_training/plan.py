@@ -13,6 +13,7 @@ from modeling_mhc.loading import load_config, load_tokenizer
 from modeling_mhc.precision import check_float16
 
 from .arguments import RunArguments, apply_recipe, build_arguments, implied_global_batch
+from .data.files import is_pattern
 from .data.sources import DataOptions, Source, open_source
 from .data.tokenizer import MIN_VOCABULARY, tokenizer_digest
 from .recipe import RECIPES, Recipe
@@ -91,7 +92,7 @@ def _anchored(name: str | None) -> str | None:
     if not name:
         return name
     path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() or any(symbol in name for symbol in "*?[") else name
+    return str(path.absolute()) if path.exists() or is_pattern(name) else name
 
 
 def _config_of(name: str) -> dict[str, Any]:
