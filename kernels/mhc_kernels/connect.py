@@ -1,13 +1,16 @@
 """`hyper_connect`: checks its arguments and hands them to a path."""
 
 import operator
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from . import fused, reference
 from .backends import FUSED_DTYPES, choose_backend
 from .recompute import StreamTrail
-from .reference import Branch, Settings
+from .reference import Branch, MapMaker, Settings
+from .steps import prepare, read_mhc, read_with, write_back
 
 
 def hyper_connect(
@@ -52,18 +55,41 @@ def connect_with_maps(
 ) -> tuple[Tensor, Tensor]:
     """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept."""
     _check_tensors(streams, fn, base, scale)
-    # `index` makes torch.compile treat both sizes as constants.
-    n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
-    path = choose_backend(backend, streams.device, streams.dtype, n, width)
+    path, branch = _path_for(streams, backend), _checked(branch)
+    if trail is not None:
+        return trail.connect(path, streams, branch, partial(read_mhc, fn=fn, base=base, scale=scale, settings=settings))
+    if path == "reference":
+        return reference.connect(streams, branch, fn, base, scale, settings)
+    return fused.connect(path, streams, branch, fn, base, scale, settings)
 
-    def checked_branch(branch_input: Tensor) -> Tensor:
-        return _check_branch_output(branch(branch_input), branch_input)
+
+def connect_with_own_maps(
+    streams: Tensor, branch: Branch, make_maps: MapMaker, backend: str, trail: StreamTrail | None = None
+) -> tuple[Tensor, Tensor]:
+    """Like `connect_with_maps`, with the maps computed in PyTorch. The read and the write-back are still fused."""
+    _check_streams(streams)
+    path, branch, n = _path_for(streams, backend), _checked(branch), streams.shape[-2]
+
+    def checked_maps(*args: Any) -> Tensor:
+        maps, expected = make_maps(*args), (*streams.shape[:-2], n * (n + 2))
+        if maps.shape != expected or maps.device != streams.device:
+            raise ValueError(f"The maps must be {list(expected)} on {streams.device}; got {list(maps.shape)}.")
+        return maps
 
     if trail is not None:
-        return trail.connect(path, streams, checked_branch, fn, base, scale, settings)
-    if path == "reference":
-        return reference.connect(streams, checked_branch, fn, base, scale, settings)
-    return fused.connect(path, streams, checked_branch, fn, base, scale, settings)
+        return trail.connect(path, streams, branch, partial(read_with, make_maps=checked_maps))
+    x, branch_input, maps = read_with(path, prepare(path, streams), checked_maps)
+    return write_back(path, x, branch(branch_input.to(streams.dtype)), maps, streams.dtype), maps
+
+
+def _path_for(streams: Tensor, backend: str) -> str:
+    # `index` makes torch.compile treat both sizes as constants.
+    n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
+    return str(choose_backend(backend, streams.device, streams.dtype, n, width))
+
+
+def _checked(branch: Branch) -> Branch:
+    return lambda branch_input: _check_branch_output(branch(branch_input), branch_input)
 
 
 def checked_settings(iters: int, eps: float, norm_eps: float) -> Settings:
@@ -74,14 +100,18 @@ def checked_settings(iters: int, eps: float, norm_eps: float) -> Settings:
     return Settings(iters, float(eps), float(norm_eps))
 
 
-def _check_tensors(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> None:
-    # The kernels check no bounds, so every size is checked here.
-    shape, device = streams.shape, streams.device
+def _check_streams(streams: Tensor) -> None:
+    shape = streams.shape
     if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
         raise ValueError(f"streams must have shape [..., n, C] with n and C at least 1; got {list(shape)}.")
     if not streams.is_floating_point():
         raise ValueError(f"streams must be floating point; got {streams.dtype}.")
-    n, width = shape[-2], shape[-1]
+
+
+def _check_tensors(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> None:
+    # The kernels check no bounds, so every size is checked here.
+    _check_streams(streams)
+    n, width, device = streams.shape[-2], streams.shape[-1], streams.device
     rows = n * (n + 2)
     for name, tensor, expected in (("fn", fn, (rows, n * width)), ("base", base, (rows,)), ("scale", scale, (3,))):
         if tensor.shape != expected:

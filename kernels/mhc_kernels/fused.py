@@ -1,4 +1,4 @@
-"""Joins the four launches into one differentiable connection.
+"""Joins the launches into one differentiable connection.
 
 Left to itself, autograd would add up two stream-sized gradients, one from the read and one from the write-back.
 So the read also returns `mixed`, which stands for H_res x in the graph but is only an alias of x. The write-back
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import launches
-from .reference import Branch, Settings
+from .reference import Branch, MapMaker, Settings, without_autocast
 
 
 class _Read(torch.autograd.Function):
@@ -46,6 +46,43 @@ class _Write(torch.autograd.Function):
         return None, grad, *launches.write_backward_op(ctx.backend, grad, *ctx.saved_tensors)
 
 
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: str, streams: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(streams, maps)
+        ctx.backend = backend
+        return streams.view_as(streams), launches.gather_op(backend, streams, maps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *launches.gather_backward_op(ctx.backend, d_mixed, d_input, *ctx.saved_tensors)
+
+
+class _Project(torch.autograd.Function):
+    """`reference.project`, which keeps no float32 copy of the streams and writes their gradient once."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
+        flat = x.flatten(-2).float()
+        mean_square = torch.linalg.vector_norm(flat, dim=-1, keepdim=True).square() / flat.shape[-1]
+        inverse_rms = torch.rsqrt(mean_square + norm_eps)
+        z: Tensor = (flat @ fn.T) * inverse_rms
+        ctx.save_for_backward(x, fn, z, inverse_rms)
+        return z
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:
+        x, fn, z, inverse_rms = ctx.saved_tensors
+        flat = x.reshape(-1, fn.shape[1]).float()
+        d_product = (d_z * inverse_rms).reshape(-1, len(fn))
+        d_norm = (d_z * z).sum(-1, keepdim=True) * inverse_rms * inverse_rms / -fn.shape[1]
+        with without_autocast(x.device):
+            d_flat = (flat * d_norm.reshape(-1, 1)).addmm_(d_product, fn)
+            return d_flat.view_as(x).to(x.dtype), d_product.T @ flat, None
+
+
 def connect(
     backend: str, streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor]:
@@ -62,6 +99,17 @@ def read(
     if _can_launch_directly(streams):
         return streams, *launches.read(backend, streams, fn, base, scale, *settings)[:2]
     return cast(tuple[Tensor, Tensor, Tensor], _Read.apply(backend, streams, fn, base, scale, settings))
+
+
+def read_with(backend: str, streams: Tensor, make_maps: MapMaker) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `read`, for maps that are not mHC's."""
+    streams = streams.contiguous()
+    with without_autocast(streams.device):
+        maps = make_maps(streams, lambda x, fn, norm_eps: _Project.apply(x, fn.float(), norm_eps)).float()
+    if _can_launch_directly(streams):
+        return streams, launches.gather(backend, streams, maps), maps
+    mixed, branch_input = _Gather.apply(backend, streams, maps)
+    return mixed, branch_input, maps
 
 
 def write(backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The four launches that make up a fused connection, as functions and as torch operators.
+"""The launches that make up a fused connection, as functions and as torch operators.
 
 This file allocates the outputs, and a backend's launcher fills them. With n streams of width C and m = 2n + n^2:
 
@@ -8,10 +8,15 @@ This file allocates the outputs, and a backend's launcher fills them. With n str
     write_backward   new streams' gradient, branch output, maps   gradients of the branch output and of post
     read_backward    those of new streams, branch input and maps  gradients of the streams, fn, base and scale
 
+A connection that computes its maps in PyTorch has these two in place of the read:
+
+    gather           streams, maps                                branch input
+    gather_backward  gradients of new streams and branch input    gradients of the streams, and of pre and comb
+
 `maps` is `[..., m]`: pre, post, comb. `projection` is `[..., m + 1]`: z, then 1 / rms. Both are float32.
 """
 
-import importlib
+import zlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol, cast
@@ -27,6 +32,8 @@ class Launcher(Protocol):
     write: Callable[..., None]
     write_backward: Callable[..., None]
     read_backward: Callable[..., None]
+    gather: Callable[..., None]
+    gather_backward: Callable[..., None]
 
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot run on such tensors, if there is a reason."""
@@ -35,8 +42,13 @@ class Launcher(Protocol):
 @cache
 def launcher(backend: str) -> Launcher:
     """Imported on first use, since Numba and Triton are slow to load and may be absent."""
-    module = {"cpu": ".cpu.launch", "triton": ".gpu.launch"}[backend]
-    return cast(Launcher, importlib.import_module(module, __package__))
+    if backend == "cpu":
+        from .cpu import launch as cpu_launch
+
+        return cast(Launcher, cpu_launch)
+    from .gpu import launch as gpu_launch
+
+    return cast(Launcher, gpu_launch)
 
 
 def _read_outputs(backend: str, streams: Tensor, fn: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,6 +127,32 @@ def read_backward(
     return outputs
 
 
+def _gather_outputs(backend: str, streams: Tensor, *_: object) -> Tensor:
+    return streams.new_empty((*streams.shape[:-2], streams.shape[-1]))
+
+
+def gather(backend: str, streams: Tensor, maps: Tensor) -> Tensor:
+    branch_input = _gather_outputs(backend, streams)
+    if streams.numel():
+        launcher(backend).gather(*_packed(streams, maps), branch_input)
+    return branch_input
+
+
+def _gather_backward_outputs(
+    backend: str, grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _packed_like(streams), _packed_like(maps)
+
+
+def gather_backward(
+    backend: str, grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor
+) -> tuple[Tensor, Tensor]:
+    outputs = _gather_backward_outputs(backend, grad, d_input, streams, maps)
+    if streams.numel():
+        launcher(backend).gather_backward(*_packed(grad, d_input, streams, maps), *outputs)
+    return outputs
+
+
 def _packed(*tensors: Tensor) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]
 
@@ -123,8 +161,12 @@ def _packed_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
+# Each checkpoint has a copy of this code, and copies in one process must not redefine each other's operators.
+_NAMESPACE = "mhc" if __package__ == "mhc_kernels" else f"mhc_{zlib.crc32(__name__.encode()):08x}"
+
+
 def _operator(launch: Callable[..., object], outputs: Callable[..., object]) -> Any:
-    operator = torch.library.custom_op(f"mhc::{launch.__name__}", launch, mutates_args=())
+    operator = torch.library.custom_op(f"{_NAMESPACE}::{launch.__name__}", launch, mutates_args=())
     operator.register_fake(outputs)
     return operator
 
@@ -133,3 +175,5 @@ read_op = _operator(read, _read_outputs)
 write_op = _operator(write, _write_outputs)
 write_backward_op = _operator(write_backward, _write_backward_outputs)
 read_backward_op = _operator(read_backward, _read_backward_outputs)
+gather_op = _operator(gather, _gather_outputs)
+gather_backward_op = _operator(gather_backward, _gather_backward_outputs)

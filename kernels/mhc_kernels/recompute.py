@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from . import fused, reference
-from .reference import Branch, Settings
+from .reference import Branch
+from .steps import Reader, prepare, write_back
 
 _outside_compiled_graphs = torch.compiler.disable(reason="mHC stream recomputation uses saved-tensor hooks")
 
@@ -54,35 +54,28 @@ class StreamTrail:
         self._block_size = block_size
         self._last: tuple[Tensor, int, _Streams] | None = None  # The latest output, its version and its stand-in.
 
-    def connect(
-        self, path: str, streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
-    ) -> tuple[Tensor, Tensor]:
+    def connect(self, path: str, streams: Tensor, branch: Branch, read: Reader) -> tuple[Tensor, Tensor]:
         """Like `reference.connect`, on any path."""
-        source, x, branch_input, maps = self._read(path, streams, fn, base, scale, settings)
-        return self._write(path, source, x, branch(branch_input), maps, streams.dtype), maps
+        source, x, branch_input, maps = self._read(path, streams, read)
+        return self._write(path, source, x, branch(branch_input.to(streams.dtype)), maps, streams.dtype), maps
 
     @_outside_compiled_graphs
-    def _read(
-        self, path: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
-    ) -> tuple[_Streams, Tensor, Tensor, Tensor]:
+    def _read(self, path: str, streams: Tensor, read: Reader) -> tuple[_Streams, Tensor, Tensor, Tensor]:
         kept = streams.detach()
-        source = self._continue_block(streams) or _Streams(lambda: _prepare(path, kept), place_in_block=0)
-        x = _prepare(path, streams)
+        source = self._continue_block(streams) or _Streams(lambda: prepare(path, kept), place_in_block=0)
+        x = prepare(path, streams)
         with source.in_place_of(x):
-            if path != "reference":
-                return source, *fused.read(path, x, fn, base, scale, settings)
-            maps = reference.compute_maps(x, fn, base, scale, settings)
-            return source, x, reference.read(x, maps[..., : x.shape[-2]]).to(streams.dtype), maps
+            return source, *read(path, x)
 
     @_outside_compiled_graphs
     def _write(
         self, path: str, source: _Streams, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype
     ) -> Tensor:
         with source.in_place_of(x):
-            streams = _write_back(path, x, branch_output, maps, dtype)
+            streams = write_back(path, x, branch_output, maps, dtype)
         kept = branch_output.detach(), maps.detach()
         replay = _Streams(
-            lambda: _prepare(path, _write_back(path, source.value, *kept, dtype)), source.place_in_block + 1
+            lambda: prepare(path, write_back(path, source.value, *kept, dtype)), source.place_in_block + 1
         )
         self._last = streams.detach(), streams._version, replay
         return streams
@@ -94,15 +87,3 @@ class StreamTrail:
         output, version, replay = self._last
         unchanged = streams.device == output.device and streams.is_set_to(output) and output._version == version
         return replay if unchanged and replay.place_in_block < self._block_size else None
-
-
-def _prepare(path: str, streams: Tensor) -> Tensor:
-    """The streams in the form that the path saves them in."""
-    return reference.widen(streams) if path == "reference" else streams.contiguous()
-
-
-def _write_back(path: str, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype) -> Tensor:
-    if path != "reference":
-        return fused.write(path, x, branch_output, maps)
-    _, post, comb = reference.split_maps(maps, n=x.shape[-2])
-    return reference.write(x, branch_output, post, comb).to(dtype)

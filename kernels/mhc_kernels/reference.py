@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 Branch = Callable[[Tensor], Tensor]
+Projector = Callable[[Tensor, Tensor, float], Tensor]  # `project`, or a path's faster form of it.
+MapMaker = Callable[[Tensor, Projector], Tensor]  # From the streams to the maps `[..., 2n + n^2]`.
 
 
 class Settings(NamedTuple):
@@ -54,9 +56,9 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
 
 def project(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
     """z = fn vec(x) / rms(vec(x))"""
-    flat = x.flatten(-2)
-    with _without_autocast(x.device):
-        return (flat @ fn.to(x.dtype).T) / torch.sqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
+    flat = widen(x).flatten(-2)
+    with without_autocast(x.device):
+        return (flat @ fn.to(flat.dtype).T) / torch.sqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
 
 
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
@@ -76,7 +78,7 @@ def read(x: Tensor, pre: Tensor) -> Tensor:
 
 def write(x: Tensor, branch_output: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """x'[j] = sum_i comb[i, j] x[i] + post[j] F"""
-    with _without_autocast(x.device):
+    with without_autocast(x.device):
         return comb.mT @ x + post.unsqueeze(-1) * branch_output.to(x.dtype).unsqueeze(-2)
 
 
@@ -91,6 +93,6 @@ def widen(streams: Tensor) -> Tensor:
     return streams.to(torch.promote_types(streams.dtype, torch.float32)).contiguous()
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     # Autocast lowers a matrix product even when both operands are float32.
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

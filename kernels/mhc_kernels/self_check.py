@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import fused, reference
+from .steps import prepare, read_with, write_back
 
 _TOKENS = 37  # More than one block, and not a whole number of them.
 _SETTINGS = reference.Settings(iters=20, eps=1e-6, norm_eps=1e-6)
@@ -39,6 +40,9 @@ def _relative_errors(backend: str, device: torch.device, dtype: torch.dtype, n: 
         x, fn, base, scale = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         connect = reference.connect if path == "reference" else partial(fused.connect, path)
         output, _ = connect(x, lambda hidden: hidden, fn, base, scale, _SETTINGS)
+        # Then a second connection, with the launches that the other kinds use.
+        x, hidden, maps = read_with(path, prepare(path, output), lambda x, project: project(x, fn, 1e-6).tanh() + base)
+        output = write_back(path, x, hidden, maps, output.dtype)
         # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
         with torch.autograd.set_multithreading_enabled(False):
             gradients = torch.autograd.grad(output, leaves, upstream.to(output))

@@ -79,6 +79,7 @@ def test_without_triton(monkeypatch, caplog):
     launches.launcher.cache_clear()
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, "mhc_kernels.gpu.launch", raising=False)
+    monkeypatch.delattr("mhc_kernels.gpu.launch", raising=False)
     with pytest.raises(RuntimeError, match=r"failed to import.*triton"):
         backends.choose_backend("triton", GPU, torch.float32, 4, 64)
     assert backends.choose_backend("auto", GPU, torch.float32, 4, 64) == "reference"

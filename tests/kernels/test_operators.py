@@ -17,6 +17,8 @@ def test_opcheck(backend):
         launches.write_op: (streams, hidden, maps),
         launches.write_backward_op: (grad, hidden, maps),
         launches.read_backward_op: (grad, hidden, maps, streams, fn, base, scale, maps, projection, 2, 1e-6),
+        launches.gather_op: (streams, maps),
+        launches.gather_backward_op: (grad, hidden, streams, maps),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator, (backend, *arguments)).values()) == {"SUCCESS"}

@@ -18,7 +18,7 @@ def build(target, *shapes):
     script = ROOT / "tests/support/triton_builds.py"
     report = json.loads(run(sys.executable, script, target, *shapes, TRITON_INTERPRET=None).stdout)
     for kernels in report.values():
-        assert len({kernel["name"] for kernel in kernels}) == 6
+        assert len({kernel["name"] for kernel in kernels}) == 8
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[target], kernel
             assert not kernel["atomics"], kernel

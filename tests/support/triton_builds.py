@@ -44,6 +44,8 @@ def launch_all(n, width, dtype, tokens):
     launches.write("triton", streams, hidden, maps)
     launches.write_backward("triton", streams, hidden, maps)
     launches.read_backward("triton", streams, hidden, maps, streams, *weights, maps, projection, 20, 1e-6)
+    launches.gather("triton", streams, maps)
+    launches.gather_backward("triton", streams, hidden, streams, maps)
 
 
 def describe(kernel, target):

@@ -179,3 +179,22 @@ def read_backward(
             if place == 0:
                 _project_back(d_product, lane, fn, slots, through_fn)
             _stream_gradient(x, grad, d_input, maps, through_fn[place], d_norm, first + lane, slots, edge, d_x)
+
+
+@kernel
+def gather_backward(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], grads: Array) -> None:
+    """`grads` is scratch space."""
+    grad, d_input, x, maps, d_x, d_maps = arrays(views)
+    n = len(slots)
+    for token in range(start, stop):
+        for row in range(n * (n + 2)):
+            grads[row, 0] = 0
+        _add_map_gradients(x, grad, d_input, token, slots, edge, grads, 0)
+        for row in range(n * (n + 2)):
+            d_maps[token, row] = grads[row, 0]
+        for c in range(0, x.shape[2], LANES):
+            for i in range(n):
+                mixed = load(d_input, (token, c), edge) * spread(maps, (token, i))
+                for j in range(n):
+                    mixed += load(grad, (token, j, c), edge) * spread(maps, (token, 2 * n + i * n + j))
+                store(d_x, (token, i, c), edge, mixed)

@@ -44,6 +44,16 @@ def _mean_square(x: Array, token: int, n: int, edge: Edge) -> float:
     return float(total(sums[0])) / (n * int(x.shape[2]))
 
 
+@inline_helper
+def _gather_token(x: Array, maps: Array, token: int, n: int, edge: Edge, branch_input: Array) -> None:
+    """branch_input = sum_i pre[i] x[i]"""
+    for c in range(0, x.shape[2], LANES):
+        mixed = splat(0)
+        for i in range(n):
+            mixed += load(x, (token, i, c), edge) * spread(maps, (token, i))
+        store(branch_input, (token, c), edge, mixed)
+
+
 @kernel
 def read(
     start: int,
@@ -77,11 +87,14 @@ def read(
             token = first + lane
             for row in range(rows):
                 maps[token, row] = tile_maps[row, lane]
-            for c in range(0, x.shape[2], LANES):
-                mixed = splat(0)
-                for i in range(n):
-                    mixed += load(x, (token, i, c), edge) * spread(tile_maps, (i, lane))
-                store(branch_input, (token, c), edge, mixed)
+            _gather_token(x, maps, token, n, edge, branch_input)
+
+
+@kernel
+def gather(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]) -> None:
+    x, maps, branch_input = arrays(views)
+    for token in range(start, stop):
+        _gather_token(x, maps, token, len(slots), edge, branch_input)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The four launches of the `cpu` path, as `launches.Launcher` defines them."""
+"""The launches of the `cpu` path, as `launches.Launcher` defines them."""
 
 from collections.abc import Callable
 
@@ -134,3 +134,22 @@ def read_backward(
     d_fn.view(rows * n, width).copy_(_from_panels(shares[0].sum(0))[:, :width])
     torch.sum(shares[1], (0, 2), out=d_base)
     torch.sum(shares[2], (0, 2), out=d_scale)
+
+
+def gather(streams: Tensor, maps: Tensor, branch_input: Tensor) -> None:
+    tokens, n, width, _ = sizes = _measure(streams)
+    prefer_huge_pages(branch_input)
+    views = view(streams, tokens, n, width), view(maps, tokens, n * (n + 2)), view(branch_input, tokens, width)
+    _run(forward.gather, sizes, (views,))
+
+
+def gather_backward(
+    grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor, d_streams: Tensor, d_maps: Tensor
+) -> None:
+    tokens, n, width, parts = sizes = _measure(streams)
+    rows = n * (n + 2)
+    prefer_huge_pages(d_streams)
+    upstream = view(grad, tokens, n, width), view(d_input, tokens, width)
+    inputs = view(streams, tokens, n, width), view(maps, tokens, rows)
+    outputs = view(d_streams, tokens, n, width), view(d_maps, tokens, rows)
+    _run(backward.gather_backward, sizes, (upstream + inputs + outputs,), _scratch(parts, n, 0))

@@ -58,7 +58,7 @@ def _map_gradients(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """map_grads = d_maps, plus x[i] . d_input for pre[i] and x[i] . grad[j] for comb[i, j]"""
+    """map_grads = d_maps, if given, plus x[i] . d_input for pre[i] and x[i] . grad[j] for comb[i, j]"""
     M: tl.constexpr = N * (N + 2)
     sums = zero_sums(M, BLOCK_T)
     for start in range(0, C, BLOCK_C):
@@ -77,7 +77,36 @@ def _map_gradients(
         sums = d_pre + d_post + d_comb
     token, exists = block
     for k in tl.static_range(M):
-        tl.store(map_grads + token * M + k, sums[k] + tl.load(d_maps + token * M + k, exists, other=0.0), exists)
+        result = sums[k]
+        if d_maps is not None:
+            result += tl.load(d_maps + token * M + k, exists, other=0.0)
+        tl.store(map_grads + token * M + k, result, exists)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gather_backward_kernel(
+    grad: tl.tensor,
+    d_input: tl.tensor,
+    streams: tl.tensor,
+    maps: tl.tensor,
+    d_streams: tl.tensor,
+    d_maps: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    block = token_block(tl.program_id(0), tokens, BLOCK_T)
+    _map_gradients(grad, d_input, None, streams, d_maps, block, N, C, BLOCK_T, BLOCK_C)
+    pre = load_weights(maps, block, 0, N, N * (N + 2))
+    comb = load_weights(maps, block, 2 * N, N * N, N * (N + 2))
+    for start in range(0, C, BLOCK_C):
+        column = start + tl.arange(0, BLOCK_C)
+        g = load_streams(grad, block, column, N, C)
+        d_h = load_tile(d_input, block, 0, column, 1, C)
+        for i in tl.static_range(N):
+            store_tile(d_streams, block, i, column, N, C, weighted_sum(g, comb, i * N, 1, N) + pre[i] * d_h)
 
 
 @triton.jit(do_not_specialize=["tokens"])

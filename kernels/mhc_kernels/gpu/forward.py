@@ -10,6 +10,24 @@ from .gates import gates
 from .tiles import load_streams, load_tile, load_weights, store_tile, token_block, weighted_sum
 
 
+@triton.jit
+def _gather_block(
+    streams: tl.tensor,
+    maps: tl.tensor,
+    branch_input: tl.tensor,
+    block: tl.tuple,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """branch_input = sum_i pre[i] x[i]"""
+    pre = load_weights(maps, block, 0, N, N * (N + 2))
+    for start in range(0, C, BLOCK_C):
+        column = start + tl.arange(0, BLOCK_C)
+        mixed = weighted_sum(load_streams(streams, block, column, N, C), pre, 0, 1, N)
+        store_tile(branch_input, block, 0, column, 1, C, mixed)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def read_kernel(
     streams: tl.tensor,
@@ -51,11 +69,21 @@ def read_kernel(
     gates(projection, base, scale, maps, block, eps, ITERS, N, PAD_N)
     tl.debug_barrier()
 
-    pre = load_weights(maps, block, 0, N, M)
-    for start in range(0, C, BLOCK_C):
-        column = start + tl.arange(0, BLOCK_C)
-        mixed = weighted_sum(load_streams(streams, block, column, N, C), pre, 0, 1, N)
-        store_tile(branch_input, block, 0, column, 1, C, mixed)
+    _gather_block(streams, maps, branch_input, block, N, C, BLOCK_C)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gather_kernel(
+    streams: tl.tensor,
+    maps: tl.tensor,
+    branch_input: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    _gather_block(streams, maps, branch_input, token_block(tl.program_id(0), tokens, BLOCK_T), N, C, BLOCK_C)
 
 
 @triton.jit(do_not_specialize=["tokens"])

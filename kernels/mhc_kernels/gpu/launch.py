@@ -1,4 +1,4 @@
-"""The four launches of the `triton` path, as `launches.Launcher` defines them."""
+"""The launches of the `triton` path, as `launches.Launcher` defines them."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -129,3 +129,11 @@ def read_backward(
 
     for shares, result in ((fn_shares, d_fn), (base_shares, d_base), (scale_shares, d_scale)):
         _add_shares(shares, result)
+
+
+def gather(streams: Tensor, maps: Tensor, branch_input: Tensor) -> None:
+    _start_by_token("write", forward.gather_kernel, streams, maps, branch_input)  # It has the write-back's loop.
+
+
+def gather_backward(grad: Tensor, *tensors: Tensor) -> None:
+    _start_by_token("write_backward", backward.gather_backward_kernel, grad, *tensors)
