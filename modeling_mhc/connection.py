@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mhc_kernels.backends import check_backend
-from mhc_kernels.connect import checked_settings, connect_with_maps
+from mhc_kernels.connect import checked_settings, connect_with_maps, connect_with_own_maps
 from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import Branch, split_maps
+from mhc_kernels.reference import Branch, Projector, split_maps
 
 from .precision import FullPrecisionModule, full_precision_parameter
 
@@ -22,7 +22,82 @@ class StreamMaps(NamedTuple):
     res: Tensor  # [..., n, n]
 
 
-class HyperConnection(FullPrecisionModule):
+def unpack_maps(maps: Tensor, n: int) -> StreamMaps:
+    pre, post, comb = split_maps(maps, n)
+    return StreamMaps(pre, post, comb.mT)
+
+
+def default_backend() -> str:
+    return check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
+
+
+def gate_biases(n: int, sublayer_index: int) -> Tensor:
+    """The first biases of mHC's pre and post."""
+    pre = 6 * torch.eye(n, device="cpu")[sublayer_index % n] - 3
+    return torch.cat([pre, torch.zeros_like(pre)])
+
+
+class StreamConnection(FullPrecisionModule):
+    """What every kind with streams has: `fn`, `base`, `scale` and a backend. A subclass says how they give the maps."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        sublayer_index: int,
+        num_streams: int,
+        scale_init: float,
+        backend: str | None,
+        fn_shape: tuple[int, int],
+        base_size: int,
+    ) -> None:
+        super().__init__()
+        self.hidden_size, self.num_streams = hidden_size, num_streams
+        self.sublayer_index, self.scale_init = sublayer_index, scale_init
+        self.backend = default_backend() if backend is None else check_backend(backend)
+        self.fn = full_precision_parameter(*fn_shape)
+        self.base = full_precision_parameter(base_size)
+        self.scale = full_precision_parameter(3)
+
+    def _initial_base(self) -> Tensor:
+        raise NotImplementedError
+
+    def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
+        """`[..., 2n + n^2]`: pre, post, comb."""
+        raise NotImplementedError
+
+    def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
+        if streams.shape[-2:] != (self.num_streams, self.hidden_size):
+            expected = f"[..., {self.num_streams}, {self.hidden_size}]"
+            raise ValueError(f"streams must have shape {expected}; got {list(streams.shape)}.")
+        return connect_with_own_maps(streams, branch, self._make_maps, self.backend, trail)
+
+    def _initial_values(self) -> list[tuple[Tensor, Tensor]]:
+        return [
+            (self.fn, torch.zeros_like(self.fn)),
+            (self.base, self._initial_base().to(self.base.device)),
+            (self.scale, torch.full_like(self.scale, self.scale_init)),
+        ]
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for parameter, value in self._initial_values():
+            parameter.copy_(value)
+
+    def forward(
+        self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
+    ) -> Tensor | tuple[Tensor, StreamMaps]:
+        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm.
+
+        With `return_maps` the result is the pair (streams, maps). `trail` is for the models' own use.
+        """
+        streams, maps = self._connect(streams, branch, trail)
+        return (streams, unpack_maps(maps, self.num_streams)) if return_maps else streams
+
+    def extra_repr(self) -> str:
+        return f"{self.num_streams} x {self.hidden_size}, backend={self.backend}"
+
+
+class HyperConnection(StreamConnection):
     """One mHC connection, with the parameters `fn`, `base` and `scale` of Transformers' DeepSeek-V4.
 
     It starts out as a plain residual connection on each stream.
@@ -49,53 +124,23 @@ class HyperConnection(FullPrecisionModule):
         scale_init: float = 0.01,
         backend: str | None = None,
     ) -> None:
-        super().__init__()
         if hidden_size < 1 or num_streams < 1:
             raise ValueError(f"hidden_size and num_streams must be at least 1; got {hidden_size} and {num_streams}.")
-        self.hidden_size, self.num_streams = hidden_size, num_streams
-        self.sublayer_index, self.scale_init = sublayer_index, scale_init
-        self.settings = checked_settings(iters, eps, norm_eps)
-        if backend is None:
-            backend = check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
-        self.backend = check_backend(backend)
-
         rows = num_streams * (num_streams + 2)
-        self.fn = full_precision_parameter(rows, num_streams * hidden_size)
-        self.base = full_precision_parameter(rows)
-        self.scale = full_precision_parameter(3)
+        fn_shape = rows, num_streams * hidden_size
+        super().__init__(hidden_size, sublayer_index, num_streams, scale_init, backend, fn_shape, rows)
+        self.settings = checked_settings(iters, eps, norm_eps)
         self.reset_parameters()
 
-    def _initial_values(self) -> list[tuple[Tensor, Tensor]]:
-        identity = torch.eye(self.num_streams, device=self.base.device)
-        pre, comb = 6 * identity[self.sublayer_index % self.num_streams] - 3, 6 * identity - 3
-        return [
-            (self.fn, torch.zeros_like(self.fn)),
-            (self.base, torch.cat([pre, torch.zeros_like(pre), comb.flatten()])),
-            (self.scale, torch.full_like(self.scale, self.scale_init)),
-        ]
+    def _initial_base(self) -> Tensor:
+        comb = 6 * torch.eye(self.num_streams, device="cpu") - 3
+        return torch.cat([gate_biases(self.num_streams, self.sublayer_index), comb.flatten()])
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        for parameter, value in self._initial_values():
-            parameter.copy_(value)
-
-    def forward(
-        self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
-    ) -> Tensor | tuple[Tensor, StreamMaps]:
-        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm.
-
-        With `return_maps` the result is the pair (streams, maps). `trail` is for the models' own use.
-        """
-        streams, maps = connect_with_maps(
-            streams, branch, self.fn, self.base, self.scale, self.settings, self.backend, trail
-        )
-        if not return_maps:
-            return streams
-        pre, post, comb = split_maps(maps, self.num_streams)
-        return streams, StreamMaps(pre, post, comb.mT)
+    def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
+        return connect_with_maps(streams, branch, self.fn, self.base, self.scale, self.settings, self.backend, trail)
 
     def extra_repr(self) -> str:
-        return f"{self.num_streams} x {self.hidden_size}, iters={self.settings.iters}, backend={self.backend}"
+        return f"{super().extra_repr()}, iters={self.settings.iters}"
 
 
 class ResidualConnection(nn.Module):

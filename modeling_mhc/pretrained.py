@@ -19,7 +19,7 @@ from mhc_kernels.backends import check_backend
 from mhc_kernels.recompute import best_block_size
 
 from .collapse import LearnedCollapse
-from .connection import HyperConnection, ResidualConnection
+from .connection import ResidualConnection, StreamConnection
 from .layer import MHCDeepseekV3DecoderLayer
 from .precision import check_float16
 
@@ -31,7 +31,7 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
     _no_split_modules = [MHCDeepseekV3DecoderLayer.__name__]  # noqa: RUF012
     _keep_in_fp32_modules_strict = [*_Stock._keep_in_fp32_modules_strict, "attn_hc", "ffn_hc", "hc_head"]  # noqa: RUF012
     _can_record_outputs = _Stock._can_record_outputs | {
-        "hc_maps": [OutputRecorder(HyperConnection, index=1), OutputRecorder(ResidualConnection, index=1)]
+        "hc_maps": [OutputRecorder(StreamConnection, index=1), OutputRecorder(ResidualConnection, index=1)]
     }
 
     def __init__(self, config: MHCDeepseekV3Config) -> None:
@@ -44,7 +44,7 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
         check_backend(backend)
         for module in self.modules():
-            if isinstance(module, HyperConnection):
+            if isinstance(module, StreamConnection):
                 module.backend = backend
 
     def enable_stream_recompute(self, block_size: int | None = None) -> None:
@@ -68,7 +68,7 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, HyperConnection | LearnedCollapse):
+        if isinstance(module, StreamConnection | LearnedCollapse):
             for parameter, value in module._initial_values():
                 initialization.copy_(parameter, value)  # Leaves alone what a checkpoint has filled.
 

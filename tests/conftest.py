@@ -15,6 +15,8 @@ import torch
 from hypothesis import settings
 
 from mhc_cli.main import main
+from mhc_configuration.checks import HC_KINDS
+from modeling_mhc import kinds
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
@@ -53,3 +55,12 @@ def refusal(capsys):
         return capsys.readouterr().err.splitlines()[-1]
 
     return last_line
+
+
+@pytest.fixture
+def only_built_in_kinds():
+    """Forgets the constraints that a test registers."""
+    yield
+    while kinds.REGISTERED:
+        del kinds.BUILDERS[name := kinds.REGISTERED.popitem()[0]]
+        HC_KINDS.remove(name)

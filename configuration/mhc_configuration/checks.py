@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from transformers.activations import ACT2CLS
 
 FORMAT_VERSION = 1
-HC_KINDS = ("mhc", "residual")
+HC_KINDS = ["mhc", "residual", "hc", "lite", "identity"]  # `register_constraint` adds to it.
 HC_COLLAPSES = ("mean", "learned")
 MAX_HC_MULT = 8
+MAX_LITE_MULT = 6
 MAX_SINKHORN_ITERS = 100
 
 _POSITIVE_SIZES = (
@@ -27,7 +29,6 @@ _POSITIVE_SIZES = (
     "qk_rope_head_dim",
     "v_head_dim",
     "max_position_embeddings",
-    "mhc_format_version",
 )
 
 
@@ -39,21 +40,31 @@ def check_format_version(version: object) -> None:
         )
 
 
-def check_fields(config: Any) -> None:
+def _require(config: Any, field: str, rule: str, holds: Callable[[Any], bool]) -> None:
+    value = getattr(config, field)
+    if value is None or not holds(value):
+        raise ValueError(f"{field} must be {rule}; got {value!r}.")
+
+
+def check_connection_fields(config: Any) -> None:
     """Raises a `ValueError` that names the first impossible field. Types are checked when a field is set."""
-
-    def require(field: str, rule: str, holds: Callable[[Any], bool]) -> None:
-        value = getattr(config, field)
-        if value is None or not holds(value):
-            raise ValueError(f"{field} must be {rule}; got {value!r}.")
-
+    require = partial(_require, config)
     check_format_version(config.mhc_format_version)
-    require("hc_kind", f"one of {', '.join(HC_KINDS)}", lambda kind: kind in HC_KINDS)
+    require("mhc_format_version", "at least 1", lambda version: version >= 1)
+    kinds = f"one of {', '.join(HC_KINDS)}, or a constraint that has been registered"
+    require("hc_kind", kinds, lambda kind: kind in HC_KINDS)
     require("hc_collapse", f"one of {', '.join(HC_COLLAPSES)}", lambda collapse: collapse in HC_COLLAPSES)
     require("hc_mult", f"from 1 to {MAX_HC_MULT}", lambda n: 1 <= n <= MAX_HC_MULT)
+    if config.hc_kind == "lite":
+        reason = f"lite weighs all n! permutations, here {math.factorial(config.hc_mult):,}, for each token"
+        require("hc_mult", f"at most {MAX_LITE_MULT}, since {reason}", lambda n: n <= MAX_LITE_MULT)
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_scale_init", "finite and at least 0", lambda scale: 0 <= scale < math.inf)
+
+
+def check_deepseek_fields(config: Any) -> None:
+    require = partial(_require, config)
     for field in ("rms_norm_eps", "initializer_range", "routed_scaling_factor"):
         require(field, "finite and above 0", lambda value: 0 < value < math.inf)
     for field in _POSITIVE_SIZES:

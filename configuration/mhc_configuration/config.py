@@ -13,7 +13,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import DeepseekV3Config
 
 from . import remote_code
-from .checks import FORMAT_VERSION, check_fields, check_format_version
+from .checks import FORMAT_VERSION, check_connection_fields, check_deepseek_fields, check_format_version
 from .presets import PRESETS
 
 _Class = TypeVar("_Class", bound=type)
@@ -53,7 +53,8 @@ class MHCDeepseekV3Config(DeepseekV3Config):
     """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE.
 
     Args:
-        hc_kind: "mhc", or "residual" for stock DeepSeek-V3's single stream, which ignores the other `hc_` fields.
+        hc_kind: "mhc", "hc", "lite", "identity", a registered constraint's name, or "residual" for stock DeepSeek-V3's
+            single stream, which ignores the other `hc_` fields.
         hc_mult: The number of streams, from 1 to 8.
         hc_sinkhorn_iters: Sinkhorn rounds, from 1 to 100.
         hc_eps: Added to the read weights, to the softmax and to each of Sinkhorn's divisors.
@@ -80,11 +81,12 @@ class MHCDeepseekV3Config(DeepseekV3Config):
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
-        check_fields(self)
+        check_connection_fields(self)
+        check_deepseek_fields(self)
 
     @classmethod
     def from_preset(cls, name: str, /, **overrides: Any) -> Self:
-        """The preset "tiny", "small", "3b", "9b", "27b" or "3b-1t", with any fields overridden."""
+        """The preset "tiny", "deep", "small", "3b", "9b", "27b" or "3b-1t", with any fields overridden."""
         if name not in PRESETS:
             raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {name!r}.")
         known = [field.name for field in dataclasses.fields(cls)] + list(_KEYWORDS)

@@ -1,4 +1,4 @@
-"""Model sizes: two of our own for small machines, and the four of the paper's Table 5."""
+"""Model sizes: three of our own for small machines, and the four of the paper's Table 5."""
 
 from typing import Any
 
@@ -34,24 +34,35 @@ def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, hea
     }
 
 
+_TINY: dict[str, Any] = _COMMON | {
+    "vocab_size": 4096,
+    "max_position_embeddings": 256,
+    "num_hidden_layers": 4,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 1,
+    "num_attention_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "initializer_range": 0.02,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": _COMMON
+    "tiny": _TINY,
+    "deep": _TINY
     | {
-        "vocab_size": 4096,
-        "max_position_embeddings": 256,
-        "num_hidden_layers": 4,
-        "hidden_size": 128,
-        "intermediate_size": 384,
-        "moe_intermediate_size": 128,
-        "n_routed_experts": 8,
-        "num_experts_per_tok": 2,
-        "n_shared_experts": 1,
-        "num_attention_heads": 4,
-        "kv_lora_rank": 64,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 16,
-        "v_head_dim": 32,
-        "initializer_range": 0.02,
+        "num_hidden_layers": 24,
+        "hidden_size": 64,
+        "intermediate_size": 192,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 4,
+        "num_attention_heads": 2,
+        "kv_lora_rank": 32,
     },
     "small": _COMMON
     | {

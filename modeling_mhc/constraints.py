@@ -1,0 +1,101 @@
+"""Connections with mHC's pre and post, and another constraint on H_res in place of Sinkhorn."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_kernels.reference import Projector, sigmoid
+
+from .connection import StreamConnection, gate_biases
+
+
+class Constraint:
+    """Turns each token's logits into H_res. Subclass it, and name it with `register_constraint`.
+
+    It has no weights of its own: the connection learns the logits. `self.n` is the number of streams.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    def initial_logits(self) -> Tensor:
+        """One token's logits at the start of training, in any shape. They should give H_res = I, or nearly."""
+        raise NotImplementedError
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """From `[..., *that shape]` to H_res `[..., n, n]`, whose entry [j, i] is old stream i's share of new j."""
+        raise NotImplementedError
+
+
+class Lite(Constraint):
+    """A mixture of the n! permutations, and so exactly doubly stochastic (mHC-lite, arXiv 2601.05732)."""
+
+    def __init__(self, n: int) -> None:
+        super().__init__(n)
+        # In lexicographic order, so the identity is first.
+        self.permutations = torch.eye(n)[torch.tensor(list(itertools.permutations(range(n))))].flatten(1)
+
+    def initial_logits(self) -> Tensor:
+        return torch.tensor([0.0] + [-8.0] * (len(self.permutations) - 1))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return torch.unflatten(logits.softmax(-1) @ self.permutations.to(logits), -1, (self.n, self.n))
+
+
+class Identity(Constraint):
+    """The streams never mix."""
+
+    def initial_logits(self) -> Tensor:
+        return torch.empty(0)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return torch.eye(self.n, dtype=logits.dtype, device=logits.device).expand(*logits.shape[:-1], -1, -1)
+
+
+@contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """A model may be built on the meta device or in bf16. And its other weights must not depend on its kind."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+class ConstrainedConnection(StreamConnection):
+    """`fn` and `base` have n rows for pre, n for post, and one for each of the constraint's logits."""
+
+    def __init__(self, config: Any, sublayer_index: int, constraint: type[Constraint]) -> None:
+        n, width = config.hc_mult, config.hidden_size
+        with _plain_tensors():
+            instance = constraint(n)
+            initial_logits = instance.initial_logits()
+        rows = 2 * n + initial_logits.numel()
+        super().__init__(width, sublayer_index, n, config.hc_scale_init, None, (rows, n * width), rows)
+        self.constraint, self.initial_logits = instance, initial_logits
+        self.eps, self.norm_eps = config.hc_eps, config.rms_norm_eps
+        self.reset_parameters()
+
+    def _initial_base(self) -> Tensor:
+        return torch.cat([gate_biases(self.num_streams, self.sublayer_index), self.initial_logits.flatten()])
+
+    def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
+        n, tokens = self.num_streams, streams.shape[:-2]
+        sizes = [n, n, len(self.base) - 2 * n]
+        z = project(streams, self.fn, self.norm_eps)
+        parts = zip(self.scale.unbind(), z.split(sizes, dim=-1), self.base.split(sizes), strict=True)
+        pre, post, logits = (scale * part + base for scale, part, base in parts)
+        res = self.constraint(logits.reshape(tokens + self.initial_logits.shape))
+        if res.shape != (*tokens, n, n):
+            name = type(self.constraint).__name__
+            raise ValueError(f"The constraint {name} must return shape {[*tokens, n, n]}; got {list(res.shape)}.")
+        return torch.cat([sigmoid(pre) + self.eps, 2 * sigmoid(post), res.mT.flatten(-2)], dim=-1)
+
+    def extra_repr(self) -> str:
+        return f"{type(self.constraint).__name__}, {super().extra_repr()}"
