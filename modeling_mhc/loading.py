@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 
 def is_local(name: str) -> bool:
@@ -34,11 +34,12 @@ def load_config(name: str) -> Any:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def load_model(name: str, **options: Any) -> Any:
-    """A causal language model, with every weight from the checkpoint."""
-    load_config(name)
+def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
+    """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do."""
+    has_head = type(load_config(name)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = AutoModelForCausalLM if needs_head or has_head else AutoModel
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
         )
     except SafetensorError as error:

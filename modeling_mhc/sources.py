@@ -1,4 +1,4 @@
-"""Loads a model to evaluate, with its adapter if it has one."""
+"""A model that a command names, with its adapter if it has one."""
 
 import json
 from dataclasses import dataclass
@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from modeling_mhc.loading import is_local, load_config, load_model, load_tokenizer
-
+from .loading import is_local, load_config, load_model, load_tokenizer
 from .stamps import stamp
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -40,15 +39,18 @@ class ModelSource:
         files = [path for folder in folders for pattern in _FILES for path in folder.glob(pattern)]
         return stamp(files, [name for name in (self.base, self.adapter) if name and not is_local(name)])
 
-    def load(self, device: torch.device, dtype: str) -> tuple[Any, Any]:
+    def load_tokenizer(self) -> Any:
+        has_own = self.adapter and any(Path(self.adapter).glob("tokenizer*"))
+        return load_tokenizer(str(self.adapter) if has_own else self.base)
+
+    def load(self, device: torch.device, dtype: str, needs_head: bool = True) -> tuple[Any, Any]:
         """The model and its tokenizer."""
-        has_own_tokenizer = self.adapter and any(Path(self.adapter).glob("tokenizer*"))
-        tokenizer = load_tokenizer(str(self.adapter) if has_own_tokenizer else self.base)
-        model = load_model(self.base, dtype=dtype)
-        # Otherwise an answer would run on past its end while the rest of its batch is not done.
-        ends = model.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        model.generation_config.eos_token_id = [end for end in dict.fromkeys(ends) if end is not None] or None
+        tokenizer, model = self.load_tokenizer(), load_model(self.base, needs_head=needs_head, dtype=dtype)
+        if needs_head:
+            # Otherwise an answer would run on past its end while the rest of its batch is not done.
+            ends = model.generation_config.eos_token_id
+            ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+            model.generation_config.eos_token_id = [end for end in dict.fromkeys(ends) if end is not None] or None
         if self.adapter:
             from peft import PeftModel
 

@@ -1,9 +1,11 @@
-"""Writes that are whole or absent, even if the process or the machine dies."""
+"""The commands' files. Writes are whole or absent, even if the process or the machine dies."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -19,15 +21,41 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     flush(path.parent)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_whole(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_versioned(path: Path, newest: int, sections: Iterable[str]) -> dict[str, Any]:
+    """A JSON file of ours, with a `format_version` up to `newest`."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = content["format_version"] > newest
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+    if is_newer:
+        raise ValueError(
+            f"{path} has format {content['format_version']}, but this release reads formats up to {newest}. "
+            "Upgrade mhc-transformers to open it."
+        )
+    if missing := [section for section in sections if section not in content]:
+        raise ValueError(f"{path} is damaged: it lacks {missing[0]!r}.")
+    return content
+
+
+def check_output_dir(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file. Choose another --output-dir.")
 
 
 @contextmanager

@@ -9,12 +9,6 @@ from . import options
 _EIGHT = "bbh, drop, gsm8k, hellaswag, math, mmlu, piqa, triviaqa"
 
 
-def _names(text: str) -> list[str]:
-    if not (names := text.replace(",", " ").split()):
-        raise argparse.ArgumentTypeError("must name a task")
-    return names
-
-
 def _batch_size(text: str) -> int | str:
     return text if text == "auto" else options.count(text)
 
@@ -23,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="a folder or a Hub id, of any causal language model")
     add("--output-dir", type=Path, required=True, metavar="O", help="for results.json, results.md and samples/")
-    add("--tasks", type=_names, metavar="T,...", help=f"any of {_EIGHT} (default: all), or other lm-eval tasks")
+    add("--tasks", type=options.names, metavar="T,...", help=f"any of {_EIGHT} (default: all), or other lm-eval tasks")
     add("--text", metavar="FILE", help="perplexity and bits per byte on this text; alone, unless --tasks is given")
     add("--text-field", metavar="F", help="the field or column of --text (default: text)")
     add("--encoding", metavar="E", help="of --text, if it is not UTF-8, UTF-16 or Windows-1252")

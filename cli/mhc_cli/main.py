@@ -1,13 +1,24 @@
 """Parses the command line, and turns a user's mistake into one plain message."""
 
 import argparse
+import importlib.util
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
-from . import data, evaluate, generate, train
+from . import compare, data, evaluate, generate, inspect, train
+
+_COMMANDS = {
+    "train": train,
+    "data": data,
+    "generate": generate,
+    "eval": evaluate,
+    "inspect": inspect,
+    "compare": compare,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -16,8 +27,11 @@ def build_parser() -> argparse.ArgumentParser:
         prog="mhc", description="Train, run and score DeepSeek-V3 models with mHC connections.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mhc-transformers')}")
+    parser.add_argument(
+        "--plugin", action="append", default=[], metavar="FILE", help="Python to run first, to register a constraint"
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in (("train", train), ("data", data), ("generate", generate), ("eval", evaluate)):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -30,10 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and "other_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.other_flags = unknown
-    for progress in map(logging.getLogger, ("mhc_training", "mhc_eval")):
+    for progress in map(logging.getLogger, ("mhc_training", "mhc_eval", "mhc_hub")):
         progress.setLevel(logging.INFO)
         progress.handlers, progress.propagate = [logging.StreamHandler()], False
     try:
+        for plugin in args.plugin:
+            _run_plugin(Path(plugin))
         status: int = args.run(args) or 0
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -46,6 +62,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.
     return status
+
+
+def _run_plugin(path: Path) -> None:
+    # As a module, so that a checkpoint can find the source of its classes.
+    spec = importlib.util.spec_from_file_location(f"mhc_plugin_{len(sys.modules)}", path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise FileNotFoundError(f"--plugin must be a .py file; got {path}.")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
 
 
 def _leave_process_group() -> None:

@@ -2,8 +2,9 @@
 
 import argparse
 import math
-from collections.abc import Callable
-from typing import TypeVar
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 _Number = TypeVar("_Number", int, float)
 
@@ -37,3 +38,33 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--subset", metavar="NAME", help="of a Hub dataset")
     group.add_argument("--split", metavar="NAME", help="of a Hub dataset (default: train)")
     group.add_argument("--stream", action="store_const", const=True, help="read a Hub dataset without downloading it")
+
+
+def names(text: str) -> list[str]:
+    if not (found := text.replace(",", " ").split()):
+        raise argparse.ArgumentTypeError("must name at least one")
+    return list(dict.fromkeys(found))
+
+
+def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
+    """`--name value`, `--name=value`, or `--name` alone for true."""
+    while flags:
+        flag, *flags = flags
+        if not (match := re.fullmatch(r"--([^=]+)(=(.*))?", flag, re.DOTALL)):
+            raise ValueError(f"{flag!r} follows no flag. Put quotes around a glob, or the shell makes it many words.")
+        value = match[3]
+        if value is None:
+            value = flags.pop(0) if flags and not flags[0].startswith("--") else "true"
+        yield match[1], value
+
+
+def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dict[str, Any]:
+    """Those of --config, overridden by every flag that is not among the command's own `actions`."""
+    other_flags = list(_pairs(args.other_flags))
+
+    from mhc_training.settings import parse_setting, read_settings
+
+    settings = read_settings(args.config) if args.config else {}
+    settings |= dict(parse_setting(name, text) for name, text in other_flags)
+    skipped = ("command", "run", "plugin", "other_flags", "config", *actions)
+    return settings | {key: value for key, value in vars(args).items() if key not in skipped and value is not None}

@@ -1,13 +1,9 @@
 """Train a model with the paper's recipe."""
 
 import argparse
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from . import options
-
-_ACTIONS = ("command", "run", "other_flags", "config", "resume", "overwrite", "dry_run")  # The rest are settings.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--output-dir", metavar="O", help="for the model, its checkpoints and metrics.jsonl")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
-    add("--preset", metavar="P", help="model and recipe: tiny (default), small, 3b, 9b, 27b or 3b-1t")
-    add("--hc-kind", metavar="K", help="mhc (default), or residual for the baseline")
+    add("--preset", metavar="P", help="model and recipe: tiny (default), deep, small, 3b, 9b, 27b or 3b-1t")
+    add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), hc, lite, identity or your own")
     add("--data", metavar="D", help=options.DATA_HELP)
     add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's, or else one is trained)")
     add("--model", metavar="M", help="start from this checkpoint's weights")
@@ -37,31 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_reading_flags(parser)
 
 
-def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
-    """`--name value`, `--name=value`, or `--name` alone for true."""
-    while flags:
-        flag, *flags = flags
-        if not (match := re.fullmatch(r"--([^=]+)(=(.*))?", flag, re.DOTALL)):
-            raise ValueError(f"{flag!r} follows no flag. Put quotes around a glob, or the shell makes it many words.")
-        value = match[3]
-        if value is None:
-            value = flags.pop(0) if flags and not flags[0].startswith("--") else "true"
-        yield match[1], value
-
-
 def run(args: argparse.Namespace) -> int:
-    other_flags = list(_pairs(args.other_flags))
+    settings = options.training_settings(args, actions=("resume", "overwrite", "dry_run"))
 
     import transformers
 
     from mhc_training.run import dry_run, train
-    from mhc_training.settings import parse_setting, read_settings
 
     transformers.logging.disable_progress_bar()  # That of saving. Training keeps its own.
 
-    settings = read_settings(args.config) if args.config else {}
-    settings |= dict(parse_setting(name, text) for name, text in other_flags)
-    settings |= {key: value for key, value in vars(args).items() if key not in _ACTIONS and value is not None}
     output_dir = Path(name).expanduser() if (name := settings.pop("output_dir", None)) else None
     if args.dry_run:
         print(dry_run(settings, output_dir, resume=args.resume))

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from modeling_mhc.storage import write_whole
+from modeling_mhc.storage import check_output_dir, write_json, write_whole
 
 from . import paper
 from .scoring import SEEDS, Entry, Sample
@@ -19,8 +19,7 @@ _PACKAGES = ("mhc-transformers", "lm-eval", "transformers", "torch", "datasets")
 
 class Results:
     def __init__(self, folder: Path) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise NotADirectoryError(f"{folder} is a file. Choose another --output-dir.")
+        check_output_dir(folder)
         self.folder, self.path = folder, folder / "results.json"
         self.entries: dict[str, dict[str, Entry]] = self._read() if self.path.exists() else {}
 
@@ -66,7 +65,7 @@ class Results:
             "versions": {name: version(name) for name in _PACKAGES},
             "seeds": SEEDS,
         }
-        write_whole(self.path, json.dumps(content, indent=2) + "\n")
+        write_json(self.path, content)
         write_whole(self.folder / "results.md", table := render(entries))
         return table
 

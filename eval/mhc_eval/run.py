@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
+from modeling_mhc.sources import ModelSource
+from modeling_mhc.stamps import stamp
 from modeling_mhc.storage import locked
 
 from .catalog import Catalog, LoadedTask, resolve_names
 from .harness import Harness
-from .models import ModelSource
 from .paper import BENCHMARKS
 from .results import Results
 from .scoring import score_task
-from .stamps import stamp
 from .table import describe
 from .text import TEXT, score_text
 

@@ -49,7 +49,13 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
         "disable_tqdm": False,
         "report_to": "none",
     }
-    for key in (*_BATCH_SIZES, "per_device_eval_batch_size", "save_total_limit", "num_train_epochs"):
+    for key in (
+        *_BATCH_SIZES,
+        "per_device_eval_batch_size",
+        "save_total_limit",
+        "num_train_epochs",
+        "max_eval_sequences",
+    ):
         if settings.get(key) is not None and not settings[key] > 0:
             raise ValueError(f"{key} must be above 0; got {settings[key]}.")
     for key in ("seed", "data_seed"):

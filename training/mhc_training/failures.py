@@ -22,7 +22,7 @@ def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[N
     try:
         yield
     except FloatingPointError as error:
-        raise FloatingPointError(f"{error} {what_is_left()} --resume takes a lower --learning-rate.") from None
+        raise FloatingPointError(f"{error} {what_is_left()} --resume takes a lower --learning-rate.") from error
     except Exception as error:
         # torch.save and safetensors report a failed write in exceptions of their own.
         unfinished = trainer.checkpoints.unfinished

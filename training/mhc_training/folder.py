@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mhc_configuration import remote_code
-from modeling_mhc.storage import flush, write_whole
+from modeling_mhc.storage import check_output_dir, flush, write_json, write_whole
 
 from .checkpoints import MANIFEST, all_checkpoints, discard, is_whole, step_of, whole_checkpoints
 from .record import Record, read_record
@@ -27,8 +27,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        if path.exists() and not path.is_dir():
-            raise NotADirectoryError(f"{path} is a file. Choose another --output-dir.")
+        check_output_dir(path)
         self.path, self.metrics, self.record = path, path / "metrics.jsonl", path / "run.json"
 
     def _matching(self, *patterns: str) -> list[Path]:
@@ -84,7 +83,7 @@ class RunFolder:
             raise ValueError(f"{self.metrics} is damaged: {error}") from None
 
     def write_record(self, record: Record) -> None:
-        write_whole(self.record, json.dumps(record, indent=2) + "\n")
+        write_json(self.record, record)
 
     def publish(self, save: Callable[[Path], Any]) -> None:
         """Moves in what `save` writes, once all is on the disk. config.json, which makes it a model, comes last."""

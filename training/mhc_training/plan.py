@@ -44,7 +44,7 @@ def make_plan(
     given: Settings, output_dir: Path, earlier: dict[str, Any] | None = None, has_tokenizer: bool = False
 ) -> Plan:
     """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset."""
-    given = {key: _anchored(value) if key in _PATHS else value for key, value in given.items()}
+    given = anchored(given)
     if set(given) >= _LENGTHS:
         raise ValueError("Give max_steps or num_train_epochs, not both.")
     inherited = earlier["settings"] if earlier else {}
@@ -87,12 +87,12 @@ def make_plan(
     return plan
 
 
-def _anchored(name: str | None) -> str | None:
-    """A local path is made absolute, so that the run can be resumed from any folder."""
-    if not name:
-        return name
-    path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() or is_pattern(name) else name
+def anchored(settings: Settings) -> Settings:
+    """With local paths made absolute, so that the run can be resumed from any folder."""
+    paths = {key: Path(settings[key]).expanduser() for key in _PATHS if settings.get(key)}
+    return settings | {
+        key: str(path.absolute()) for key, path in paths.items() if path.exists() or is_pattern(settings[key])
+    }
 
 
 def _config_of(name: str) -> dict[str, Any]:
@@ -103,7 +103,10 @@ def _config_of(name: str) -> dict[str, Any]:
 
 
 def _nearest_preset(hidden_size: int) -> str:
-    return min(PRESETS, key=lambda name: abs(math.log(PRESETS[name]["hidden_size"] / hidden_size)))
+    return min(
+        (name for name in PRESETS if name != "deep"),
+        key=lambda name: abs(math.log(PRESETS[name]["hidden_size"] / hidden_size)),
+    )
 
 
 def _find_tokenizer(settings: Settings, inherited: Settings, resumed_folder: Path | None) -> Any | None:

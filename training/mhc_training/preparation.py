@@ -7,7 +7,8 @@ import torch
 from transformers import set_seed
 
 from mhc_kernels.backends import choose_backend
-from modeling_mhc import HyperConnection, MHCDeepseekV3ForCausalLM
+from modeling_mhc import MHCDeepseekV3ForCausalLM
+from modeling_mhc.connection import StreamConnection
 from modeling_mhc.loading import load_model
 
 from .data.corpus import Corpus, Sequences
@@ -26,6 +27,8 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Sequences:
     tokenizer = plan.tokenizer or corpus.train_tokenizer(config.vocab_size, config.max_position_embeddings)
     sequences = corpus.tokenise(tokenizer, plan.recipe.sequence_length)
     plan.fit_to_epochs(len(sequences.rows))
+    if limit := plan.settings.get("max_eval_sequences"):
+        sequences.held_out = sequences.held_out.thinned_to(limit)
 
     held_out = f"{sum(map(len, sequences.held_out.sequences)):,} held out"
     if plan.source.is_streamed:
@@ -65,6 +68,6 @@ def build_model(plan: Plan, tokenizer: Any, resuming: bool) -> Any:
 
 def _backend_in_use(model: Any, device: torch.device) -> str:
     for module in model.modules():
-        if isinstance(module, HyperConnection):
+        if isinstance(module, StreamConnection):
             return str(choose_backend(module.backend, device, model.dtype, module.num_streams, module.hidden_size))
     return "none (plain residual connections)"

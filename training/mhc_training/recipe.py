@@ -71,6 +71,7 @@ def _table_5(global_batch_size: int, max_steps: int, learning_rate: float) -> Re
 
 RECIPES = {
     "tiny": Recipe(256, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
+    "deep": Recipe(128, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
     "small": Recipe(
         1024, 16, max_micro_batch_size=4, max_steps=600, warmup_steps=60, save_steps=50, learning_rate=1e-3
     ),

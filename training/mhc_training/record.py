@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mhc_configuration import MHCDeepseekV3Config
+from modeling_mhc.storage import read_versioned
 
 from .data.corpus import Corpus
 from .plan import Plan
@@ -17,7 +18,7 @@ Record = dict[str, Any]
 _SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
 # They decide the run's place in its data, or the saved optimizer would silently overrule them.
 _FIXED = {
-    "settings": ("model", "stream"),
+    "settings": ("model", "stream", "max_eval_sequences"),
     "recipe": ("sequence_length", "global_batch_size", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
     "training_arguments": ("seed", "data_seed", "optim", "optim_args", "lr_scheduler_type"),
 }
@@ -50,19 +51,7 @@ def describe_data(corpus: Corpus) -> Record:
 
 
 def read_record(path: Path) -> Record:
-    try:
-        record: Record = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = record["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
-    if is_newer:
-        raise ValueError(
-            f"{path} has format {record['format_version']}, but this release reads formats up to {FORMAT_VERSION}. "
-            "Upgrade mhc-transformers to resume it."
-        )
-    if missing := [section for section in _SECTIONS if section not in record]:
-        raise ValueError(f"{path} is damaged: it lacks {missing[0]!r}.")
-    return record
+    return read_versioned(path, FORMAT_VERSION, _SECTIONS)
 
 
 def check_same_plan(earlier: Record, plan: Plan) -> None:

@@ -11,7 +11,16 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 
 from modeling_mhc.storage import flush
 
-_COLUMNS = ("loss", "eval_loss", "grad_norm", "learning_rate", "tokens_per_second", "expert_max_violation")
+_COLUMNS = (
+    "loss",
+    "eval_loss",
+    "grad_norm",
+    "learning_rate",
+    "tokens_per_second",
+    "expert_max_violation",
+    "gain_forward",
+    "gain_backward",
+)
 
 
 class Stopwatch(TrainerCallback):

@@ -44,7 +44,7 @@ def train(
     else:
         folder.check_unused()
     plan = _plan(settings, output_dir, earlier, has_tokenizer=checkpoint is not None)
-    _check_apart(plan.settings.get("data"), output_dir)
+    check_apart(plan.settings.get("data"), output_dir)
     if checkpoint and step_of(checkpoint) > plan.recipe.max_steps:
         raise ValueError(f"The run is at step {step_of(checkpoint)}, past max_steps ({plan.recipe.max_steps}).")
     if shortage := memory_shortage(plan, estimate(plan)):
@@ -87,7 +87,7 @@ def _check_inputs_survive(settings: Settings, output_dir: Path) -> None:
             raise ValueError(f"--overwrite would remove --{key} {settings[key]}. Choose another --output-dir.")
 
 
-def _check_apart(data: str | None, output_dir: Path) -> None:
+def check_apart(data: str | None, output_dir: Path) -> None:
     if data and Path(data).is_dir() and output_dir.resolve().is_relative_to(Path(data).resolve()):
         raise ValueError(f"--output-dir is inside --data {data}, so the run's own files would join its corpus.")
 

@@ -26,7 +26,14 @@ def _types_of(cls: Any) -> dict[str, Any]:
     return {field.name: field.type for field in dataclasses.fields(cls) if field.init}
 
 
-RUN = {"output_dir": str, "preset": str, "model": str | None, "tokenizer": str | None, "stream_recompute": bool}
+RUN = {
+    "output_dir": str,
+    "preset": str,
+    "model": str | None,
+    "tokenizer": str | None,
+    "stream_recompute": bool,
+    "max_eval_sequences": int | None,
+}
 DATA = _types_of(DataOptions)
 RECIPE = _types_of(Recipe)
 TRAINER = _types_of(TrainingArguments)

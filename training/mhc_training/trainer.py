@@ -25,6 +25,8 @@ from transformers import (
 )
 from transformers.trainer_utils import EvalLoopOutput
 
+from modeling_mhc.gains import amax_gains
+
 from .balancing import ExpertBalancingCallback
 from .checkpoints import WholeCheckpoints
 from .data.corpus import Sequences
@@ -120,22 +122,27 @@ class RecipeTrainer(Trainer):
         return loss
 
     @torch.no_grad()
-    def evaluation_loop(self, dataloader: DataLoader[Any], *_: Any, **__: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, dataloader: DataLoader[Any], *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
         # Summed as it goes: small tensors kept between the large ones fragment the heap.
-        total, count = 0.0, 0
+        total, count, gain_sums = 0.0, 0, torch.zeros((), dtype=torch.float64)
         # Iterating draws a random number, and training must not depend on when it was evaluated.
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
                 ids = batch["input_ids"]
-                logits = self.model.eval()(ids).logits[:, :-1].float()
+                output = self.model.eval()(ids, output_hc_maps=True)
+                logits = output.logits[:, :-1].float()
                 by_token = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
-                by_sequence = self.accelerator.gather_for_metrics(by_token.view(len(ids), -1).mean(1))
-                total, count = total + float(by_sequence.sum()), count + len(by_sequence)
+                gains = amax_gains([maps.res for maps in output.hc_maps]).mean(1).float().to(ids.device)
+                losses, gains = self.accelerator.gather_for_metrics((by_token.view(len(ids), -1).mean(1), gains))
+                total, count = total + float(losses.sum()), count + len(losses)
+                gain_sums = gain_sums + gains.cpu().double().sum(0)
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
-        return EvalLoopOutput(np.empty(0), None, {"eval_loss": total / count}, count)
+        *_, forward, backward = (gain_sums / count).amax(-1).tolist()
+        metrics = {"eval_loss": total / count, "gain_forward": forward, "gain_backward": backward}
+        return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Here, and not in a callback, so that the trackers get these two as well."""

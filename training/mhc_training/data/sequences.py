@@ -59,6 +59,11 @@ class InOrder(Dataset[dict[str, Tensor]]):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         return _example(self.sequences[index])
 
+    def thinned_to(self, limit: int) -> "InOrder":
+        """At most so many, evenly spaced."""
+        count = min(limit, len(self))
+        return InOrder([self.sequences[index * len(self) // count] for index in range(count)])
+
 
 class Shuffled(Dataset[dict[str, Tensor]]):
     """All that a run reads: one shuffled pass over `rows` after another.

@@ -1,0 +1,44 @@
+"""Train several kinds of connection alike, and report how they differ. The same command resumes it."""
+
+import argparse
+from pathlib import Path
+
+from . import options
+
+_GRID = ("kinds", "presets", "seeds")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The settings of mhc train are flags here too, and reach every run: --learning-rate 1e-2"
+    parser.set_defaults(other_flags=[])
+    add = parser.add_argument
+    add("--output-dir", required=True, metavar="O", help="for the runs, summary.json and report.html")
+    add("--kinds", type=options.names, metavar="K,...", help="(default: residual,hc,mhc)")
+    add("--presets", type=options.names, metavar="P,...", help="(default: tiny)")
+    add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
+    add("--max-steps", type=options.count, metavar="N", help="(default: 150 for tiny and deep, else the preset's)")
+    add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
+    add("--data", metavar="D", help=options.DATA_HELP)
+    options.add_reading_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = options.training_settings(args, actions=_GRID)
+    folder = Path(settings.pop("output_dir")).expanduser()
+
+    from transformers.utils.logging import disable_progress_bar
+
+    from mhc_training.study import Study
+
+    disable_progress_bar()
+    study = Study(folder, settings, **{key: getattr(args, key) for key in _GRID})
+    if stopped_by := study.train():
+        return 128 + stopped_by
+    if study.is_main_process:
+        from mhc_eval.reports.comparison import write_comparison
+        from mhc_training.data.sources import DataOptions, open_source
+        from mhc_training.settings import DATA, among
+
+        source = open_source(DataOptions(**among(study.settings, DATA)))
+        print(write_comparison(study.results(), source.documents, folder))
+    return 0

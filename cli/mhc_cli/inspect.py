@@ -1,0 +1,27 @@
+"""Run text through a model, and report its gains, its mixing matrices and its use of streams and experts."""
+
+import argparse
+from pathlib import Path
+
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hub id, of a model with hyper-connections")
+    add("--output-dir", type=Path, required=True, metavar="O", help="for stability.json, report.html and the figures")
+    add("--data", metavar="D", help=options.DATA_HELP)
+    add("--max-tokens", type=options.count, default=4096, metavar="N", help="from the data's start (default: 4096)")
+    options.add_reading_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    from mhc_eval.reports.inspection import write_inspection
+    from mhc_training.data.sources import DataOptions, open_source
+    from mhc_training.settings import DATA, among
+
+    disable_progress_bar()
+    source = open_source(DataOptions(**among({key: value for key, value in vars(args).items() if value}, DATA)))
+    print(write_inspection(args.model, source.documents(), source.name, args.max_tokens, args.output_dir.expanduser()))

@@ -1,0 +1,64 @@
+"""Says in plain words what a model's measurements mean."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+_GROWING, _RUNAWAY, _FADING = 2, 10, 0.1  # The paper's 27B models peak near 1.6 with mHC, and 3000 with HC.
+_COLLAPSED_SPREAD = 0.01
+_DOMINANT_SHARE = 0.9
+_UNCONVERGED_ERROR = 0.05
+_IDLE_LOAD = 0.05
+
+
+def peak_gains(report: dict[str, Any]) -> tuple[float, float]:
+    return max(report["composite_gain_forward"]), max(report["composite_gain_backward"])
+
+
+def find_trouble(report: dict[str, Any]) -> list[str]:
+    return [*_of_gains(report), *_of_streams(report), *_of_experts(report)]
+
+
+def _of_gains(report: dict[str, Any]) -> Iterator[str]:
+    forward, backward = peak_gains(report)
+    peaks = f"across depth it peaks at {forward:.3g} forward and {backward:.3g} backward, where a plain residual has 1."
+    if max(forward, backward) > _RUNAWAY:
+        yield f"The gain is running away: {peaks}"
+    elif max(forward, backward) > _GROWING:
+        yield f"The gain has grown: {peaks}"
+    else:
+        yield f"The gain is bounded: {peaks}"
+    if (least := min(report["composite_gain_forward"] + report["composite_gain_backward"])) < _FADING:
+        yield f"The signal fades: the gain across depth falls to {least:.2g}."
+    if report["uses_sinkhorn"] and (error := max(report["sinkhorn_error"])) > _UNCONVERGED_ERROR:
+        where = f"at sublayer {report['sinkhorn_error'].index(error)} a row or column sum is off 1 by {error:.2g}"
+        yield f"Sinkhorn has not converged: {where} on average. More hc_sinkhorn_iters would lower that."
+
+
+def _of_streams(report: dict[str, Any]) -> Iterator[str]:
+    if report["streams"] == 1:
+        yield "There is one stream, as in a plain residual network."
+        return
+    widest, last = max(report["stream_spread"]), report["stream_spread"][-1]
+    if widest < _COLLAPSED_SPREAD:
+        yield (
+            f"The streams have collapsed into one: they never differ by more than {widest:.2%} of their size. "
+            "That is normal before training, and right after an upgrade."
+        )
+    elif last < _COLLAPSED_SPREAD:
+        yield f"The streams have collapsed into one by the last sublayer, after differing by up to {widest:.0%}."
+    else:
+        yield f"The streams are distinct: they differ by up to {widest:.0%} of their size."
+    for key, work in (("read_share", "reading"), ("write_share", "writing")):
+        for stream, share in enumerate(map(fmean, zip(*report[key], strict=True))):
+            if share > _DOMINANT_SHARE:
+                yield f"Stream {stream} takes {share:.0%} of all {work}, so the others are hardly used."
+
+
+def _of_experts(report: dict[str, Any]) -> Iterator[str]:
+    if loads := [load for layer in report["expert_load"].values() for load in layer]:
+        idle = sum(load < _IDLE_LOAD for load in loads)
+        yield (
+            f"The busiest expert takes {max(loads):.1f} times an even share of this text, and {idle} of {len(loads)} "
+            f"take under {_IDLE_LOAD:.0%} of one."
+        )

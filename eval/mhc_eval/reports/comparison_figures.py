@@ -1,0 +1,94 @@
+"""The figures of a study. Each preset has a row of panels, and each kind one line style throughout."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
+from .inspection import GAINS_CAPTION, HEAT_MAPS_CAPTION
+from .page import Section
+
+Summary = dict[str, Any]
+_Draw = Callable[[Any, str, dict[str, Any], dict[str, Any], int], None]  # axes, key, entry, style, steps
+
+_BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
+
+
+def comparison_sections(summary: Summary) -> list[Section]:
+    gap, ratio = f"Loss - {summary['baseline']}'s (nats)", f"Loss / {summary['baseline']}'s"
+    grid = partial(_grid, summary)
+    training = {"loss_gap": ("training loss gap", gap), "grad_norm": ("gradient norm", "Norm before clipping")}
+    held_out = {"eval_loss_gap": ("held-out loss gap", gap), "eval_loss_ratio": ("held-out loss ratio", ratio)}
+    peaks = {f"gain_{way}": (f"peak composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
+    depth = {f"composite_gain_{way}": (f"composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
+    first_seed = " Each kind is shown at the end of its first seed that finished."
+    sections = [
+        Section("training", "Loss gap and gradient norm", _BANDS, grid(training, "Step", _by_step)),
+        Section("flops", "The gap along a run", _BANDS, grid(held_out, "Training FLOPs", _by_flops)),
+        Section("sizes", "The gap across sizes", "Each preset's final gap, with its 95% interval.", _sizes(summary)),
+        Section("gains_by_step", "Gains in training", _BANDS, grid(peaks, "Step", _by_step)),
+        Section("gains", "Gains by depth", GAINS_CAPTION + first_seed, grid(depth, "Sublayer", _by_depth)),
+    ]
+    for preset, results in summary["presets"].items():
+        reports = {kind: entry["stability"] for kind, entry in results["kinds"].items() if entry["stability"]}
+        if rows := {kind: report["heat_maps"] for kind, report in reports.items() if report["streams"] > 1}:
+            title = f"Mixing matrices, {preset}"
+            sections.append(Section(f"heat_maps_{preset}", title, HEAT_MAPS_CAPTION + first_seed, heat_maps(rows)))
+    return sections
+
+
+def _grid(summary: Summary, columns: dict[str, tuple[str, str]], x: str, draw: _Draw) -> Figure:
+    figure, grid = panels(len(summary["presets"]), len(columns))
+    for row, (preset, results) in zip(grid, summary["presets"].items(), strict=True):
+        for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
+            for index, (kind, entry) in enumerate(results["kinds"].items()):
+                draw(axes, key, entry, style(index) | {"label": kind}, results["steps"])
+            if "gain" in key:
+                scale_for_gains(axes)
+            label(axes, f"{preset}: {title}", x, y)
+            add_legend(axes)
+    return figure
+
+
+def _band(axes: Any, curve: dict[str, list[float]], look: dict[str, Any], per_step: float = 1) -> None:
+    x = per_step * np.array(curve["step"])
+    axes.plot(x, curve["mean"], markevery=max(1, len(x) // 12), **look)
+    axes.fill_between(x, curve["min"], curve["max"], color=look["color"], alpha=0.15, linewidth=0)
+
+
+def _by_step(axes: Any, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
+    _band(axes, entry["curves"][key], look)
+
+
+def _by_flops(axes: Any, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
+    _band(axes, entry["curves"][key], look, per_step=entry["flops"] / steps)
+
+
+def _by_depth(axes: Any, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
+    if entry["stability"]:
+        axes.plot(gains := entry["stability"][key], markevery=max(1, len(gains) // 16), **look)
+
+
+def _sizes(summary: Summary) -> Figure:
+    figure, grid = panels(1, 2)
+    baseline = summary["baseline"]
+    flops = {preset: results["kinds"][baseline]["flops"] for preset, results in summary["presets"].items()}
+    presets = sorted(flops, key=flops.__getitem__)
+    columns = {"gap_at_equal_tokens": f"Loss - {baseline}'s (nats)", "loss_ratio": f"Loss / {baseline}'s"}
+    for axes, (key, y) in zip(grid.flat, columns.items(), strict=True):
+        for index, kind in enumerate(summary["kinds"]):
+            entries = [summary["presets"][preset]["kinds"][kind] for preset in presets]
+            if points := [(entry["flops"], entry[key]) for entry in entries if entry[key]]:
+                margins = [(at["interval_95"] or [at["mean"]])[-1] - at["mean"] for _, at in points]
+                means = [at["mean"] for _, at in points]
+                axes.errorbar([x for x, _ in points], means, margins, capsize=4, label=kind, **style(index))
+        axes.set_xscale("log")
+        axes.set_xlim(min(flops.values()) / 1.5, max(flops.values()) * 1.7)
+        axes.set_xticks([], minor=True)
+        axes.set_xticks(list(flops.values()), [f"{count:.1e}\n{preset}" for preset, count in flops.items()])
+        label(axes, "Final held-out loss", "Training FLOPs (log scale)", y)
+        add_legend(axes)
+    return figure

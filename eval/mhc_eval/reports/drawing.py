@@ -1,0 +1,75 @@
+"""What the figures share. Lines differ in dash and marker as well as colour, so that they survive print."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogFormatter, MaxNLocator
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_DASHES = (":", "--", "-", "-.")
+_MARKERS = "xsoD^vP*"
+
+
+def style(index: int) -> dict[str, Any]:
+    lines = {"color": _COLOURS[index % len(_COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
+    return lines | {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4, "linewidth": 1.5}
+
+
+def panels(rows: int, columns: int, height: float = 3.1) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(10, rows * height + 0.3), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def label(axes: Any, title: str, x: str, y: str) -> None:
+    axes.set(xlabel=x, ylabel=y)
+    axes.set_title(textwrap.fill(title, 48), fontsize=10)
+    if axes.get_xscale() == "linear" and x.lower().startswith(("step", "sublayer")):
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
+
+
+def add_legend(axes: Any) -> None:
+    axes.grid(alpha=0.25)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(fontsize=8, handlelength=3.5)
+
+
+def scale_for_gains(axes: Any) -> None:
+    """A gain of 1.000001 is shown as the flat line that it is, and one of 3000 on a log axis."""
+    low, high = axes.dataLim.intervaly
+    if high > 10:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(1.5, 0.4)))
+    elif np.isfinite(low):
+        axes.set_ylim(min(low - 0.05, 0.9), max(high * 1.05, 1.1))
+
+
+def heat_maps(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
+    """The paper's Figure 8. With several models, each has one row; a single one has two."""
+    count = len(next(iter(rows.values())))
+    figure, grid = panels(2, count // 2) if len(rows) == 1 else panels(len(rows), count, height=2.05)
+    size = 9 if len(rows) == 1 else 6.5
+    cells = [(name, entry) for name, entries in rows.items() for entry in entries]
+    for axes, (name, entry) in zip(grid.flat, cells, strict=True):
+        matrix, (first, last) = np.array(entry["matrix"]), entry["sublayers"]
+        limit = max(1.0, np.abs(matrix).max())
+        axes.imshow(matrix, cmap="RdBu", vmin=-limit, vmax=limit)
+        text = {"fontsize": size * min(1, 4 / len(matrix))}
+        for (row, column), value in np.ndenumerate(matrix):
+            colour = "white" if abs(value) > 0.6 * limit else "black"
+            axes.text(column, row, _short(value), ha="center", va="center", color=colour, **text)
+        axes.set_xticks(range(len(matrix)), map(_short, entry["column_sums"]), **text)
+        axes.set_yticks(range(len(matrix)), map(_short, entry["row_sums"]), **text)
+        span = f"sublayer {first}" if first == last else f"product of {first} to {last}"
+        axes.set_title(f"{name}\n{span}".strip(), fontsize=size + 1)
+        axes.set_xlabel("column sums", fontsize=size)
+        axes.set_ylabel("row sums", fontsize=size)
+    return figure
+
+
+def _short(value: float) -> str:
+    return f"{value:.2f}" if abs(value) < 10 else f"{value:.0f}" if abs(value) < 1e4 else f"{value:.0e}"

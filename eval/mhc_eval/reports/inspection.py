@@ -1,0 +1,134 @@
+"""The report on one model."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from modeling_mhc.sources import ModelSource
+from modeling_mhc.storage import check_output_dir, locked, write_json
+
+from ..stability import Stability, inspect_model
+from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
+from .page import Section, Table, write_page
+
+FORMAT_VERSION = 1
+GAINS_CAPTION = (
+    "A matrix's gain is its largest |row sum| forward and its largest |column sum| backward, for each token, then "
+    "averaged. The composite map runs from the first sublayer to this one forward, and from this one to the last "
+    "backward. A plain residual connection has 1."
+)
+HEAT_MAPS_CAPTION = (
+    "H_res and its products, averaged over tokens. Row j, column i is old stream i's share of new stream j. "
+    "The axes give the sums, which are 1 in a doubly stochastic matrix."
+)
+_SEQUENCE_LENGTH = 512
+_CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document is not tokenised whole.
+
+
+def measure(source: ModelSource, documents: Iterable[str], max_tokens: int) -> Stability:
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    model, tokenizer = source.load(device, "float32" if device.type == "cpu" else "auto", needs_head=False)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", _SEQUENCE_LENGTH)
+    return inspect_model(model, _sequences(documents, tokenizer, min(context, _SEQUENCE_LENGTH), max_tokens))
+
+
+def _sequences(documents: Iterable[str], tokenizer: Any, length: int, budget: int) -> Iterator[Tensor]:
+    for document in filter(str.strip, documents):
+        if ids := tokenizer(document[: budget * _CHARACTERS_PER_TOKEN], verbose=False).input_ids[:budget]:
+            yield from torch.tensor(ids).split(length)
+        if not (budget := budget - len(ids)):
+            return
+
+
+def write_inspection(model: str, documents: Iterable[str], data_name: str, max_tokens: int, folder: Path) -> str:
+    """Returns the findings."""
+    check_output_dir(folder)
+    if (folder / "report.html").exists() and not (folder / "stability.json").exists():
+        raise FileExistsError(f"{folder} has a report.html that is not from mhc inspect. Choose another --output-dir.")
+    source = ModelSource.find(model, adapter=None)
+    report = measure(source, documents, max_tokens)
+    about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.stamp(), "data": data_name}
+    lines = [*report["findings"], f"Measured on the first {report['tokens']:,} tokens of {data_name}."]
+    with locked(folder):
+        write_json(folder / "stability.json", about | report)
+        write_page(folder, f"Stability of {model}", lines, _table(report), _sections(report))
+    return "\n".join([*report["findings"], f"Report: {folder / 'report.html'}"])
+
+
+def _table(report: Stability) -> Table:
+    names = {
+        "composite_gain_forward": "Composite gain, forward",
+        "composite_gain_backward": "Composite gain, backward",
+        "single_gain_forward": "Single gain, forward",
+        "single_gain_backward": "Single gain, backward",
+        "sinkhorn_error": "Distance of a row or column sum from 1",
+        "stream_spread": "Spread of the streams",
+    }
+    rows = [[name, f"{max(report[key]):.3g}", str(np.argmax(report[key]))] for key, name in names.items()]
+    return [["Mean over tokens", "Peak", "At sublayer"], *rows]
+
+
+def _sections(report: Stability) -> list[Section]:
+    streams = (
+        "The spread is the streams' distance from their mean, over their size: 0 when they are one. A stream's share "
+        "is its part of the sum of |H_pre| or of |H_post|. Sinkhorn's remaining error is the largest distance of a "
+        "row or column sum from 1; only some kinds aim at 0."
+    )
+    sections = [
+        Section("gains", "Gains by depth", GAINS_CAPTION, _gains(report)),
+        Section("heat_maps", "Mixing matrices", HEAT_MAPS_CAPTION, heat_maps({"": report["heat_maps"]})),
+        Section("streams", "Streams", streams, _streams(report)),
+    ]
+    if report["expert_load"]:
+        caption = "The tokens that each routed expert took, over the mean of its layer."
+        sections.append(Section("experts", "Expert load", caption, _experts(report)))
+    return sections
+
+
+def _gains(report: Stability) -> Figure:
+    figure, grid = panels(1, 2)
+    for axes, reach, title in zip(grid.flat, ("single", "composite"), ("Single sublayer", "Composite"), strict=True):
+        for index, direction in ((2, "forward"), (1, "backward")):
+            axes.plot(report[f"{reach}_gain_{direction}"], label=direction, **style(index))
+        scale_for_gains(axes)
+        label(axes, title, "Sublayer", "Amax gain")
+        add_legend(axes)
+    return figure
+
+
+def _streams(report: Stability) -> Figure:
+    figure, grid = panels(2, 2)
+    lines = {
+        ("How alike the streams are", "Spread, or cosine"): {"stream_spread": "spread", "stream_cosine": "cosine"},
+        ("Sinkhorn's remaining error", "Largest |sum - 1|"): {
+            "sinkhorn_error": "mean token",
+            "worst_sinkhorn_error": "worst token",
+        },
+    }
+    for axes, ((title, y), names) in zip(grid[0], lines.items(), strict=True):
+        for index, (key, name) in zip((2, 1), names.items(), strict=True):
+            axes.plot(report[key], label=name, **style(index))
+        label(axes, title, "Sublayer", y)
+        add_legend(axes)
+    for axes, (key, title) in zip(grid[1], {"read_share": "Reading", "write_share": "Writing"}.items(), strict=True):
+        image = axes.imshow(np.array(report[key]).T, cmap="cividis", vmin=0, vmax=1, aspect="auto")
+        figure.colorbar(image, label="Share")
+        axes.set_yticks(range(report["streams"]))
+        label(axes, title, "Sublayer", "Stream")
+    return figure
+
+
+def _experts(report: Stability) -> Figure:
+    figure, grid = panels(1, 1)
+    loads, axes = np.array(list(report["expert_load"].values())), grid[0, 0]
+    figure.colorbar(axes.imshow(loads.T, cmap="cividis", vmin=0, aspect="auto"), label="Load / mean load")
+    label(axes, "", "MoE layer, counted from the first", "Expert")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure

@@ -1,0 +1,1 @@
+"""Model cards and publishing, for `mhc push`. It has no public names."""
