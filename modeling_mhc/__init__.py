@@ -1,12 +1,16 @@
-"""DeepSeek-V3 with manifold-constrained hyper-connections. Importing this registers it with the Auto classes."""
+"""Models with manifold-constrained hyper-connections. Importing this registers them with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.retrofits import CONFIGS
 
+from . import retrofit
+from .adding import add_hyper_connections
 from .connection import HyperConnection
 from .constraints import Constraint
 from .decoder import MHCDeepseekV3Model
+from .fusing import use_fused_kernels
 from .heads import MHCDeepseekV3ForCausalLM, MHCDeepseekV3ForSequenceClassification
 from .kinds import register_constraint
 
@@ -17,10 +21,18 @@ __all__ = [
     "MHCDeepseekV3ForCausalLM",
     "MHCDeepseekV3ForSequenceClassification",
     "MHCDeepseekV3Model",
+    "add_hyper_connections",
     "register_constraint",
+    "use_fused_kernels",
 ]
 
-AutoConfig.register(MHCDeepseekV3Config.model_type, MHCDeepseekV3Config)
-AutoModel.register(MHCDeepseekV3Config, MHCDeepseekV3Model)
-AutoModelForCausalLM.register(MHCDeepseekV3Config, MHCDeepseekV3ForCausalLM)
-AutoModelForSequenceClassification.register(MHCDeepseekV3Config, MHCDeepseekV3ForSequenceClassification)
+# Only here: a checkpoint's copy of the code must not claim a model type for every other checkpoint.
+for _model_type, _config in CONFIGS.items():
+    AutoConfig.register(_model_type, _config)
+
+
+def __getattr__(name: str) -> object:
+    """The classes of upgraded models, such as MHCLlamaForCausalLM, which their checkpoints' code asks for."""
+    if not (name.startswith("MHC") and hasattr(retrofit, name)):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(retrofit, name)

@@ -11,9 +11,13 @@ from mhc_kernels import reference
 from .precision import FullPrecisionModule, full_precision_parameter
 
 
+def mean_of(streams: Tensor) -> Tensor:
+    return streams.squeeze(-2) if streams.shape[-2] == 1 else streams.mean(-2)
+
+
 class MeanCollapse(nn.Module):
     def forward(self, streams: Tensor) -> Tensor:
-        return streams.squeeze(-2) if streams.shape[-2] == 1 else streams.mean(-2)
+        return mean_of(streams)
 
 
 class LearnedCollapse(FullPrecisionModule):
@@ -26,13 +30,13 @@ class LearnedCollapse(FullPrecisionModule):
         self.hc_base = full_precision_parameter(config.hc_mult)
         self.hc_scale = full_precision_parameter(1)
 
-    def _initial_values(self) -> list[tuple[Tensor, Tensor]]:
-        # sigmoid(-log(n - 1)) = 1 / n, so it starts as the mean.
-        return [
-            (self.hc_fn, torch.zeros_like(self.hc_fn)),
-            (self.hc_base, torch.full_like(self.hc_base, -math.log(len(self.hc_base) - 1))),
-            (self.hc_scale, torch.full_like(self.hc_scale, self.scale_init)),
-        ]
+    def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
+        # sigmoid(-log(n - 1)) = 1 / n, so it starts as the mean, which is exact.
+        return {
+            "hc_fn": torch.zeros_like(self.hc_fn),
+            "hc_base": torch.full_like(self.hc_base, -math.log(len(self.hc_base) - 1)),
+            "hc_scale": torch.full_like(self.hc_scale, self.scale_init),
+        }
 
     def forward(self, streams: Tensor) -> Tensor:
         x = reference.widen(streams)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mhc_kernels.backends import check_backend
 from mhc_kernels.connect import checked_settings, connect_with_maps, connect_with_own_maps
 from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import Branch, Projector, split_maps
+from mhc_kernels.reference import Branch, Projector, sinkhorn, split_maps
 
 from .precision import FullPrecisionModule, full_precision_parameter
 
@@ -33,8 +33,24 @@ def default_backend() -> str:
 
 def gate_biases(n: int, sublayer_index: int) -> Tensor:
     """The first biases of mHC's pre and post."""
-    pre = 6 * torch.eye(n, device="cpu")[sublayer_index % n] - 3
+    pre = 6 * torch.eye(n, device="cpu", dtype=torch.float64)[sublayer_index % n] - 3
     return torch.cat([pre, torch.zeros_like(pre)])
+
+
+def exact_gate_biases(sublayer_index: int, res: Tensor, eps: float) -> Tensor:
+    """Those with which equal streams follow a plain residual network, whatever its norms' eps.
+
+    Pre keeps its shares and sums to 1. Sinkhorn's eps shrinks the streams a little each time, and post keeps pace.
+    """
+    n, row_sums = len(res), res.sum(-1)
+    shares = gate_biases(n, sublayer_index)[:n].sigmoid()
+    pre, post = shares / shares.sum() - eps, row_sums ** (sublayer_index + 1)
+    if (row_sums - 1).abs().max() > 1e-4 or pre.min() <= 0:
+        raise ValueError(
+            "These connections cannot keep a trained model's function: the rows of their first H_res sum to "
+            f"{row_sums.min():.5f} to {row_sums.max():.5f}, not 1. Lower hc_eps, or choose another hc_kind."
+        )
+    return torch.cat([pre, post / 2]).logit()
 
 
 class StreamConnection(FullPrecisionModule):
@@ -58,7 +74,7 @@ class StreamConnection(FullPrecisionModule):
         self.base = full_precision_parameter(base_size)
         self.scale = full_precision_parameter(3)
 
-    def _initial_base(self) -> Tensor:
+    def _initial_base(self, exact: bool) -> Tensor:
         raise NotImplementedError
 
     def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
@@ -71,17 +87,18 @@ class StreamConnection(FullPrecisionModule):
             raise ValueError(f"streams must have shape {expected}; got {list(streams.shape)}.")
         return connect_with_own_maps(streams, branch, self._make_maps, self.backend, trail)
 
-    def _initial_values(self) -> list[tuple[Tensor, Tensor]]:
-        return [
-            (self.fn, torch.zeros_like(self.fn)),
-            (self.base, self._initial_base().to(self.base.device)),
-            (self.scale, torch.full_like(self.scale, self.scale_init)),
-        ]
+    def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
+        """The paper's, or with `exact` those for a model that was trained without connections."""
+        return {
+            "fn": torch.zeros_like(self.fn),
+            "base": self._initial_base(exact).to(self.base.device, self.base.dtype),
+            "scale": torch.full_like(self.scale, self.scale_init),
+        }
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for parameter, value in self._initial_values():
-            parameter.copy_(value)
+        for name, value in self.initial_values().items():
+            getattr(self, name).copy_(value)
 
     def forward(
         self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
@@ -132,9 +149,11 @@ class HyperConnection(StreamConnection):
         self.settings = checked_settings(iters, eps, norm_eps)
         self.reset_parameters()
 
-    def _initial_base(self) -> Tensor:
-        comb = 6 * torch.eye(self.num_streams, device="cpu") - 3
-        return torch.cat([gate_biases(self.num_streams, self.sublayer_index), comb.flatten()])
+    def _initial_base(self, exact: bool) -> Tensor:
+        (iters, eps, _), index = self.settings, self.sublayer_index
+        comb = 6 * torch.eye(self.num_streams, device="cpu", dtype=torch.float64) - 3
+        gates = exact_gate_biases(index, sinkhorn(comb, iters, eps).mT, eps) if exact else gate_biases(len(comb), index)
+        return torch.cat([gates, comb.flatten()])
 
     def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
         return connect_with_maps(streams, branch, self.fn, self.base, self.scale, self.settings, self.backend, trail)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mhc_kernels.reference import Projector, sigmoid
 
-from .connection import StreamConnection, gate_biases
+from .connection import StreamConnection, exact_gate_biases, gate_biases
 
 
 class Constraint:
@@ -82,8 +82,12 @@ class ConstrainedConnection(StreamConnection):
         self.eps, self.norm_eps = config.hc_eps, config.rms_norm_eps
         self.reset_parameters()
 
-    def _initial_base(self) -> Tensor:
-        return torch.cat([gate_biases(self.num_streams, self.sublayer_index), self.initial_logits.flatten()])
+    def _initial_base(self, exact: bool) -> Tensor:
+        gates, logits = gate_biases(self.num_streams, self.sublayer_index), self.initial_logits
+        if exact:
+            with _plain_tensors():
+                gates = exact_gate_biases(self.sublayer_index, self.constraint(logits[None])[0].double(), self.eps)
+        return torch.cat([gates, logits.flatten()])
 
     def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
         n, tokens = self.num_streams, streams.shape[:-2]

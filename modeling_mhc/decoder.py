@@ -14,11 +14,10 @@ from transformers.utils.generic import can_return_tuple, merge_with_config_defau
 from transformers.utils.output_capturing import capture_outputs
 
 from mhc_configuration import MHCDeepseekV3Config
-from mhc_kernels.recompute import StreamTrail
 
 from .collapse import build_collapse
-from .layer import MHCDeepseekV3DecoderLayer
-from .outputs import MHCModelOutput
+from .layer import MHCDeepseekV3DecoderLayer, StreamPass
+from .outputs import MHCModelOutput, averaged_hidden_states
 from .precision import check_float16
 from .pretrained import MHCDeepseekV3PreTrainedModel
 
@@ -26,16 +25,9 @@ accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name=
 
 
 def _averages_hidden_states(forward: Callable[..., MHCModelOutput]) -> Callable[..., MHCModelOutput]:
-    """Transformers records the layers' streams, but tools that read `hidden_states` expect `[batch, seq, C]`."""
-
     @wraps(forward)
     def averaging(*args: Any, **kwargs: Any) -> MHCModelOutput:
-        fields = dict(forward(*args, return_dict=True, **kwargs).items())
-        if "hidden_states" in fields:
-            fields["hidden_states"] = tuple(
-                state.mean(-2) if state is not None and state.ndim == 4 else state for state in fields["hidden_states"]
-            )
-        return MHCModelOutput(**fields)
+        return MHCModelOutput(**averaged_hidden_states(forward(*args, return_dict=True, **kwargs)))
 
     return averaging
 
@@ -49,12 +41,11 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
         layers = [MHCDeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
-        self.num_streams = layers[0].attn_hc.num_streams
+        self.num_streams = layers[0].num_streams
         self.hc_head = build_collapse(config, self.num_streams)
         self.norm = DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)
         self.gradient_checkpointing = False
-        self.recompute_block_size: int | None = None
         self.post_init()
 
     @can_return_tuple
@@ -98,10 +89,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         position_embeddings = self.rotary_emb(embeddings, position_ids)
 
         streams = embeddings.unsqueeze(-2).expand(-1, -1, self.num_streams, -1)
-        all_streams = [streams] if output_hc_streams else None
-        trail = (
-            StreamTrail(self.recompute_block_size) if self.recompute_block_size and torch.is_grad_enabled() else None
-        )
+        shared = StreamPass(self.recompute_block_size, output_hc_streams, output_hc_maps)
         for layer in self.layers[: self.config.num_hidden_layers]:
             streams = layer(
                 streams,
@@ -110,15 +98,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
                 position_embeddings=position_embeddings,
                 cache=cache,
                 use_cache=use_cache,
-                output_hc_maps=output_hc_maps,
-                stream_trail=trail,
+                stream_pass=shared,
                 **kwargs,
             )
-            if all_streams is not None:
-                all_streams.append(streams)
-
-        return MHCModelOutput(
-            last_hidden_state=self.norm(self.hc_head(streams)),
-            cache=cache,
-            hc_streams=None if all_streams is None else tuple(all_streams),
-        )
+        return MHCModelOutput(last_hidden_state=self.norm(self.hc_head(streams)), cache=cache, **shared.finish())

@@ -12,11 +12,16 @@ from torch import Tensor
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
+def saved_expert_keys(prefix: str, name: str, count: int) -> list[str]:
+    """Those that make up the stacked tensor `name`, in its order."""
+    return [f"{prefix}{index}.{part}.weight" for index in range(count) for part in _PARTS[name]]
+
+
 @torch.no_grad()
 def stack_saved_experts(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
     """A pre-hook of `load_state_dict`."""
-    for name, parts in _PARTS.items():
-        keys = [f"{prefix}{index}.{part}.weight" for index in range(experts.num_experts) for part in parts]
+    for name in _PARTS:
+        keys = saved_expert_keys(prefix, name, experts.num_experts)
         if all(key in state_dict for key in keys):
             rows = torch.cat([state_dict.pop(key) for key in keys])
             state_dict[prefix + name] = rows.unflatten(0, (experts.num_experts, -1))

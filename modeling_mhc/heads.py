@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import DeepseekV3ForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, DeepseekV3ForCausalLM
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.modeling_utils import slice_logits_to_keep
@@ -14,7 +14,7 @@ from mhc_configuration import MHCDeepseekV3Config
 
 from .decoder import MHCDeepseekV3Model, accepts_past_key_values
 from .outputs import MHCCausalLMOutput, MHCSequenceClassifierOutput
-from .pretrained import MHCDeepseekV3PreTrainedModel
+from .pretrained import MHCDeepseekV3PreTrainedModel, load_experts_as
 
 
 class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausalLM):
@@ -90,3 +90,12 @@ class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, M
             inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache
             output = super().forward(*inputs, return_dict=True, **kwargs)
         return MHCSequenceClassifierOutput(**output, **extras)
+
+
+AutoModel.register(MHCDeepseekV3Config, MHCDeepseekV3Model)
+AutoModelForCausalLM.register(MHCDeepseekV3Config, MHCDeepseekV3ForCausalLM)
+AutoModelForSequenceClassification.register(MHCDeepseekV3Config, MHCDeepseekV3ForSequenceClassification)
+# Class names count too, because a stock config may be passed with a stock checkpoint.
+load_experts_as(
+    "deepseek_v3", "MHCDeepseekV3Model", "MHCDeepseekV3ForCausalLM", "MHCDeepseekV3ForSequenceClassification"
+)

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mhc_configuration.checks import HC_KINDS
+from mhc_configuration.remote_code import CONSTRAINT_SOURCES
 
 from .connection import HyperConnection, ResidualConnection, StreamConnection
+from .constraint_source import constraint_source
 from .constraints import ConstrainedConnection, Constraint, Identity, Lite
 from .unconstrained import UnconstrainedConnection
 
@@ -50,7 +52,7 @@ def register_constraint(name: str) -> Callable[[_ConstraintClass], _ConstraintCl
         if name in BUILDERS and (name not in REGISTERED or REGISTERED[name].__name__ != constraint.__name__):
             raise ValueError(f"There is already an hc_kind {name!r}.")
         REGISTERED[name], BUILDERS[name] = constraint, partial(ConstrainedConnection, constraint=constraint)
-        HC_KINDS[:] = BUILDERS
+        HC_KINDS[:], CONSTRAINT_SOURCES[name] = BUILDERS, constraint_source(name, constraint)
         return constraint
 
     return register

@@ -17,7 +17,7 @@ def is_local(name: str) -> bool:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -30,7 +30,7 @@ def _naming(name: str) -> Iterator[None]:
 def load_config(name: str) -> Any:
     if is_local(name) and not (Path(name) / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
-    with _naming(name):
+    with naming(name):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -57,5 +57,5 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
 def load_tokenizer(name: str) -> Any:
     if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    with _naming(name):
+    with naming(name):
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -5,6 +5,7 @@
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from transformers.modeling_outputs import (
@@ -32,3 +33,12 @@ class MHCCausalLMOutput(MoeCausalLMOutputWithPast):
 class MHCSequenceClassifierOutput(SequenceClassifierOutputWithPast):
     hc_streams: tuple[Tensor, ...] | None = None
     hc_maps: tuple[StreamMaps, ...] | None = None
+
+
+def averaged_hidden_states(output: Any) -> dict[str, Any]:
+    """Transformers records the layers' streams, but tools that read `hidden_states` expect `[batch, seq, C]`."""
+    fields = dict(output.items())
+    if "hidden_states" in fields:
+        states = fields["hidden_states"]
+        fields["hidden_states"] = tuple(x.mean(-2) if x is not None and x.ndim == 4 else x for x in states)
+    return fields

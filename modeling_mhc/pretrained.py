@@ -1,44 +1,56 @@
 """What all the models share: loading, initialisation, dtypes and the choice of backend.
 
-Every private name of Transformers that the project relies on is in this file, and `tests/model/test_loading.py`
-fails if one stops working.
+Every private name of Transformers and Accelerate that the project relies on is in this file. The tests of loading,
+retrofits and fusing in `tests/model` fail if one stops working.
 """
 
+import logging
 from collections.abc import Callable
-from typing import Any, cast
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import initialization
+from transformers import PreTrainedModel, initialization
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3PreTrainedModel
-from transformers.utils.output_capturing import OutputRecorder
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels.backends import check_backend
 from mhc_kernels.recompute import best_block_size
 
 from .collapse import LearnedCollapse
-from .connection import ResidualConnection, StreamConnection
-from .layer import MHCDeepseekV3DecoderLayer
+from .connection import StreamConnection
+from .layer import StreamLayer
 from .precision import check_float16
 
-_Stock: Any = DeepseekV3PreTrainedModel
+CONNECTION_NAMES = ("attn_hc", "ffn_hc", "hc_head")
+_is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
 
 
-class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
-    config: MHCDeepseekV3Config
-    _no_split_modules = [MHCDeepseekV3DecoderLayer.__name__]  # noqa: RUF012
-    _keep_in_fp32_modules_strict = [*_Stock._keep_in_fp32_modules_strict, "attn_hc", "ffn_hc", "hc_head"]  # noqa: RUF012
-    _can_record_outputs = _Stock._can_record_outputs | {
-        "hc_maps": [OutputRecorder(StreamConnection, index=1), OutputRecorder(ResidualConnection, index=1)]
-    }
+def is_connection_weight(name: str) -> bool:
+    return not set(CONNECTION_NAMES).isdisjoint(name.split("."))
 
-    def __init__(self, config: MHCDeepseekV3Config) -> None:
-        config.validate_fields()  # It may have been edited since it was made.
-        check_float16(torch.get_default_dtype(), config.rms_norm_eps)
-        # Past any stock model among the bases, which would build a stock decoder only for us to replace it.
-        DeepseekV3PreTrainedModel.__init__(self, config)
+
+class StreamModel(PreTrainedModel):
+    """Comes before a stock model among the bases."""
+
+    config: Any
+    base_model: Any
+    recompute_block_size: int | None = None
+
+    def post_init(self) -> None:
+        super().post_init()
+        self.declare_connections()
+
+    def declare_connections(self) -> None:
+        _CAN_RECORD_REGISTRY[self] = self._can_record_outputs  # It goes by the class, which may have changed.
+        layers = {type(module).__name__ for module in self.modules() if isinstance(module, StreamLayer)}
+        self._no_split_modules = {*(self._no_split_modules or ()), *layers}
+        self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *CONNECTION_NAMES}
 
     def set_hc_backend(self, backend: str) -> None:
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
@@ -57,10 +69,35 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
             block_size = best_block_size(2 * self.config.num_hidden_layers, self.config.hc_mult)
         if type(block_size) is not int or block_size < 1:
             raise ValueError(f"block_size must be a whole number of sublayers, at least 1; got {block_size!r}.")
-        cast(Any, self.base_model).recompute_block_size = block_size
+        self.base_model.recompute_block_size = block_size
 
     def disable_stream_recompute(self) -> None:
-        cast(Any, self.base_model).recompute_block_size = None
+        self.base_model.recompute_block_size = None
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers. A stock checkpoint gets connections with which it computes the same function."""
+        name, wants_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        token = _is_loading.set(True)
+        try:
+            loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
+        except SafetensorError as error:
+            raise SafetensorError(f"{_damaged_file(str(name))} cannot be read, as if cut short: {error}") from error
+        finally:
+            _is_loading.reset(token)
+        model, report = loaded
+        connections = {key for key, _ in model.named_parameters() if is_connection_weight(key)}
+        if connections and connections <= set(report["missing_keys"]):
+            logging.getLogger("modeling_mhc").warning(
+                f"{name} has no hyper-connections, so it was upgraded in memory. The weights listed as missing under "
+                "attn_hc and ffn_hc are not random: with them it computes the same function as before."
+            )
+            model.forget_source()
+        return (model, report) if wants_report else model
+
+    def forget_source(self) -> None:
+        """Or an adapter would name the stock model as its base, and load onto it without its connections."""
+        self.name_or_path = self.config.name_or_path = ""
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
@@ -69,13 +106,14 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, StreamConnection | LearnedCollapse):
-            for parameter, value in module._initial_values():
-                initialization.copy_(parameter, value)  # Leaves alone what a checkpoint has filled.
+            for name, value in module.initial_values(exact=_is_loading.get()).items():
+                initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         # Transformers looks for the answer in the source file of the class, and the experts are in the stock one.
-        return bool(_Stock._can_set_experts_implementation())
+        stock: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+        return bool(stock._can_set_experts_implementation())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Before any weight is rounded.
@@ -83,12 +121,41 @@ class MHCDeepseekV3PreTrainedModel(DeepseekV3PreTrainedModel):
         return super()._apply(fn, recurse)
 
 
-# Checkpoints hold one tensor for each expert, which this mapping stacks. Without it the experts would stay random.
-# Class names count too, because a stock checkpoint keeps its own model_type.
-for _name in (
-    MHCDeepseekV3Config.model_type,
-    "MHCDeepseekV3Model",
-    "MHCDeepseekV3ForCausalLM",
-    "MHCDeepseekV3ForSequenceClassification",
-):
-    register_checkpoint_conversion_mapping(_name, get_checkpoint_conversion_mapping("deepseek_v3"), overwrite=True)
+class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
+    config: MHCDeepseekV3Config
+    _no_split_modules = ["MHCDeepseekV3DecoderLayer"]  # noqa: RUF012
+
+    def __init__(self, config: MHCDeepseekV3Config) -> None:
+        config.validate_fields()  # It may have been edited since it was made.
+        check_float16(torch.get_default_dtype(), config.rms_norm_eps)
+        # Past any stock model among the bases, which would build a stock decoder only for us to replace it.
+        DeepseekV3PreTrainedModel.__init__(self, config)
+
+
+def _damaged_file(name: str) -> str:
+    for path in sorted(Path(name).glob("*.safetensors")):
+        try:
+            safe_open(path, "pt")
+        except SafetensorError:
+            return str(path)
+    return f"A weights file of {name}"
+
+
+def change_class(module: Any, new_class: type) -> None:
+    """Of this one module. With a `device_map`, Accelerate's wrapper holds on to the old class's forward."""
+    module.__class__ = new_class
+    if hasattr(module, "_old_forward"):
+        module._old_forward = module.__class__.forward.__get__(module)
+
+
+def has_foreign_forward(module: Any) -> bool:
+    """Whether another library has given this module a forward of its own, which a new class would not replace."""
+    forward = getattr(module, "_old_forward", module.forward)
+    return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def load_experts_as(stock_type: str, *names: str) -> None:
+    """Checkpoints hold one tensor for each expert, which this mapping stacks. Without it they would stay random."""
+    if mapping := get_checkpoint_conversion_mapping(stock_type):
+        for name in (f"mhc_{stock_type}", *names):
+            register_checkpoint_conversion_mapping(name, mapping, overwrite=True)

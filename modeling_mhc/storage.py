@@ -2,12 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+
+CONFIG_FILES = ("config.json", "adapter_config.json")
 
 
 def flush(path: Path) -> None:
@@ -30,6 +33,30 @@ def write_whole(path: Path, content: str | bytes) -> None:
     finally:
         draft.unlink(missing_ok=True)
     flush(path.parent)
+
+
+def publish(folder: Path, save: Callable[[Path], object], replacing: Iterable[str] = ()) -> None:
+    """Moves in what `save` writes, once all is on the disk. The config, which makes it a model, comes last.
+
+    With a config, the files that match the patterns in `replacing` go first.
+    """
+    drafts = folder / ".draft"
+    shutil.rmtree(drafts, ignore_errors=True)
+    try:
+        save(drafts)
+        files = sorted(drafts.iterdir(), key=lambda path: path.name in CONFIG_FILES)
+        for path in files:
+            flush(path)
+        for pattern in replacing if files[-1].name in CONFIG_FILES else ():
+            for old in folder.glob(pattern):
+                old.unlink()
+        for path in files:
+            if (folder / path.name).is_dir():
+                shutil.rmtree(folder / path.name)
+            path.replace(folder / path.name)
+        flush(folder)
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def write_json(path: Path, content: object) -> None:

@@ -22,7 +22,7 @@ class UnconstrainedConnection(StreamConnection):
         self.norm_eps = config.rms_norm_eps
         self.reset_parameters()
 
-    def _initial_base(self) -> Tensor:
+    def _initial_base(self, exact: bool) -> Tensor:
         identity = torch.eye(self.num_streams, device="cpu")
         return torch.cat([identity[self.sublayer_index % self.num_streams], identity.sum(0), identity.flatten()])
 

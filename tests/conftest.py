@@ -16,6 +16,7 @@ from hypothesis import settings
 
 from mhc_cli.main import main
 from mhc_configuration.checks import HC_KINDS
+from mhc_configuration.remote_code import CONSTRAINT_SOURCES
 from modeling_mhc import kinds
 
 if not torch.cuda.is_available():
@@ -64,3 +65,4 @@ def only_built_in_kinds():
     while kinds.REGISTERED:
         del kinds.BUILDERS[name := kinds.REGISTERED.popitem()[0]]
         HC_KINDS.remove(name)
+        del CONSTRAINT_SOURCES[name]

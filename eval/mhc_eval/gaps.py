@@ -70,13 +70,13 @@ def _training_gap(run: Run, baseline: Run) -> dict[int, float]:
     return dict(zip(steps, (sums[0] - sums[1]) / np.diff([0, *steps]), strict=True))
 
 
-def _over_seeds(curves: list[dict[int, float]]) -> dict[str, list[float]]:
+def _over_seeds(curves: list[dict[int, float]]) -> dict[str, Any]:
     """At the steps that all seeds have, or that one had before the others diverged."""
     ends = [(curve, max(curve)) for curve in curves if curve]
     steps = [step for step in sorted(set().union(*curves)) if all(step in curve or step > end for curve, end in ends)]
     values = [[float(curve[step]) for curve in curves if step in curve] for step in steps]
     reductions: dict[str, Any] = {"mean": statistics.fmean, "min": min, "max": max}
-    return {"step": list(steps)} | {name: list(map(reduction, values)) for name, reduction in reductions.items()}
+    return {"step": steps} | {name: list(map(reduction, values)) for name, reduction in reductions.items()}
 
 
 def summarize_kind(runs: list[Run], baselines: list[Run]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import torch
 
 from mhc_cli.main import main
 from mhc_eval import inspect_model
-from support.runs import byte_tokenizer, sentences, write_json_lines
+from support.runs import sentences, write_json_lines
 from support.small_models import fresh_model, random_ids, stirred_model, stock_model
+from support.stock_models import saved
 
 A, B, C = [[1.0, 2], [0, 1]], [[3.0, 0], [-1, 2]], [[0.0, -4], [1, -1]]
 IDENTITY = [[1.0, 0], [0, 1]]
@@ -69,12 +70,6 @@ def test_trouble_is_said_in_words(make, said, not_said):
 def test_an_overflow_names_its_sublayer():
     with pytest.raises(FloatingPointError, match="not finite at sublayer 2"):
         inspect_model(model_with(*[[[1e30, 0], [0, 1e30]]] * 4), random_ids())
-
-
-def saved(model, folder):
-    model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def test_the_command_writes_a_page_in_which_names_stay_text(tmp_path, capsys):

@@ -73,7 +73,7 @@ def test_impossible_values_are_named(field, value):
 
 
 def test_an_unknown_preset_lists_the_known():
-    with pytest.raises(ValueError, match="tiny, small, 3b, 9b, 27b, 3b-1t"):
+    with pytest.raises(ValueError, match="tiny, deep, small, 3b, 9b, 27b, 3b-1t"):
         MHCDeepseekV3Config.from_preset("7b")
 
 

@@ -74,7 +74,7 @@ def test_gradients_are_the_same_fused_and_recomputed(kind):
 
 @pytest.mark.parametrize("kind", [*KINDS, "orthogonal"])
 def test_trains_saves_loads_and_generates(tmp_path, kind):
-    runpy.run_path(ROOT / "examples/orthogonal.py")
+    runpy.run_path(str(ROOT / "examples/orthogonal.py"))
     run = train(tmp_path, hc_kind=kind, max_steps=8)
     assert rows(run)[-1]["loss"] < rows(run)[0]["loss"]
     model, report = AutoModelForCausalLM.from_pretrained(run, output_loading_info=True)

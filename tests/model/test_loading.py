@@ -49,17 +49,15 @@ def test_auto_model_takes_the_decoder_of_a_language_model(tmp_path):
     assert_equal_weights(AutoModel.from_pretrained(tmp_path), model.model)
 
 
-def test_a_stock_checkpoint_keeps_its_experts_and_gets_fresh_connections(tmp_path):
-    expected = fresh_model(hc_collapse="learned")
-    stock = stock_model(expected.config)
+def test_a_stock_checkpoint_keeps_its_experts_and_its_function(tmp_path):
+    stock, ids = stock_model(small_config()), random_ids()
     stock.save_pretrained(tmp_path)
-    expected.load_state_dict(stock.state_dict(), strict=False)
     loaded, report = MHCDeepseekV3ForCausalLM.from_pretrained(tmp_path, hc_collapse="learned", output_loading_info=True)
-    assert_equal_weights(loaded, expected)
+    assert_same(loaded(ids).logits, stock(ids).logits)
     assert all(map(is_connection, report["missing_keys"]))
 
     loaded.save_pretrained(tmp_path / "again")
-    assert_equal_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "again"), expected)
+    assert_equal_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "again"), loaded)
 
 
 def test_one_missing_weight_leaves_its_neighbours_alone(tmp_path):

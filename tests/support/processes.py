@@ -41,3 +41,9 @@ def two_ranks(**environment):
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
+
+
+def without(*packages):
+    """Code after which ours, and these, cannot be imported."""
+    ours = [path.parent.name for path in ROOT.glob("[!.]*/**/py.typed")]
+    return f"import sys; sys.modules.update(dict.fromkeys({[*ours, *packages]}))\n"

@@ -7,8 +7,8 @@ import evaluate
 import torch
 
 from mhc_eval.harness import Harness
-from mhc_eval.models import ModelSource
 from mhc_eval.text import score_text
+from modeling_mhc.sources import ModelSource
 
 _INPUTS = """
 Args:

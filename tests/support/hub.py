@@ -1,0 +1,96 @@
+"""A stand-in for the Hub on 127.0.0.1, with one repository. It knows tokens, privacy, deletion and dropped lines."""
+
+import base64
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+REPO, TOKEN = "me/model", "hf_standInSecret"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Request)
+        self.files, self.commits, self.requests = {}, 0, 0
+        self.private, self.fault = None, None
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    @property
+    def revision(self):
+        return f"{self.commits:040x}"
+
+    def commit(self, lines):
+        for line in map(json.loads, lines):
+            if line["key"] == "file":
+                self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del self.files[line["value"]["path"]]
+        self.commits += 1
+        return {"commitOid": self.revision, "commitUrl": f"{self.url}/{REPO}/commit/{self.revision}"}
+
+
+class _Request(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, content, status=200, headers=()):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        standard = {
+            "Content-Length": len(body),
+            "Content-Type": "application/json",
+            "X-Repo-Commit": self.server.revision,
+        }
+        for name, value in (standard | dict(headers)).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        hub.requests += 1
+        if self.path.endswith("/validate-yaml"):
+            self.answer({})
+        elif (given := self.headers["Authorization"]) != f"Bearer {TOKEN}" or hub.fault == "refuse":
+            self.answer({"error": f"No rights for {given}"}, 403 if hub.fault else 401)
+        elif self.path.endswith("/repos/create"):
+            request = json.loads(body)
+            if hub.private is None:
+                hub.private = request.get("private") or request.get("visibility") == "private"
+            self.answer({"url": f"{hub.url}/{REPO}"})
+        elif "/preupload/" in self.path:
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            self.answer({"files": [{"path": file["path"]} | modes for file in json.loads(body)["files"]]})
+        elif hub.fault != "drop":
+            self.answer(hub.commit(body.splitlines()))
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        name = path.removeprefix(f"/{REPO}/resolve/").partition("/")[2]
+        if name in hub.files:
+            self.answer(hub.files[name], headers={"ETag": hashlib.sha1(hub.files[name]).hexdigest()})
+        elif path == f"/api/models/{REPO}" or "/revision/" in path:
+            siblings = [{"rfilename": each} for each in hub.files]
+            self.answer({"id": REPO, "sha": hub.revision, "private": hub.private, "siblings": siblings})
+        elif "/tree/" in path and path.count("/") == 6:
+            self.answer(
+                [{"type": "file", "path": each, "size": len(data), "oid": each} for each, data in hub.files.items()]
+            )
+        else:
+            self.answer({}, 404, {"X-Error-Code": "EntryNotFound"})
+
+    do_HEAD = do_GET
+
+
+@contextmanager
+def running_hub():
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()

@@ -1,0 +1,96 @@
+"""Small random models of Transformers' own architectures."""
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from support.runs import byte_tokenizer
+from support.small_models import small_config, stock_model
+
+RETROFITS = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+_SIZES = {
+    "vocab_size": 260,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_OWN = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4},
+    "deepseek_v4": _EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "n_routed_experts": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "partial_rotary_factor": 0.5,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "sliding_window": 8,
+    },
+    "glm5_next_text": _EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"],
+        "indexer_types": ["full", "full", "shared"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "n_routed_experts": 4,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 8,
+        "linear_num_heads": 2,
+        "linear_head_dim": 8,
+    },
+}
+_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 32}
+
+
+def stock(model_type, auto_class=AutoModelForCausalLM, **overrides):
+    if model_type == "deepseek_v3":
+        return stock_model(small_config(**{"vocab_size": 260, "rms_norm_eps": 1e-6} | overrides))
+    if model_type == "glm5_next":
+        from transformers import Glm5NextConfig, Glm5NextForConditionalGeneration
+
+        vision = _VISION | {"projection_intermediate_size": 16}
+        text = _SIZES | _OWN["glm5_next_text"] | overrides
+        return Glm5NextForConditionalGeneration(Glm5NextConfig(text_config=text, vision_config=vision)).eval()
+    auto_class = AutoModel if model_type == "glm5_next_text" else auto_class
+    return auto_class.from_config(AutoConfig.for_model(model_type, **_SIZES | _OWN[model_type] | overrides)).eval()
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def stir(model):
+    """Moves the connections far from their first values."""
+    for name, parameter in model.named_parameters():
+        if "_hc." in name:
+            parameter.normal_(std=0.1 if name.endswith("fn") else 1.0)
+    for name, table in model.state_dict().items():
+        if name.endswith("tid2eid"):  # All zeros at first, so that the hash router's gradient would be pure rounding.
+            table.copy_(torch.rand(len(table), 4).argsort()[:, :2])
+    return model
