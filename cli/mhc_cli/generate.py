@@ -20,11 +20,10 @@ def run(args: argparse.Namespace) -> None:
     from transformers import TextStreamer
     from transformers.utils.logging import disable_progress_bar
 
-    from modeling_mhc.loading import load_model, load_tokenizer
+    from modeling_mhc.sources import ModelSource, best_device
 
     disable_progress_bar()
-    model, tokenizer = load_model(args.model), load_tokenizer(args.model)
-    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    model, tokenizer = ModelSource.find(args.model, adapter=None).load(best_device(), "auto")
     # A model needs one token to start from.
     prompt = args.prompt or tokenizer.bos_token or tokenizer.eos_token
     if not prompt:

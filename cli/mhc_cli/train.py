@@ -30,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run in O from its last whole checkpoint")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in O")
+    tune = parser.add_argument_group("tuning a --model").add_argument
+    tune("--lora", action="store_const", const=True, help="train LoRA and the connections, and save an adapter")
+    tune("--lora-rank", type=options.count, metavar="R", help="(default: 16)")
+    tune("--connections-only", action="store_const", const=True, help="train the connections and nothing else")
+    tune("--freeze-connections", action="store_const", const=True, help="leave the connections as they are")
     options.add_reading_flags(parser)
 
 

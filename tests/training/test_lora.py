@@ -1,34 +1,96 @@
-"""The LoRA settings that docs/training.md gives."""
+"""`lora_config`, and the ways in which `mhc train` tunes a model."""
 
 import copy
 
 import pytest
 import torch
-from peft import PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
-from mhc_training import ExpertBalancer
-from support.processes import python_blocks
-from support.small_models import assert_same, fresh_model, random_ids
+from mhc_cli.main import main
+from mhc_training import ExpertBalancer, lora_config
+from modeling_mhc import add_hyper_connections
+from support.processes import two_ranks
+from support.runs import in_children, rows, train, train_command, weights
+from support.small_models import assert_same, fresh_model, is_connection, random_ids
+from support.stock_models import saved, stock
 
 
-@pytest.mark.parametrize("trains_routers", [False, True])
-def test_an_adapter_holds_all_that_training_changed(tmp_path, trains_routers):
-    names = {}
-    exec(*[block for block in python_blocks("docs/training.md") if "LoraConfig" in block], names)
-    names["lora"].modules_to_save += ["gate"] * trains_routers
-    base, ids = fresh_model(), random_ids()
-    model = get_peft_model(copy.deepcopy(base), names["lora"]).train()
+def changed_weights(before, after):
+    return {name for name, value in before.items() if not torch.equal(value, after[name])}
+
+
+@pytest.mark.parametrize(
+    ("make", "also_saved", "parts"),
+    [
+        (fresh_model, [], ["mlp.shared_experts.up_proj.weight", "self_attn.kv_b_proj.weight"]),
+        (lambda: fresh_model(q_lora_rank=8, hc_collapse="learned"), ["gate"], ["self_attn.q_a_proj.weight"]),
+        (lambda: add_hyper_connections(stock("qwen3_moe")), [], ["self_attn.v_proj.weight"]),
+    ],
+)
+def test_an_adapter_holds_all_that_training_changed(tmp_path, make, also_saved, parts):
+    base, ids = AutoModelForCausalLM.from_pretrained(saved(make(), tmp_path / "base")), random_ids()
+    model = get_peft_model(copy.deepcopy(base), lora_config(base, 4, modules_to_save=also_saved)).train()
     balancer, optimizer = ExpertBalancer(model, rate=0.1), torch.optim.AdamW(model.parameters(), lr=0.02)
     for _ in range(3):
         model(ids, labels=ids).loss.backward()
         optimizer.step()
         balancer.step()
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "adapter")
 
-    loaded = PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
-    assert_same(loaded(ids).logits, model.eval()(ids).logits)
-    merged = loaded.merge_and_unload().state_dict()
-    changed = {name for name, value in base.state_dict().items() if not torch.equal(value, merged[name])}
-    for part in ("mlp.experts.gate_up_proj", "mlp.experts.down_proj", "attn_hc.fn", "self_attn.q_proj.weight"):
+    expected, loaded = model.eval()(ids).logits, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_same(loaded(ids).logits, expected)
+    merged = AutoModelForCausalLM.from_pretrained(saved(loaded.merge_and_unload(), tmp_path / "merged"))
+    assert_same(merged(ids).logits, expected)
+    changed = changed_weights(base.state_dict(), merged.state_dict())
+    for part in ("mlp.experts.gate_up_proj", "mlp.experts.down_proj", "attn_hc.fn", *parts):
         assert f"model.layers.1.{part}" in changed
-    assert ("model.layers.1.mlp.gate.e_score_correction_bias" in changed) == trains_routers
+    for name in ("model.layers.1.mlp.gate.e_score_correction_bias", "model.hc_head.hc_fn"):
+        assert (name in changed) == bool(also_saved)
+
+
+def test_an_adapter_of_a_model_that_was_upgraded_in_memory(tmp_path):
+    source, ids = stock("llama"), random_ids()
+    base = add_hyper_connections(copy.deepcopy(source))
+    model = get_peft_model(base, lora_config(base))
+    model(ids, labels=ids).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.02).step()
+    model.save_pretrained(tmp_path)
+    assert_same(PeftModel.from_pretrained(add_hyper_connections(source), tmp_path)(ids).logits, model(ids).logits)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("base"))
+
+
+def test_connections_only_trains_nothing_else(base, tmp_path):
+    changed = changed_weights(weights(base), weights(train(tmp_path, "tuned", "--model", base, "--connections-only")))
+    assert changed == set(filter(is_connection, weights(base)))
+
+
+@pytest.mark.parametrize("flags", [["--lora"], ["--lora", "--freeze-connections"]])
+def test_a_lora_run_resumes_to_the_same_adapter(base, tmp_path, refusal, flags):
+    settings = {"model": str(base), "lr_scheduler_type": "constant"}
+    whole = train(tmp_path, "whole", *flags, **settings)
+    parts = train(tmp_path, "parts", *flags, **settings, max_steps=2)
+    assert main(["train", "--output-dir", str(parts), "--resume", "--max-steps", "6"]) == 0
+    adapter = load_file(whole / "adapter_model.safetensors")
+    torch.testing.assert_close(load_file(parts / "adapter_model.safetensors"), adapter, rtol=0, atol=0)
+    assert any(map(is_connection, adapter)) == ("--freeze-connections" not in flags)
+    assert "lora_rank" in refusal("train", "--output-dir", parts, "--resume", "--lora-rank", 2)
+
+
+def test_lora_on_two_processes_gives_one_processs_losses(base, tmp_path):
+    one = train(tmp_path, "one", "--lora", model=str(base))
+    statuses, log = in_children([*train_command(tmp_path, "two", model=str(base)), "--lora"], environments=two_ranks())
+    assert statuses == [0, 0], log
+    assert rows(tmp_path / "two")[-1]["eval_loss"] == pytest.approx(rows(one)[-1]["eval_loss"], rel=1e-4)
+
+
+def test_flags_that_cannot_hold_together(base, tmp_path, refusal):
+    command = train_command(tmp_path)
+    assert "Pass --model" in refusal(*command, "--lora")
+    assert "nothing else" in refusal(*command, "--model", base, "--lora", "--connections-only")
+    assert "needs --lora" in refusal(*command, "--model", base, "--lora-rank", 4)

@@ -7,12 +7,21 @@ if TYPE_CHECKING:
     from .balancing import ExpertBalancer, ExpertBalancingCallback
     from .optimization import parameter_groups, step_schedule
     from .sharding import shard_model
+    from .tuning import lora_config
 
-__all__ = ["ExpertBalancer", "ExpertBalancingCallback", "parameter_groups", "shard_model", "step_schedule"]
+__all__ = [
+    "ExpertBalancer",
+    "ExpertBalancingCallback",
+    "lora_config",
+    "parameter_groups",
+    "shard_model",
+    "step_schedule",
+]
 
 _HOMES = {
     "ExpertBalancer": "balancing",
     "ExpertBalancingCallback": "balancing",
+    "lora_config": "tuning",
     "parameter_groups": "optimization",
     "shard_model": "sharding",
     "step_schedule": "optimization",

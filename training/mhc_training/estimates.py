@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from mhc_kernels.recompute import best_block_size
-from modeling_mhc import MHCDeepseekV3ForCausalLM
+from modeling_mhc.sizes import count_parameters, skeleton
 
 from .plan import Plan
 
@@ -24,27 +24,24 @@ class Estimates:
     tokens: int
     flops: float
     state_bytes: int  # On each process: weights, gradients and AdamW's two moments, in float32.
+    gradient_bytes: int
+    checkpoint_bytes: int
     activation_bytes: int
 
     @property
     def least_bytes(self) -> int:
-        """The gradients, a quarter of the state, can take the place of the activations as those are freed."""
-        return max(self.state_bytes, self.state_bytes * 3 // 4 + self.activation_bytes)
+        """The gradients can take the place of the activations as those are freed."""
+        return max(self.state_bytes, self.state_bytes - self.gradient_bytes + self.activation_bytes)
 
 
 def estimate(plan: Plan) -> Estimates:
-    config: Any = plan.config  # Its checks rule out the Nones that its types allow.
-    recipe, args = plan.recipe, plan.args
-    with torch.device("meta"):
-        model = MHCDeepseekV3ForCausalLM(config)
-    total = model.num_parameters()
-    routed = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
-    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    active = total - looked_up - routed + routed * config.num_experts_per_tok // config.n_routed_experts
+    config, recipe, args = plan.config, plan.recipe, plan.args
+    total, active, connections = count_parameters(skeleton(config))
+    is_frozen = plan.settings.get("lora") or plan.settings.get("connections_only")
+    trained, shards = connections if is_frozen else total, args.world_size if args.is_sharded else 1
 
-    # Causal attention meets half of the sequence. The backward pass costs twice the forward one.
-    head_sizes = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
-    attention = config.num_hidden_layers * config.num_attention_heads * head_sizes * recipe.sequence_length / 2
+    # Causal attention meets half of the sequence. The backward pass costs twice the forward one, or as much if frozen.
+    attention = config.num_hidden_layers * config.num_attention_heads * _head_sizes(config) * recipe.sequence_length / 2
     tokens = recipe.max_steps * recipe.global_batch_size * recipe.sequence_length
 
     per_token = activation_bytes_per_token(
@@ -57,23 +54,32 @@ def estimate(plan: Plan) -> Estimates:
         parameters=total,
         active_parameters=active,
         tokens=tokens,
-        flops=6 * (active + attention) * tokens,
-        state_bytes=16 * total // (args.world_size if args.is_sharded else 1),
+        flops=((4 if is_frozen else 6) * active + 6 * attention) * tokens,
+        state_bytes=(4 * total + 12 * trained) // shards,
+        gradient_bytes=4 * trained // shards,
+        checkpoint_bytes=4 * (trained if plan.settings.get("lora") else total) + 8 * trained,
         activation_bytes=per_token * args.per_device_train_batch_size * recipe.sequence_length,
     )
 
 
+def _head_sizes(config: Any) -> int:
+    """A query's and a value's."""
+    if hasattr(config, "v_head_dim"):
+        return int(config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+    return int(2 * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads))
+
+
 def activation_bytes_per_token(config: Any, element_size: int, checkpointing: bool, stream_recompute: bool) -> int:
     """A lower bound: the large tensors that a forward pass keeps."""
-    width, layers, top_k = config.hidden_size, config.num_hidden_layers, config.num_experts_per_tok
+    width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
     streams = 1 if config.hc_kind == "residual" else config.hc_mult
-    dense_layers = min(layers, config.first_k_dense_replace)
-    head_sizes = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
+    dense_layers = min(layers, getattr(config, "first_k_dense_replace", 0)) if top_k else layers
+    experts = top_k and config.moe_intermediate_size * (top_k + getattr(config, "n_shared_experts", 0))
     kept_streams = streams / best_block_size(2 * layers, streams) if stream_recompute else streams
     connection = 0 if streams == 1 else width * (kept_streams + 1)
-    common = 2 * (3 * width + connection) + 2 * config.num_attention_heads * head_sizes
+    common = 2 * (3 * width + connection) + 2 * config.num_attention_heads * _head_sizes(config)
     dense = common + 4 * config.intermediate_size
-    sparse = common + 4 * config.moe_intermediate_size * (top_k + config.n_shared_experts) + 2 * top_k * width
+    sparse = common + 4 * experts + 2 * top_k * width
     kept = dense_layers * dense + (layers - dense_layers) * sparse
     if checkpointing:
         kept = layers * streams * width + kept // layers
@@ -127,7 +133,7 @@ def describe(plan: Plan, estimates: Estimates) -> str:
         "FLOPs": f"about {estimates.flops:.2e}",
         "Memory": f"at least {_gib(estimates.least_bytes)} on each process: {_gib(estimates.state_bytes)} of weights, "
         f"gradients and optimizer, and {_gib(estimates.activation_bytes)} or more of activations",
-        "Checkpoint": f"{_gib(12 * estimates.parameters)} on disk",
+        "Checkpoint": f"{_gib(estimates.checkpoint_bytes)} on disk",
         "Fits here": f"no. {shortage}"
         if (shortage := memory_shortage(plan, estimates))
         else f"yes, on {args.device}, by that bound",

@@ -2,13 +2,13 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mhc_configuration import remote_code
-from modeling_mhc.storage import check_output_dir, flush, write_json, write_whole
+from mhc_configuration.retrofits import CONFIGS
+from modeling_mhc.storage import CONFIG_FILES, check_output_dir, publish, write_json, write_whole
 
 from .checkpoints import MANIFEST, all_checkpoints, discard, is_whole, step_of, whole_checkpoints
 from .record import Record, read_record
@@ -16,11 +16,13 @@ from .record import Record, read_record
 _logger = logging.getLogger("mhc_training")
 
 _MODEL_FILES = (
-    "config.json",
+    *CONFIG_FILES,
+    "adapter_model.safetensors",
     "generation_config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
-    remote_code.FILE_NAME,
+    *map(remote_code.entry_file, CONFIGS),
+    *remote_code.COPIED_FILES,
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
 
@@ -52,7 +54,7 @@ class RunFolder:
                 raise FileExistsError(f"{self.path} holds {path.name}, but no {self.record.name} to resume from.")
             return None, None
         record, checkpoints = read_record(self.record), whole_checkpoints(self.path)
-        was_saved = self._matching("config.json", f"checkpoint-*/{MANIFEST}")
+        was_saved = self._matching(*CONFIG_FILES, f"checkpoint-*/{MANIFEST}")
         if was_saved and not checkpoints:
             raise FileNotFoundError(
                 f"{self.path} has no whole checkpoint to resume from, and starting again would replace what it holds. "
@@ -86,21 +88,4 @@ class RunFolder:
         write_json(self.record, record)
 
     def publish(self, save: Callable[[Path], Any]) -> None:
-        """Moves in what `save` writes, once all is on the disk. config.json, which makes it a model, comes last."""
-        drafts = self.path / ".draft"
-        shutil.rmtree(drafts, ignore_errors=True)
-        try:
-            save(drafts)
-            files = sorted(drafts.iterdir(), key=lambda path: path.name == "config.json")
-            for path in files:
-                flush(path)
-            if files[-1].name == "config.json":
-                for old in self._matching(*_MODEL_FILES):
-                    old.unlink()
-            for path in files:
-                if (self.path / path.name).is_dir():
-                    shutil.rmtree(self.path / path.name)
-                path.replace(self.path / path.name)
-            flush(self.path)
-        finally:
-            shutil.rmtree(drafts, ignore_errors=True)
+        publish(self.path, save, replacing=_MODEL_FILES)

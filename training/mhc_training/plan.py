@@ -9,6 +9,7 @@ import torch
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.presets import PRESETS
+from mhc_configuration.retrofits import CONFIGS
 from modeling_mhc.loading import load_config, load_tokenizer
 from modeling_mhc.precision import check_float16
 
@@ -17,7 +18,8 @@ from .data.files import is_pattern
 from .data.sources import DataOptions, Source, open_source
 from .data.tokenizer import MIN_VOCABULARY, tokenizer_digest
 from .recipe import RECIPES, Recipe
-from .settings import DATA, MODEL, RECIPE, Settings, among
+from .settings import DATA, MODEL, RECIPE, Settings, among, model_settings
+from .tuning import check_tuning
 
 _PATHS = ("data", "model", "tokenizer")
 _LENGTHS = {"max_steps", "num_train_epochs"}
@@ -27,7 +29,7 @@ _LENGTHS = {"max_steps", "num_train_epochs"}
 class Plan:
     settings: Settings  # As the user gave them.
     preset: str
-    config: MHCDeepseekV3Config
+    config: Any  # Of any of our model types.
     recipe: Recipe
     args: RunArguments
     source: Source
@@ -81,7 +83,7 @@ def make_plan(
         if tokenizer is not None and not start:
             fitted["vocab_size"] = max(base["vocab_size"], len(tokenizer))
         overrides = fitted | overrides
-    config = _build_config(base, overrides)
+    config = build_config(base, overrides)
     plan = Plan(settings, preset, config, recipe, args, source, tokenizer)
     _check_fit(plan)
     return plan
@@ -97,9 +99,10 @@ def anchored(settings: Settings) -> Settings:
 
 def _config_of(name: str) -> dict[str, Any]:
     config = load_config(name)
-    if not isinstance(config, MHCDeepseekV3Config):
-        raise ValueError(f"--model must be of type {MHCDeepseekV3Config.model_type}; {name} is {config.model_type}.")
-    return config.to_dict() | {"dtype": "float32"}
+    if config.model_type not in CONFIGS:
+        advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
+        raise ValueError(f"--model must be of type {', '.join(CONFIGS)}; {name} is {config.model_type}. {advice}.")
+    return dict(config.to_dict()) | {"dtype": "float32"}
 
 
 def _nearest_preset(hidden_size: int) -> str:
@@ -125,11 +128,14 @@ def _find_tokenizer(settings: Settings, inherited: Settings, resumed_folder: Pat
     return tokenizer
 
 
-def _build_config(base: dict[str, Any], overrides: Settings) -> MHCDeepseekV3Config:
+def build_config(base: dict[str, Any], overrides: Settings) -> Any:
     fields = base | overrides
+    config_class = CONFIGS[fields.pop("model_type", MHCDeepseekV3Config.model_type)]
+    for key in overrides.keys() - model_settings(config_class).keys():
+        raise ValueError(f"{key} is not a field of {config_class.__name__}.")
     if "rope_theta" in fields and fields.get("rope_parameters"):
         fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
-    return MHCDeepseekV3Config(**fields)
+    return config_class(**fields)
 
 
 def _check_fit(plan: Plan) -> None:
@@ -142,7 +148,9 @@ def _check_fit(plan: Plan) -> None:
             f"sequence_length ({recipe.sequence_length}) is above max_position_embeddings "
             f"({config.max_position_embeddings})."
         )
-    if plan.settings.get("experts_implementation", "grouped_mm") == "grouped_mm":
+    check_tuning(plan.settings, config.hc_kind, args.is_sharded)
+    has_experts = hasattr(config, "moe_intermediate_size")
+    if has_experts and plan.settings.get("experts_implementation", "grouped_mm") == "grouped_mm":
         multiple = 4 if args.mixed_precision == "no" else 8  # The default experts need rows of 16 bytes.
         for field in ("hidden_size", "moe_intermediate_size"):
             if getattr(config, field) % multiple:

@@ -4,10 +4,9 @@ import logging
 from typing import Any
 
 import torch
-from transformers import set_seed
+from transformers import AutoModelForCausalLM, set_seed
 
 from mhc_kernels.backends import choose_backend
-from modeling_mhc import MHCDeepseekV3ForCausalLM
 from modeling_mhc.connection import StreamConnection
 from modeling_mhc.loading import load_model
 
@@ -15,6 +14,7 @@ from .data.corpus import Corpus, Sequences
 from .estimates import describe_batch
 from .plan import Plan
 from .record import Record, check_same_corpus
+from .tuning import apply_tuning
 
 _logger = logging.getLogger("mhc_training")
 
@@ -47,19 +47,22 @@ def build_model(plan: Plan, tokenizer: Any, resuming: bool) -> Any:
         for key in ("bos_token_id", "eos_token_id"):
             setattr(config, key, plan.settings.get(key, getattr(tokenizer, key)))
     set_seed(plan.args.seed)
-    if start and not resuming:
+    if start and (not resuming or plan.settings.get("lora")):  # An adapter's checkpoint lacks its base.
         model = load_model(start, config=config, dtype=torch.float32)
     else:
-        model = MHCDeepseekV3ForCausalLM(config)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     if plan.settings.get("stream_recompute"):
         model.enable_stream_recompute()
     # Only generation pads with this token. In the config it would zero its embedding.
     model.generation_config.pad_token_id = tokenizer.eos_token_id
     model.generation_config.eos_token_id = config.eos_token_id
+    model = apply_tuning(model, plan.settings)
 
+    total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
+    counts = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
     precision = {"no": "float32"}.get(plan.args.mixed_precision, plan.args.mixed_precision)
     _logger.info(
-        f"Model: {model.num_parameters():,} parameters, hc_kind={config.hc_kind}, {precision}, "
+        f"Model: {counts}, hc_kind={config.hc_kind}, {precision}, "
         f"device: {plan.args.device}, backend: {_backend_in_use(model, plan.args.device)}"
     )
     _logger.info(f"Recipe: {plan.preset}, {describe_batch(plan)}")

@@ -6,11 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mhc_configuration import MHCDeepseekV3Config
 from modeling_mhc.storage import read_versioned
 
 from .data.corpus import Corpus
-from .plan import Plan
+from .plan import Plan, build_config
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -18,7 +17,15 @@ Record = dict[str, Any]
 _SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
 # They decide the run's place in its data, or the saved optimizer would silently overrule them.
 _FIXED = {
-    "settings": ("model", "stream", "max_eval_sequences"),
+    "settings": (
+        "model",
+        "stream",
+        "max_eval_sequences",
+        "lora",
+        "lora_rank",
+        "connections_only",
+        "freeze_connections",
+    ),
     "recipe": ("sequence_length", "global_batch_size", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
     "training_arguments": ("seed", "data_seed", "optim", "optim_args", "lr_scheduler_type"),
 }
@@ -57,7 +64,7 @@ def read_record(path: Path) -> Record:
 def check_same_plan(earlier: Record, plan: Plan) -> None:
     now = describe_plan(plan)
     # Through this release's config, so that a field which a later one adds is no difference.
-    model = json.loads(json.dumps(MHCDeepseekV3Config(**earlier["model"]).to_dict(), default=str))
+    model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
     pairs = [(key, earlier[key], now[key]) for key in ("preset", "sharded")]
     pairs += [(key, earlier[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
     pairs += [(key, model.get(key), value) for key, value in now["model"].items()]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from accelerate.utils import wait_for_everyone
 
+from modeling_mhc.sources import ModelSource
 from modeling_mhc.storage import locked
 
 from .checkpoints import step_of
@@ -76,7 +77,7 @@ def train(
             with trainer.signals.listening():
                 trainer.train(str(checkpoint) if checkpoint else None)
                 if not trainer.signals.stopped_by:
-                    _save_model(trainer, folder)
+                    _save_model(trainer, folder, record)
         _report(trainer, folder, sequences)
     return trainer.signals.stopped_by
 
@@ -101,13 +102,28 @@ def _plan(settings: Settings, output_dir: Path, earlier: Record | None, has_toke
     return plan
 
 
-def _save_model(trainer: RecipeTrainer, folder: RunFolder) -> None:
+def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> None:
     weights = trainer.accelerator.get_state_dict(trainer.model)  # All processes take part, if it is sharded.
     if trainer.args.should_save:
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+
+        def save(path: Path) -> None:
+            model.save_pretrained(path, state_dict=weights)
+            (path / "README.md").unlink(missing_ok=True)  # PEFT's blank form would replace the user's own.
+
         with trainer.as_for_inference():
-            folder.publish(lambda path: model.save_pretrained(path, state_dict=weights))
+            folder.publish(save)
+        # So that a card can tell whether the folder still holds what this run made.
+        stamp = ModelSource.find(str(folder.path.absolute()), adapter=None).stamp()
+        folder.write_record(record | {"outcome": _outcome(trainer, folder), "model_stamp": stamp})
     wait_for_everyone()
+
+
+def _outcome(trainer: RecipeTrainer, folder: RunFolder) -> Record:
+    """The step whose weights were saved, and their held-out loss if it was measured."""
+    step = (trainer.args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
+    last = next((row for row in folder.rows() if row["step"] == step and "eval_loss" in row), None)
+    return {"step": step} | ({"eval_loss": last["eval_loss"]} if last else {})
 
 
 def _report(trainer: RecipeTrainer, folder: RunFolder, sequences: Sequences) -> None:
@@ -117,9 +133,6 @@ def _report(trainer: RecipeTrainer, folder: RunFolder, sequences: Sequences) -> 
     if stopped_by := trainer.signals.stopped_by:
         _logger.warning(f"Stopped by {stopped_by.name} and saved at step {step}. Pass --resume to continue.")
         return
-    if trainer.args.load_best_model_at_end:
-        step = trainer.state.best_global_step or step
-    for row in folder.rows():
-        if row["step"] == step and "eval_loss" in row:
-            _logger.info(f"Held-out loss: {row['eval_loss']:.3f} nats (unigram model: {sequences.unigram_loss():.3f})")
+    if (loss := _outcome(trainer, folder).get("eval_loss")) is not None:
+        _logger.info(f"Held-out loss: {loss:.3f} nats (unigram model: {sequences.unigram_loss():.3f})")
     _logger.info(f"Saved to {folder.path}")

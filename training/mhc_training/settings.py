@@ -12,7 +12,7 @@ import yaml
 from huggingface_hub.dataclasses import type_validator
 from transformers import TrainingArguments
 
-from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.retrofits import CONFIGS
 
 from .data.decoding import whole_lines
 from .data.reading import Reading
@@ -33,13 +33,23 @@ RUN = {
     "tokenizer": str | None,
     "stream_recompute": bool,
     "max_eval_sequences": int | None,
+    "lora": bool,
+    "lora_rank": int,
+    "connections_only": bool,
+    "freeze_connections": bool,
 }
 DATA = _types_of(DataOptions)
 RECIPE = _types_of(Recipe)
 TRAINER = _types_of(TrainingArguments)
 IMPLEMENTATIONS = {"attn_implementation": str, "experts_implementation": str}  # They change no weight.
-MODEL = {key: kind for key, kind in _types_of(MHCDeepseekV3Config).items() if key not in TRAINER}
-MODEL |= IMPLEMENTATIONS | {"rope_theta": float}
+
+
+def model_settings(config_class: Any) -> dict[str, Any]:
+    fields = {key: kind for key, kind in _types_of(config_class).items() if key not in TRAINER}
+    return fields | IMPLEMENTATIONS | {"rope_theta": float}
+
+
+MODEL = {key: kind for config in reversed(CONFIGS.values()) for key, kind in model_settings(config).items()}
 _TYPES = MODEL | TRAINER | RECIPE | DATA | RUN
 
 _REFUSED = {

@@ -47,7 +47,8 @@ class Study:
         for key in _REFUSED.keys() & settings.keys():
             raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
         self.folder, self.path = folder, folder / "study.json"
-        self.settings, earlier = json.loads(json.dumps(anchored(settings))), _DEFAULTS
+        self.settings: Settings = json.loads(json.dumps(anchored(settings)))
+        earlier: dict[str, Any] = _DEFAULTS
         if self.path.exists():
             earlier = read_versioned(self.path, FORMAT_VERSION, ["settings", *_DEFAULTS])
             self._take_settings(earlier["settings"])
