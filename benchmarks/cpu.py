@@ -1,10 +1,11 @@
-"""The CPU figures of docs/performance.md: python benchmarks/cpu.py [sublayer] [tiny] [wide] [decode] [memory]"""
+"""The CPU figures of docs/performance.md: python benchmarks/cpu.py [sublayer] [tiny] [wide] [decode] [memory] [stock]"""
 
 import sys
 
 import torch
 
 import models
+import stock_models
 import sublayers
 from timing import print_table, print_times, summarize, time_interleaved
 
@@ -58,8 +59,17 @@ def memory() -> None:
     print_table(title, ("", "Plain", "With recomputation"), rows)
 
 
+def stock() -> None:
+    for name, build in stock_models.BUILDERS.items():
+        pair = stock_models.with_and_without_kernels(build())
+        steps = {label: models.training_step(model, batch=2, length=256) for label, model in pair.items()}
+        print_times(f"Training step, `{name}`, 2 x 256 tokens", time_interleaved(steps, 15, CPU))
+        steps = {label: stock_models.decoding_step(model, context=64) for label, model in pair.items()}
+        print_times(f"Decoding one token, `{name}`, batch 1", time_interleaved(steps, 200, CPU))
+
+
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (sublayer, tiny, wide, decode, memory)}
+    measures = {measure.__name__: measure for measure in (sublayer, tiny, wide, decode, memory, stock)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"Unknown measure {', '.join(unknown)}. Choose from {', '.join(measures)}.")
     print(f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
