@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO_DIR := $(DEMO_DIR)
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench cards install
 
 demo: install
 	$(BIN)/mhc train --preset tiny --output-dir "$(DEMO_DIR)"
@@ -23,6 +23,9 @@ lint: install
 bench: install
 	$(INSTALL) --editable ".[bench]"
 	$(BIN)/python benchmarks/cpu.py
+
+cards: install
+	$(BIN)/python -m mhc_cli.preset_cards hub_cards
 
 install: .venv/installed
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from . import compare, data, evaluate, generate, inspect, train
+from . import compare, data, evaluate, generate, inspect, push, train, upgrade
 
 _COMMANDS = {
     "train": train,
@@ -18,13 +18,15 @@ _COMMANDS = {
     "eval": evaluate,
     "inspect": inspect,
     "compare": compare,
+    "upgrade": upgrade,
+    "push": push,
 }
 
 
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a later flag could make one that scripts rely on ambiguous.
     parser = argparse.ArgumentParser(
-        prog="mhc", description="Train, run and score DeepSeek-V3 models with mHC connections.", allow_abbrev=False
+        prog="mhc", description="Train, study and share models with mHC connections.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mhc-transformers')}")
     parser.add_argument(

@@ -8,17 +8,18 @@ class Benchmark(NamedTuple):
     metric: str  # lm-eval's key: the metric, and the filter that extracts the answer.
     dataset: str
     stock_folder: str  # Within lm_eval/tasks.
+    samples: int  # In the whole of it.
 
 
 BENCHMARKS = {
-    "bbh": Benchmark("BBH", "exact_match,get-answer", "SaylorTwift/bbh", "bbh/cot_fewshot"),
-    "drop": Benchmark("DROP", "f1,none", "EleutherAI/drop", "drop"),
-    "gsm8k": Benchmark("GSM8K", "exact_match,strict-match", "openai/gsm8k", "gsm8k"),
-    "hellaswag": Benchmark("HellaSwag", "acc_norm,none", "Rowan/hellaswag", "hellaswag"),
-    "math": Benchmark("MATH", "exact_match,none", "EleutherAI/hendrycks_math", "minerva_math"),
-    "mmlu": Benchmark("MMLU", "acc,none", "cais/mmlu", "mmlu/default"),
-    "piqa": Benchmark("PIQA", "acc_norm,none", "baber/piqa", "piqa"),
-    "triviaqa": Benchmark("TriviaQA", "exact_match,remove_whitespace", "mandarjoshi/trivia_qa", "triviaqa"),
+    "bbh": Benchmark("BBH", "exact_match,get-answer", "SaylorTwift/bbh", "bbh/cot_fewshot", 6511),
+    "drop": Benchmark("DROP", "f1,none", "EleutherAI/drop", "drop", 9536),
+    "gsm8k": Benchmark("GSM8K", "exact_match,strict-match", "openai/gsm8k", "gsm8k", 1319),
+    "hellaswag": Benchmark("HellaSwag", "acc_norm,none", "Rowan/hellaswag", "hellaswag", 10042),
+    "math": Benchmark("MATH", "exact_match,none", "EleutherAI/hendrycks_math", "minerva_math", 5000),
+    "mmlu": Benchmark("MMLU", "acc,none", "cais/mmlu", "mmlu/default", 14042),
+    "piqa": Benchmark("PIQA", "acc_norm,none", "baber/piqa", "piqa", 1838),
+    "triviaqa": Benchmark("TriviaQA", "exact_match,remove_whitespace", "mandarjoshi/trivia_qa", "triviaqa", 17944),
 }
 
 SCORES = {

@@ -1,0 +1,26 @@
+"""Publish a model on the Hub in one commit, with its tokenizer, its code and a card."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="the folder of a model, or of an adapter, which is merged")
+    add("repo_id", metavar="REPO_ID", help="OWNER/NAME, or NAME in your own account")
+    add("--private", action="store_true", help="make a private repository, and refuse a public one")
+    add("--dry-run", action="store_true", help="print the files and the card, and contact no one")
+    add("--results", type=Path, metavar="O", help="mhc eval's folder (default: any in MODEL)")
+    add("--stability", type=Path, metavar="O", help="mhc inspect's folder (default: any in MODEL)")
+    add("--new-card", action="store_true", help="generate the card even if a README of yours exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    from mhc_eval.paper import BENCHMARKS
+    from mhc_hub.publishing import Request, push
+
+    disable_progress_bar()
+    flags = {name: getattr(args, name) for name in ("private", "dry_run", "results", "stability", "new_card")}
+    print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, **flags)))

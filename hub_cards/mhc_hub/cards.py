@@ -1,0 +1,166 @@
+"""Model cards. Whatever a user named goes through `_text`, and a local path goes nowhere."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.remote_code import CONSTRAINT_SOURCES
+from modeling_mhc.sizes import count_parameters, skeleton
+
+from .evidence import Evidence
+
+FIGURE = "stability.png"
+Benchmarks = Mapping[str, Any]  # By task: its title, its dataset and its number of samples.
+
+_TEMPLATE = Path(__file__).with_name("card.md")
+_TAGS = ["mhc", "hyper-connections"]
+
+
+def model_card(repo_id: str, model: Any, auto_class: str, evidence: Evidence, benchmarks: Benchmarks) -> str:
+    """`model` need have no weights."""
+    config, run = model.config, evidence.run
+    settings = run["settings"] if run else {}
+    full = {task: entry for task, entry in evidence.results.items() if _is_benchmark(task, entry, benchmarks)}
+    upgraded_from = getattr(config, "mhc_upgraded_from", None)
+    data = ModelCardData(
+        model_name=repo_id.rpartition("/")[2],
+        library_name="transformers",
+        pipeline_tag="text-generation" if auto_class.endswith("CausalLM") else None,
+        tags=_TAGS,
+        base_model=_hub_id(settings.get("model")) or _hub_id(upgraded_from),
+        datasets=[dataset] if (dataset := _hub_id(settings.get("data"))) else None,
+        eval_results=[_eval_result(task, entry, benchmarks) for task, entry in full.items()] or None,
+    )
+    return _render(
+        data,
+        model,
+        title=_text(repo_id),
+        repo_id=repo_id,
+        auto_class=auto_class,
+        lacks_constraint=CONSTRAINT_SOURCES.get(config.hc_kind, "") is None,
+        upgraded_from=None if upgraded_from is None else _origin(upgraded_from, "a local checkpoint"),
+        training=_training_rows(run) if run else None,
+        benchmarks=[_score_row(task, entry, benchmarks) for task, entry in full.items()],
+        other_scores=[_score_row(*item, benchmarks) for item in evidence.results.items() if item[0] not in full],
+        stability=evidence.stability,
+        findings=list(map(_text, evidence.stability["findings"])) if evidence.stability else None,
+        figure=evidence.figure and FIGURE,
+    )
+
+
+def preset_card(preset: str, recipe: Mapping[str, Any]) -> str:
+    model = skeleton(MHCDeepseekV3Config.from_preset(preset))
+    data = ModelCardData(library_name="transformers", tags=_TAGS)
+    return _render(data, model, title=f"mHC DeepSeek-V3, preset {preset}", preset=preset, training=_recipe_rows(recipe))
+
+
+def is_generated(readme: str) -> bool:
+    """And not edited since."""
+    return _signed(readme.rpartition("\n<!-- mhc card ")[0]) == readme
+
+
+def _signed(card: str) -> str:
+    return f"{card}\n<!-- mhc card {hashlib.sha256(card.encode()).hexdigest()[:16]}: once edited, it is kept -->\n"
+
+
+def _render(data: ModelCardData, model: Any, **fields: Any) -> str:
+    config, sizes = model.config, count_parameters(model)
+    architecture = {
+        "Model type": f"`{config.model_type}`",
+        "Parameters": f"{sizes.total:,}",
+        "Active for each token": f"{sizes.active:,}",
+        "In the connections": f"{sizes.connections:,}",
+        "Layers": config.num_hidden_layers,
+        "Hidden size": config.hidden_size,
+        "Vocabulary": f"{config.vocab_size:,}",
+        "Context": f"{config.max_position_embeddings:,}",
+    }
+    if experts := [len(weight) for name, weight in model.named_parameters() if ".experts." in name]:
+        architecture["Routed experts"] = f"{experts[0]}, of which {config.num_experts_per_tok} are active"
+    fields |= {"kind": config.hc_kind, "streams": config.hc_mult, "architecture": architecture}
+    card = ModelCard.from_template(data, template_path=str(_TEMPLATE), **fields)
+    return _signed(re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n")
+
+
+def _text(value: object) -> str:
+    """One line of Markdown that shows as it is."""
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _hub_id(name: str | None) -> str | None:
+    """A run keeps its local paths absolute, so none has this form."""
+    return name if name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) else None
+
+
+def _origin(name: str, if_local: str) -> str:
+    return _text(name) if _hub_id(name) else if_local
+
+
+def _recipe_rows(recipe: Mapping[str, Any]) -> dict[str, str]:
+    steps, batch, length = (recipe[key] for key in ("max_steps", "global_batch_size", "sequence_length"))
+    return {
+        "Steps": f"{steps:,}, each of {batch:,} sequences of {length:,} tokens",
+        "Tokens": f"{steps * batch * length:,}",
+        "Peak learning rate": f"{recipe['learning_rate']:g}",
+        "Adam's betas and weight decay": f"{recipe['adam_beta1']}, {recipe['adam_beta2']} and {recipe['weight_decay']}",
+    }
+
+
+def _training_rows(run: Mapping[str, Any]) -> dict[str, str]:
+    settings, data, arguments, outcome = run["settings"], run["data"], run["training_arguments"], run["outcome"]
+    source = _origin(settings["data"], "local files") if settings.get("data") else _text(data["name"])
+    source += "".join(f", {key} {_text(settings[key])}" for key in ("subset", "split") if settings.get(key))
+    if not settings.get("data"):
+        source += ", from The American Presidency Project"
+    if not settings.get("stream"):
+        source += f": {data['documents']:,} documents, {data['characters']:,} characters"
+    trained = "LoRA, since merged" if settings.get("lora") else "all other weights"
+    trained = "only " + trained if settings.get("freeze_connections") else f"the connections, and {trained}"
+    schedule = "a warm-up, then 0.316 of the rate from 80% of the steps and 0.1 from 90%"
+    rows = {
+        "Data": source,
+        "Started from": _origin(settings["model"], "a local checkpoint") if settings.get("model") else "random weights",
+        "Trained": "only the connections" if settings.get("connections_only") else trained,
+        **_recipe_rows(run["recipe"] | {"max_steps": outcome["step"]}),
+        "Optimizer": _text(arguments["optim"]),
+        "Schedule": _text(settings.get("lr_scheduler_type", schedule)),
+        "Seed": str(arguments["seed"]),
+    }
+    return rows | ({"Held-out loss": f"{outcome['eval_loss']:.3f} nats"} if "eval_loss" in outcome else {})
+
+
+def _is_benchmark(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> bool:
+    """A local copy of a dataset may be a part of it, unless its size says otherwise."""
+    is_whole = not entry["local"] or (task in benchmarks and entry["samples"] == benchmarks[task].samples)
+    return task != "text" and is_whole and not entry["limited"]
+
+
+def _eval_result(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> EvalResult:
+    known = benchmarks.get(task)
+    return EvalResult(
+        task_type="text-generation",
+        dataset_type=known.dataset if known else task,
+        dataset_name=known.title if known else task,
+        dataset_args=None if entry["shots"] is None else {"num_few_shot": entry["shots"]},
+        metric_type=entry["metric"],
+        metric_value=round(entry["score"], 4),
+    )
+
+
+def _score_row(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> list[str]:
+    form = ".1f" if entry["in_percent"] else ".3f"
+    score = f"{entry['score']:{form}}" + ("" if entry["stderr"] is None else f" ± {entry['stderr']:{form}}")
+    samples = f"{entry['samples']:,}" + (f" ({cut:,} prompts cut)" if (cut := entry.get("truncated_prompts")) else "")
+    shots = "varies" if entry["shots"] is None else str(entry["shots"])
+    return [
+        _text(benchmarks[task].title if task in benchmarks else task),
+        _text(entry["metric"]),
+        shots,
+        score,
+        samples,
+    ]

@@ -1,0 +1,60 @@
+"""What has been measured for one checkpoint. Each file counts only if it bears the stamp of these very weights."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modeling_mhc.storage import read_versioned
+
+_logger = logging.getLogger("mhc_hub")
+_NEWEST_FORMAT = 1  # Of all three files.
+
+
+@dataclass
+class Evidence:
+    run: dict[str, Any] | None = None
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # By task.
+    stability: dict[str, Any] | None = None
+    figure: Path | None = None
+
+
+def gather_evidence(folder: Path, stamp: str, results: Path | None, stability: Path | None) -> Evidence:
+    evidence = Evidence()
+    if (path := folder / "run.json").is_file():
+        if (run := read_versioned(path, _NEWEST_FORMAT, ["recipe", "data", "settings"])).get("model_stamp") == stamp:
+            evidence.run = run
+        else:
+            _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
+
+    for path in _candidates("results.json", results, folder):
+        for tasks in read_versioned(path, _NEWEST_FORMAT, ["results"])["results"].values():
+            for task, entry in tasks.items():
+                is_fuller = entry["samples"] >= evidence.results.get(task, entry)["samples"]
+                if entry["inputs"]["model"] == stamp and entry["score"] is not None and is_fuller:
+                    evidence.results[task] = entry
+    for path in _candidates("stability.json", stability, folder):
+        if (report := read_versioned(path, _NEWEST_FORMAT, ["model_stamp"]))["model_stamp"] == stamp:
+            evidence.stability = report
+            evidence.figure = figure if (figure := path.with_name("gains.png")).is_file() else None
+
+    wanted = (
+        ("--results", "eval", results, evidence.results),
+        ("--stability", "inspect", stability, evidence.stability),
+    )
+    for flag, command, given, found in wanted:
+        if given and not found:
+            raise ValueError(f"{flag} {given} was not measured on these weights. Run mhc {command} on {folder}.")
+        if not found:
+            _logger.info(f"The card has nothing from mhc {command}. Run that on this model, and pass {flag}.")
+    return evidence
+
+
+def _candidates(name: str, given: Path | None, folder: Path) -> list[Path]:
+    if given is None:
+        # Other tools write files of these names too.
+        found = sorted([*folder.glob(name), *folder.glob(f"*/{name}")])
+        return [path for path in found if b'"format_version"' in path.read_bytes()[:100]]
+    if not (path := given / name if given.is_dir() else given).is_file():
+        raise FileNotFoundError(f"{given} has no {name}.")
+    return [path]

@@ -1,0 +1,132 @@
+"""One whole push. Every refusal that needs no Hub comes before the first request."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from modeling_mhc.sources import ModelSource
+
+from .cards import FIGURE, Benchmarks, is_generated, model_card
+from .evidence import gather_evidence
+from .staging import stage
+
+_logger = logging.getLogger("mhc_hub")
+_README = "README.md"
+# An earlier push's weights would be loaded in place of the new ones, or beside them.
+_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Path
+    repo_id: str
+    benchmarks: Benchmarks
+    private: bool = False
+    dry_run: bool = False
+    results: Path | None = None
+    stability: Path | None = None
+    new_card: bool = False
+
+
+def push(request: Request) -> str:
+    """Returns the commit's address, or what a dry run would upload."""
+    validate_repo_id(request.repo_id)
+    if not request.folder.is_dir():
+        raise FileNotFoundError(f"{request.folder} is not a folder.")
+    if not (token := get_token()) and not request.dry_run:
+        raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to one that may write.")
+    source = ModelSource.find(str(request.folder), adapter=None)
+    evidence = gather_evidence(request.folder, source.stamp(), request.results, request.stability)
+
+    with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
+        staged = stage(source, Path(scratch))
+        files = staged.files | ({FIGURE: evidence.figure} if evidence.figure else {})
+
+        def readme(repo_id: str) -> bytes:
+            return (
+                own_readme
+                or model_card(repo_id, staged.model, staged.auto_class, evidence, request.benchmarks).encode()
+            )
+
+        own_readme = None if request.new_card else _own_readme(request.folder)
+        if request.dry_run:
+            sizes = {name: path.stat().st_size for name, path in files.items()} | {
+                _README: len(card := readme(request.repo_id))
+            }
+            listing = [f"{size:>15,}  {name}" for name, size in sorted(sizes.items())]
+            return "\n".join(
+                [f"Would push to {request.repo_id}, in bytes:", *listing, "", card.decode(errors="replace")]
+            )
+
+        with _explaining_failures(request.repo_id, str(token)):
+            api = HfApi()
+            repo_id = api.create_repo(request.repo_id, private=request.private or None, exist_ok=True).repo_id
+            remote = api.model_info(repo_id)
+            if request.private and remote.private is False:
+                raise PermissionError(f"{repo_id} exists and is public. Make it private on the Hub, or drop --private.")
+            present = {file.rfilename for file in remote.siblings or ()}
+            uploads: dict[str, Path | bytes] = {**files, _README: readme(repo_id)}
+            if _README in present and not (own_readme or request.new_card or _is_replaceable(api, repo_id, scratch)):
+                _logger.info(
+                    f"Keeping the README of {repo_id}, which is not a card as generated. --new-card replaces it."
+                )
+                del uploads[_README]
+            stale = [name for name in sorted(present - uploads.keys()) if _WEIGHTS.fullmatch(name)]
+            operations: list[Any] = [
+                *(CommitOperationAdd(*item) for item in uploads.items()),
+                *map(CommitOperationDelete, stale),
+            ]
+            return str(api.create_commit(repo_id, operations, commit_message="Upload the model").commit_url)
+
+
+def _own_readme(folder: Path) -> bytes | None:
+    if not (path := folder / _README).is_file():
+        return None
+    text = (content := path.read_bytes()).decode(errors="replace")
+    is_pefts_blank_form = "\n- PEFT " in text and "<!-- Provide a quick summary" in text  # It names a local base.
+    if is_generated(text) or is_pefts_blank_form:
+        _logger.info(f"A new card takes the place of {path} on the Hub, since that was generated too.")
+        return None
+    _logger.info(f"Using {path} as the card. --new-card generates one.")
+    return content
+
+
+def _is_replaceable(api: HfApi, repo_id: str, scratch: str) -> bool:
+    path = Path(api.hf_hub_download(repo_id, _README, cache_dir=scratch))
+    return is_generated(path.read_bytes().decode(errors="replace"))
+
+
+@contextmanager
+def _explaining_failures(repo_id: str, token: str) -> Iterator[None]:
+    """No cause is chained, and the token is struck out: a server or a client may quote it."""
+
+    def quoted(text: object) -> str:
+        return " ".join(str(text).replace(token, "***").replace(repr(token)[1:-1], "***").split())[:300]
+
+    try:
+        yield
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = {
+            401: " The token is not valid: run `hf auth login`.",
+            403: " The token must be one that may write there.",
+        }
+        reason = quoted(error.server_message or error.response.reason_phrase).rstrip(".")
+        raise OSError(f"The Hub refused the push to {repo_id} ({status}: {reason}).{advice.get(status, '')}") from None
+    except OfflineModeIsEnabled:
+        raise OSError("HF_HUB_OFFLINE is set, so nothing can be pushed.") from None
+    except (httpx2.TransportError, ConnectionError, RuntimeError) as error:  # Uploads of large files raise the last.
+        raise OSError(
+            f"The connection to the Hub failed ({quoted(error)}). A push is one commit, so {repo_id} holds all of it "
+            "or none. Run the command again."
+        ) from None

@@ -1,0 +1,126 @@
+"""`mhc push`, with the real client and a stand-in Hub on loopback."""
+
+import re
+
+import pytest
+import torch
+from huggingface_hub import HfApi
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from mhc_cli.main import main
+from mhc_configuration.remote_code import COPIED_FILES
+from support.hub import REPO, TOKEN
+from support.processes import run_python, without
+from support.runs import train
+from support.small_models import assert_same, random_ids, stirred_model
+from support.stock_models import saved, stock
+
+
+def push(folder, *flags):
+    assert main(["push", str(folder), REPO, *flags]) == 0
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return saved(stirred_model(vocab_size=257), tmp_path / "model")
+
+
+def test_a_run_loads_by_repo_id_with_only_torch_and_transformers(hub, tmp_path):
+    run, ids = train(tmp_path), random_ids()
+    (run / "notes.txt").write_text("private")
+    push(run, "--private")
+    model_files = {"config.json", "generation_config.json", "model.safetensors", "modeling_mhc_deepseek_v3.py"}
+    assert hub.files.keys() == {*model_files, *COPIED_FILES, "README.md", "tokenizer.json", "tokenizer_config.json"}
+    assert (hub.commits, hub.private) == (1, True)
+    for secret in (TOKEN, str(tmp_path)):
+        assert not [name for name, content in hub.files.items() if secret.encode() in content]
+
+    (snippet,) = re.findall(r"```python\n(.*?)```", hub.files["README.md"].decode(), re.DOTALL)
+    logits = f"import torch; torch.save(model(torch.tensor({ids.tolist()})).logits, 'logits.pt')"
+    result = run_python(without("numba", "triton", "peft") + snippet + logits, cwd=tmp_path, **hub.environment)
+    assert result.stdout.startswith("The")
+    assert "slower 'reference' backend" in result.stderr
+    assert_same(torch.load(tmp_path / "logits.pt"), AutoModelForCausalLM.from_pretrained(run)(ids).logits)
+
+
+def test_a_second_push_leaves_no_old_weights_and_keeps_an_edited_card(hub, folder, tmp_path):
+    push(folder)
+    first_card = hub.files["README.md"]
+    sharded = saved(stirred_model(vocab_size=257, hc_mult=2), tmp_path / "sharded", max_shard_size="50KB")
+    hub.files["notes.md"] = b"mine"
+    push(sharded)
+    assert {name for name in hub.files if "safetensors" in name} == {p.name for p in sharded.glob("*safetensors*")}
+    assert hub.files["README.md"] != first_card
+
+    hub.files["README.md"] = edited = hub.files["README.md"].replace(b"## Use", b"## My use")
+    push(folder)
+    assert (hub.files["README.md"], hub.files["notes.md"]) == (edited, b"mine")
+    push(folder, "--new-card")
+    assert hub.files["README.md"] == first_card
+    (folder / "README.md").write_text("# Mine")
+    push(folder)
+    assert hub.files["README.md"] == b"# Mine"
+
+
+def test_an_adapter_is_merged(hub, tmp_path):
+    adapter, ids = train(tmp_path, "adapter", "--model", train(tmp_path), "--lora"), random_ids()
+    push(adapter)
+    (tmp_path / "fetched").mkdir()
+    for name, content in hub.files.items():
+        assert str(tmp_path).encode() not in content
+        (tmp_path / "fetched" / name).write_bytes(content)
+    expected = AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "fetched")(ids).logits, expected)
+    assert b"LoRA, since merged" in hub.files["README.md"]
+
+
+@pytest.mark.parametrize("route", ["push_to_hub", "save_pretrained"])
+def test_transformers_own_uploads_hold_the_code(hub, tmp_path, monkeypatch, route):
+    monkeypatch.setattr("transformers.utils.hub.hf_api", HfApi)
+    monkeypatch.setattr("transformers.modeling_utils.hf_api", HfApi)
+    if route == "push_to_hub":
+        stirred_model().push_to_hub(REPO)
+    else:
+        stirred_model().save_pretrained(tmp_path, push_to_hub=True, repo_id=REPO)
+    assert hub.files.keys() >= {"modeling_mhc_deepseek_v3.py", *COPIED_FILES}
+    assert b"AutoModelForCausalLM" in hub.files["config.json"]
+
+
+def test_a_dry_run_contacts_no_one(hub, folder, monkeypatch, capsys):
+    monkeypatch.delenv("HF_TOKEN")
+    push(folder, "--dry-run")
+    assert re.search(r"\d  model.safetensors\n.*# me/model", capsys.readouterr().out, re.DOTALL)
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    ("token", "fault", "message"),
+    [
+        ("", None, "no Hub token"),
+        ("hf_expired", None, "401.*token is not valid"),
+        (TOKEN, "refuse", "403.*may write"),
+        (TOKEN, "drop", "connection to the Hub failed"),
+    ],
+)
+def test_failures_are_explained_without_the_token(hub, folder, monkeypatch, refusal, token, fault, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.fault = fault
+    said = refusal("push", folder, REPO)
+    assert re.search(message, said)
+    assert "hf_" not in said
+    assert not hub.files
+
+
+def test_private_never_lands_in_a_public_repository(hub, folder, refusal):
+    hub.private = False
+    assert "is public" in refusal("push", folder, REPO, "--private")
+    assert not hub.files
+
+
+def test_what_would_not_load_is_not_pushed(hub, folder, tmp_path, refusal):
+    assert "Repo id must" in refusal("push", folder, "a/b/c")
+    assert "not one of ours" in refusal("push", saved(stock("llama"), tmp_path / "stock"), REPO)
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+    assert "cut short" in refusal("push", folder, REPO)
+    assert hub.requests == 0
