@@ -1,4 +1,7 @@
-"""The CPU figures of docs/performance.md: python benchmarks/cpu.py [sublayer] [tiny] [wide] [decode] [memory] [stock]"""
+"""The CPU figures of docs/performance.md.
+
+python benchmarks/cpu.py [sublayer] [tiny] [wide] [decode] [memory] [stock]
+"""
 
 import sys
 

@@ -14,6 +14,10 @@ from mhc_kernels.reference import Branch, Projector, sinkhorn, split_maps
 from .precision import FullPrecisionModule, full_precision_parameter
 
 
+class InexactError(ValueError):
+    """No initial values make these connections a plain residual one."""
+
+
 class StreamMaps(NamedTuple):
     """Each token's maps, as in the paper: `new[j] = sum_i res[j, i] x[i] + post[j] F(sum_i pre[i] x[i])`."""
 
@@ -46,7 +50,7 @@ def exact_gate_biases(sublayer_index: int, res: Tensor, eps: float) -> Tensor:
     shares = gate_biases(n, sublayer_index)[:n].sigmoid()
     pre, post = shares / shares.sum() - eps, row_sums ** (sublayer_index + 1)
     if (row_sums - 1).abs().max() > 1e-4 or pre.min() <= 0:
-        raise ValueError(
+        raise InexactError(
             "These connections cannot keep a trained model's function: the rows of their first H_res sum to "
             f"{row_sums.min():.5f} to {row_sums.max():.5f}, not 1. Lower hc_eps, or choose another hc_kind."
         )

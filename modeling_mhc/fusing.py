@@ -24,8 +24,7 @@ def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | Non
 
     backend = default_backend() if backend is None else check_backend(backend)
     ours = [*CONNECTION_OF, *CONNECTION_OF.values()]
-    modules: list[Any] = list(model.modules())
-    found = [(module, cls) for module in modules for cls in ours if isinstance(module, _stock_class(cls))]
+    found: list[tuple[Any, Any]] = [(module, cls) for module in model.modules() for cls in ours if isinstance(module, _stock_class(cls))]
     if not (layers := [(module, cls) for module, cls in found if cls in CONNECTION_OF]):
         raise ValueError(f"use_fused_kernels takes a deepseek_v4 or glm5_next model; got {type(model).__name__}.")
     for module, cls in found:

@@ -23,7 +23,7 @@ from mhc_kernels.backends import check_backend
 from mhc_kernels.recompute import best_block_size
 
 from .collapse import LearnedCollapse
-from .connection import StreamConnection
+from .connection import InexactError, StreamConnection
 from .layer import StreamLayer
 from .precision import check_float16
 
@@ -88,9 +88,10 @@ class StreamModel(PreTrainedModel):
         model, report = loaded
         connections = {key for key, _ in model.named_parameters() if is_connection_weight(key)}
         if connections and connections <= set(report["missing_keys"]):
+            outcome = _why_inexact(model.base_model.layers[0].attn_hc) or "It computes the same function as before."
             logging.getLogger("modeling_mhc").warning(
                 f"{name} has no hyper-connections, so it was upgraded in memory. The weights listed as missing under "
-                "attn_hc and ffn_hc are not random: with them it computes the same function as before."
+                f"attn_hc and ffn_hc are not random. {outcome}"
             )
             model.forget_source()
         return (model, report) if wants_report else model
@@ -106,7 +107,7 @@ class StreamModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, StreamConnection | LearnedCollapse):
-            for name, value in module.initial_values(exact=_is_loading.get()).items():
+            for name, value in module.initial_values(exact=_is_loading.get() and not _why_inexact(module)).items():
                 initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
 
     @classmethod
@@ -130,6 +131,15 @@ class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
         check_float16(torch.get_default_dtype(), config.rms_norm_eps)
         # Past any stock model among the bases, which would build a stock decoder only for us to replace it.
         DeepseekV3PreTrainedModel.__init__(self, config)
+
+
+def _why_inexact(module: nn.Module) -> str | None:
+    try:
+        if isinstance(module, StreamConnection):
+            module.initial_values(exact=True)
+    except InexactError as error:
+        return str(error)
+    return None
 
 
 def _damaged_file(name: str) -> str:

@@ -17,13 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--presets", type=options.names, metavar="P,...", help="(default: tiny)")
     add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
     add("--max-steps", type=options.count, metavar="N", help="(default: 150 for tiny and deep, else the preset's)")
+    add("--resume", action="store_true", help="changes nothing: a study always resumes")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--data", metavar="D", help=options.DATA_HELP)
     options.add_reading_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = options.training_settings(args, actions=_GRID)
+    settings = options.training_settings(args, actions=(*_GRID, "resume"))
     folder = Path(settings.pop("output_dir")).expanduser()
 
     from transformers.utils.logging import disable_progress_bar

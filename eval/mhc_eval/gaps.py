@@ -103,7 +103,7 @@ def summarize_kind(runs: list[Run], baselines: list[Run]) -> dict[str, Any]:
         "loss_ratio": spread({seed: _final_loss(run) / _final_loss(base) for seed, (run, base) in whole.items()}),
         "seconds_per_step": spread({seed: _seconds_per_step(run) for seed, run in finished.items()}),
         **{
-            key: spread({seed: _series(run, key)[run["steps"]] for seed, run in finished.items()})
+            key: spread({seed: run["rows"][-1][key] for seed, run in finished.items() if key in run["rows"][-1]})
             for key in ("gain_forward", "gain_backward")
         },
         "curves": {key: _over_seeds(each) for key, each in curves.items()},

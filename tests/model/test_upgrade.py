@@ -136,3 +136,19 @@ def test_no_folder_is_overwritten(tmp_path, refusal):
     folder = saved(stock("llama"), tmp_path / "stock")
     assert "never touches" in refusal("upgrade", folder, "--output-dir", folder / "inner")
     assert "already holds" in refusal("upgrade", folder, "--output-dir", tmp_path)
+
+
+def test_from_pretrained_says_when_it_cannot_be_exact(tmp_path, caplog):
+    MHCDeepseekV3ForCausalLM.from_pretrained(saved(stock("deepseek_v3"), tmp_path), hc_eps=0.1)
+    assert "cannot keep" in caplog.text
+    assert "same function" not in caplog.text
+
+
+def test_in_memory_fp8_weights_come_through_as_in_the_stock_model(tmp_path):
+    weights = load_file(file := saved(stock("deepseek_v3"), tmp_path) / "model.safetensors")
+    for key in [key for key in weights if "_proj" in key]:
+        weights[f"{key}_scale_inv"] = torch.full([size // 8 for size in weights[key].shape], 0.5)
+        weights[key] = (2 * weights[key]).to(torch.float8_e4m3fn)
+    save_file(weights, file)
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8], "dequantize": True})
+    assert_same_function(MHCDeepseekV3ForCausalLM.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path))

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support.processes import ROOT, python_blocks, run, run_python
+from support.stock_models import saved, stock
 
 
 def test_the_wheel_trains_and_the_readmes_example_loads_the_result(tmp_path):
@@ -25,20 +26,29 @@ def test_the_wheel_trains_and_the_readmes_example_loads_the_result(tmp_path):
 
     packages = sorted(path.parent.name for path in ROOT.glob("[!.]*/**/py.typed"))
     locate = f"for name in {packages}: print(__import__(name).__file__)"
+    pages = "README.md", "docs/evaluation.md", "docs/stability.md", "docs/hub.md"
     output = run_python(
         "\n".join(
-            [*python_blocks("README.md"), *python_blocks("docs/evaluation.md"), locate, "assert model.config.use_cache"]
+            [*(block for page in pages for block in python_blocks(page)), locate, "assert model.config.use_cache"]
         ),
         **outside,
     ).stdout
     assert output.startswith("The state of our Union")
     assert "'bits_per_byte'" in output
+    assert "The gain is bounded" in output
+    assert (site / "mhc_hub/card.md").is_file()
+    assert (site / "mhc_eval/reports/page.html").is_file()
     assert len(list(site.glob("mhc_eval/tasks/*.yaml"))) == 9
     assert output.count(str(site)) == len(packages) > 0
 
 
-@pytest.mark.parametrize("page", ["docs/model.md", "docs/kernels.md"])
-def test_the_docs_code_runs(page):
+@pytest.mark.usefixtures("only_built_in_kinds")
+@pytest.mark.parametrize("page", ["docs/model.md", "docs/kernels.md", "docs/pretrained.md"])
+def test_the_docs_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Where small models stand under the names that the docs use.
+    saved(stock("llama"), tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    for version in "34":
+        saved(stock(f"deepseek_v{version}"), tmp_path / f"path/to/deepseek-v{version}")
     blocks = python_blocks(page)
     assert blocks
     exec("\n".join(blocks), {})

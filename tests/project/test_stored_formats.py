@@ -1,0 +1,35 @@
+"""What earlier releases stored. The samples are never written again."""
+
+import json
+import shutil
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from mhc_cli.main import main
+from mhc_training.study import Study
+from support.processes import ROOT
+from support.small_models import assert_same
+
+UPGRADED = ROOT / "tests/data/upgraded_format_1"
+
+
+def test_an_upgraded_model_and_its_adapter_give_their_logits():
+    expected = {key: torch.tensor(value) for key, value in json.loads((UPGRADED / "logits.json").read_text()).items()}
+    model, report = AutoModelForCausalLM.from_pretrained(UPGRADED, output_loading_info=True)
+    assert not any(report.values())
+    assert_same(model(expected["input_ids"]).logits[0, -1], expected["logits"])
+    adapted = PeftModel.from_pretrained(model, UPGRADED / "adapter")
+    assert_same(adapted(expected["input_ids"]).logits[0, -1], expected["adapted_logits"])
+
+
+def test_an_inspection_is_still_known_as_its_models(capsys):
+    assert main(["push", str(UPGRADED), "me/model", "--dry-run", "--stability", str(UPGRADED)]) == 0
+    assert "Measured on 8 tokens" in capsys.readouterr().out
+
+
+def test_a_study_keeps_its_grid_and_settings(tmp_path):
+    study = Study(shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study"), {})
+    runs = [(run["folder"].name, run["steps"]) for run in study.results()]
+    assert (len(runs), runs[-1]) == (18, ("deep-mhc-seed2", 300))
