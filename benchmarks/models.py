@@ -22,7 +22,9 @@ def build_pair(preset: str, device: torch.device, dtype: torch.dtype, **override
 
 
 def random_tokens(model: PreTrainedModel, batch: int, length: int) -> torch.Tensor:
-    return torch.randint(model.config.get_text_config().vocab_size, (batch, length), generator=torch.manual_seed(0)).to(model.device)
+    return torch.randint(model.config.get_text_config().vocab_size, (batch, length), generator=torch.manual_seed(0)).to(
+        model.device
+    )
 
 
 def training_step(model: PreTrainedModel, batch: int, length: int) -> Step:

@@ -23,32 +23,39 @@ def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | Non
     from .fused_layers import CONNECTION_OF  # Only now, since it imports both architectures.
 
     backend = default_backend() if backend is None else check_backend(backend)
-    ours = [*CONNECTION_OF, *CONNECTION_OF.values()]
-    found: list[tuple[Any, Any]] = [(module, cls) for module in model.modules() for cls in ours if isinstance(module, _stock_class(cls))]
-    if not (layers := [(module, cls) for module, cls in found if cls in CONNECTION_OF]):
+    for layer_class, connection_class in CONNECTION_OF.items():
+        if layers := _modules_like(layer_class, model):
+            connections = _modules_like(connection_class, model)
+            break
+    else:
         raise ValueError(f"use_fused_kernels takes a deepseek_v4 or glm5_next model; got {type(model).__name__}.")
-    for module, cls in found:
-        children = SUBLAYERS | {"attn_hc", "ffn_hc"} if cls in CONNECTION_OF else {"input_norm"}
-        check_class(module, [_stock_class(cls), cls], children)
-    if enabled:
-        for layer, cls in layers:
-            for connection in (layer.attn_hc, layer.ffn_hc):
-                # PEFT wraps one that it saves, and passes the call on.
-                check_class(
-                    getattr(connection, "original_module", connection),
-                    [_stock_class(CONNECTION_OF[cls]), CONNECTION_OF[cls]],
-                )
-        for cls, block_type in {(cls, getattr(layer, "block_type", None)) for layer, cls in layers}:
-            returns = {None: 2, "linear_attention": 0}.get(block_type, 3)
-            parts = partial(_probe_parts, CONNECTION_OF[cls], block_type)
-            check_same_forward(_stock_class(cls), cls, (1, 3, 2, 4), parts, returns)
+    _check_modules(layers, layer_class, connection_class)
+    for block_type in {getattr(layer, "block_type", None) for layer in layers} if enabled else ():
+        returns = {None: 2, "linear_attention": 0}.get(block_type, 3)
+        parts = partial(_probe_parts, connection_class, block_type)
+        check_same_forward(_stock_class(layer_class), layer_class, (1, 3, 2, 4), parts, returns)
 
-    for module, cls in found:
-        change_class(module, cls if enabled else _stock_class(cls))
-        vars(module).pop("backend", None)
-        if enabled and cls not in CONNECTION_OF:
-            vars(module)["backend"] = backend
+    for modules, ours in ((layers, layer_class), (connections, connection_class)):
+        for module in modules:
+            change_class(module, ours if enabled else _stock_class(ours))
+    for connection in connections:
+        connection.backend = backend
+        if not enabled:
+            del connection.backend
     return model
+
+
+def _modules_like(ours: type, model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, _stock_class(ours))]
+
+
+def _check_modules(layers: list[Any], layer_class: type, connection_class: type) -> None:
+    for layer in layers:
+        check_class(layer, [_stock_class(layer_class), layer_class], SUBLAYERS | {"attn_hc", "ffn_hc"})
+        for outer in (layer.attn_hc, layer.ffn_hc):
+            # PEFT wraps a connection that it saves, along with its copies.
+            for connection in _modules_like(connection_class, outer) or [outer]:
+                check_class(connection, [_stock_class(connection_class), connection_class], {"input_norm"})
 
 
 def _stock_class(ours: type) -> type:

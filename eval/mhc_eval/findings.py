@@ -5,14 +5,14 @@ from statistics import fmean
 from typing import Any
 
 _GROWING, _RUNAWAY, _FADING = 2, 10, 0.1  # The paper's 27B models peak near 1.6 with mHC, and 3000 with HC.
-_COLLAPSED_SPREAD = 0.01
+_COLLAPSED_COSINE = 0.9999  # By direction, since a sublayer's norm undoes any difference in size.
 _DOMINANT_SHARE = 0.9
 _UNCONVERGED_ERROR = 0.05
 _IDLE_LOAD = 0.05
 
 
-def peak_gains(report: dict[str, Any]) -> tuple[float, float]:
-    return max(report["composite_gain_forward"]), max(report["composite_gain_backward"])
+def readable(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
 
 
 def find_trouble(report: dict[str, Any]) -> list[str]:
@@ -20,8 +20,8 @@ def find_trouble(report: dict[str, Any]) -> list[str]:
 
 
 def _of_gains(report: dict[str, Any]) -> Iterator[str]:
-    forward, backward = peak_gains(report)
-    peaks = f"across depth it peaks at {forward:.3g} forward and {backward:.3g} backward, where a plain residual has 1."
+    forward, backward = max(report["composite_gain_forward"]), max(report["composite_gain_backward"])
+    peaks = f"across depth it peaks at {readable(forward)} forward and {readable(backward)} backward. A residual has 1."
     if max(forward, backward) > _RUNAWAY:
         yield f"The gain is running away: {peaks}"
     elif max(forward, backward) > _GROWING:
@@ -39,16 +39,17 @@ def _of_streams(report: dict[str, Any]) -> Iterator[str]:
     if report["streams"] == 1:
         yield "There is one stream, as in a plain residual network."
         return
-    widest, last = max(report["stream_spread"]), report["stream_spread"][-1]
-    if widest < _COLLAPSED_SPREAD:
+    lowest, last = min(report["stream_cosine"]), report["stream_cosine"][-1]
+    if lowest > _COLLAPSED_COSINE:
         yield (
-            f"The streams have collapsed into one: they never differ by more than {widest:.2%} of their size. "
+            f"The streams have collapsed into one: their cosine never falls below {_COLLAPSED_COSINE}. "
             "That is normal before training, and right after an upgrade."
         )
-    elif last < _COLLAPSED_SPREAD:
-        yield f"The streams have collapsed into one by the last sublayer, after differing by up to {widest:.0%}."
+    elif last > _COLLAPSED_COSINE:
+        yield f"The streams have collapsed into one by the last sublayer, after their cosine fell to {lowest:.4f}."
     else:
-        yield f"The streams are distinct: they differ by up to {widest:.0%} of their size."
+        widest = max(report["stream_spread"])
+        yield f"The streams differ, by up to {widest:.0%} of their size. Their lowest cosine is {lowest:.4f}."
     for key, work in (("read_share", "reading"), ("write_share", "writing")):
         for stream, share in enumerate(map(fmean, zip(*report[key], strict=True))):
             if share > _DOMINANT_SHARE:

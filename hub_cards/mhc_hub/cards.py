@@ -13,6 +13,7 @@ from mhc_configuration.remote_code import CONSTRAINT_SOURCES
 from modeling_mhc.sizes import count_parameters, skeleton
 
 from .evidence import Evidence
+from .staging import Staged
 
 FIGURE = "stability.png"
 Benchmarks = Mapping[str, Any]  # By task: its title, its dataset and its number of samples.
@@ -21,8 +22,8 @@ _TEMPLATE = Path(__file__).with_name("card.md")
 _TAGS = ["mhc", "hyper-connections"]
 
 
-def model_card(repo_id: str, model: Any, auto_class: str, evidence: Evidence, benchmarks: Benchmarks) -> str:
-    """`model` need have no weights."""
+def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Benchmarks) -> str:
+    _, model, auto_class = staged
     config, run = model.config, evidence.run
     settings = run["settings"] if run else {}
     full = {task: entry for task, entry in evidence.results.items() if _is_benchmark(task, entry, benchmarks)}

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ from .staging import stage
 _logger = logging.getLogger("mhc_hub")
 _README = "README.md"
 # An earlier push's weights would be loaded in place of the new ones, or beside them.
-_WEIGHTS = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+_WEIGHTS = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -51,42 +54,38 @@ def push(request: Request) -> str:
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
         staged = stage(source, Path(scratch))
         files = staged.files | ({FIGURE: evidence.figure} if evidence.figure else {})
+        own_readme = None if request.new_card else _own_readme(request.folder)
 
         def readme(repo_id: str) -> bytes:
-            return (
-                own_readme
-                or model_card(repo_id, staged.model, staged.auto_class, evidence, request.benchmarks).encode()
-            )
+            return own_readme or model_card(repo_id, staged, evidence, request.benchmarks).encode()
 
-        own_readme = None if request.new_card else _own_readme(request.folder)
         if request.dry_run:
-            sizes = {name: path.stat().st_size for name, path in files.items()} | {
-                _README: len(card := readme(request.repo_id))
-            }
-            listing = [f"{size:>15,}  {name}" for name, size in sorted(sizes.items())]
-            return "\n".join(
-                [f"Would push to {request.repo_id}, in bytes:", *listing, "", card.decode(errors="replace")]
-            )
-
+            return _preview(request.repo_id, files, readme(request.repo_id))
         with _explaining_failures(request.repo_id, str(token)):
             api = HfApi()
-            repo_id = api.create_repo(request.repo_id, private=request.private or None, exist_ok=True).repo_id
-            remote = api.model_info(repo_id)
-            if request.private and remote.private is False:
-                raise PermissionError(f"{repo_id} exists and is public. Make it private on the Hub, or drop --private.")
-            present = {file.rfilename for file in remote.siblings or ()}
+            repo_id, present = _open_repo(api, request)
             uploads: dict[str, Path | bytes] = {**files, _README: readme(repo_id)}
             if _README in present and not (own_readme or request.new_card or _is_replaceable(api, repo_id, scratch)):
-                _logger.info(
-                    f"Keeping the README of {repo_id}, which is not a card as generated. --new-card replaces it."
-                )
+                _logger.info(f"Keeping the README of {repo_id}, which was written or edited. --new-card replaces it.")
                 del uploads[_README]
-            stale = [name for name in sorted(present - uploads.keys()) if _WEIGHTS.fullmatch(name)]
-            operations: list[Any] = [
-                *(CommitOperationAdd(*item) for item in uploads.items()),
-                *map(CommitOperationDelete, stale),
-            ]
-            return str(api.create_commit(repo_id, operations, commit_message="Upload the model").commit_url)
+            stale = filter(_WEIGHTS.fullmatch, sorted(present - uploads.keys()))
+            changes: list[Any] = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, stale)]
+            return str(api.create_commit(repo_id, changes, commit_message="Upload the model").commit_url)
+
+
+def _preview(repo_id: str, files: dict[str, Path], readme: bytes) -> str:
+    sizes = {name: path.stat().st_size for name, path in files.items()} | {_README: len(readme)}
+    listing = [f"{size:>15,}  {name}" for name, size in sorted(sizes.items())]
+    return "\n".join([f"Would push to {repo_id}, in bytes:", *listing, "", readme.decode(errors="replace")])
+
+
+def _open_repo(api: HfApi, request: Request) -> tuple[str, set[str]]:
+    """Its id, with its owner, and its files."""
+    repo_id = api.create_repo(request.repo_id, private=request.private or None, exist_ok=True).repo_id
+    remote = api.model_info(repo_id)
+    if request.private and remote.private is False:
+        raise PermissionError(f"{repo_id} exists and is public. Make it private on the Hub, or drop --private.")
+    return repo_id, {file.rfilename for file in remote.siblings or ()}
 
 
 def _own_readme(folder: Path) -> bytes | None:

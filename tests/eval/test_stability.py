@@ -51,10 +51,21 @@ def test_streams_and_experts_match_the_models_own_outputs():
     assert report["expert_load"]["model.layers.1.mlp"] == pytest.approx((counts / 12).tolist())
 
 
+@torch.no_grad()
+def scaled_copies():
+    """Stream 1 is always twice stream 0."""
+    model = model_with([[1.0, 0], [0, 2]], IDENTITY, IDENTITY, IDENTITY)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_hc.base"):
+            parameter[2:4] = torch.tensor([1, 2])
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "said", "not_said"),
     [
         (fresh_model, "collapsed into one", "running away"),
+        (scaled_copies, "collapsed into one", "differ"),
         (lambda: model_with(A, B, B, A), "running away", "collapsed"),
         (lambda: model_with(*[[[0.1, 0], [0, 0.1]]] * 4), "fades", "Sinkhorn"),
         (lambda: stirred_model(hc_sinkhorn_iters=1), "Sinkhorn has not converged", "collapsed"),

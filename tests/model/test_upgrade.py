@@ -151,4 +151,6 @@ def test_in_memory_fp8_weights_come_through_as_in_the_stock_model(tmp_path):
         weights[key] = (2 * weights[key]).to(torch.float8_e4m3fn)
     save_file(weights, file)
     edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8], "dequantize": True})
-    assert_same_function(MHCDeepseekV3ForCausalLM.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert_same_function(
+        MHCDeepseekV3ForCausalLM.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    )

@@ -21,7 +21,7 @@ def style(index: int) -> dict[str, Any]:
 
 def panels(rows: int, columns: int, height: float = 3.1) -> tuple[Figure, Any]:
     figure = Figure(figsize=(10, rows * height + 0.3), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False)
+    return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
 
 
 def label(axes: Any, title: str, x: str, y: str) -> None:

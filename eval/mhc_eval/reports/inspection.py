@@ -13,6 +13,7 @@ from torch import Tensor
 from modeling_mhc.sources import ModelSource, best_device
 from modeling_mhc.storage import check_output_dir, locked, write_json
 
+from ..findings import readable
 from ..stability import Stability, inspect_model
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
 from .page import Section, Table, write_page
@@ -70,7 +71,7 @@ def _table(report: Stability) -> Table:
         "sinkhorn_error": "Distance of a row or column sum from 1",
         "stream_spread": "Spread of the streams",
     }
-    rows = [[name, f"{max(report[key]):.3g}", str(np.argmax(report[key]))] for key, name in names.items()]
+    rows = [[name, readable(max(report[key])), str(np.argmax(report[key]))] for key, name in names.items()]
     return [["Mean over tokens", "Peak", "At sublayer"], *rows]
 
 
@@ -104,9 +105,10 @@ def _gains(report: Stability) -> Figure:
 
 def _streams(report: Stability) -> Figure:
     figure, grid = panels(2, 2)
+    error = "Sinkhorn's remaining error" if report["uses_sinkhorn"] else "Distance from doubly stochastic"
     lines = {
         ("How alike the streams are", "Spread, or cosine"): {"stream_spread": "spread", "stream_cosine": "cosine"},
-        ("Sinkhorn's remaining error", "Largest |sum - 1|"): {
+        (error, "Largest |sum - 1|"): {
             "sinkhorn_error": "mean token",
             "worst_sinkhorn_error": "worst token",
         },
@@ -117,7 +119,7 @@ def _streams(report: Stability) -> Figure:
         label(axes, title, "Sublayer", y)
         add_legend(axes)
     for axes, (key, title) in zip(grid[1], {"read_share": "Reading", "write_share": "Writing"}.items(), strict=True):
-        image = axes.imshow(np.array(report[key]).T, cmap="cividis", vmin=0, vmax=1, aspect="auto")
+        image = axes.imshow(np.array(report[key]).T, cmap="cividis", vmin=0, aspect="auto")
         figure.colorbar(image, label="Share")
         axes.set_yticks(range(report["streams"]))
         label(axes, title, "Sublayer", "Stream")
