@@ -82,7 +82,7 @@ def test_transformers_own_uploads_hold_the_code(hub, tmp_path, monkeypatch, rout
     if route == "push_to_hub":
         stirred_model().push_to_hub(REPO)
     else:
-        stirred_model().save_pretrained(tmp_path, push_to_hub=True, repo_id=REPO)
+        stirred_model().save_pretrained(tmp_path / "model", push_to_hub=True, repo_id=REPO)
     assert hub.files.keys() >= {"modeling_mhc_deepseek_v3.py", *COPIED_FILES}
     assert b"AutoModelForCausalLM" in hub.files["config.json"]
 

@@ -57,6 +57,10 @@ def _figure(spread: Spread | None, form: str, factor: float = 1) -> str:
     return f"{factor * spread['mean']:{form}}{deviation}"
 
 
+def _gain(spread: Spread | None) -> str:
+    return _figure(spread, ",.0f" if spread and spread["mean"] >= 100 else ".2f")
+
+
 def _verdict(gap: Spread | None) -> str:
     if gap is None:
         return "no figure"
@@ -87,7 +91,7 @@ def _table(summary: dict[str, Any]) -> Table:
                     *(preset, kind, f"{results['tokens']:,}", _figure(entry["eval_loss"], ".3f")),
                     *("baseline" if kind == summary["baseline"] else _figure(gap, "+.3f") for gap in gaps),
                     _figure(entry["seconds_per_step"], ".0f", factor=1000),
-                    *(_figure(entry[key], ".2f") for key in ("gain_forward", "gain_backward")),
+                    *(_gain(entry[key]) for key in ("gain_forward", "gain_backward")),
                 ]
             )
     return table
