@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
@@ -17,7 +18,7 @@ def is_local(name: str) -> bool:
 
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
+def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -27,10 +28,18 @@ def naming(name: str) -> Iterator[None]:
         raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
 
 
+def fetch(name: str, *patterns: str) -> Path:
+    """The folder itself, or the cache's copy of those files of a Hub id that match."""
+    if is_local(name):
+        return Path(name)
+    with _naming(name):
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+
+
 def load_config(name: str) -> Any:
     if is_local(name) and not (Path(name) / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
-    with naming(name):
+    with _naming(name):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -57,5 +66,5 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
 def load_tokenizer(name: str) -> Any:
     if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    with naming(name):
+    with _naming(name):
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

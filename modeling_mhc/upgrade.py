@@ -17,10 +17,10 @@ from mhc_configuration.retrofits import CONFIGS
 
 from .collapse import LearnedCollapse
 from .connection import StreamConnection
-from .loading import is_local, load_tokenizer
+from .loading import fetch, is_local, load_tokenizer
 from .pretrained import is_connection_weight
 from .storage import check_output_dir, locked, publish, write_json
-from .weights import INDEX, Weight, check_weights, find_file, find_shards, read_shard
+from .weights import INDEX, Weight, check_weights, find_shards, read_shard
 
 _logger = logging.getLogger("modeling_mhc")
 _CARRIED_FILES = ("generation_config.json", "LICENSE")
@@ -35,7 +35,8 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     config.architectures = [type(model).__name__]
     connections = dict(_connection_weights(model))
 
-    shards = find_shards(name)
+    source = fetch(name, "model*.safetensors*", *_CARRIED_FILES)
+    shards = find_shards(source if any(source.glob("model*.safetensors")) else fetch(name, "pytorch_model*.bin*"))
     found = {key: weight for weights in shards.values() for key, weight in weights.items()}
     for key, weight in found.items():
         if not weight.is_plain_float:
@@ -44,13 +45,13 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     if unused := sorted(found.keys() - used):
         _logger.warning(f"Leaving out {len(unused):,} weights that Transformers does not use, such as {unused[0]}.")
     tokenizer = _tokenizer_of(name)
-    carried = {file: path for file in _CARRIED_FILES if (path := find_file(name, file))}
 
     def save(folder: Path) -> None:
         config.save_pretrained(folder)
         _write_weights(folder, shards, used, connections)
-        for file, path in carried.items():
-            shutil.copyfile(path, folder / file)
+        for file in _CARRIED_FILES:
+            if (source / file).is_file():
+                shutil.copyfile(source / file, folder / file)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
 
@@ -67,7 +68,7 @@ def _check_output_dir(name: str, output_dir: Path) -> None:
 
 
 def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
-    if not (path := find_file(name, "config.json")):
+    if not (path := fetch(name, "config.json") / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
     try:
         stock = dict(json.loads(path.read_text(encoding="utf-8")))

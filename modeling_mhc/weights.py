@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
 from .experts import saved_expert_keys
-from .loading import is_local, naming
 
 INDEX = "model.safetensors.index.json"
 _LAYOUTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -32,22 +30,9 @@ class Weight(NamedTuple):
         return _FLOATS[self.dtype] * torch.Size(self.shape).numel()
 
 
-def find_file(name: str, file: str) -> Path | None:
-    """In a folder, or fetched from the Hub."""
-    if is_local(name):
-        return path if (path := Path(name, file)).is_file() else None
-    try:
-        with naming(name):
-            return Path(str(cached_file(name, file)))
-    except OSError as error:
-        if "does not appear to have a file" in str(error):
-            return None
-        raise
-
-
-def find_shards(name: str) -> dict[Path, dict[str, Weight]]:
-    if not (path := next(filter(None, (find_file(name, layout) for layout in _LAYOUTS)), None)):
-        raise FileNotFoundError(f"{name} has no weights: none of {', '.join(_LAYOUTS)}.")
+def find_shards(folder: Path) -> dict[Path, dict[str, Weight]]:
+    if not (path := next((folder / layout for layout in _LAYOUTS if (folder / layout).is_file()), None)):
+        raise FileNotFoundError(f"{folder} has no weights: none of {', '.join(_LAYOUTS)}.")
     if path.suffix != ".json":
         return {path: _read_header(path)}
     try:
@@ -56,8 +41,8 @@ def find_shards(name: str) -> dict[Path, dict[str, Weight]]:
         raise ValueError(f"{path} is damaged: {error!r}") from None
     shards = {}
     for file in files:
-        if Path(file).name != file or not (shard := find_file(name, file)):
-            raise FileNotFoundError(f"{name} lacks the shard {file}, which its index lists.")
+        if Path(file).name != file or not (shard := folder / file).is_file():
+            raise FileNotFoundError(f"{folder} lacks the shard {file}, which its index lists.")
         shards[shard] = _read_header(shard)
     return shards
 

@@ -34,7 +34,7 @@ def stage(source: ModelSource, scratch: Path) -> Staged:
 
     saved_class = (getattr(config, "architectures", None) or [_HEADS[0]])[0]
     auto_class = "AutoModel" + next((head for head in _HEADS if saved_class.endswith(head)), "")
-    model, shards = skeleton(config, getattr(transformers, auto_class)), find_shards(str(folder))
+    model, shards = skeleton(config, getattr(transformers, auto_class)), find_shards(folder)
     found = {key: weight for weights in shards.values() for key, weight in weights.items()}
     check_weights(source.base, found, model, skip=lambda key: False)
 

@@ -1,6 +1,7 @@
 """`mhc push`, with the real client and a stand-in Hub on loopback."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from mhc_cli.main import main
 from mhc_configuration.remote_code import COPIED_FILES
 from support.hub import REPO, TOKEN
-from support.processes import run_python, without
+from support.processes import run, run_python, without
 from support.runs import train
 from support.small_models import assert_same, random_ids, stirred_model
 from support.stock_models import saved, stock
@@ -27,9 +28,9 @@ def folder(tmp_path):
 
 
 def test_a_run_loads_by_repo_id_with_only_torch_and_transformers(hub, tmp_path):
-    run, ids = train(tmp_path), random_ids()
-    (run / "notes.txt").write_text("private")
-    push(run, "--private")
+    trained, ids = train(tmp_path), random_ids()
+    (trained / "notes.txt").write_text("private")
+    push(trained, "--private")
     model_files = {"config.json", "generation_config.json", "model.safetensors", "modeling_mhc_deepseek_v3.py"}
     assert hub.files.keys() == {*model_files, *COPIED_FILES, "README.md", "tokenizer.json", "tokenizer_config.json"}
     assert (hub.commits, hub.private) == (1, True)
@@ -41,7 +42,7 @@ def test_a_run_loads_by_repo_id_with_only_torch_and_transformers(hub, tmp_path):
     result = run_python(without("numba", "triton", "peft") + snippet + logits, cwd=tmp_path, **hub.environment)
     assert result.stdout.startswith("The")
     assert "slower 'reference' backend" in result.stderr
-    assert_same(torch.load(tmp_path / "logits.pt"), AutoModelForCausalLM.from_pretrained(run)(ids).logits)
+    assert_same(torch.load(tmp_path / "logits.pt"), AutoModelForCausalLM.from_pretrained(trained)(ids).logits)
 
 
 def test_a_second_push_leaves_no_old_weights_and_keeps_an_edited_card(hub, folder, tmp_path):
@@ -124,3 +125,15 @@ def test_what_would_not_load_is_not_pushed(hub, folder, tmp_path, refusal):
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
     assert "cut short" in refusal("push", folder, REPO)
     assert hub.requests == 0
+
+
+def test_an_upgrade_takes_a_repo_id_and_its_card_names_it(hub, tmp_path, monkeypatch, capsys):
+    source, ids = stock("llama"), random_ids()
+    hub.files = {
+        path.name: path.read_bytes() for path in saved(source, tmp_path / "stock", max_shard_size="50KB").iterdir()
+    }
+    monkeypatch.chdir(tmp_path)
+    run(sys.executable, "-m", "mhc_cli", "upgrade", REPO, "--output-dir", "up", **hub.environment)
+    assert_same(AutoModelForCausalLM.from_pretrained("up")(ids).logits, source(ids).logits)
+    push("up", "--dry-run")
+    assert f"base_model: {REPO}" in capsys.readouterr().out
