@@ -56,6 +56,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _TINY,
     "deep": _TINY
     | {
+        "max_position_embeddings": 128,
         "num_hidden_layers": 24,
         "hidden_size": 64,
         "intermediate_size": 192,

@@ -31,6 +31,8 @@ def test_it_learns_and_records(tmp_path, kind):
         "learning_rate",
         "tokens_per_second",
         "expert_max_violation",
+        "gain_forward",
+        "gain_backward",
     }
     assert last["eval_loss"] < rows(folder)[0]["loss"] / 2
     assert 0 < weights(folder)[BIAS].abs().max() <= 0.03 + 1e-6

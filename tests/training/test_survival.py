@@ -63,7 +63,7 @@ def test_a_run_killed_at_many_moments_ends_as_the_unbroken_one(tmp_path, unbroke
         ("torch.save", 2, ["3"]),  # Between the weights and the optimizer.
         ("mhc_training.checkpoints.write_whole", 1, ["3"]),  # With every file written but the last.
         ("mhc_training.checkpoints.shutil.rmtree", 2, ["6", "9"]),  # As an old checkpoint goes.
-        ("mhc_training.folder.flush", 2, ["9", "12"]),  # As the final model is saved.
+        ("modeling_mhc.storage.flush", 8, ["9", "12"]),  # As the final model is saved, after three whole writes.
     ]
     for target, call, checkpoints in moments:
         statuses, log = in_children(command, partial(signal_at, SIGKILL, target, call))
@@ -181,4 +181,6 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
 def test_a_run_of_format_1_still_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "copy"))
     resume("run")
-    assert rows(tmp_path / "copy/run") == [pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "copy")]
+    # The sample has no gains.
+    resumed = [{key: value for key, value in row.items() if "gain" not in key} for row in rows(tmp_path / "copy/run")]
+    assert resumed == [pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "copy")]
