@@ -71,7 +71,7 @@ def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
     if not (path := fetch(name, "config.json") / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
     try:
-        stock = dict(json.loads(path.read_text(encoding="utf-8")))
+        stock = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if "hc_mult" in stock:

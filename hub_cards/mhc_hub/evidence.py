@@ -1,5 +1,6 @@
 """What has been measured for one checkpoint. Each file counts only if it bears the stamp of these very weights."""
 
+import filecmp
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,8 +23,10 @@ class Evidence:
 def gather_evidence(folder: Path, stamp: str, results: Path | None, stability: Path | None) -> Evidence:
     evidence = Evidence()
     if (path := folder / "run.json").is_file():
-        if (run := read_versioned(path, _NEWEST_FORMAT, ["recipe", "data", "settings"])).get("model_stamp") == stamp:
-            evidence.run = run
+        run = read_versioned(path, _NEWEST_FORMAT, ["recipe", "data", "settings"])
+        last_step = run["recipe"]["max_steps"]
+        if run.get("model_stamp") == stamp or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
+            evidence.run = {"outcome": {"step": last_step}} | run
         else:
             _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
 
@@ -48,6 +51,14 @@ def gather_evidence(folder: Path, stamp: str, results: Path | None, stability: P
         if not found:
             _logger.info(f"The card has nothing from mhc {command}. Run that on this model, and pass {flag}.")
     return evidence
+
+
+def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
+    """For a run with no stamp, or whose tokenizer or config has been edited since."""
+    files = list(folder.glob("model*.safetensors"))
+    return bool(files) and all(
+        (twin := checkpoint / file.name).is_file() and filecmp.cmp(file, twin, shallow=False) for file in files
+    )
 
 
 def _candidates(name: str, given: Path | None, folder: Path) -> list[Path]:

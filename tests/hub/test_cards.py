@@ -76,6 +76,13 @@ def test_nothing_is_claimed_for_other_weights(run, capsys, refusal):
     assert "not measured on these weights" in refusal("push", run, "a/b", "--dry-run", "--results", run / "scores")
 
 
+def test_a_run_with_no_stamp_is_known_by_its_last_checkpoint(run, capsys):
+    record = json.loads((run / "run.json").read_text())
+    del record["model_stamp"], record["outcome"]
+    (run / "run.json").write_text(json.dumps(record))
+    assert "6, each of 4 sequences" in dry_push(capsys, run)[1].text
+
+
 def test_the_presets_cards_are_current():
     kept = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "hub_cards").glob("*.md")}
     assert kept == preset_cards(), "run `make cards`"
