@@ -46,7 +46,7 @@ def _require(config: Any, field: str, rule: str, holds: Callable[[Any], bool]) -
         raise ValueError(f"{field} must be {rule}; got {value!r}.")
 
 
-def check_connection_fields(config: Any) -> None:
+def check_common_fields(config: Any) -> None:
     """Raises a `ValueError` that names the first impossible field. Types are checked when a field is set."""
     require = partial(_require, config)
     check_format_version(config.mhc_format_version)
@@ -61,6 +61,7 @@ def check_connection_fields(config: Any) -> None:
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_scale_init", "finite and at least 0", lambda scale: 0 <= scale < math.inf)
+    require("hidden_act", "an activation that Transformers knows", lambda name: name in ACT2CLS)
 
 
 def check_deepseek_fields(config: Any) -> None:
@@ -76,7 +77,6 @@ def check_deepseek_fields(config: Any) -> None:
     if config.pad_token_id is not None:
         vocabulary = config.vocab_size
         require("pad_token_id", f"None or below vocab_size ({vocabulary})", lambda id_: -vocabulary <= id_ < vocabulary)
-    require("hidden_act", "an activation that Transformers knows", lambda name: name in ACT2CLS)
     require("attention_dropout", "from 0 to 1", lambda rate: 0 <= rate <= 1)
     require("qk_rope_head_dim", "even", lambda size: size % 2 == 0)
 

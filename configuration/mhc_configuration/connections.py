@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
-from .checks import FORMAT_VERSION, check_connection_fields, check_format_version
+from .checks import FORMAT_VERSION, check_common_fields, check_format_version
 from .remote_code import auto_map, save_code
 
 _Class = TypeVar("_Class", bound=type)
@@ -62,7 +62,7 @@ class ConnectionFields:
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
-        check_connection_fields(self)
+        check_common_fields(self)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.

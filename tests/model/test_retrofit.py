@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from mhc_cli.main import main
@@ -107,6 +107,11 @@ def test_a_refused_model_is_unchanged(monkeypatch, change, fields, message):
     with pytest.raises(ValueError, match=message):
         add_hyper_connections(model, **fields)
     assert (repr(model), model.config) == before
+
+
+def test_a_config_with_an_unknown_activation_is_refused():
+    with pytest.raises(ValueError, match="hidden_act must be"):
+        AutoConfig.for_model("mhc_llama", hidden_act="SILU")
 
 
 def test_other_models_are_refused_by_name():
