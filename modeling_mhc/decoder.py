@@ -89,7 +89,8 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         position_embeddings = self.rotary_emb(embeddings, position_ids)
 
         streams = embeddings.unsqueeze(-2).expand(-1, -1, self.num_streams, -1)
-        shared = StreamPass(self.recompute_block_size, output_hc_streams, output_hc_maps)
+        all_streams = [streams] if output_hc_streams else None  # Kept here, as a layer's hooks may change them.
+        shared = StreamPass(self.recompute_block_size, keeps_maps=output_hc_maps)
         for layer in self.layers[: self.config.num_hidden_layers]:
             streams = layer(
                 streams,
@@ -101,4 +102,12 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
                 stream_pass=shared,
                 **kwargs,
             )
-        return MHCModelOutput(last_hidden_state=self.norm(self.hc_head(streams)), cache=cache, **shared.finish())
+            if all_streams is not None:
+                all_streams.append(streams)
+
+        return MHCModelOutput(
+            last_hidden_state=self.norm(self.hc_head(streams)),
+            cache=cache,
+            hc_streams=None if all_streams is None else tuple(all_streams),
+            **shared.finish(),
+        )

@@ -48,8 +48,8 @@ class StreamModel(PreTrainedModel):
 
     def declare_connections(self) -> None:
         _CAN_RECORD_REGISTRY[self] = self._can_record_outputs  # It goes by the class, which may have changed.
-        layers = {type(module).__name__ for module in self.modules() if isinstance(module, StreamLayer)}
-        self._no_split_modules = {*(self._no_split_modules or ()), *layers}
+        # In place of the stock layer's name, which FSDP would look for in vain.
+        self._no_split_modules = {type(module).__name__ for module in self.modules() if isinstance(module, StreamLayer)}
         self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *CONNECTION_NAMES}
 
     def set_hc_backend(self, backend: str) -> None:
@@ -124,7 +124,6 @@ class StreamModel(PreTrainedModel):
 
 class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
     config: MHCDeepseekV3Config
-    _no_split_modules = ["MHCDeepseekV3DecoderLayer"]  # noqa: RUF012
 
     def __init__(self, config: MHCDeepseekV3Config) -> None:
         config.validate_fields()  # It may have been edited since it was made.

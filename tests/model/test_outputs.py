@@ -64,3 +64,9 @@ def test_maps_are_recorded_once_under_checkpointing():
     output.hc_maps[3].res.square().sum().backward()
     assert len(output.hc_maps) == 6
     assert model.model.layers[1].ffn_hc.base.grad[8:].abs().min() > 0
+
+
+def test_the_streams_are_those_after_a_layers_hooks():
+    model = stirred_model()
+    model.model.layers[0].register_forward_hook(lambda layer, args, streams: torch.ones_like(streams))
+    assert (model(random_ids(), output_hc_streams=True).hc_streams[1] == 1).all()

@@ -77,7 +77,7 @@ def test_connections_stay_float32_and_layers_whole(tmp_path):
     model = add_hyper_connections(stock("llama").bfloat16())
     for each in (model, AutoModelForCausalLM.from_pretrained(saved(model, tmp_path))):
         assert all((value.dtype == torch.float32) == is_connection(name) for name, value in each.named_parameters())
-        assert "MHCLlamaDecoderLayer" in each._no_split_modules
+        assert each._no_split_modules == {"MHCLlamaDecoderLayer"}
 
 
 def test_an_adapter_cannot_name_the_stock_model_as_its_base(tmp_path):
