@@ -12,7 +12,7 @@ from mhc_configuration.connections import ConnectionFields
 from .connection import ResidualConnection, StreamConnection
 from .kinds import BUILDERS
 from .pretrained import change_class
-from .probing import SUBLAYERS, check_class, check_same_forward
+from .probing import SUBLAYERS, check_class, check_same_forward, stock_class
 from .retrofit import FAMILIES, Family, connect_decoder
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -50,16 +50,12 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
     return model
 
 
-def _stock_class(ours: type) -> type:
-    return ours.__bases__[1]
-
-
 def _family_of(model: Any) -> Family:
     name = type(model).__name__
     if isinstance(getattr(model, "config", None), ConnectionFields):
         raise ValueError(f"This {name} already has hyper-connections.")
     for family in FAMILIES.values():
-        if type(model) in map(_stock_class, (family.decoder, family.causal_lm)):
+        if type(model) in map(stock_class, (family.decoder, family.causal_lm)):
             return family
     raise ValueError(
         f"add_hyper_connections takes the causal language model or the decoder of {', '.join(FAMILIES)}; got {name}. "
@@ -82,11 +78,11 @@ def _config_for(stock_config: Any, family: Family, fields: dict[str, Any]) -> An
 
 def _check_layers(model: Any, family: Family) -> None:
     check_class(model, [type(model)])
-    check_class(model.base_model, [_stock_class(family.decoder)])
+    check_class(model.base_model, [stock_class(family.decoder)])
     for layer in model.base_model.layers:
-        check_class(layer, [_stock_class(family.layer)], SUBLAYERS)
+        check_class(layer, [stock_class(family.layer)], SUBLAYERS)
         if layer.input_layernorm.weight.is_meta:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
     plain = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection(), "num_streams": 1}
     state = {"gradient_checkpointing": False, "training": False}
-    check_same_forward(_stock_class(family.layer), family.layer, (1, 3, 8), lambda _: plain | state)
+    check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state)

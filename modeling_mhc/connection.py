@@ -31,7 +31,9 @@ def unpack_maps(maps: Tensor, n: int) -> StreamMaps:
     return StreamMaps(pre, post, comb.mT)
 
 
-def default_backend() -> str:
+def backend_or_default(backend: str | None) -> str:
+    if backend is not None:
+        return check_backend(backend)
     return check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
 
 
@@ -73,7 +75,7 @@ class StreamConnection(FullPrecisionModule):
         super().__init__()
         self.hidden_size, self.num_streams = hidden_size, num_streams
         self.sublayer_index, self.scale_init = sublayer_index, scale_init
-        self.backend = default_backend() if backend is None else check_backend(backend)
+        self.backend = backend_or_default(backend)
         self.fn = full_precision_parameter(*fn_shape)
         self.base = full_precision_parameter(base_size)
         self.scale = full_precision_parameter(3)

@@ -6,11 +6,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from mhc_kernels.backends import check_backend
-
-from .connection import default_backend
+from .connection import backend_or_default
 from .pretrained import change_class
-from .probing import SUBLAYERS, check_class, check_same_forward, made_up
+from .probing import SUBLAYERS, check_class, check_same_forward, made_up, stock_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -22,7 +20,7 @@ def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | Non
     """
     from .fused_layers import CONNECTION_OF  # Only now, since it imports both architectures.
 
-    backend = default_backend() if backend is None else check_backend(backend)
+    backend = backend_or_default(backend)
     for layer_class, connection_class in CONNECTION_OF.items():
         if layers := _modules_like(layer_class, model):
             connections = _modules_like(connection_class, model)
@@ -33,11 +31,11 @@ def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | Non
     for block_type in {getattr(layer, "block_type", None) for layer in layers} if enabled else ():
         returns = {None: 2, "linear_attention": 0}.get(block_type, 3)
         parts = partial(_probe_parts, connection_class, block_type)
-        check_same_forward(_stock_class(layer_class), layer_class, (1, 3, 2, 4), parts, returns)
+        check_same_forward(layer_class, (1, 3, 2, 4), parts, returns)
 
     for modules, ours in ((layers, layer_class), (connections, connection_class)):
         for module in modules:
-            change_class(module, ours if enabled else _stock_class(ours))
+            change_class(module, ours if enabled else stock_class(ours))
     for connection in connections:
         connection.backend = backend
         if not enabled:
@@ -46,26 +44,22 @@ def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | Non
 
 
 def _modules_like(ours: type, model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, _stock_class(ours))]
+    return [module for module in model.modules() if isinstance(module, stock_class(ours))]
 
 
 def _check_modules(layers: list[Any], layer_class: type, connection_class: type) -> None:
     for layer in layers:
-        check_class(layer, [_stock_class(layer_class), layer_class], SUBLAYERS | {"attn_hc", "ffn_hc"})
+        check_class(layer, [stock_class(layer_class), layer_class], SUBLAYERS | {"attn_hc", "ffn_hc"})
         for outer in (layer.attn_hc, layer.ffn_hc):
             # PEFT wraps a connection that it saves, along with its copies.
             for connection in _modules_like(connection_class, outer) or [outer]:
-                check_class(connection, [_stock_class(connection_class), connection_class], {"input_norm"})
-
-
-def _stock_class(ours: type) -> type:
-    return ours.__bases__[-1]
+                check_class(connection, [stock_class(connection_class), connection_class], {"input_norm"})
 
 
 def _probe_parts(connection_class: type, block_type: str | None, is_ours: bool) -> dict[str, Any]:
     """Its constants are large enough to show where each one enters."""
     config = SimpleNamespace(hidden_size=4, hc_mult=2, hc_sinkhorn_iters=2, hc_eps=0.05, rms_norm_eps=0.1)
-    connection = (connection_class if is_ours else _stock_class(connection_class))(config).float()
+    connection = (connection_class if is_ours else stock_class(connection_class))(config).float()
     connection.load_state_dict({name: made_up(*value.shape) for name, value in connection.state_dict().items()})
     connection.backend = "reference"
     return {"attn_hc": connection, "ffn_hc": connection, "block_type": block_type}

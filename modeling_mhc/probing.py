@@ -13,6 +13,11 @@ from .pretrained import has_foreign_forward
 SUBLAYERS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
 
 
+def stock_class(ours: Any) -> Any:
+    """The class of Transformers' that one of ours stands in for."""
+    return ours.__bases__[-1]
+
+
 def check_class(module: nn.Module, expected: Iterable[type], children: set[str] | None = None) -> None:
     name, expected = type(module).__name__, list(expected)
     if type(module) not in expected:
@@ -24,13 +29,14 @@ def check_class(module: nn.Module, expected: Iterable[type], children: set[str] 
 
 
 def check_same_forward(
-    stock_class: Any, our_class: Any, shape: tuple[int, ...], parts: Callable[[bool], dict[str, Any]], returns: int = 2
+    our_class: Any, shape: tuple[int, ...], parts: Callable[[bool], dict[str, Any]], returns: int = 2
 ) -> None:
-    """Runs both on made-up sublayers, and compares their results and what the sublayers were given.
+    """Runs it and its stock class on made-up sublayers, and compares their results and what the sublayers were given.
 
     `parts(is_ours)` has the layer's other attributes. The attention returns `returns` values, or a bare tensor for 0.
     """
-    parameters = list(inspect.signature(stock_class.forward).parameters.values())[2:]
+    stock = stock_class(our_class)
+    parameters = list(inspect.signature(stock.forward).parameters.values())[2:]
     arguments = {each.name: each.name for each in parameters if each.kind != each.VAR_KEYWORD} | {"other": "other"}
 
     def run(layer_class: Any) -> tuple[Tensor, list[object]]:
@@ -53,13 +59,13 @@ def check_same_forward(
 
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
-            (expected, expected_rest), (actual, actual_rest) = run(stock_class), run(our_class)
+            (expected, expected_rest), (actual, actual_rest) = run(stock), run(our_class)
         is_same, cause = expected_rest == actual_rest and torch.allclose(actual, expected, atol=1e-4), None
     except Exception as error:  # Whatever a changed layer raises on these parts.
         is_same, cause = False, error
     if not is_same:
         raise ValueError(
-            f"{stock_class.__name__} in Transformers {transformers.__version__} does not compute what this release of "
+            f"{stock.__name__} in Transformers {transformers.__version__} does not compute what this release of "
             "mhc-transformers expects of it."
         ) from cause
 

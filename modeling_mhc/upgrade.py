@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from mhc_configuration.connections import describes
 from mhc_configuration.retrofits import CONFIGS
@@ -19,6 +18,7 @@ from .collapse import LearnedCollapse
 from .connection import StreamConnection
 from .loading import fetch, is_local, load_tokenizer
 from .pretrained import is_connection_weight
+from .sizes import skeleton
 from .storage import check_output_dir, locked, publish, write_json
 from .weights import INDEX, Weight, check_weights, find_shards, read_shard
 
@@ -30,8 +30,7 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write."""
     _check_output_dir(name, output_dir)
     config = _upgraded_config(name, fields)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+    model = skeleton(config)
     config.architectures = [type(model).__name__]
     connections = dict(_connection_weights(model))
 

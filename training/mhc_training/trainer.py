@@ -122,7 +122,7 @@ class RecipeTrainer(Trainer):
         return loss
 
     @torch.no_grad()
-    def evaluation_loop(self, dataloader: DataLoader[Any], *args: Any, **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, dataloader: DataLoader[Any], *_: Any, **__: Any) -> EvalLoopOutput:
         """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
         # Summed as it goes: small tensors kept between the large ones fragment the heap.
         total, count, gain_sums = 0.0, 0, torch.zeros((), dtype=torch.float64)
@@ -140,7 +140,7 @@ class RecipeTrainer(Trainer):
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
-        *_, forward, backward = (gain_sums / count).amax(-1).tolist()
+        forward, backward = (gain_sums / count).amax(-1)[-2:].tolist()
         metrics = {"eval_loss": total / count, "gain_forward": forward, "gain_backward": backward}
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
