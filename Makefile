@@ -13,6 +13,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		echo "Again on the GPU"; MHC_TEST_ON_GPU=1 $(BIN)/pytest -m gpu; \
+	fi
 
 lint: install
 	$(BIN)/ruff check
@@ -29,9 +32,11 @@ cards: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt Makefile
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(INSTALL) --editable ".[dev]"
+	@# Only the tests need it. It asks for Python 3.12, and what they use of it runs on 3.11.
+	$(INSTALL) --no-deps --ignore-requires-python ttsem
 	touch $@

@@ -9,6 +9,10 @@ os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="mhc-tests-")
 os.environ["HF_MODULES_CACHE"] = os.environ["HF_DATASETS_CACHE"] + "/modules"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("MHC_BACKEND", None)
+# Exact comparisons and counts of processes assume a CPU. `make test` runs the tests that suit a card a second time.
+if not os.environ.get("MHC_TEST_ON_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 
 import pytest
 import torch
@@ -18,9 +22,6 @@ from mhc_cli.main import main
 from mhc_configuration.checks import HC_KINDS
 from mhc_configuration.remote_code import CONSTRAINT_SOURCES
 from modeling_mhc import kinds
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -35,17 +35,15 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, n: 
 def _choose(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
     if requested == "reference" or (requested == "auto" and device.type == "meta"):
         return "reference"
-    if requested != "auto":
-        if reason := _obstacle(requested, device, dtype, n):
-            raise BackendError(f"The mHC backend {requested!r} cannot run: {reason}. Use 'auto' or 'reference'.")
-        return requested
-
-    best = "cpu" if device.type == "cpu" else "triton"
+    best = requested if requested != "auto" else "cpu" if device.type == "cpu" else "triton"
     reason = _obstacle(best, device, dtype, n)
-    if reason is None and best == "triton":
+    # A CPU runs the code that the tests ran. A card runs what its compiler and its driver make of it.
+    if reason is None and device.type != "cpu":
         reason = find_disagreement(best, device, dtype, n, width)
     if reason is None:
         return best
+    if requested != "auto":
+        raise BackendError(f"The mHC backend {requested!r} cannot run: {reason}. Use 'auto' or 'reference'.")
     _warn_once(f"mHC uses the slower 'reference' backend, because {best!r} cannot run: {reason}.")
     return "reference"
 

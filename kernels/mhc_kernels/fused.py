@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import launches
+from .launches import suited_to
 from .reference import Branch, MapMaker, Settings, without_autocast
 
 
@@ -20,7 +20,7 @@ class _Read(torch.autograd.Function):
     def forward(
         ctx: Any, backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
     ) -> tuple[Tensor, Tensor, Tensor]:
-        branch_input, maps, projection = launches.read_op(backend, streams, fn, base, scale, *settings)
+        branch_input, maps, projection = suited_to(streams).read(backend, streams, fn, base, scale, *settings)
         ctx.save_for_backward(streams, fn, base, scale, maps, projection)
         ctx.backend, ctx.settings = backend, settings
         return streams.view_as(streams), branch_input, maps
@@ -29,7 +29,8 @@ class _Read(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor, d_maps: Tensor) -> tuple[Tensor | None, ...]:
         inputs = d_mixed, d_input, d_maps, *ctx.saved_tensors
-        return None, *launches.read_backward_op(ctx.backend, *inputs, ctx.settings.iters, ctx.settings.eps), None
+        iters, eps, _ = ctx.settings
+        return None, *suited_to(d_mixed).read_backward(ctx.backend, *inputs, iters, eps), None
 
 
 class _Write(torch.autograd.Function):
@@ -37,13 +38,13 @@ class _Write(torch.autograd.Function):
     def forward(ctx: Any, backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Any:
         ctx.save_for_backward(branch_output, maps)
         ctx.backend = backend
-        return launches.write_op(backend, mixed, branch_output, maps)
+        return suited_to(branch_output).write(backend, mixed, branch_output, maps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.contiguous()
-        return None, grad, *launches.write_backward_op(ctx.backend, grad, *ctx.saved_tensors)
+        return None, grad, *suited_to(grad).write_backward(ctx.backend, grad, *ctx.saved_tensors)
 
 
 class _Gather(torch.autograd.Function):
@@ -51,12 +52,12 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, backend: str, streams: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(streams, maps)
         ctx.backend = backend
-        return streams.view_as(streams), launches.gather_op(backend, streams, maps)
+        return streams.view_as(streams), suited_to(streams).gather(backend, streams, maps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *launches.gather_backward_op(ctx.backend, d_mixed, d_input, *ctx.saved_tensors)
+        return None, *suited_to(d_mixed).gather_backward(ctx.backend, d_mixed, d_input, *ctx.saved_tensors)
 
 
 class _Project(torch.autograd.Function):
@@ -96,8 +97,9 @@ def read(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`mixed`, the branch's input and the maps. `mixed` is for `write` alone."""
     streams, fn, base, scale = streams.contiguous(), fn.float(), base.float(), scale.float()
-    if _can_launch_directly(streams):
-        return streams, *launches.read(backend, streams, fn, base, scale, *settings)[:2]
+    if not torch.is_grad_enabled():  # When decoding, autograd costs more than the kernels.
+        branch_input, maps, _ = suited_to(streams).read(backend, streams, fn, base, scale, *settings)
+        return streams, branch_input, maps
     return cast(tuple[Tensor, Tensor, Tensor], _Read.apply(backend, streams, fn, base, scale, settings))
 
 
@@ -106,24 +108,13 @@ def read_with(backend: str, streams: Tensor, make_maps: MapMaker) -> tuple[Tenso
     streams = streams.contiguous()
     with without_autocast(streams.device):
         maps = make_maps(streams, lambda x, fn, norm_eps: _Project.apply(x, fn.float(), norm_eps)).float()
-    if _can_launch_directly(streams):
-        return streams, launches.gather(backend, streams, maps), maps
+    if not torch.is_grad_enabled():
+        return streams, suited_to(streams).gather(backend, streams, maps), maps
     mixed, branch_input = _Gather.apply(backend, streams, maps)
     return mixed, branch_input, maps
 
 
 def write(backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
-    if _can_launch_directly(branch_output):
-        return launches.write(backend, mixed, branch_output, maps)
+    if not torch.is_grad_enabled():
+        return cast(Tensor, suited_to(branch_output).write(backend, mixed, branch_output, maps))
     return cast(Tensor, _Write.apply(backend, mixed, branch_output, maps))
-
-
-def _can_launch_directly(tensor: Tensor) -> bool:
-    """When decoding, autograd and the dispatcher cost more than the kernels. Skip them if nothing is recording."""
-    return not (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
-        or type(tensor) is not Tensor
-        or torch.overrides.has_torch_function((tensor,))
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
-    )

@@ -19,10 +19,11 @@ A connection that computes its maps in PyTorch has these two in place of the rea
 import zlib
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 class Launcher(Protocol):
@@ -34,6 +35,7 @@ class Launcher(Protocol):
     read_backward: Callable[..., None]
     gather: Callable[..., None]
     gather_backward: Callable[..., None]
+    tune: Callable[[torch.device, torch.dtype, int, int], None]  # For streams of that n and C. Only on a card.
 
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot run on such tensors, if there is a reason."""
@@ -171,9 +173,33 @@ def _operator(launch: Callable[..., object], outputs: Callable[..., object]) -> 
     return operator
 
 
-read_op = _operator(read, _read_outputs)
-write_op = _operator(write, _write_outputs)
-write_backward_op = _operator(write_backward, _write_backward_outputs)
-read_backward_op = _operator(read_backward, _read_backward_outputs)
-gather_op = _operator(gather, _gather_outputs)
-gather_backward_op = _operator(gather_backward, _gather_backward_outputs)
+class Launches(NamedTuple):
+    read: Any
+    write: Any
+    write_backward: Any
+    read_backward: Any
+    gather: Any
+    gather_backward: Any
+
+
+FUNCTIONS = Launches(read, write, write_backward, read_backward, gather, gather_backward)
+OPERATORS = Launches(
+    _operator(read, _read_outputs),
+    _operator(write, _write_outputs),
+    _operator(write_backward, _write_backward_outputs),
+    _operator(read_backward, _read_backward_outputs),
+    _operator(gather, _gather_outputs),
+    _operator(gather_backward, _gather_backward_outputs),
+)
+
+
+def suited_to(tensor: Tensor) -> Launches:
+    """The dispatcher costs more than a small kernel, so it is used only when something traces or wraps the call."""
+    is_traced = (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or torch.overrides.has_torch_function((tensor,))
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    )
+    return OPERATORS if is_traced else FUNCTIONS

@@ -5,6 +5,7 @@ streams back bit for bit, so no branch and no projection runs twice.
 """
 
 import math
+import weakref
 from collections.abc import Callable
 from functools import cached_property
 
@@ -23,6 +24,11 @@ def best_block_size(sublayers: int, n: int) -> int:
     return max(1, round(math.sqrt(n * sublayers / (n + 2))))
 
 
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    """What `is_set_to` compares, which tensors with no data lack."""
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 class _Streams:
     """One connection's input, made when first needed. It is freed with the last saved tensor that needs it."""
 
@@ -36,10 +42,10 @@ class _Streams:
 
     def in_place_of(self, x: Tensor) -> saved_tensors_hooks:
         """While active, autograd keeps this object wherever it would keep `x` or a view of it."""
-        address, offset = x.untyped_storage().data_ptr(), x.storage_offset()
+        storage, offset = weakref.ref(x.untyped_storage()), x.storage_offset()
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
-            if tensor.untyped_storage().data_ptr() != address:
+            if tensor.untyped_storage() is not storage():
                 return tensor.detach().detach  # Detached, or an output would keep its own graph alive.
             shape, strides, skip = tensor.shape, tensor.stride(), tensor.storage_offset() - offset
             return lambda: self.value.as_strided(shape, strides, self.value.storage_offset() + skip)
@@ -85,5 +91,5 @@ class StreamTrail:
         if self._last is None:
             return None
         output, version, replay = self._last
-        unchanged = streams.device == output.device and streams.is_set_to(output) and output._version == version
+        unchanged = _place(streams) == _place(output) and output._version == version
         return replay if unchanged and replay.place_in_block < self._block_size else None

@@ -1,4 +1,4 @@
-"""Compares a fused path with the float64 reference on the user's own device, before `auto` trusts it."""
+"""Compares a fused path with the float64 reference on the user's own device, before it is trusted."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,22 +6,32 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import fused, reference
+from . import fused, launches, reference
 from .steps import prepare, read_with, write_back
 
 _TOKENS = 37  # More than one block, and not a whole number of them.
+_TRAINING_ELEMENTS = 2**23  # Enough for each program that loops over tokens to do so.
+_INTERPRETED_ELEMENTS = 2**13
 _SETTINGS = reference.Settings(iters=20, eps=1e-6, norm_eps=1e-6)
-_RESULTS = ("output", "streams' gradient", "fn's gradient", "base's gradient", "scale's gradient")
+_RESULTS = ("output", "streams' gradient", "fn's gradient", "base's gradient", "scale's gradient", "decoded token")
 # Wide enough for any sound order of summation. A wrong kernel, or TF32 in place of float32, is further off.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 5e-3}
 
 
-def find_disagreement(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str | None:
-    """What went wrong, or None."""
+def find_disagreement(
+    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, elements: int = _TRAINING_ELEMENTS
+) -> str | None:
+    """What went wrong, or None. On a card the kernels are tuned first, so that those which will run are checked."""
     # A new thread is free of the caller's grad mode, autocast, checkpointing hooks and tracing.
     with ThreadPoolExecutor(1) as pool:
         try:
-            errors = pool.submit(_relative_errors, backend, device, dtype, n, width).result()
+            if getattr(launcher := launches.launcher(backend), "INTERPRETED", False):
+                elements = min(elements, _INTERPRETED_ELEMENTS)
+            elif device.type == "cuda":
+                pool.submit(launcher.tune, device, dtype, n, width).result()
+            errors = pool.submit(relative_errors, backend, device, dtype, n, width, elements).result()
+        except torch.OutOfMemoryError:
+            raise  # It says nothing about the kernels.
         except Exception as error:  # The compiler and the driver raise many types, and each means "do not use".
             return f"its self-check raised {type(error).__name__}: {error}"
     for name, error_size in zip(_RESULTS, errors, strict=True):
@@ -30,24 +40,38 @@ def find_disagreement(backend: str, device: torch.device, dtype: torch.dtype, n:
     return None
 
 
-def _relative_errors(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> list[float]:
+def _two_connections(path: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> Tensor:
+    """The second has the launches that the other kinds use. No product is torch's, which TF32 would lower."""
+    connect = reference.connect if path == "reference" else partial(fused.connect, path)
+    output, _ = connect(streams, lambda hidden: hidden, fn, base, scale, _SETTINGS)
+    x, hidden, maps = read_with(path, prepare(path, output), lambda x, _: x[..., 0, :1].to(base).tanh() + base)
+    return write_back(path, x, hidden, maps, output.dtype)
+
+
+def _with_gradients(path: str, inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = _two_connections(path, *leaves)
+    # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
+    with torch.autograd.set_multithreading_enabled(False):
+        return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+
+
+def relative_errors(
+    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, elements: int
+) -> list[float]:
+    """The path takes many copies of a few tokens, so that it meets a training size while the reference stays quick."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    rows = n * (n + 2)
+    rows, copies = n * (n + 2), max(1, elements // (_TOKENS * n * width))
     streams, upstream = random(2, _TOKENS, n, width).to(dtype)
-    inputs = streams, random(rows, n * width) / (n * width) ** 0.5, random(rows), torch.tensor([0.5, 1.0, 2.0])
+    weights = [random(rows, n * width) / (n * width) ** 0.5, random(rows), torch.tensor([0.5, 1.0, 2.0])]
+    exact = _with_gradients("reference", [tensor.double() for tensor in (streams, *weights)], upstream.double())
+    expected = [*exact[:2], *(copies * gradient for gradient in exact[2:]), exact[0][:1]]
 
-    def run(path: str, tensors: list[Tensor]) -> list[Tensor]:
-        x, fn, base, scale = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        connect = reference.connect if path == "reference" else partial(fused.connect, path)
-        output, _ = connect(x, lambda hidden: hidden, fn, base, scale, _SETTINGS)
-        # Then a second connection, with the launches that the other kinds use.
-        x, hidden, maps = read_with(path, prepare(path, output), lambda x, project: project(x, fn, 1e-6).tanh() + base)
-        output = write_back(path, x, hidden, maps, output.dtype)
-        # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
-        with torch.autograd.set_multithreading_enabled(False):
-            gradients = torch.autograd.grad(output, leaves, upstream.to(output))
-        return [result.detach().cpu().double() for result in (output, *gradients)]
-
-    expected = run("reference", [tensor.double() for tensor in inputs])
-    actual = run(backend, [tensor.to(device) for tensor in inputs])
-    return [float((got - want).norm() / want.norm()) for got, want in zip(actual, expected, strict=True)]
+    streams, upstream = (tensor.to(device).repeat(copies, 1, 1, 1) for tensor in (streams, upstream))
+    weights = [weight.to(device) for weight in weights]
+    actual = _with_gradients(backend, [streams, *weights], upstream)
+    with torch.no_grad():
+        actual.append(_two_connections(backend, streams[0, :1], *weights))
+    pairs = zip(actual, (tensor.to(device, torch.float32) for tensor in expected), strict=True)
+    # By the worst copy, so that a fault in a few tokens is not lost among the others.
+    return [float((got - want).view(-1, want.numel()).norm(dim=1).max() / want.norm()) for got, want in pairs]

@@ -1,13 +1,16 @@
 """Argument checks, the choice of a path, and the self-check that `auto` runs on a GPU."""
 
 import sys
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from mhc_kernels import backends, hyper_connect, launches
-from mhc_kernels.self_check import find_disagreement
+from mhc_kernels.self_check import find_disagreement, relative_errors
 from support.kernel_cases import FUSED, device_for, make_case, needs_triton
 from support.processes import run_python
 
@@ -78,8 +81,9 @@ def test_auto_falls_back_and_says_so_once(caplog):
 def test_without_triton(monkeypatch, caplog):
     launches.launcher.cache_clear()
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.delitem(sys.modules, "mhc_kernels.gpu.launch", raising=False)
-    monkeypatch.delattr("mhc_kernels.gpu.launch", raising=False)
+    for name in [name for name in sys.modules if name.startswith("mhc_kernels.gpu")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delattr("mhc_kernels.gpu", raising=False)
     with pytest.raises(RuntimeError, match=r"failed to import.*triton"):
         backends.choose_backend("triton", GPU, torch.float32, 4, 64)
     assert backends.choose_backend("auto", GPU, torch.float32, 4, 64) == "reference"
@@ -93,8 +97,54 @@ def test_triton_on_a_cpu_points_to_the_interpreter():
 
 
 @pytest.mark.parametrize("backend", FUSED)
-def test_the_self_check_passes_sound_kernels(backend):
-    assert find_disagreement(backend, device_for(backend), torch.bfloat16, 4, 32) is None
+def test_the_self_check_passes_sound_kernels(backend, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    assert find_disagreement(backend, device_for(backend), torch.float32, 2, 32) is None
+
+
+def test_tf32_does_not_reach_the_self_check():
+    class TF32(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if "mm" in operator.__name__ and args[0].dtype == torch.float32:
+                args = [(arg.view(torch.int32) & ~0x1FFF).view(torch.float32) for arg in args]
+            return operator(*args, **kwargs or {})
+
+    with TF32():
+        assert max(relative_errors("cpu", CPU, torch.float32, 4, 32, elements=1)) < 1e-5
+        assert max(relative_errors("reference", CPU, torch.float32, 4, 32, elements=1)) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("is_wrong_at", "verdict"),
+    [(lambda tokens: tokens == 1, "decoded token was off"), (lambda tokens: tokens > 4096, "output was off")],
+    ids=["decoding", "training"],
+)
+def test_the_self_check_tries_both_sizes(monkeypatch, is_wrong_at, verdict):
+    cpu = launches.launcher("cpu")
+    sound = cpu.write
+
+    def last_token_wrong(*args):
+        sound(*args)
+        if is_wrong_at(len(new_streams := args[-1].view(-1, 4 * 32))):
+            new_streams[-1] *= 1.01
+
+    monkeypatch.setattr(cpu, "write", last_token_wrong)
+    assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
+
+
+def test_a_full_card_is_no_verdict_on_the_kernels(monkeypatch):
+    monkeypatch.setattr(launches.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        find_disagreement("cpu", CPU, torch.float32, 4, 32)
+
+
+def test_on_a_gpu_the_self_check_guards_a_named_backend(monkeypatch):
+    monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(backends, "find_disagreement", lambda *_: "it was off")
+    with pytest.raises(RuntimeError, match="'triton' cannot run: it was off"):
+        backends.choose_backend("triton", GPU, torch.bfloat16, 4, 96)
 
 
 def test_the_self_check_leaves_no_trace_on_its_caller():

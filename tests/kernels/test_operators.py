@@ -13,12 +13,12 @@ def test_opcheck(backend):
     streams, fn, base, scale, grad = make_case((2, 3), width=16).to(device_for(backend))
     hidden, maps, projection = launches.read(backend, streams, fn, base, scale, 2, 1e-6, 1e-6)
     calls = {
-        launches.read_op: (streams, fn, base, scale, 2, 1e-6, 1e-6),
-        launches.write_op: (streams, hidden, maps),
-        launches.write_backward_op: (grad, hidden, maps),
-        launches.read_backward_op: (grad, hidden, maps, streams, fn, base, scale, maps, projection, 2, 1e-6),
-        launches.gather_op: (streams, maps),
-        launches.gather_backward_op: (grad, hidden, streams, maps),
+        launches.OPERATORS.read: (streams, fn, base, scale, 2, 1e-6, 1e-6),
+        launches.OPERATORS.write: (streams, hidden, maps),
+        launches.OPERATORS.write_backward: (grad, hidden, maps),
+        launches.OPERATORS.read_backward: (grad, hidden, maps, streams, fn, base, scale, maps, projection, 2, 1e-6),
+        launches.OPERATORS.gather: (streams, maps),
+        launches.OPERATORS.gather_backward: (grad, hidden, streams, maps),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator, (backend, *arguments)).values()) == {"SUCCESS"}

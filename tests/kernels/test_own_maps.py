@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from mhc_kernels.connect import connect_with_own_maps
-from support.kernel_cases import FUSED, PATHS, TOLERANCE, device_for, evaluate, make_case, relative_error
-
-
-def with_free_maps(streams, branch, fn, base, scale, backend):
-    def make_maps(x, project):
-        return scale.sum() * project(x, fn, 1e-6).tanh() + base
-
-    return connect_with_own_maps(streams, branch, make_maps, backend)[0]
+from support.kernel_cases import (
+    FUSED,
+    PATHS,
+    TOLERANCE,
+    device_for,
+    evaluate,
+    make_case,
+    relative_error,
+    with_free_maps,
+)
 
 
 @pytest.mark.parametrize("backend", PATHS)

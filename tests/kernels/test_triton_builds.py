@@ -18,7 +18,7 @@ def build(target, *shapes):
     script = ROOT / "tests/support/triton_builds.py"
     report = json.loads(run(sys.executable, script, target, *shapes, TRITON_INTERPRET=None).stdout)
     for kernels in report.values():
-        assert len({kernel["name"] for kernel in kernels}) == 8
+        assert len({kernel["name"] for kernel in kernels}) == 10
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[target], kernel
             assert not kernel["atomics"], kernel
@@ -38,18 +38,23 @@ def test_compiles_within_shared_memory(target, shapes):
     assert list(build(target, *shapes)) == shapes
 
 
-def test_sm90_code():
-    wide = [f"4,{width},bfloat16,75000" for width in (1280, 2560, 7168)]
-    counts = [f"4,7168,bfloat16,{tokens}" for tokens in (1, 3, 37, 64, 127)]
-    report = build("sm90", *wide, *counts)
-
-    for kernel in (kernel for shape in wide for kernel in report[shape]):
+def assert_efficient(kernels):
+    for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
-        if kernel["name"] != "add_shares_kernel":
+        if kernel["name"] not in ("gate_gradient_kernel", "add_shares_kernel"):  # They do not touch the streams.
             assert set(kernel["access_bits"]) == {128}, kernel
             assert set(kernel["offsets"]) == {"i64"}, kernel
-        if kernel["name"] in ("read_kernel", "read_backward_kernel", "fn_gradient_kernel"):
+        if kernel["name"] in ("project_kernel", "stream_gradient_kernel"):
             assert kernel["tensor_cores"], kernel
 
-    builds = {tuple(kernel["hash"] for kernel in report[shape]) for shape in (wide[-1], *counts)}
-    assert len(builds) == 1, "a new token count compiled something new"
+
+def test_every_setting_that_the_autotuner_may_choose():
+    (kernels,) = build("sm90", "--tuned", "4,1280,bfloat16,4096").values()
+    assert len({kernel["hash"] for kernel in kernels}) == 26
+    assert_efficient(kernels)
+
+
+def test_a_new_token_count_compiles_nothing():
+    report = build("sm90", *(f"4,7168,bfloat16,{tokens}" for tokens in (75000, 1, 3, 37, 64, 127)))
+    assert_efficient(report["4,7168,bfloat16,75000"])
+    assert len({tuple(kernel["hash"] for kernel in kernels) for kernels in report.values()}) == 1

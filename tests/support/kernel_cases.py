@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from mhc_kernels import hyper_connect
+from mhc_kernels.connect import connect_with_own_maps
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
+ON_CARD = torch.cuda.is_available()  # Asked once: ttsem later claims that there is one.
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is Linux only")
-FUSED = ["cpu", pytest.param("triton", marks=needs_triton)]
+FUSED = ["cpu", pytest.param("triton", marks=[needs_triton, pytest.mark.gpu])]
 PATHS = ["reference", *FUSED]
 
 
@@ -27,7 +29,7 @@ class Case(NamedTuple):
 
 
 def device_for(backend):
-    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if backend == "triton" and ON_CARD else "cpu")
 
 
 def make_case(tokens=(37,), n=4, width=64, dtype=torch.float32, logit_std=1.0):
@@ -46,6 +48,13 @@ def evaluate(backend, case, branch=torch.tanh, connect=hyper_connect, **settings
     results = output, *torch.autograd.grad(output, leaves, upstream)
     names = "output", "d_streams", "d_fn", "d_base", "d_scale"
     return {name: result.detach().cpu() for name, result in zip(names, results, strict=True)}
+
+
+def with_free_maps(streams, branch, fn, base, scale, backend):
+    def make_maps(x, project):
+        return scale.sum() * project(x, fn, 1e-6).tanh() + base
+
+    return connect_with_own_maps(streams, branch, make_maps, backend)[0]
 
 
 def relative_error(actual, expected):

@@ -1,9 +1,9 @@
 """Compiles the Triton path for a GPU that is not there, and prints what came out as JSON.
 
-    python triton_builds.py TARGET N,C,DTYPE,TOKENS...
+    python triton_builds.py TARGET [--tuned] N,C,DTYPE,TOKENS...
 
+`--tuned` compiles every setting that the autotuner may choose, and not only the default.
 The interpreter accepts code that the compiler rejects, and the two cannot share a process.
-This is the only file that uses Triton's private launch machinery.
 """
 
 import json
@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from mhc_kernels import launches
+from mhc_kernels.gpu import starter
 
 
 def record_builds(target):
@@ -33,6 +35,12 @@ def record_builds(target):
 
     triton.JITFunction.run = build
     return builds
+
+
+def try_all(kernel, grid, args, candidates):
+    for options in candidates[1:]:
+        kernel[grid](*args, **options)
+    return candidates[0]
 
 
 def launch_all(n, width, dtype, tokens):
@@ -79,10 +87,12 @@ def sixteen_bit_accesses(ir):
 if __name__ == "__main__":
     name, *shapes = sys.argv[1:]
     target = GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
-    builds, report = record_builds(target), {}
-    for shape in shapes:
+    builds, report, starter.fastest = record_builds(target), {}, try_all
+    is_tuned = shapes[0] == "--tuned"
+    for shape in shapes[is_tuned:]:
         n, width, dtype, tokens = shape.split(",")
-        launch_all(int(n), int(width), getattr(torch, dtype), int(tokens))
+        with starter.autotuning() if is_tuned else nullcontext():
+            launch_all(int(n), int(width), getattr(torch, dtype), int(tokens))
         report[shape] = [describe(kernel, target) for kernel in builds]
         builds.clear()
     print(json.dumps(report, indent=1))

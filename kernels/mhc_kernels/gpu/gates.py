@@ -6,11 +6,19 @@ A gate is `[tokens, PAD_N]` and a matrix `[tokens, PAD_N, PAD_N]`. Padding holds
 import triton
 import triton.language as tl
 
-from .tiles import load_tile, store_tile
+from .tiles import load_tile, load_weights, store_tile, token_block
 
 
 @triton.jit
-def _gate_logits(
+def sigmoid_and_slope(logits: tl.tensor) -> tl.tuple:
+    """With no overflow, and no loss of precision where it saturates."""
+    decay = tl.exp(-tl.abs(logits))
+    inverse = 1 / (1 + decay)
+    return tl.where(logits >= 0, inverse, decay * inverse), decay * inverse * inverse
+
+
+@triton.jit
+def _gate(
     projection: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
@@ -18,20 +26,14 @@ def _gate_logits(
     GROUP: tl.constexpr,
     N: tl.constexpr,
     PAD_N: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
+    """z, the sigmoid and its slope, of pre (group 0) or of post (group 1)."""
     token, exists = block
     stream = tl.arange(0, PAD_N)[None, :]
     row = GROUP * N + stream
     z = tl.load(projection + token[:, None] * (N * (N + 2) + 1) + row, exists[:, None] & (stream < N), other=0.0)
-    return tl.load(scale + GROUP) * z + tl.load(base + row, stream < N, other=0.0)
-
-
-@triton.jit
-def _sigmoid(logits: tl.tensor) -> tl.tuple:
-    """The sigmoid and its slope, with no overflow and no loss of precision where it saturates."""
-    decay = tl.exp(-tl.abs(logits))
-    inverse = 1 / (1 + decay)
-    return tl.where(logits >= 0, inverse, decay * inverse), decay * inverse * inverse
+    value, slope = sigmoid_and_slope(tl.load(scale + GROUP) * z + tl.load(base + row, stream < N, other=0.0))
+    return z, value, slope
 
 
 @triton.jit
@@ -53,67 +55,20 @@ def _comb_address(
 @triton.jit
 def _softmax(
     projection: tl.tensor, base: tl.tensor, scale: tl.tensor, block: tl.tuple, N: tl.constexpr, PAD_N: tl.constexpr
-) -> tl.tensor:
+) -> tl.tuple:
+    """Comb's z, and the softmax of its logits."""
     row, real = _comb_rows(N, PAD_N)
     address, inside = _comb_address(projection, block, N * (N + 2) + 1, N, PAD_N)
-    logits = tl.load(scale + 2) * tl.load(address, inside, other=0.0) + tl.load(base + row, real, other=0.0)
-    logits = tl.where(real, logits, -1e38)
+    z = tl.load(address, inside, other=0.0)
+    logits = tl.where(real, tl.load(scale + 2) * z + tl.load(base + row, real, other=0.0), -1e38)
     powers = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
-    return tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0.0)
+    return z, tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0.0)
 
 
 @triton.jit
-def _normalize(
-    comb: tl.tensor,
-    AXIS: tl.constexpr,
-    eps: tl.tensor,
-    divisors: tl.tensor,
-    block: tl.tuple,
-    step: tl.tensor,
-    STEPS: tl.constexpr,
-    N: tl.constexpr,
-) -> tl.tensor:
-    """Divides by the sums along AXIS, and keeps them in `divisors` if that is given."""
-    line = tl.arange(0, comb.shape[1])
-    divisor = tl.where(line[None, :] < N, tl.sum(comb, AXIS) + eps, 1.0)
-    if divisors is not None:
-        store_tile(divisors, block, step, line, STEPS, N, divisor)
-    return comb / tl.expand_dims(divisor, AXIS)
-
-
-@triton.jit
-def _normalize_backward(
-    comb: tl.tensor,
-    grad: tl.tensor,
-    AXIS: tl.constexpr,
-    divisors: tl.tensor,
-    block: tl.tuple,
-    step: tl.tensor,
-    STEPS: tl.constexpr,
-    N: tl.constexpr,
-) -> tl.tuple:
-    """Takes `comb` and its gradient back through one `_normalize`."""
-    divisor = load_tile(divisors, block, step, tl.arange(0, comb.shape[1]), STEPS, N)
-    divisor = tl.expand_dims(tl.where(divisor == 0, 1.0, divisor), AXIS)
-    return comb * divisor, (grad - tl.sum(grad * comb, AXIS, keep_dims=True)) / divisor
-
-
-@triton.jit
-def _sinkhorn(
-    softmax: tl.tensor,
-    eps: tl.tensor,
-    divisors: tl.tensor,
-    block: tl.tuple,
-    ITERS: tl.constexpr,
-    N: tl.constexpr,
-    PAD_N: tl.constexpr,
-) -> tl.tensor:
-    _, real = _comb_rows(N, PAD_N)
-    comb = _normalize(tl.where(real, softmax + eps, 0.0), 1, eps, divisors, block, 0, 2 * ITERS - 1, N)
-    for turn in range(1, ITERS):
-        comb = _normalize(comb, 2, eps, divisors, block, 2 * turn - 1, 2 * ITERS - 1, N)
-        comb = _normalize(comb, 1, eps, divisors, block, 2 * turn, 2 * ITERS - 1, N)
-    return comb
+def _divisor(comb: tl.tensor, AXIS: tl.constexpr, eps: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    is_real = tl.arange(0, comb.shape[1])[None, :] < N
+    return tl.expand_dims(tl.where(is_real, tl.sum(comb, AXIS) + eps, 1.0), AXIS)
 
 
 @triton.jit
@@ -128,48 +83,80 @@ def gates(
     N: tl.constexpr,
     PAD_N: tl.constexpr,
 ) -> None:
-    """Fills `maps` from `projection`."""
-    pre, _ = _sigmoid(_gate_logits(projection, base, scale, block, 0, N, PAD_N))
-    post, _ = _sigmoid(_gate_logits(projection, base, scale, block, 1, N, PAD_N))
-    comb = _sinkhorn(_softmax(projection, base, scale, block, N, PAD_N), eps, None, block, ITERS, N, PAD_N)
+    """Fills `maps` from `projection`. A token's maps are N + 2 rows of N: pre, post, then comb."""
+    stream = tl.arange(0, PAD_N)
+    store_tile(maps, block, 0, stream, N + 2, N, _gate(projection, base, scale, block, 0, N, PAD_N)[1] + eps)
+    store_tile(maps, block, 1, stream, N + 2, N, 2 * _gate(projection, base, scale, block, 1, N, PAD_N)[1])
 
-    # A token's maps are N + 2 rows of N: pre, post, then comb.
-    store_tile(maps, block, 0, tl.arange(0, PAD_N), N + 2, N, pre + eps)
-    store_tile(maps, block, 1, tl.arange(0, PAD_N), N + 2, N, 2 * post)
+    comb = tl.where(_comb_rows(N, PAD_N)[1], _softmax(projection, base, scale, block, N, PAD_N)[1] + eps, 0.0)
+    comb /= _divisor(comb, 1, eps, N)
+    for _ in range(1, ITERS):
+        comb /= _divisor(comb, 2, eps, N)
+        comb /= _divisor(comb, 1, eps, N)
     address, inside = _comb_address(maps, block, N * (N + 2), N, PAD_N)
     tl.store(address, comb, inside)
 
 
 @triton.jit
-def gates_backward(
+def _sinkhorn_backward(
+    softmax: tl.tensor, grad: tl.tensor, eps: tl.tensor, ITERS: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr
+) -> tl.tensor:
+    """From comb's gradient to that of its logits. It is unrolled, so that the divisors stay in registers."""
+    STEPS: tl.constexpr = 2 * ITERS - 1
+    comb = tl.where(_comb_rows(N, PAD_N)[1], softmax + eps, 0.0)
+    divisors: tl.tuple = ()
+    for step in tl.static_range(STEPS):
+        divisors += (_divisor(comb, 1 + step % 2, eps, N),)
+        comb /= divisors[step]
+    for back in tl.static_range(STEPS):
+        grad = (grad - tl.sum(grad * comb, 1 + back % 2, keep_dims=True)) / divisors[STEPS - 1 - back]
+        comb *= divisors[STEPS - 1 - back]
+    return softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gate_gradient_kernel(
+    map_grads: tl.tensor,
     projection: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
-    map_grads: tl.tensor,
-    divisors: tl.tensor,
-    logit_grads: tl.tensor,
-    block: tl.tuple,
+    product_grads: tl.tensor,
+    norm_grads: tl.tensor,
+    gate_shares: tl.tensor,
     eps: tl.tensor,
     ITERS: tl.constexpr,
+    tokens: tl.tensor,
     N: tl.constexpr,
+    C: tl.constexpr,
     PAD_N: tl.constexpr,
+    BLOCK_T: tl.constexpr,
 ) -> None:
-    """Fills `logit_grads` from `map_grads`. `divisors` is scratch space."""
-    stream = tl.arange(0, PAD_N)
-    for group in tl.static_range(2):
-        _, slope = _sigmoid(_gate_logits(projection, base, scale, block, group, N, PAD_N))
-        d_gate = load_tile(map_grads, block, group, stream, N + 2, N)
-        store_tile(logit_grads, block, group, stream, N + 2, N, (1 + group) * slope * d_gate)
+    """From the maps' gradient to that of fn vec(x), and to the factor on x that is the norm's part of x's gradient.
 
-    softmax = _softmax(projection, base, scale, block, N, PAD_N)
-    comb = _sinkhorn(softmax, eps, divisors, block, ITERS, N, PAD_N)
-    tl.debug_barrier()  # Other threads may have written the divisors that this one reads.
-    address, inside = _comb_address(map_grads, block, N * (N + 2), N, PAD_N)
-    grad = tl.load(address, inside, other=0.0)
-    for back in range(1, ITERS):
-        turn = ITERS - back
-        comb, grad = _normalize_backward(comb, grad, 1, divisors, block, 2 * turn, 2 * ITERS - 1, N)
-        comb, grad = _normalize_backward(comb, grad, 2, divisors, block, 2 * turn - 1, 2 * ITERS - 1, N)
-    comb, grad = _normalize_backward(comb, grad, 1, divisors, block, 0, 2 * ITERS - 1, N)
-    address, inside = _comb_address(logit_grads, block, N * (N + 2), N, PAD_N)
-    tl.store(address, softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True)), inside)
+    A row of `gate_shares` is one program's share of the gradients of `base` and then of `scale`.
+    """
+    M: tl.constexpr = N * (N + 2)
+    program, stream = tl.program_id(0).to(tl.int64), tl.arange(0, PAD_N)
+    block, shares = token_block(program, tokens, BLOCK_T), gate_shares + program * (M + 3)
+    inverse_rms = load_weights(projection, block, M, 1, M + 1)[0]
+
+    address, inside = _comb_address(map_grads, block, M, N, PAD_N)
+    z, softmax = _softmax(projection, base, scale, block, N, PAD_N)
+    d_logits = _sinkhorn_backward(softmax, tl.load(address, inside, other=0.0), eps, ITERS, N, PAD_N)
+    address, inside = _comb_address(product_grads, block, M, N, PAD_N)
+    tl.store(address, d_logits * tl.load(scale + 2) * inverse_rms[:, :, None], inside)
+    row, real = _comb_rows(N, PAD_N)
+    tl.store(shares + row, tl.sum(d_logits, 0, keep_dims=True), real)
+    d_scale = tl.sum(tl.sum(d_logits * z, 2), 1, keep_dims=True)
+    tl.store(shares + M + 2, tl.sum(d_scale))
+    along_z = d_scale * tl.load(scale + 2)
+
+    for group in tl.static_range(2):
+        z_gate, _, slope = _gate(projection, base, scale, block, group, N, PAD_N)
+        d_gate = (1 + group) * slope * load_tile(map_grads, block, group, stream, N + 2, N)
+        store_tile(product_grads, block, group, stream, N + 2, N, d_gate * tl.load(scale + group) * inverse_rms)
+        tl.store(shares + group * N + stream, tl.sum(d_gate, 0), stream < N)
+        d_scale = tl.sum(d_gate * z_gate, 1, keep_dims=True)
+        tl.store(shares + M + group, tl.sum(d_scale))
+        along_z += d_scale * tl.load(scale + group)
+    store_tile(norm_grads, block, 0, tl.arange(0, 1), 1, 1, -along_z * inverse_rms * inverse_rms / (N * C))

@@ -1,16 +1,20 @@
-"""The launches of the `triton` path, as `launches.Launcher` defines them."""
+"""The launches of the `triton` path, as `launches.Launcher` defines them.
 
-from contextlib import nullcontext
-from typing import Any
+Triton starts a kernel on the current device, so each launch first makes that of its tensors current.
+"""
+
+import logging
+from functools import partial
 
 import torch
-import triton
 from torch import Tensor
 
 from . import backward, forward
-from .tuning import MAX_FN_SHARES, Tiling, tiling_for
+from .autotune import Options
+from .gates import gate_gradient_kernel
+from .starter import INTERPRETED, Grid, Programs, autotuning, ceil_div, starter_for
 
-INTERPRETED = not isinstance(forward.read_kernel, triton.JITFunction)
+_TUNING_ELEMENTS = 2**25  # More than a card's cache holds.
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -23,78 +27,45 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _precision(dtype: torch.dtype) -> str:
-    """Products run on tensor cores with each operand cut into bf16 pieces: 24 bits in all for float32, else 16."""
-    if INTERPRETED:
-        return "ieee"  # The interpreter has no such modes.
-    return "bf16x6" if dtype == torch.float32 else "bf16x3"
+def _by_block(tokens: int, options: Options) -> Programs:
+    return ceil_div(tokens, options["BLOCK_T"]), 1, 1
 
 
-def _count_tokens(streams: Tensor) -> int:
-    return streams.shape[:-2].numel()
+def _by_chunk(tokens: int, options: Options) -> Programs:
+    return ceil_div(tokens, options["BLOCK_T"]) * ceil_div(options["C"], options["CHUNK"]), 1, 1
 
 
-def _count_blocks(streams: Tensor, tiling: Tiling) -> int:
-    return -(-_count_tokens(streams) // tiling.tokens)
+def _by_chunk_and_maps(tokens: int, options: Options) -> Programs:
+    return ceil_div(tokens, options["BLOCK_T"]) * (1 + ceil_div(options["C"], options["CHUNK"])), 1, 1
 
 
-def _tiling(launch: str, streams: Tensor) -> Tiling:
-    return tiling_for(launch, streams.shape[-2], streams.dtype)
+def _by_chunk_of_all_streams(tokens: int, options: Options) -> Programs:
+    return ceil_div(tokens, options["BLOCK_T"]) * options["CHUNKS"], 1, 1
 
 
-def _start(kernel: Any, grid: tuple[int, ...], tiling: Tiling, *args: Any, **constants: object) -> None:
-    device = args[0].device
-    # Triton launches on the current device, whichever one holds the tensors.
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernel[grid](
-            *args,
-            **{name: value for name, value in constants.items() if name in kernel.arg_names},
-            BLOCK_T=tiling.tokens,
-            BLOCK_C=tiling.columns,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            enable_fp_fusion=True,  # Triton 3.10 turns it off by default.
-        )
-
-
-def _constants(streams: Tensor) -> dict[str, object]:
-    """What follows from the streams. Each kernel takes those that it names."""
-    n, width = streams.shape[-2:]
-    return {
-        "tokens": _count_tokens(streams),
-        "N": n,
-        "C": width,
-        "PAD_N": 1 << (n - 1).bit_length(),
-        # Room for the projection's last column, and the least that tl.dot takes.
-        "PAD_M": max(16, 1 << (n * (n + 2)).bit_length()),
-        "PRECISION": _precision(streams.dtype),
-    }
-
-
-def _start_by_token(launch: str, kernel: Any, streams: Tensor, *args: Tensor, **scalars: float) -> None:
-    tiling = _tiling(launch, streams)
-    _start(kernel, (_count_blocks(streams, tiling),), tiling, streams, *args, **scalars, **_constants(streams))
-
-
-def _add_shares(shares: Tensor, result: Tensor) -> None:
-    size = result.numel()
-    tiling = Tiling(tokens=16, columns=256, warps=4, stages=1) if size > 256 else Tiling(128, 32, 4, 1)
-    _start(backward.add_shares_kernel, (-(-size // tiling.columns),), tiling, shares, result, len(shares), SIZE=size)
+def _start_alone(kernel: object, grid: Grid, tensors: tuple[Tensor, ...]) -> None:
+    starter, tokens = starter_for(tensors[0])
+    with torch.cuda.device(tensors[0].get_device()):
+        starter.start(kernel, grid, tokens, tensors)
 
 
 def read(
     streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, iters: int, eps: float, norm_eps: float, *outputs: Tensor
 ) -> None:
-    tensors = streams, fn, base, scale, *outputs
-    _start_by_token("read", forward.read_kernel, *tensors, eps=eps, norm_eps=norm_eps, ITERS=iters)
+    starter, tokens = starter_for(streams)
+    partials = fn.new_empty(tokens, starter.chunks, starter.rows + 1)
+    with torch.cuda.device(streams.get_device()):
+        starter.start(forward.project_kernel, _by_chunk_of_all_streams, tokens, (streams, fn, partials))
+        tensors = streams, partials, base, scale, *outputs
+        starter.start(forward.read_kernel, _by_chunk_and_maps, tokens, tensors, eps, norm_eps, iters)
 
 
-def write(streams: Tensor, branch_output: Tensor, maps: Tensor, new_streams: Tensor) -> None:
-    _start_by_token("write", forward.write_kernel, streams, branch_output, maps, new_streams)
+def write(*tensors: Tensor) -> None:
+    _start_alone(forward.write_kernel, _by_chunk, tensors)
 
 
-def write_backward(grad: Tensor, branch_output: Tensor, maps: Tensor, d_output: Tensor, d_maps: Tensor) -> None:
-    _start_by_token("write_backward", backward.write_backward_kernel, grad, branch_output, maps, d_output, d_maps)
+def write_backward(*tensors: Tensor) -> None:
+    _start_alone(backward.write_backward_kernel, _by_block, tensors)
 
 
 def read_backward(
@@ -114,26 +85,52 @@ def read_backward(
     d_base: Tensor,
     d_scale: Tensor,
 ) -> None:
-    map_grads, logit_grads, product_grads = (torch.empty_like(maps) for _ in range(3))
-    divisors = fn.new_empty(_count_tokens(streams), 2 * iters - 1, streams.shape[-2])
-    blocks = _count_blocks(streams, _tiling("read_backward", streams))
-    base_shares, scale_shares = fn.new_empty(blocks, len(base)), fn.new_empty(blocks, 3)
-    inputs = grad, d_input, d_maps, streams, fn, base, scale, maps, projection
-    outputs = map_grads, divisors, logit_grads, d_streams, product_grads, base_shares, scale_shares
-    _start_by_token("read_backward", backward.read_backward_kernel, *inputs, *outputs, eps=eps, ITERS=iters)
+    starter, tokens = starter_for(streams)
+    map_grads, product_grads, norm_grads = torch.empty_like(maps), torch.empty_like(maps), fn.new_empty(tokens)
+    gate_shares = fn.new_empty(ceil_div(tokens, starter.gate_tokens), starter.rows + 3)
+    shares = starter.count_fn_shares(tokens)
+    fn_shares = fn.new_empty(shares, fn.numel())
 
-    tiling = _tiling("fn_gradient", streams)
-    fn_shares = fn.new_empty(min(MAX_FN_SHARES, _count_blocks(streams, tiling)), *fn.shape)
-    grid = -(-fn.shape[1] // tiling.columns), len(fn_shares)
-    _start(backward.fn_gradient_kernel, grid, tiling, streams, product_grads, fn_shares, **_constants(streams))
+    def by_column_and_share(tokens: int, options: Options) -> Programs:
+        return ceil_div(starter.width, options["BLOCK_C"]), shares, starter.n // starter.group
 
-    for shares, result in ((fn_shares, d_fn), (base_shares, d_base), (scale_shares, d_scale)):
-        _add_shares(shares, result)
+    def by_weight(tokens: int, options: Options) -> Programs:
+        return 1 + ceil_div(fn.numel(), options["BLOCK_C"]), 1, 1
+
+    with torch.cuda.device(streams.get_device()):
+        starter.start(backward.map_gradient_kernel, _by_block, tokens, (grad, d_input, streams, d_maps, map_grads))
+        gate_args = map_grads, projection, base, scale, product_grads, norm_grads, gate_shares
+        starter.start(gate_gradient_kernel, _by_block, tokens, gate_args, eps, iters)
+        stream_args = grad, d_input, streams, fn, maps, product_grads, norm_grads, d_streams, fn_shares
+        starter.start(backward.stream_gradient_kernel, by_column_and_share, tokens, stream_args)
+        sum_args = fn_shares, gate_shares, d_fn, d_base, d_scale
+        starter.start(backward.add_shares_kernel, by_weight, tokens, sum_args, shares)
 
 
-def gather(streams: Tensor, maps: Tensor, branch_input: Tensor) -> None:
-    _start_by_token("write", forward.gather_kernel, streams, maps, branch_input)  # It has the write-back's loop.
+def gather(*tensors: Tensor) -> None:
+    _start_alone(forward.gather_kernel, _by_chunk, tensors)
 
 
-def gather_backward(grad: Tensor, *tensors: Tensor) -> None:
-    _start_by_token("write_backward", backward.gather_backward_kernel, grad, *tensors)
+def gather_backward(*tensors: Tensor) -> None:
+    _start_alone(backward.gather_backward_kernel, _by_block, tensors)
+
+
+def tune(device: torch.device, dtype: torch.dtype, n: int, width: int, elements: int = _TUNING_ELEMENTS) -> None:
+    """Takes random streams through every launch, and has each kernel keep its fastest settings."""
+    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.float32)
+    tokens, rows = ceil_div(elements, n * width), n * (n + 2)
+    try:
+        streams, grad, result = (random(tokens, n, width, dtype=dtype) for _ in range(3))
+        hidden, branch_result = (random(tokens, width, dtype=dtype) for _ in range(2))
+        maps, d_maps, projection = random(tokens, rows), random(tokens, rows), random(tokens, rows + 1)
+        weights = random(rows, n * width) / (n * width) ** 0.5, random(rows), random(3)
+        with autotuning():
+            read(streams, *weights, 20, 1e-6, 1e-6, branch_result, maps, projection)
+            write(streams, hidden, maps, result)
+            gather(streams, maps, branch_result)
+            write_backward(grad, hidden, maps, branch_result, d_maps)
+            gather_backward(grad, hidden, streams, maps, result, d_maps)
+            inputs = grad, hidden, d_maps, streams, *weights, maps, projection
+            read_backward(*inputs, 20, 1e-6, result, *map(torch.empty_like, weights))
+    except torch.OutOfMemoryError:
+        logging.getLogger("mhc_kernels").warning(f"{device} is too full to tune mHC's kernels, which may be slower.")

@@ -15,6 +15,16 @@ def token_block(index: tl.tensor, tokens: tl.tensor, BLOCK_T: tl.constexpr) -> t
 
 
 @triton.jit
+def block_and_chunk(
+    index: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK_T: tl.constexpr
+) -> tl.tuple:
+    """A program's tokens, and the first and the end of its columns. Neighbouring programs share their tokens."""
+    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    first = index % CHUNKS * CHUNK
+    return token_block(index // CHUNKS, tokens, BLOCK_T), first, tl.minimum(first + CHUNK, WIDTH)
+
+
+@triton.jit
 def _address(
     pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
@@ -23,12 +33,19 @@ def _address(
 
 
 @triton.jit
+def load_as_stored(
+    pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """`tensor[block, stream, column]` of a `[tokens, N, C]` tensor, with zeros outside it."""
+    address, inside = _address(pointer, block, stream, column, N, C)
+    return tl.load(address, inside, other=0.0)
+
+
+@triton.jit
 def load_tile(
     pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    """`tensor[block, stream, column]` of a `[tokens, N, C]` tensor, in float32, with zeros outside it."""
-    address, inside = _address(pointer, block, stream, column, N, C)
-    return tl.load(address, inside, other=0.0).to(tl.float32)
+    return load_as_stored(pointer, block, stream, column, N, C).to(tl.float32)
 
 
 @triton.jit
@@ -78,8 +95,27 @@ def weighted_sum(
 
 
 @triton.jit
-def zero_sums(COUNT: tl.constexpr, BLOCK_T: tl.constexpr) -> tl.tuple:
-    sums: tl.tuple = ()
+def zero_tiles(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    tiles: tl.tuple = ()
     for _ in tl.static_range(COUNT):
-        sums += (tl.zeros([BLOCK_T], tl.float32),)
+        tiles += (tl.zeros([ROWS, COLUMNS], tl.float32),)
+    return tiles
+
+
+@triton.jit
+def add_by_lane(sums: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Adds each thread's own columns to its own sum, so that threads exchange nothing until the loop is over."""
+    return sums + tl.sum(tl.reshape(tile, [sums.shape[0], sums.shape[1], tile.shape[1] // sums.shape[1]]), 2)
+
+
+@triton.jit
+def stream_product(x: tl.tensor, weights: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """sums + x @ weights, for x in the streams' dtype and weights in float32."""
+    if x.dtype == tl.bfloat16 and PRECISION == "bf16x3":
+        # That mode would cut x in two as well, and multiply by a piece that is all zeros.
+        high = weights.to(tl.bfloat16)
+        low = (weights - high.to(tl.float32)).to(tl.bfloat16)
+        sums = tl.dot(x, high, tl.dot(x, low, sums))
+    else:
+        sums = tl.dot(x.to(tl.float32), weights, sums, input_precision=PRECISION)
     return sums

@@ -1,0 +1,24 @@
+"""The compiler's own output, run with no card."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from support.kernel_cases import TOLERANCE, needs_triton
+from support.processes import ROOT, run
+
+pytestmark = needs_triton
+
+
+@pytest.mark.parametrize("shape", ["19,4,320,bfloat16", "5,4,100,float32", "5,5,40,float16"])
+def test_matches_float64(shape):
+    script, dtype = ROOT / "tests/support/compiled_kernels.py", getattr(torch, shape.rpartition(",")[2])
+    output = run(sys.executable, script, shape, TRITON_INTERPRET=None, PYTHONPATH=ROOT / "tests").stdout
+    errors = json.loads(output)[shape]
+    del errors["own"]["d_scale"]  # It is torch's own sum.
+    for variant, by_result in errors.items():
+        assert all(error < TOLERANCE[dtype] for error in by_result.values()), (variant, by_result)
+    # A product that lost the lower piece of an operand would be off by 2e-3.
+    assert all(errors["products"][name] < 1e-4 for name in ("d_fn", "d_base", "d_scale")), errors["products"]

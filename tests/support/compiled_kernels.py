@@ -1,0 +1,49 @@
+"""Runs what Triton's compiler makes for an H100 on the CPU, with ttsem, and prints its errors against float64 as JSON.
+
+    python compiled_kernels.py TOKENS,N,C,DTYPE...
+
+Unlike the interpreter, that has the pipelined loops and the tensor cores' bf16 pieces. ttsem raises on an access out
+of bounds, and on a race between programs.
+"""
+
+import json
+import sys
+
+import torch
+from ttsem import harness, mlir, sanitize
+
+from mhc_kernels.gpu import launch
+from support.kernel_cases import evaluate, make_case, relative_error, with_free_maps
+
+
+def after_the_gpu_passes(record, stage, target):
+    return mlir.to_generic(harness._stage_text(record, "ttgir", target), None)
+
+
+def errors_of(case):
+    def fixed_output(hidden):  # Then no rounding to 16 bits comes before the weights' gradients.
+        return 0 * hidden + case.upstream[:, 0].to(hidden)
+
+    errors = {}
+    for variant, options in {
+        "mhc": {},
+        "products": {"branch": fixed_output},
+        "own": {"connect": with_free_maps},
+    }.items():
+        expected = evaluate("reference", case.to(torch.float64), **options)
+        with sanitize.session(90, cuda_is_cpu=False):
+            actual = evaluate("triton", case, **options)
+        errors[variant] = {name: relative_error(actual[name], expected[name]) for name in expected}
+    return errors
+
+
+if __name__ == "__main__":
+    mlir.enable_generic_printing()
+    harness.ir_for_launch = after_the_gpu_passes
+    sanitize._check_shared = launch.obstacle = lambda *_: None
+    report = {}
+    for shape in sys.argv[1:]:
+        tokens, n, width, dtype = shape.split(",")
+        torch.manual_seed(0)
+        report[shape] = errors_of(make_case((int(tokens),), int(n), int(width), getattr(torch, dtype), logit_std=3))
+    print(json.dumps(report))

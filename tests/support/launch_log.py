@@ -1,0 +1,51 @@
+"""Tunes and calls the kernels on a card that is not there, and prints what reached its driver as JSON."""
+
+import json
+
+import torch
+
+import absent_card
+from mhc_kernels.gpu import forward, launch, starter, tuning
+from support.kernel_cases import evaluate, make_case, with_free_maps
+
+DEFAULT, FAST, FASTER_BUT_OTHER_BITS = (tuning.Tiling(warps, 256, warps, 1) for warps in (4, 2, 1))
+launched, timed = [], []
+
+
+def on_launch(metadata, args):
+    kernel_args = [[str(arg.dtype), *arg.shape] if torch.is_tensor(arg) else arg for arg in args[9:]]
+    launched.append({"name": metadata.name, "hash": metadata.hash, "warps": metadata.num_warps, "grid": args[:3]})
+    launched[-1]["args"] = kernel_args
+    if metadata.name == "write_kernel":
+        args[12].fill_(metadata.num_warps == 1)
+
+
+def benchmark(call, quantiles):
+    call()
+    timed.append(launched[-1]["warps"])
+    return [float(timed[-1])] * len(quantiles)
+
+
+def launches_of(case):
+    launched.clear()
+    evaluate("triton", case)
+    evaluate("triton", case, connect=with_free_maps)
+    return list(launched)
+
+
+if __name__ == "__main__":
+    absent_card.install(on_launch, benchmark)
+    for kernel, tilings in tuning.TILINGS.items():  # One kernel's choice is enough, and quicker to compile.
+        tuning.TILINGS[kernel] = tilings[:1]
+    tuning.TILINGS[forward.write_kernel] = [DEFAULT, FAST, FASTER_BUT_OTHER_BITS]
+    case = make_case((9,), n=2, width=32, dtype=torch.bfloat16)
+    launch.tune(torch.device("cpu"), torch.bfloat16, 2, 32, elements=640)
+    tuned = starter.starter_for(case.streams)[0]
+    report = {"timed": timed, "signatures_tuned": len(tuned._options)}
+
+    tuned._builds.clear()
+    report |= {"first": launches_of(case), "again": launches_of(case), "signatures_used": len(tuned._options)}
+    launched.clear()
+    unaligned = torch.empty(1 + case.streams.numel(), dtype=torch.bfloat16)[1:].view_as(case.streams)
+    launch.write(unaligned, case.upstream[:, 0].contiguous(), torch.empty(9, 8), torch.empty_like(case.streams))
+    print(json.dumps(report | {"unaligned": launched[0]}))
