@@ -177,7 +177,7 @@ class ResidualConnection(nn.Module):
         self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
     ) -> Tensor | tuple[Tensor, StreamMaps]:
         hidden_states = streams.squeeze(-2)
-        streams = (hidden_states + branch(hidden_states)).unsqueeze(-2)
+        streams = (hidden_states + branch(hidden_states)).to(streams.dtype).unsqueeze(-2)
         if not return_maps:
             return streams
         ones = streams.new_ones(streams.shape[:-1], dtype=torch.float32)

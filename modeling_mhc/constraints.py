@@ -38,12 +38,21 @@ class Lite(Constraint):
         super().__init__(n)
         # In lexicographic order, so the identity is first.
         self.permutations = torch.eye(n)[torch.tensor(list(itertools.permutations(range(n))))].flatten(1)
+        self._copies: dict[torch.device, Tensor] = {}
 
     def initial_logits(self) -> Tensor:
         return torch.tensor([0.0] + [-8.0] * (len(self.permutations) - 1))
 
     def __call__(self, logits: Tensor) -> Tensor:
-        return torch.unflatten(logits.softmax(-1) @ self.permutations.to(logits), -1, (self.n, self.n))
+        permutations = self.permutations if torch.compiler.is_compiling() else self._copy_on(logits.device)
+        return torch.unflatten(logits.softmax(-1) @ permutations.to(logits), -1, (self.n, self.n))
+
+    def _copy_on(self, device: torch.device) -> Tensor:
+        """A copy from the host in each pass would wait for the card, and could not be captured in a CUDA graph."""
+        if device not in self._copies:
+            with torch.inference_mode(False):  # Training may follow.
+                self._copies[device] = self.permutations.to(device)
+        return self._copies[device]
 
 
 class Identity(Constraint):

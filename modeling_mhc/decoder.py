@@ -18,7 +18,7 @@ from mhc_configuration import MHCDeepseekV3Config
 from .collapse import build_collapse
 from .layer import MHCDeepseekV3DecoderLayer, StreamPass
 from .outputs import MHCModelOutput, averaged_hidden_states
-from .precision import check_float16
+from .precision import as_input_of, autocast_dtype, check_float16
 from .pretrained import MHCDeepseekV3PreTrainedModel
 
 accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -70,15 +70,11 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
         embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        device = embeddings.device
-        if device.type != "meta" and torch.is_autocast_enabled(device.type):
-            check_float16(torch.get_autocast_dtype(device.type), self.config.rms_norm_eps)
+        check_float16(autocast_dtype(embeddings), self.config.rms_norm_eps)
 
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
-        if position_ids is None:
-            first_position = 0 if cache is None else cache.get_seq_length()
-            position_ids = first_position + torch.arange(embeddings.shape[1], device=device)[None]
+        # First, since it waits for the device to look for packed sequences in any positions that it is given.
         mask = create_causal_mask(
             config=self.config,
             inputs_embeds=embeddings,
@@ -86,11 +82,14 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
             cache=cache,
             position_ids=position_ids,
         )
+        if position_ids is None:
+            first_position = 0 if cache is None else cache.get_seq_length()
+            position_ids = first_position + torch.arange(embeddings.shape[1], device=embeddings.device)[None]
         position_embeddings = self.rotary_emb(embeddings, position_ids)
 
-        streams = embeddings.unsqueeze(-2).expand(-1, -1, self.num_streams, -1)
+        shared = StreamPass(self.recompute_block_size, keeps_maps=output_hc_maps, dtype=self.stream_dtype)
+        streams = shared.start(embeddings, self.num_streams)
         all_streams = [streams] if output_hc_streams else None  # Kept here, as a layer's hooks may change them.
-        shared = StreamPass(self.recompute_block_size, keeps_maps=output_hc_maps)
         for layer in self.layers[: self.config.num_hidden_layers]:
             streams = layer(
                 streams,
@@ -106,7 +105,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
                 all_streams.append(streams)
 
         return MHCModelOutput(
-            last_hidden_state=self.norm(self.hc_head(streams)),
+            last_hidden_state=self.norm(as_input_of(self.norm, self.hc_head(streams))),
             cache=cache,
             hc_streams=None if all_streams is None else tuple(all_streams),
             **shared.finish(),

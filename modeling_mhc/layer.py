@@ -4,11 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
-    DeepseekV3DecoderLayer,
-    DeepseekV3MoE,
-    DeepseekV3TopkRouter,
-)
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3DecoderLayer, DeepseekV3MoE
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels.recompute import StreamTrail
@@ -16,16 +12,30 @@ from mhc_kernels.recompute import StreamTrail
 from .connection import StreamMaps
 from .experts import stack_saved_experts
 from .kinds import BUILDERS
-from .precision import FullPrecisionModule
+from .moe import MHCDeepseekV3Experts, MHCDeepseekV3TopkRouter
+from .precision import as_input_of
 
 
 class StreamPass:
-    """What the layers share in one forward pass: the trail for recomputation, and the outputs that were asked for."""
+    """What the layers share in one forward pass: the streams' dtype, their trail, and the outputs asked for."""
 
-    def __init__(self, block_size: int | None = None, keeps_streams: bool = False, keeps_maps: bool = False) -> None:
+    def __init__(
+        self,
+        block_size: int | None = None,
+        keeps_streams: bool = False,
+        keeps_maps: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.dtype = dtype
         self.trail = StreamTrail(block_size) if block_size and torch.is_grad_enabled() else None
         self.streams: list[Tensor] | None = [] if keeps_streams else None
         self.maps: list[StreamMaps] | None = [] if keeps_maps else None
+
+    def start(self, embeddings: Tensor, n: int) -> Tensor:
+        return embeddings.to(self.dtype or embeddings.dtype).unsqueeze(-2).expand(-1, -1, n, -1)
+
+    def normalize(self, norm: Any, branch_input: Tensor) -> Any:
+        return norm(as_input_of(norm, branch_input) if self.dtype else branch_input)
 
     def finish(self) -> dict[str, Any]:
         """The output's fields. It keeps nothing, since a checkpointed layer holds it and will run again."""
@@ -52,16 +62,15 @@ class StreamLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, stream_pass: StreamPass | None = None, **kwargs: Any) -> Tensor:
         """Takes and returns streams `[batch, seq, n, C]`, or starts them from `[batch, seq, C]`."""
+        shared = stream_pass or StreamPass()
 
         def attention(branch_input: Tensor) -> Any:
-            return self.self_attn(hidden_states=self.input_layernorm(branch_input), **kwargs)[0]
+            return self.self_attn(hidden_states=shared.normalize(self.input_layernorm, branch_input), **kwargs)[0]
 
         def feed_forward(branch_input: Tensor) -> Any:
-            return self.mlp(self.post_attention_layernorm(branch_input))
+            return self.mlp(shared.normalize(self.post_attention_layernorm, branch_input))
 
-        shared, streams = stream_pass or StreamPass(), hidden_states
-        if streams.ndim == 3:
-            streams = streams.unsqueeze(-2).expand(-1, -1, self.num_streams, -1)
+        streams = shared.start(hidden_states, self.num_streams) if hidden_states.ndim == 3 else hidden_states
         if shared.streams is not None and not shared.streams:
             shared.streams.append(streams)
         # A checkpointed layer already keeps nothing but its input.
@@ -77,13 +86,9 @@ class StreamLayer(nn.Module):
         return streams
 
 
-class MHCDeepseekV3TopkRouter(FullPrecisionModule, DeepseekV3TopkRouter):
-    """The stock router, kept in float32 by `.to()` too: bf16 would lose the routing bias's steps of 0.001."""
-
-
 class MHCDeepseekV3DecoderLayer(StreamLayer, DeepseekV3DecoderLayer):
     def __init__(self, config: MHCDeepseekV3Config, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
         if isinstance(self.mlp, DeepseekV3MoE):
-            self.mlp.gate = MHCDeepseekV3TopkRouter(config)
+            self.mlp.gate.__class__, self.mlp.experts.__class__ = MHCDeepseekV3TopkRouter, MHCDeepseekV3Experts
         self.add_connections(config, layer_idx)

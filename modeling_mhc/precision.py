@@ -1,4 +1,4 @@
-"""What must stay in float32 when the rest of a model is in 16 bits."""
+"""What must stay in float32 when the rest of a model is in 16 bits, and where two dtypes meet."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,9 +25,21 @@ def full_precision_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32)))
 
 
-def check_float16(dtype: torch.dtype, rms_norm_eps: float) -> None:
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would lower the tensor to, if it is on."""
+    device = tensor.device.type
+    is_on = device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
+def as_input_of(norm: Any, hidden_states: Tensor) -> Tensor:
+    """The streams' dtype need not be the weights', and only autocast lets a product take two."""
+    return hidden_states if autocast_dtype(hidden_states) else hidden_states.to(norm.weight.dtype)
+
+
+def check_float16(dtype: torch.dtype | None, rms_norm_eps: float) -> None:
     """A norm's gradient reaches 1 / sqrt(eps), which must fit in the dtype."""
-    if dtype == torch.float16 and rms_norm_eps**-0.5 > torch.finfo(dtype).max:
+    if dtype == torch.float16 and rms_norm_eps**-0.5 > torch.finfo(torch.float16).max:
         raise ValueError(
             f"rms_norm_eps={rms_norm_eps} overflows float16. Use bfloat16, or set rms_norm_eps to 1e-9 or more."
         )

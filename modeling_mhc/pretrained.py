@@ -28,6 +28,8 @@ from .layer import StreamLayer
 from .precision import check_float16
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc", "hc_head")
+_ROUTER = "gate.weight"
+_STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
 
 
@@ -41,6 +43,7 @@ class StreamModel(PreTrainedModel):
     config: Any
     base_model: Any
     recompute_block_size: int | None = None
+    stream_dtype: torch.dtype | None = None
 
     def post_init(self) -> None:
         super().post_init()
@@ -50,7 +53,7 @@ class StreamModel(PreTrainedModel):
         _CAN_RECORD_REGISTRY[self] = self._can_record_outputs  # It goes by the class, which may have changed.
         # In place of the stock layer's name, which FSDP would look for in vain.
         self._no_split_modules = {type(module).__name__ for module in self.modules() if isinstance(module, StreamLayer)}
-        self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *CONNECTION_NAMES}
+        self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *CONNECTION_NAMES, _ROUTER}
 
     def set_hc_backend(self, backend: str) -> None:
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
@@ -58,6 +61,16 @@ class StreamModel(PreTrainedModel):
         for module in self.modules():
             if isinstance(module, StreamConnection):
                 module.backend = backend
+
+    def set_hc_stream_dtype(self, dtype: torch.dtype | None) -> None:
+        """Keeps the streams in this dtype, whatever the weights'. With None they follow the embeddings.
+
+        Under autocast the embeddings are float32, so pass `torch.bfloat16` there. The choice is not saved.
+        """
+        if dtype is not None and dtype not in _STREAM_DTYPES:
+            raise ValueError(f"dtype must be None or one of {', '.join(map(str, _STREAM_DTYPES))}; got {dtype!r}.")
+        check_float16(dtype, self.config.rms_norm_eps)
+        self.base_model.stream_dtype = dtype
 
     def enable_stream_recompute(self, block_size: int | None = None) -> None:
         """Keeps the streams only once in `block_size` sublayers, and rebuilds the rest in the backward pass.

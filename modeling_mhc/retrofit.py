@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers.utils.generic import can_return_tuple
@@ -18,7 +19,9 @@ from mhc_configuration.retrofits import (
 
 from .collapse import mean_of
 from .layer import StreamLayer, StreamPass
+from .moe import MHCQwen3MoeExperts, MHCQwen3MoeTopKRouter
 from .outputs import MHCCausalLMOutput, MHCModelOutput, averaged_hidden_states
+from .precision import as_input_of
 from .pretrained import StreamModel, change_class, load_experts_as
 
 
@@ -32,7 +35,16 @@ FAMILIES: dict[str, Family] = {}  # By the stock model_type.
 
 
 def _collapse(norm: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-    return (mean_of(*args),)
+    return (as_input_of(norm, mean_of(*args)),)
+
+
+def _adopt_moe(moe: Any) -> None:
+    """A part that a quantiser has replaced is left to it."""
+    for part, ours in ((moe.gate, MHCQwen3MoeTopKRouter), (moe.experts, MHCQwen3MoeExperts)):
+        if type(part) is ours.__bases__[-1]:
+            change_class(part, ours)
+    if isinstance(moe.gate, MHCQwen3MoeTopKRouter):
+        moe.gate.to(torch.promote_types(moe.gate.weight.dtype, torch.float32))
 
 
 def connect_decoder(decoder: Any, family: Family) -> None:
@@ -40,6 +52,8 @@ def connect_decoder(decoder: Any, family: Family) -> None:
     for index, layer in enumerate(decoder.layers):
         change_class(layer, family.layer)
         layer.add_connections(decoder.config, index)
+        if hasattr(layer.mlp, "experts"):
+            _adopt_moe(layer.mlp)
     decoder.norm.register_forward_pre_hook(_collapse)
 
 
@@ -60,7 +74,8 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
     ) -> Any:
         if "stream_pass" in kwargs:  # A head has called its decoder.
             return stock_forward(self, *args, return_dict=True, **kwargs)
-        shared = StreamPass(self.base_model.recompute_block_size, output_hc_streams, output_hc_maps)
+        decoder = self.base_model
+        shared = StreamPass(decoder.recompute_block_size, output_hc_streams, output_hc_maps, decoder.stream_dtype)
         output = stock_forward(self, *args, stream_pass=shared, return_dict=True, **kwargs)
         return output_class(**averaged_hidden_states(output), **shared.finish())
 

@@ -14,10 +14,6 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _FILES = ("config.json", "generation_config.json", _ADAPTER_CONFIG, "tokenizer*", "*.safetensors", "*model*.bin")
 
 
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
 @dataclass(frozen=True)
 class ModelSource:
     base: str

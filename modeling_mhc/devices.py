@@ -1,0 +1,33 @@
+"""Where a command runs a model, and in what precision."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The one that is named, or else the best there is."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = torch.device(name or accelerator or "cpu")
+    except RuntimeError:
+        raise ValueError(f"--device must be a device of torch's, such as cpu or cuda:0; got {name!r}.") from None
+    is_present = accelerator is not None and accelerator.type == device.type
+    if device.type != "cpu" and not (is_present and (device.index or 0) < torch.accelerator.device_count()):
+        raise ValueError(f"--device {name} is not on this machine.")
+    return device
+
+
+def default_dtype(device: torch.device) -> str:
+    """16-bit floats are slow on a CPU, and their rounding varies with the batch. "auto" is the checkpoint's."""
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bfloat16"
+    return "float32" if device.type == "cpu" else "auto"
+
+
+def attention_for_any_length() -> AbstractContextManager[object]:
+    """cuDNN's attention builds a plan for each new length, and in generation every step has one."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+    )

@@ -1,0 +1,71 @@
+"""A CUDA graph cannot hold a wait for the card, or a copy from the host."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+
+from mhc_kernels import backends
+from mhc_training import ExpertBalancer
+from support.small_models import random_ids, small_config
+
+KINDS = ["mhc", "residual", "hc", "lite", "identity"]
+
+
+class HostTensors(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators, self.with_host_data = set(), set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators.add(str(operator))
+        if any(torch.is_tensor(arg) and arg.is_cpu and arg.ndim for arg in tree_leaves((args, kwargs))):
+            self.with_host_data.add(str(operator))
+        return operator(*args, **kwargs or {})
+
+
+def training_step(model, ids):
+    balancer = ExpertBalancer(model.train())
+
+    def step():
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        balancer.step()
+        return loss
+
+    return step
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_reads_no_value_and_copies_nothing(monkeypatch, kind):
+    """Meta tensors have no values, so a wait for one raises."""
+    monkeypatch.setattr(backends, "_choose", lambda *_: "cpu")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(small_config(hc_kind=kind), dtype=torch.bfloat16)
+    step = training_step(model, random_ids().to("meta"))
+    with HostTensors():
+        step()
+    with HostTensors() as seen:
+        step()
+    assert ("mhc.write.default" in seen.operators) == (kind != "residual")
+    assert not seen.with_host_data
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a card")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_captured_step_gives_the_eager_gradients(kind):
+    # With no experts, whose product waits for the card on all but the newest.
+    model = AutoModelForCausalLM.from_config(small_config(hc_kind=kind, first_k_dense_replace=3)).cuda()
+    step, graph, side_stream = training_step(model, random_ids().cuda()), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side_stream):
+        step()
+    torch.cuda.synchronize()
+    expected = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    with torch.cuda.graph(graph):
+        step()
+    graph.replay()
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected, rtol=1e-3, atol=1e-5)
