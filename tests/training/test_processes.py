@@ -10,13 +10,12 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from mhc_cli.main import main
 from support.faults import signal_at
-from support.processes import ROOT, free_port, run, torchrun, two_ranks
+from support.processes import FSDP2, ROOT, free_port, run, torchrun, two_ranks
 from support.runs import in_children, record, rows, train, train_command, weights
 
 # An eps of 1e-20 would blow rounding errors in gradients that are rightly zero up to whole steps.
 SETTINGS = {"global_batch_size": 8, "per_device_train_batch_size": 2, "logging_steps": 1, "adam_epsilon": 1e-6}
 SETTINGS |= {"sequence_loss_weight": 0.1, "eval_steps": 2}
-FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"}
 
 
 @pytest.fixture(scope="module")

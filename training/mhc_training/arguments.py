@@ -18,6 +18,10 @@ _BATCH_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 class RunArguments(TrainingArguments):
     @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
+
+    @property
     def n_gpu(self) -> int:
         """With no launcher, Trainer would spread a larger batch over all GPUs by `DataParallel`."""
         return min(1, int(super().n_gpu))

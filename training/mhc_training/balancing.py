@@ -31,7 +31,7 @@ class ExpertBalancer:
                 f"rate and sequence_loss_weight must be at least 0; got {rate} and {sequence_loss_weight}."
             )
         self.rate, self.sequence_loss_weight = rate, sequence_loss_weight
-        self.max_violation: float | None = None
+        self._max_violation: Tensor | None = None
         self.sequence_loss: Tensor | float = 0.0
         self._routers = [module for module in model.modules() if isinstance(module, DeepseekV3TopkRouter)]
         self._loads: dict[int, Tensor] = {}  # Not buffers, which DDP would overwrite with the first rank's.
@@ -42,6 +42,11 @@ class ExpertBalancer:
             model.register_forward_hook(self._end_pass, with_kwargs=True, always_call=True, prepend=True),
             *(router.register_forward_hook(partial(self._record, index)) for index, router in enumerate(self._routers)),
         ]
+
+    @property
+    def max_violation(self) -> float | None:
+        # Read only when asked for, so that a step need not wait for the card.
+        return None if self._max_violation is None else float(self._max_violation)
 
     def _begin_pass(self, model: nn.Module, args: object) -> None:
         self._routed = {} if model.training and torch.is_grad_enabled() else None
@@ -97,7 +102,7 @@ class ExpertBalancer:
             if router.weight.requires_grad:  # An adapter would not save the bias of a frozen one.
                 bias = router.e_score_correction_bias
                 bias.add_(direction.to(bias.device), alpha=self.rate)
-        self.max_violation = float((experts * loads.amax(-1, keepdim=True) / totals - 1).mean())
+        self._max_violation = (experts * loads.amax(-1, keepdim=True) / totals - 1).mean()
 
     def remove(self) -> None:
         """Takes its hooks off the model."""

@@ -13,7 +13,12 @@ from mhc_kernels.recompute import best_block_size
 from modeling_mhc.sizes import count_parameters, skeleton
 
 from .plan import Plan
+from .rehearsal import peak_tensor_bytes
 
+LESS_MEMORY = (
+    "Lower per_device_train_batch_size, or set activation_checkpointing or stream_recompute: these keep the results, "
+    "and --resume takes them. Or lower sequence_length, or shard the model with FSDP2."
+)
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -108,7 +113,7 @@ def memory_shortage(plan: Plan, estimates: Estimates) -> str | None:
     if needed > available:
         advice = "Choose a smaller model, or shard it over more processes with FSDP2."
         if offloads or estimates.state_bytes < available:
-            advice = "Lower per_device_train_batch_size or sequence_length, or set activation_checkpointing."
+            advice = LESS_MEMORY
         takes = f"Training {size} takes at least {_gib(needed)} on each process"
         return f"{takes}, and {device} has {_gib(available)}. {advice}"
     if 4 * estimates.parameters > _host_memory():
@@ -123,20 +128,35 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
 
 
+def _describe_memory(plan: Plan, estimates: Estimates) -> tuple[str, str]:
+    """The peak, and whether it fits."""
+    device, state = plan.args.device, f"{_gib(estimates.state_bytes)} of weights, gradients and optimizer"
+    # On a CPU, Python and its libraries share the memory.
+    program = psutil.Process().memory_info().rss if device.type == "cpu" else 0
+    try:
+        peak = program + peak_tensor_bytes(plan)
+    except RuntimeError as error:  # A user's constraint, or a dynamic RoPE, may read a tensor's values.
+        cause = str(error).partition("\n")[0]
+        floor = f"at least {_gib(estimates.least_bytes)} on each process, with {state}"
+        return floor, f"not known, since this model cannot take a step without data ({cause})"
+    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _host_memory()
+    verdict = (
+        f"yes, on {device}" if peak < available else f"probably not: {device} has {_gib(available)}. {LESS_MEMORY}"
+    )
+    return f"about {_gib(peak)} at the peak on each process, with {state}", verdict
+
+
 def describe(plan: Plan, estimates: Estimates) -> str:
-    args, recipe = plan.args, plan.recipe
+    recipe, (memory, verdict) = plan.recipe, _describe_memory(plan, estimates)
     rows = {
         "Recipe": f"{plan.preset}: {recipe.max_steps:,} steps at a learning rate of {recipe.learning_rate:g}",
         "Batch": describe_batch(plan),
         "Parameters": f"{estimates.parameters:,} ({estimates.active_parameters:,} active)",
         "Tokens": f"{estimates.tokens:,}",
         "FLOPs": f"about {estimates.flops:.2e}",
-        "Memory": f"at least {_gib(estimates.least_bytes)} on each process: {_gib(estimates.state_bytes)} of weights, "
-        f"gradients and optimizer, and {_gib(estimates.activation_bytes)} or more of activations",
+        "Memory": memory,
         "Checkpoint": f"{_gib(estimates.checkpoint_bytes)} on disk",
-        "Fits here": f"no. {shortage}"
-        if (shortage := memory_shortage(plan, estimates))
-        else f"yes, on {args.device}, by that bound",
+        "Fits here": f"no. {shortage}" if (shortage := memory_shortage(plan, estimates)) else verdict,
     }
     return "\n".join(f"{name + ':':12}{value}" for name, value in rows.items())
 

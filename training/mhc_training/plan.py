@@ -19,6 +19,7 @@ from .data.sources import DataOptions, Source, open_source
 from .data.tokenizer import MIN_VOCABULARY, tokenizer_digest
 from .recipe import RECIPES, Recipe
 from .settings import DATA, MODEL, RECIPE, Settings, among, model_settings
+from .stream_dtype import choose_stream_dtype
 from .tuning import check_tuning
 
 _PATHS = ("data", "model", "tokenizer")
@@ -34,6 +35,7 @@ class Plan:
     args: RunArguments
     source: Source
     tokenizer: Any | None  # None if one is to be trained.
+    stream_dtype: torch.dtype
 
     def fit_to_epochs(self, sequences: int) -> None:
         if "num_train_epochs" in self.settings:
@@ -84,7 +86,7 @@ def make_plan(
             fitted["vocab_size"] = max(base["vocab_size"], len(tokenizer))
         overrides = fitted | overrides
     config = build_config(base, overrides)
-    plan = Plan(settings, preset, config, recipe, args, source, tokenizer)
+    plan = Plan(settings, preset, config, recipe, args, source, tokenizer, choose_stream_dtype(settings, args, earlier))
     _check_fit(plan)
     return plan
 
@@ -155,5 +157,4 @@ def _check_fit(plan: Plan) -> None:
         for field in ("hidden_size", "moe_intermediate_size"):
             if getattr(config, field) % multiple:
                 raise ValueError(f"{field} must be a multiple of {multiple}, unless experts_implementation is eager.")
-    if args.mixed_precision == "fp16":
-        check_float16(torch.float16, config.rms_norm_eps)
+    check_float16(args.autocast_dtype, config.rms_norm_eps)

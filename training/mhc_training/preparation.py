@@ -14,6 +14,7 @@ from .data.corpus import Corpus, Sequences
 from .estimates import describe_batch
 from .plan import Plan
 from .record import Record, check_same_corpus
+from .stream_dtype import dtype_name
 from .tuning import apply_tuning
 
 _logger = logging.getLogger("mhc_training")
@@ -51,6 +52,7 @@ def build_model(plan: Plan, tokenizer: Any, resuming: bool) -> Any:
         model = load_model(start, config=config, dtype=torch.float32)
     else:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.set_hc_stream_dtype(plan.stream_dtype)
     if plan.settings.get("stream_recompute"):
         model.enable_stream_recompute()
     # Only generation pads with this token. In the config it would zero its embedding.
@@ -62,15 +64,15 @@ def build_model(plan: Plan, tokenizer: Any, resuming: bool) -> Any:
     counts = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
     precision = {"no": "float32"}.get(plan.args.mixed_precision, plan.args.mixed_precision)
     _logger.info(
-        f"Model: {counts}, hc_kind={config.hc_kind}, {precision}, "
-        f"device: {plan.args.device}, backend: {_backend_in_use(model, plan.args.device)}"
+        f"Model: {counts}, hc_kind={config.hc_kind}, {precision}, streams: {dtype_name(plan.stream_dtype)}, "
+        f"device: {plan.args.device}, backend: {_backend_in_use(model, plan.args.device, plan.stream_dtype)}"
     )
     _logger.info(f"Recipe: {plan.preset}, {describe_batch(plan)}")
     return model
 
 
-def _backend_in_use(model: Any, device: torch.device) -> str:
+def _backend_in_use(model: Any, device: torch.device, dtype: torch.dtype) -> str:
     for module in model.modules():
         if isinstance(module, StreamConnection):
-            return str(choose_backend(module.backend, device, model.dtype, module.num_streams, module.hidden_size))
+            return str(choose_backend(module.backend, device, dtype, module.num_streams, module.hidden_size))
     return "none (plain residual connections)"

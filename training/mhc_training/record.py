@@ -10,6 +10,7 @@ from modeling_mhc.storage import read_versioned
 
 from .data.corpus import Corpus
 from .plan import Plan, build_config
+from .stream_dtype import dtype_name, recorded_stream_dtype
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -42,6 +43,7 @@ def describe_plan(plan: Plan) -> Record:
         "training_arguments": plan.args.to_dict(),
         "processes": plan.args.world_size,
         "sharded": plan.args.is_sharded,
+        "hc_stream_dtype": dtype_name(plan.stream_dtype),
         "versions": {name: version(name) for name in ("mhc-transformers", "torch", "transformers", "accelerate")},
     }
     return dict(json.loads(json.dumps(record, default=str)))
@@ -66,6 +68,7 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
     # Through this release's config, so that a field which a later one adds is no difference.
     model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
     pairs = [(key, earlier[key], now[key]) for key in ("preset", "sharded")]
+    pairs.append(("hc_stream_dtype", recorded_stream_dtype(earlier, plan.args), now["hc_stream_dtype"]))
     pairs += [(key, earlier[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
     pairs += [(key, model.get(key), value) for key, value in now["model"].items()]
     if plan.settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):

@@ -32,6 +32,7 @@ RUN = {
     "model": str | None,
     "tokenizer": str | None,
     "stream_recompute": bool,
+    "hc_stream_dtype": str | None,
     "max_eval_sequences": int | None,
     "lora": bool,
     "lora_rank": int,

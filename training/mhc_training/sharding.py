@@ -1,5 +1,6 @@
 """FSDP2 for our models."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,5 +26,6 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
             fully_shard(module, mp_policy=unchanged, **gathered_once)
     for module in list(model.modules()):
         if isinstance(module, GradientCheckpointingLayer):
-            fully_shard(module, mp_policy=mixed, **options)
+            # The streams keep the dtype that the model gave them.
+            fully_shard(module, mp_policy=replace(mixed, cast_forward_inputs=False), **options)
     fully_shard(model, mp_policy=mixed, **gathered_once)

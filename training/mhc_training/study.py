@@ -18,8 +18,10 @@ from .estimates import estimate, memory_shortage
 from .folder import RunFolder
 from .plan import anchored, make_plan
 from .recipe import RECIPES
+from .record import read_record
 from .run import check_apart, train
 from .settings import Settings
+from .stream_dtype import recorded_stream_dtype
 
 FORMAT_VERSION = 1
 _logger = logging.getLogger("mhc_training")
@@ -59,6 +61,7 @@ class Study:
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier[key] for key in _DEFAULTS}
         if len(self.grid["kinds"]) < 2:
             raise ValueError("--kinds must name at least two kinds to compare.")
+        self._as_begun: Settings = {}
         self._check_every_plan()
 
     def _take_settings(self, earlier: Any) -> None:
@@ -78,17 +81,19 @@ class Study:
             self._costs[preset, kind] = {"steps": plan.recipe.max_steps, "tokens": cost.tokens, "flops": cost.flops}
         check_apart(self.settings.get("data"), self.folder)
         self.is_main_process = plan.args.should_save
+        if begun := next(self.folder.glob("runs/*/run.json"), None):  # Further runs must be comparable with it.
+            self._as_begun["hc_stream_dtype"] = recorded_stream_dtype(read_record(begun), plan.args)
 
     def _settings_of(self, preset: str, kind: str, seed: int) -> Settings:
         recipe = RECIPES.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
         steps = self.settings.get("max_steps", _SHORTER_RUNS.get(preset, recipe.max_steps))
-        defaults = {
+        defaults: Settings = {
             "max_steps": steps,
             "eval_steps": math.ceil(steps / _EVALUATIONS),
             "max_eval_sequences": 64,
             "save_total_limit": 1,
         }
-        return defaults | self.settings | {"preset": preset, "hc_kind": kind, "seed": seed}
+        return defaults | self._as_begun | self.settings | {"preset": preset, "hc_kind": kind, "seed": seed}
 
     def _runs(self) -> list[tuple[str, str, int, Path]]:
         # Kinds take turns, so that a drift in the machine's speed reaches them alike.

@@ -99,7 +99,7 @@ class RecipeTrainer(Trainer):
             model.activation_checkpointing_enable()
         shard_model(
             model,
-            {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.args.mixed_precision),
+            self.plan.args.autocast_dtype,
             mesh=None if mesh is None else mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)],
             reshard_after_forward=plugin.reshard_after_forward,
             offload_policy=plugin.cpu_offload or OffloadPolicy(),
