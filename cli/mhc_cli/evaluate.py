@@ -25,12 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=options.count, metavar="N", help="only the first N samples of each subtask")
     add("--batch-size", type=_batch_size, default=1, metavar="B", help="a number, or auto (default: 1)")
     add("--max-length", type=options.length, metavar="N", help="tokens of context (default: the model's)")
-    add("--device", help="such as cpu or cuda:1 (default: the best there is)")
-    add(
-        "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
-        help="auto is the checkpoint's (default: float32 on a CPU, else auto)",
-    )
+    options.add_device_flags(parser)
     add("--peft", metavar="ADAPTER", help="a PEFT adapter for each MODEL")
     add("--overwrite", action="store_true", help="score again what O already holds")
 

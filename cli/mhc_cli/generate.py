@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--temperature", type=options.non_negative, default=0.8, metavar="T", help="0 is greedy (default: 0.8)"
     )
     parser.add_argument("--seed", type=options.seed, metavar="S", help="makes sampling repeatable")
+    options.add_device_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,10 +21,12 @@ def run(args: argparse.Namespace) -> None:
     from transformers import TextStreamer
     from transformers.utils.logging import disable_progress_bar
 
-    from modeling_mhc.sources import ModelSource, best_device
+    from modeling_mhc.devices import attention_for_any_length, choose_device, default_dtype
+    from modeling_mhc.sources import ModelSource
 
     disable_progress_bar()
-    model, tokenizer = ModelSource.find(args.model, adapter=None).load(best_device(), "auto")
+    device = choose_device(args.device)
+    model, tokenizer = ModelSource.find(args.model, adapter=None).load(device, args.dtype or default_dtype(device))
     # A model needs one token to start from.
     prompt = args.prompt or tokenizer.bos_token or tokenizer.eos_token
     if not prompt:
@@ -35,4 +38,5 @@ def run(args: argparse.Namespace) -> None:
         torch.manual_seed(args.seed)
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     streamer = TextStreamer(tokenizer, skip_special_tokens=True)
-    model.generate(**inputs, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)
+    with attention_for_any_length():
+        model.generate(**inputs, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)

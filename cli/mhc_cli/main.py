@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from . import compare, data, evaluate, generate, inspect, push, train, upgrade
+from .out_of_memory import explaining_out_of_memory
 
 _COMMANDS = {
     "train": train,
@@ -52,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for plugin in args.plugin:
             _run_plugin(Path(plugin))
-        status: int = args.run(args) or 0
+        with explaining_out_of_memory(args.command):
+            status: int = args.run(args) or 0
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -40,6 +40,15 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--stream", action="store_const", const=True, help="read a Hub dataset without downloading it")
 
 
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the best there is)")
+    parser.add_argument(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        help="auto is the checkpoint's (default: bfloat16 on a GPU that has it, float32 on a CPU)",
+    )
+
+
 def names(text: str) -> list[str]:
     if not (found := text.replace(",", " ").split()):
         raise argparse.ArgumentTypeError("must name at least one")

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--save-steps", type=options.count, metavar="N", help="steps between checkpoints (default: preset's)")
     add("--seed", type=options.seed, metavar="S", help="of weights and data order (default: 0)")
+    add("--hc-stream-dtype", metavar="T", help="bfloat16 (default with --bf16), float32 (default otherwise) or float16")
     add("--stream-recompute", action="store_const", const=True, help="rebuild the streams in the backward pass")
     add("--dry-run", action="store_true", help="print parameters, tokens, FLOPs and memory, and train nothing")
     existing = parser.add_mutually_exclusive_group()

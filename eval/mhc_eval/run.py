@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
+from modeling_mhc.devices import attention_for_any_length, choose_device, default_dtype
 from modeling_mhc.sources import ModelSource
 from modeling_mhc.stamps import stamp
 from modeling_mhc.storage import locked
@@ -48,8 +49,7 @@ def run_evaluation(request: Request) -> str | None:
     processes, device = _join_processes(request.device)
     if not processes.is_main_process:
         _logger.setLevel(logging.ERROR)
-    # 16-bit floats are slow on a CPU, and their rounding varies with the batch.
-    dtype = request.dtype or ("float32" if device.type == "cpu" else "auto")
+    dtype = request.dtype or default_dtype(device)
     catalog, results = Catalog(request.data_dir), Results(request.output_dir)
     names = resolve_names(request.tasks) + [TEXT] * bool(request.documents)
     sources = {model: ModelSource.find(model, request.adapter) for model in request.models}
@@ -75,7 +75,8 @@ def run_evaluation(request: Request) -> str | None:
             harness = Harness(*sources[model].load(device, dtype), request.batch_size, request.max_length, processes)
             for name, inputs in tasks.items():
                 _logger.info(f"{model}, {name}: running")
-                entry, samples = _score(harness, name, loaded.get(name), request)
+                with attention_for_any_length():
+                    entry, samples = _score(harness, name, loaded.get(name), request)
                 entry |= {"adapter": sources[model].adapter, "inputs": inputs}
                 if processes.is_main_process:
                     results.add(model, name, entry, samples)
@@ -86,14 +87,7 @@ def run_evaluation(request: Request) -> str | None:
 
 
 def _join_processes(name: str | None) -> tuple[PartialState, torch.device]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        device = torch.device(name or accelerator or "cpu")
-    except RuntimeError:
-        raise ValueError(f"--device must be a device of torch's, such as cpu or cuda:0; got {name!r}.") from None
-    is_present = accelerator is not None and accelerator.type == device.type
-    if device.type != "cpu" and not (is_present and (device.index or 0) < torch.accelerator.device_count()):
-        raise ValueError(f"--device {name} is not on this machine.")
+    device = choose_device(name)
     # One process may be done with its share of a task hours before another.
     processes = PartialState(cpu=device.type == "cpu", timeout=timedelta(days=7))
     if processes.num_processes > 1 and device.type != "cpu":

@@ -9,9 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mhc_cli.main import build_parser, main
 from mhc_configuration.checks import HC_KINDS
 from mhc_configuration.presets import PRESETS
+from modeling_mhc.devices import default_dtype
+from support.dtypes import watch_dtypes
 from support.processes import run
 from support.runs import byte_tokenizer
 from support.small_models import stirred_model
+
+GENERATE = "transformers.GenerationMixin.generate"
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +58,39 @@ def test_sampling_follows_the_seed_even_with_no_prompt(checkpoint, capsys):
         return capsys.readouterr().out
 
     assert sample("1") == sample("1") != sample("2")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, "float32", "bfloat16"])
+def test_generate_takes_a_dtype_and_has_one_for_each_device(checkpoint, dtype):
+    with watch_dtypes() as seen:
+        flags = ["--dtype", dtype] if dtype else []
+        assert main(["generate", str(checkpoint), "--prompt", "We", "--max-new-tokens", "2", *flags]) == 0
+    assert seen["streams"] == {getattr(torch, dtype or ("bfloat16" if torch.cuda.is_available() else "float32"))}
+    assert seen["router"] == seen["maps"] == {torch.float32}
+
+
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, "bfloat16"), (False, "auto")])
+def test_a_card_gets_bf16_if_it_has_it(monkeypatch, has_bf16, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    assert default_dtype(torch.device("cuda")) == dtype
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda:99", "is not on this machine"), ("gpu", "such as cpu or cuda:0")])
+def test_generate_names_a_bad_device(refusal, checkpoint, device, cause):
+    assert cause in refusal("generate", checkpoint, "--prompt", "We", "--device", device)
+
+
+def test_generate_runs_without_cudnns_attention(checkpoint, monkeypatch):
+    enabled = []
+    monkeypatch.setattr(GENERATE, lambda *_, **__: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    assert main(["generate", str(checkpoint), "--prompt", "We", "--device", "cpu"]) == 0
+    assert enabled == [False]
+
+
+def test_generate_out_of_memory(refusal, checkpoint, monkeypatch):
+    monkeypatch.setattr(GENERATE, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    assert f"{2**60} bytes more were needed. Shorten --prompt" in refusal("generate", checkpoint, "--prompt", "We")
 
 
 def edit_config(folder, **changes):

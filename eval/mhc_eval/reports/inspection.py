@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from modeling_mhc.sources import ModelSource, best_device
+from modeling_mhc.devices import choose_device
+from modeling_mhc.sources import ModelSource
 from modeling_mhc.storage import check_output_dir, locked, write_json
 
 from ..findings import readable
@@ -33,7 +34,7 @@ _CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document 
 
 
 def measure(source: ModelSource, documents: Iterable[str], max_tokens: int) -> Stability:
-    device = best_device()
+    device = choose_device()
     model, tokenizer = source.load(device, "float32" if device.type == "cpu" else "auto", needs_head=False)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", _SEQUENCE_LENGTH)
     return inspect_model(model, _sequences(documents, tokenizer, min(context, _SEQUENCE_LENGTH), max_tokens))
