@@ -1,10 +1,9 @@
 """Checks the Triton path on a GPU, sweeps its launch settings, and times it beside its peers.
 
-    python benchmarks/gpu.py [check] [sublayer] [step] [sweep] [--tiny]
+    python benchmarks/gpu.py [check] [sublayer] [decode] [step] [sweep] [--tiny]
 
-It runs from the checkout. `check`, `sweep` and our own row of `sublayer` need only torch and Triton; whatever needs
-a missing package is reported as skipped. `--tiny` runs the same code in Triton's interpreter, and its times mean
-nothing.
+It runs from the checkout. All but `step` and the peers need only torch and Triton, and the last lines say what was
+skipped. `--tiny` runs the same code in Triton's interpreter, and its times mean nothing.
 """
 
 import argparse
@@ -15,7 +14,7 @@ from pathlib import Path
 
 
 def main() -> int:
-    names = ["check", "sublayer", "step", "sweep"]
+    names = ["check", "sublayer", "decode", "step", "sweep"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--tiny", action="store_true", help="small sizes on the CPU, in the interpreter")
@@ -44,7 +43,9 @@ def main() -> int:
         except Exception:  # Time on a card is scarce, so the other parts still run.
             traceback.print_exc()
             failed.append(name)
-    print(f"\nFailed: {', '.join(failed)}" if failed else "\nNothing failed.")
+    print("", *(f"Skipped {what}" for what in gpu_parts.SKIPPED), *(f"Failed: {name}" for name in failed), sep="\n")
+    if not (failed or gpu_parts.SKIPPED):
+        print("Every part ran and passed.")
     return 1 if failed else 0
 
 

@@ -2,22 +2,25 @@
 
 import statistics
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 import sublayers
-from mhc_kernels import hyper_connect, launches
+from mhc_kernels import hyper_connect
+from mhc_kernels.gpu import launch, starter
 from mhc_kernels.gpu.tuning import TILINGS, Tiling
 from mhc_kernels.self_check import find_disagreement
 from timing import Step, print_table, print_times, time_interleaved
 
-# Stream-sized reads and writes of one sublayer, in units of C for each token: read, write, and the three backward.
-COUNTED_TRAFFIC = 5 + 9 + 6 + 13 + 4
+TRAFFIC = 48.3  # In C for each token, as `launch_counts.py` counts it.
+SKIPPED: list[str] = []
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 
@@ -26,6 +29,7 @@ class Plan(NamedTuple):
     checks: list[tuple[int, int, int, torch.dtype]]  # Tokens, n, C and dtype.
     huge: tuple[int, int]  # Tokens and C that pass 2^31 elements.
     sublayer: tuple[int, int]
+    decoding_width: int
     preset: str
     overrides: dict[str, Any]
     batch: tuple[int, int]
@@ -46,9 +50,10 @@ FULL = Plan(
     ],
     huge=(75_000, 7168),
     sublayer=(16384, 2560),
+    decoding_width=7168,
     preset="3b",
     overrides={},
-    batch=(2, 4096),
+    batch=(1, 4096),
     compiler="inductor",
     rounds=11,
     repeats=5,
@@ -59,8 +64,9 @@ TINY = Plan(
     checks=[(5, 2, 20, torch.float32)],
     huge=(9, 16),
     sublayer=(4, 16),
+    decoding_width=16,
     preset="tiny",
-    overrides={"num_hidden_layers": 1, "hidden_size": 16, "hc_sinkhorn_iters": 1},
+    overrides={"num_hidden_layers": 1, "first_k_dense_replace": 0, "hidden_size": 16, "hc_sinkhorn_iters": 1},
     batch=(1, 4),
     compiler="eager",
     rounds=2,
@@ -134,27 +140,57 @@ def sublayer(plan: Plan) -> None:
             step = build(streams)
             step()
         except Exception as error:  # A peer that is absent or broken must not cost the other rows.
-            print(f"Skipped {name}: {error!r}")
+            SKIPPED.append(f"{name}: {error!r}")
         else:
             steps[name] = step
     steps["copy of the streams"] = partial(torch.empty_like(streams).copy_, streams)
 
     seconds = _median_seconds(steps, plan, "One sublayer, forward + backward, bf16, {} x {}".format(*plan.sublayer))
-    share = COUNTED_TRAFFIC / seconds["ours"] / (2 * sublayers.STREAMS / seconds["copy of the streams"])
-    print(f"\nOn its counted {COUNTED_TRAFFIC}C, ours reaches {share:.0%} of the copy's bandwidth.")
+    share = TRAFFIC / seconds["ours"] / (2 * sublayers.STREAMS / seconds["copy of the streams"])
+    print(f"\nOn its counted {TRAFFIC}C, ours reaches {share:.0%} of the copy's bandwidth.")
+
+
+def _captured(step: Step) -> Step:
+    """As a CUDA graph."""
+    graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side_stream):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def _time_with_and_without_graphs(title: str, steps: dict[str, Step], plan: Plan, **options: bool) -> None:
+    print_times(title, time_interleaved(steps, plan.rounds, plan.device, repeats=plan.repeats), **options)
+    if plan.device.type != "cuda":
+        SKIPPED.append(f"the CUDA graphs of '{title}': there is no card")
+        return
+    graphs = {name: _captured(step) for name, step in steps.items()}
+    times = time_interleaved(graphs, plan.rounds, plan.device, repeats=plan.repeats)
+    print_times(f"{title}, in a CUDA graph", times, **options)
+
+
+@torch.no_grad()
+def decode(plan: Plan) -> None:
+    streams = sublayers.random_streams(1, plan.decoding_width, torch.bfloat16, plan.device)
+    connect = partial(hyper_connect, streams, lambda hidden: hidden, *sublayers.random_weights(streams))
+    steps = {backend: partial(connect, backend=backend) for backend in ("triton", "reference")}
+    _time_with_and_without_graphs(f"One sublayer, one token, bf16, C = {plan.decoding_width}", steps, plan)
 
 
 def step(plan: Plan) -> None:
     try:
         import models
     except ImportError as error:
-        print(f"Skipped the training step: {error!r}")
+        SKIPPED.append(f"the training step: {error!r}")
         return
-    pair = models.build_pair(plan.preset, plan.device, torch.bfloat16, **plan.overrides)
+    pair = models.build_pair(plan.preset, plan.device, torch.float32, **plan.overrides)
     pair["mhc"].set_hc_backend("triton")
-    steps = {kind: models.training_step(model, *plan.batch) for kind, model in pair.items()}
-    title = "Training step, `{}`, bf16, {} x {} tokens".format(plan.preset, *plan.batch)
-    print_times(title, time_interleaved(steps, plan.rounds, plan.device), as_overhead=True)
+    steps = {kind: models.bf16_micro_step(model, *plan.batch) for kind, model in pair.items()}
+    title = "Forward + backward as under --bf16, `{}`, {} x {} tokens".format(plan.preset, *plan.batch)
+    _time_with_and_without_graphs(title, steps, plan, as_overhead=True)
 
 
 def _neighbours(tiling: Tiling, least: int) -> Iterator[Tiling]:
@@ -166,54 +202,34 @@ def _neighbours(tiling: Tiling, least: int) -> Iterator[Tiling]:
     yield from (tiling._replace(stages=stages) for stages in (tiling.stages - 1, tiling.stages + 1) if stages)
 
 
-def _climb(name: str, launch: Step, plan: Plan) -> tuple[Tiling, float]:
-    """Moves to the fastest neighbour that gives the same results, until none is faster or time is up."""
-
-    def launch_with(tiling: Tiling) -> Any:
-        TILINGS[name] = tiling
-        return launch()
-
-    shipped = best = TILINGS[name]
-    expected, speed_ups = launch(), {shipped: 1.0}
-    deadline = time.monotonic() + plan.sweep_seconds / len(TILINGS)
-    # tl.dot takes no fewer than 16 rows.
-    while untried := [t for t in _neighbours(best, 1 if name.startswith("write") else 16) if t not in speed_ups]:
+def _climb(kernel: Any, launch_with: Callable[[Tiling], object], plan: Plan) -> tuple[Tiling, float]:
+    """Moves to the fastest neighbour, until none is faster or time is up."""
+    best = default = TILINGS[kernel][0]
+    speed_ups, deadline = {default: 1.0}, time.monotonic() + plan.sweep_seconds / len(TILINGS)
+    least = 16 if "PRECISION" in kernel.arg_names else 1  # tl.dot takes no fewer rows.
+    while untried := [tiling for tiling in _neighbours(best, least) if tiling not in speed_ups]:
         tiling, speed_ups[untried[0]] = untried[0], 0.0
-        try:
-            if _worst_error(launch_with(tiling), expected) < 1e-2:
-                seconds = _median_seconds(
-                    {"old": partial(launch_with, shipped), "new": partial(launch_with, tiling)}, plan
-                )
-                speed_ups[tiling] = seconds["old"] / seconds["new"]
-            else:
-                print(f"WRONG RESULTS from {name} with {tiling}")
-        except OutOfResources:
-            print(f"{name} does not fit with {tiling}")
+        with suppress(OutOfResources):
+            seconds = _median_seconds({"old": partial(launch_with, default), "new": partial(launch_with, tiling)}, plan)
+            speed_ups[tiling] = seconds["old"] / seconds["new"]
         best = max(speed_ups, key=speed_ups.__getitem__)
         if time.monotonic() > deadline:
             break
-    TILINGS[name] = shipped
     return best, speed_ups[best]
 
 
-@torch.no_grad()
 def sweep(plan: Plan) -> None:
-    (streams, *weights), grad = _random_case(plan.sublayer[0], 4, plan.sublayer[1], torch.bfloat16, plan.device)
-    iters = plan.overrides.get("hc_sinkhorn_iters", 20)
-    read = partial(launches.read, "triton", streams, *weights, iters, 1e-6, 1e-6)
-    hidden, maps, projection = read()
-    backward = partial(
-        launches.read_backward, "triton", grad, hidden, maps, streams, *weights, maps, projection, iters, 1e-6
-    )
-    runs = {
-        "read": read,
-        "write": lambda: [launches.write("triton", streams, hidden, maps)],
-        "write_backward": partial(launches.write_backward, "triton", grad, hidden, maps),
-        "read_backward": backward,
-        "fn_gradient": backward,
-    }
-    rows = []
-    for name, launch in runs.items():
-        best, speed_up = _climb(name, launch, plan)
-        rows.append((name, str(TILINGS[name]), str(best), f"{speed_up:.2f}"))
-    print_table("Launch settings, for kernels/mhc_kernels/gpu/tuning.py", ("Launch", "Now", "Best", "Speed-up"), rows)
+    """Looks for settings that the autotuner should have among its few. The tests must then pass with them."""
+    (tokens, width), rows = plan.sublayer, []
+    streams = plan.device, torch.bfloat16, sublayers.STREAMS, width
+
+    def search(kernel: Any, grid: Any, args: tuple[Any, ...], candidates: list[Any]) -> Any:
+        options_for = cache(partial(starter.Starter(*streams).options_for, kernel))
+        best, speed_up = _climb(kernel, lambda each: kernel[grid(options_for(each))](*args, **options_for(each)), plan)
+        rows.append((kernel.__name__, str(TILINGS[kernel][0]), str(best), f"{speed_up:.2f}"))
+        return candidates[0]
+
+    with mock.patch.object(starter, "fastest", search):
+        launch.tune(*streams, elements=tokens * sublayers.STREAMS * width)
+    header = "Kernel", "Default", "Best", "Speed-up"
+    print_table("Launch settings, for kernels/mhc_kernels/gpu/tuning.py", header, rows)

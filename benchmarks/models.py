@@ -40,6 +40,20 @@ def training_step(model: PreTrainedModel, batch: int, length: int) -> Step:
     return step
 
 
+def bf16_micro_step(model: PreTrainedModel, batch: int, length: int) -> Step:
+    """As in `mhc train --bf16`: float32 weights under autocast, bf16 streams, and gradients that accumulate."""
+    tokens = random_tokens(model.train(), batch, length)
+    model.set_hc_stream_dtype(torch.bfloat16)
+
+    def step() -> None:
+        # A CUDA graph cannot hold autocast's cache, and no weight is cast twice in a pass.
+        with torch.autocast(model.device.type, torch.bfloat16, cache_enabled=False):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+
+    return step
+
+
 def decoding_step(model: PreTrainedModel, context: int) -> Step:
     """One new token after `context` cached ones. Short rounds let the two models meet the same noise."""
     tokens = random_tokens(model.eval(), 1, context + 1)
@@ -55,11 +69,11 @@ def decoding_step(model: PreTrainedModel, context: int) -> Step:
 
 
 def kernel_overhead(step: Step) -> float:
-    """The time that one CPU step spends in our four operators, over the time it spends elsewhere."""
+    """The time that one CPU step spends in our two autograd functions, over the time it spends elsewhere."""
     with profile(activities=[ProfilerActivity.CPU]) as recording, record_function("step"):
         step()
     times = {event.key: event.cpu_time_total for event in recording.key_averages()}
-    inside = sum(time for name, time in times.items() if name.startswith("mhc::"))
+    inside = sum(times[name] for name in ("_Read", "_Write", "_WriteBackward", "_ReadBackward"))
     return inside / (times["step"] - inside)
 
 

@@ -8,9 +8,10 @@ pytestmark = needs_triton
 
 def test_every_part_runs_in_the_interpreter(tmp_path):
     output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", cwd=tmp_path).stdout
-    for row in ("| ours |", "| Transformers, compiled |", "| mhc |", "| fn_gradient |", "| ok |"):
+    for row in ("| ours |", "| Transformers, compiled |", "| mhc |", "| triton |", "| write_kernel |", "| ok |"):
         assert row in output
-    assert "WRONG" not in output
+    assert output.count("Skipped the CUDA graphs") == 2
+    assert "passed" not in output
 
 
 def test_the_kernel_parts_need_only_torch_and_triton(tmp_path):
@@ -18,4 +19,4 @@ def test_the_kernel_parts_need_only_torch_and_triton(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", "sublayer", "step", PYTHONPATH=tmp_path).stdout
     assert "| ours |" in output
-    assert output.count("Skipped") == 5
+    assert [line.startswith("Skipped") for line in output.splitlines()[-6:]] == [False] + 5 * [True]
