@@ -35,7 +35,7 @@ def test_logits_and_every_gradient_match(model_type, checkpointing):
         fused.activation_checkpointing_enable()
     with torch.profiler.profile() as recording:
         actual = logits_and_gradients(fused, ids)
-    assert sum(event.name == "mhc::read_backward" for event in recording.events()) == 6
+    assert sum(event.name == "_ReadBackward" for event in recording.events()) == 6
     expected = logits_and_gradients(original, ids)
     assert actual.keys() == expected.keys()
     for name, value in expected.items():

@@ -67,7 +67,7 @@ def test_gradients_are_the_same_fused_and_recomputed(kind):
     model.set_hc_backend("cpu")
     with torch.profiler.profile() as recording:
         assert_same(gradients(model, ids), expected)
-    assert {"mhc::gather", "mhc::write", "mhc::gather_backward"} <= {event.name for event in recording.events()}
+    assert {"_Gather", "_Write", "_GatherBackward"} <= {event.name for event in recording.events()}
     model.enable_stream_recompute(3)
     assert_same(gradients(model, ids), expected)
 
