@@ -7,7 +7,7 @@
 from .gates import Slots, gates_backward
 from .jit import helper, inline_helper, kernel
 from .memory import View, arrays
-from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
+from .simd import LANES, REGISTERS, Array, Edge, Vector, load, prefetch, splat, spread, store, total, zero_bank
 
 MAX_GROUP = 4
 _AHEAD = 32  # Columns. The hardware does not prefetch for so many rows at once.
@@ -59,11 +59,20 @@ def _group_size(n: int) -> int:
 
 
 @helper
-def _project_back(d_product: Array, lane: int, fn: Array, slots: Slots, through_fn: Array) -> None:
-    """through_fn[a] = d_product[:, lane + a] fn, in panels, for a group of tokens."""
+def _project_back(
+    d_product: Array, first: int, lane: int, fn: Array, slots: Slots, through_fn: Array, ahead: tuple[Array, ...]
+) -> None:
+    """through_fn[a] = d_product[:, lane + a] fn, in panels, for a group of tokens.
+
+    It needs no memory of its own, so meanwhile it fetches those tokens of the next tile from the streams in `ahead`.
+    """
     n = len(slots)
     group = _group_size(n)
     for panel in range(len(fn)):
+        for a in range(group):
+            for i in range(n):
+                for streams in ahead:
+                    prefetch(streams, (first + LANES + lane + a, i, panel * LANES))
         sums = zero_bank(group * n)
         for row in range(n * (n + 2)):
             for i in range(n):
@@ -146,6 +155,7 @@ def read_backward(
     slots: Slots,
     edge: Edge,
     views: tuple[View, ...],
+    fn: Array,
     iters: int,
     eps: float,
     d_fn: Array,
@@ -155,7 +165,7 @@ def read_backward(
     through_fn: Array,
 ) -> None:
     """Writes `d_x`. Adds these tokens' share to `d_fn`, and lane by lane to `d_base` and `d_scale`."""
-    grad, d_input, d_maps, x, fn, base, scale, maps, projection, d_x = arrays(views)
+    grad, d_input, d_maps, x, base, scale, maps, projection, d_x = arrays(views)
     n = len(slots)
     rows = n * (n + 2)
     z, grads, divisors = scratch[: rows + 1], scratch[rows + 1 : 2 * rows + 2], scratch[2 * rows + 2 :]
@@ -177,8 +187,38 @@ def read_backward(
         for lane in range(count):
             place, d_norm = lane % _group_size(n), grads[rows, lane]
             if place == 0:
-                _project_back(d_product, lane, fn, slots, through_fn)
+                _project_back(d_product, first, lane, fn, slots, through_fn, (x, grad, d_x))
             _stream_gradient(x, grad, d_input, maps, through_fn[place], d_norm, first + lane, slots, edge, d_x)
+
+
+@kernel
+def to_panels(views: tuple[View, ...], panels: Array) -> None:
+    """Row k of `panels` gets columns k LANES onwards of every row of fn, padded with zeros."""
+    (fn,) = arrays(views)
+    for row in range(len(fn)):
+        for panel in range(len(panels)):
+            store(panels, (panel, row * LANES), None, load(fn, (row, panel * LANES), fn.shape[1]))
+
+
+@kernel
+def add_shares(views: tuple[View, ...], of_fn: Array, of_base: Array, of_scale: Array) -> None:
+    """Adds the parts' shares in order, so that the result is the same in every run."""
+    d_fn, d_base, d_scale = arrays(views)
+    for row in range(len(d_fn)):
+        for panel in range(of_fn.shape[1]):
+            store(d_fn, (row, panel * LANES), d_fn.shape[1], _sum_over_parts(of_fn, panel, row * LANES))
+    for row in range(len(d_base)):
+        d_base[row] = total(_sum_over_parts(of_base, row, 0))
+    for row in range(len(d_scale)):
+        d_scale[row] = total(_sum_over_parts(of_scale, row, 0))
+
+
+@inline_helper
+def _sum_over_parts(shares: Array, row: int, column: int) -> Vector:
+    values = splat(0)
+    for part in range(len(shares)):
+        values += load(shares, (part, row, column), None)
+    return values
 
 
 @kernel

@@ -9,7 +9,7 @@ import math
 from .gates import Slots, gates
 from .jit import helper, inline_helper, kernel
 from .memory import View, arrays
-from .simd import LANES, REGISTERS, Array, Edge, load, splat, spread, store, total, zero_bank
+from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
 
 # The block of dot products that the projection keeps in registers.
 _TOKENS, _ROWS = 4, 6 if REGISTERS == 32 else 3
@@ -23,6 +23,7 @@ def _project(x: Array, fn: Array, first: int, last: int, edge: Edge, z: Array, l
         sums = zero_bank(_TOKENS * _ROWS)
         for i in range(n):
             for c in range(0, width, LANES):
+                prefetch(x, (first + _TOKENS + row // _ROWS % _TOKENS, i, c))  # Each pass fetches one of the next.
                 for a in range(_TOKENS):
                     values = load(x, (min(first + a, last), i, c), edge)
                     for b in range(_ROWS):

@@ -1,5 +1,6 @@
 """The launches of the `cpu` path, as `launches.Launcher` defines them."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -54,14 +55,12 @@ def _scratch(parts: int, n: int, iters: int) -> Array:
     return np.zeros((parts, 2 * (n + 1) ** 2 + 2 * iters * n, LANES), np.float32)
 
 
-def _to_panels(matrix: Tensor) -> Tensor:
-    """Row k of the result holds columns k LANES onwards of every row, padded with zeros."""
-    padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % LANES))
-    return torch.unflatten(padded, 1, (-1, LANES)).transpose(0, 1).flatten(1).contiguous()
-
-
-def _from_panels(panels: Tensor) -> Tensor:
-    return torch.unflatten(panels, 1, (-1, LANES)).transpose(0, 1).flatten(1)
+def _zeros(*shape: int) -> Array:
+    """Aligned to a cache line, as NumPy's own are not."""
+    size = math.prod(shape)
+    buffer = np.zeros(size + 16, np.float32)
+    skipped = -buffer.ctypes.data % 64 // 4
+    return buffer[skipped : skipped + size].reshape(shape)
 
 
 def read(
@@ -120,20 +119,17 @@ def read_backward(
     tokens, n, width, parts = sizes = _measure(streams)
     rows = n * (n + 2)
     prefer_huge_pages(d_streams)
-    panels = _to_panels(fn.view(rows * n, width))
+    panels = _zeros(-(-width // LANES), rows * n * LANES)
+    backward.to_panels((view(fn, rows * n, width),), panels)
     upstream = view(grad, tokens, n, width), view(d_input, tokens, width), view(d_maps, tokens, rows)
-    inputs = view(streams, tokens, n, width), view(panels, *panels.shape), view(base, rows), view(scale, 3)
+    inputs = view(streams, tokens, n, width), view(base, rows), view(scale, 3)
     saved = view(maps, tokens, rows), view(projection, tokens, rows + 1)
     views = *upstream, *inputs, *saved, view(d_streams, tokens, n, width)
 
-    # Each part sums on its own and the parts are added in order, so the result is the same in every run.
-    shares = [fn.new_zeros(parts, *shape) for shape in (panels.shape, (rows, LANES), (3, LANES))]
-    through_fn = fn.new_empty(parts, backward.MAX_GROUP, len(panels), n * LANES)
-    private = *(share.numpy() for share in shares), _scratch(parts, n, iters), through_fn.numpy()
-    _run(backward.read_backward, sizes, (views, iters, eps), *private)
-    d_fn.view(rows * n, width).copy_(_from_panels(shares[0].sum(0))[:, :width])
-    torch.sum(shares[1], (0, 2), out=d_base)
-    torch.sum(shares[2], (0, 2), out=d_scale)
+    shares = [_zeros(parts, *shape) for shape in (panels.shape, (rows, LANES), (3, LANES))]
+    through_fn = _zeros(parts, backward.MAX_GROUP, len(panels), n * LANES)
+    _run(backward.read_backward, sizes, (views, panels, iters, eps), *shares, _scratch(parts, n, iters), through_fn)
+    backward.add_shares((view(d_fn, rows * n, width), view(d_base, rows), view(d_scale, 3)), *shares)
 
 
 def gather(streams: Tensor, maps: Tensor, branch_input: Tensor) -> None:
