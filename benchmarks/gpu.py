@@ -1,4 +1,4 @@
-"""Checks the Triton path on a GPU, sweeps its launch settings, and times it beside its peers.
+"""Checks the Triton backend on a GPU, sweeps its launch settings, and times it beside its peers.
 
     python benchmarks/gpu.py [check] [sublayer] [decode] [step] [sweep] [--tiny]
 

@@ -116,7 +116,7 @@ def check(plan: Plan) -> None:
 
     print_table("Against the float64 reference", ("Input", "Worst relative error", "Verdict"), rows)
     if any(verdict != "ok" for *_, verdict in rows):
-        raise AssertionError("The Triton path failed a check.")
+        raise AssertionError("The Triton backend failed a check.")
 
 
 def _median_seconds(steps: dict[str, Step], plan: Plan, title: str | None = None) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Python's time for each sublayer on the Triton path, with no card: python benchmarks/host_time.py
+"""Python's time for each sublayer on the Triton backend, with no card: python benchmarks/host_time.py
 
 It covers autograd, allocation and Triton's own launch code, and ends where the driver would be called.
 """

@@ -1,4 +1,4 @@
-"""Bytes and programs of the Triton path, counted in the interpreter: python benchmarks/launch_counts.py"""
+"""Bytes and programs of the Triton backend, counted in the interpreter: python benchmarks/launch_counts.py"""
 
 import collections
 import math

@@ -3,16 +3,14 @@
 from transformers import AutoConfig
 
 from mhc_configuration import MHCDeepseekV3Config
-from mhc_configuration.retrofits import CONFIGS
+from mhc_configuration.upgraded import CONFIGS
 
-from . import retrofit
-from .adding import add_hyper_connections
-from .connection import HyperConnection
-from .constraints import Constraint
-from .decoder import MHCDeepseekV3Model
-from .fusing import use_fused_kernels
-from .heads import MHCDeepseekV3ForCausalLM, MHCDeepseekV3ForSequenceClassification
-from .kinds import register_constraint
+from .connections.constraints import Constraint, register_constraint
+from .connections.mhc import HyperConnection
+from .model import MHCDeepseekV3ForCausalLM, MHCDeepseekV3ForSequenceClassification, MHCDeepseekV3Model
+from .upgrade import families
+from .upgrade.fused_kernels import use_fused_kernels
+from .upgrade.in_memory import add_hyper_connections
 
 __all__ = [
     "Constraint",
@@ -33,6 +31,6 @@ for _model_type, _config in CONFIGS.items():
 
 def __getattr__(name: str) -> object:
     """The classes of upgraded models, such as MHCLlamaForCausalLM, which their checkpoints' code asks for."""
-    if not (name.startswith("MHC") and hasattr(retrofit, name)):
+    if not (name.startswith("MHC") and hasattr(families, name)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(retrofit, name)
+    return getattr(families, name)

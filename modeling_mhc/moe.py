@@ -1,4 +1,4 @@
-"""Stock routers and experts, each in the precision that it needs: autocast gets both of them wrong."""
+"""Stock routers and experts, mended: autocast gets both precisions wrong, and `load_state_dict` misses experts."""
 
 import logging
 from typing import Any
@@ -11,6 +11,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts, Qw
 from mhc_kernels.reference import without_autocast
 
 from .precision import FullPrecisionModule, autocast_dtype
+
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class FullPrecisionRouter(FullPrecisionModule):
@@ -71,3 +73,29 @@ class MHCDeepseekV3Experts(AutocastExperts, DeepseekV3Experts):
 
 class MHCQwen3MoeExperts(AutocastExperts, Qwen3MoeExperts):
     stock_class = Qwen3MoeExperts
+
+
+MOE_PARTS = {Qwen3MoeTopKRouter: MHCQwen3MoeTopKRouter, Qwen3MoeExperts: MHCQwen3MoeExperts}  # For upgrading.
+
+
+def saved_expert_keys(prefix: str, name: str, count: int) -> list[str]:
+    """Those that make up the stacked tensor `name`, in its order."""
+    return [f"{prefix}{index}.{part}.weight" for index in range(count) for part in _PARTS[name]]
+
+
+@torch.no_grad()
+def stack_saved_experts(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A pre-hook that lets `load_state_dict` take the experts as checkpoints hold them, with three tensors for each.
+
+    `from_pretrained` stacks them itself. Trainer resumes without it, and would go on with random experts.
+    """
+    for name in _PARTS:
+        keys = saved_expert_keys(prefix, name, experts.num_experts)
+        if all(key in state_dict for key in keys):
+            rows = torch.cat([state_dict.pop(key) for key in keys])
+            state_dict[prefix + name] = rows.unflatten(0, (experts.num_experts, -1))
+        elif any(key in state_dict for key in keys):
+            # One shard of a checkpoint has only some. They are loaded, and the stack is still reported as missing.
+            for key, rows in zip(keys, getattr(experts, name).flatten(0, 1).chunk(len(keys)), strict=True):
+                if key in state_dict:
+                    rows.copy_(state_dict.pop(key).view_as(rows))

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import (
     SequenceClassifierOutputWithPast,
 )
 
-from .connection import StreamMaps
+from .connections.base import StreamMaps
 
 
 @dataclass

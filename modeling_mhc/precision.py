@@ -25,6 +25,10 @@ def full_precision_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32)))
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """What autocast would lower the tensor to, if it is on."""
     device = tensor.device.type

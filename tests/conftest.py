@@ -19,9 +19,7 @@ import torch
 from hypothesis import settings
 
 from mhc_cli.main import main
-from mhc_configuration.checks import HC_KINDS
-from mhc_configuration.remote_code import CONSTRAINT_SOURCES
-from modeling_mhc import kinds
+from mhc_configuration.kinds import KINDS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -63,7 +61,5 @@ def refusal(capsys):
 def only_built_in_kinds():
     """Forgets the constraints that a test registers."""
     yield
-    while kinds.REGISTERED:
-        del kinds.BUILDERS[name := kinds.REGISTERED.popitem()[0]]
-        HC_KINDS.remove(name)
-        del CONSTRAINT_SOURCES[name]
+    for name in [name for name, kind in KINDS.items() if kind.registered_class]:
+        del KINDS[name]

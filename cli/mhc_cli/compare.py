@@ -27,19 +27,14 @@ def run(args: argparse.Namespace) -> int:
     settings = options.training_settings(args, actions=(*_GRID, "resume"))
     folder = Path(settings.pop("output_dir")).expanduser()
 
-    from transformers.utils.logging import disable_progress_bar
-
     from mhc_training.study import Study
 
-    disable_progress_bar()
     study = Study(folder, settings, **{key: getattr(args, key) for key in _GRID})
     if stopped_by := study.train():
         return 128 + stopped_by
     if study.is_main_process:
         from mhc_eval.reports.comparison import write_comparison
-        from mhc_training.data.sources import DataOptions, open_source
-        from mhc_training.settings import DATA, among
 
-        source = open_source(DataOptions(**among(study.settings, DATA)))
+        source = options.data_source(study.settings)
         print(write_comparison(study.results(), source.documents, folder))
     return 0

@@ -18,12 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mhc_training.data.sources import DataOptions, open_source
     from mhc_training.data.survey import survey
 
-    source = open_source(
-        DataOptions(args.data, args.text_field, args.encoding, args.subset, args.split, bool(args.stream))
-    )
+    source = options.data_source(vars(args))
     print(*survey(source).describe(), sep="\n", file=sys.stderr)
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     for document in itertools.islice(filter(str.strip, source.documents()), args.show):

@@ -41,11 +41,8 @@ def run(args: argparse.Namespace) -> None:
         for note in source.notes:
             logging.getLogger("mhc_eval").info(note)
 
-    from transformers.utils.logging import disable_progress_bar
+    from mhc_eval.benchmarks.run import Request, run_evaluation
 
-    from mhc_eval.run import Request, run_evaluation
-
-    disable_progress_bar()
     for name in ("lm_eval", "transformers.tokenization_utils_base"):  # They warn of long prompts, which we count.
         logging.getLogger(name).setLevel(logging.ERROR)
     request = Request(

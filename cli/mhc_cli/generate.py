@@ -19,12 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
     from transformers import TextStreamer
-    from transformers.utils.logging import disable_progress_bar
 
-    from modeling_mhc.devices import attention_for_any_length, choose_device, default_dtype
-    from modeling_mhc.sources import ModelSource
+    from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
+    from modeling_mhc.io.sources import ModelSource
 
-    disable_progress_bar()
     device = choose_device(args.device)
     model, tokenizer = ModelSource.find(args.model, adapter=None).load(device, args.dtype or default_dtype(device))
     # A model needs one token to start from.

@@ -16,12 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformers.utils.logging import disable_progress_bar
 
     from mhc_eval.reports.inspection import write_inspection
-    from mhc_training.data.sources import DataOptions, open_source
-    from mhc_training.settings import DATA, among
 
-    disable_progress_bar()
-    source = open_source(DataOptions(**among({key: value for key, value in vars(args).items() if value}, DATA)))
+    source = options.data_source(vars(args))
     print(write_inspection(args.model, source.documents(), source.name, args.max_tokens, args.output_dir.expanduser()))

@@ -5,13 +5,16 @@ import importlib.util
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from . import compare, data, evaluate, generate, inspect, push, train, upgrade
 from .out_of_memory import explaining_out_of_memory
 
+_DEBUG_HELP = "show the traceback of an error"
 _COMMANDS = {
     "train": train,
     "data": data,
@@ -33,11 +36,17 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="FILE", help="Python to run first, to register a constraint"
     )
+    parser.add_argument("--debug", action="store_true", help=_DEBUG_HELP)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+        # With a value it is Trainer's setting of that name.
+        kind: Any = (
+            {"action": "store_true"} if command.get_default("other_flags") is None else {"nargs": "?", "const": True}
+        )
+        command.add_argument("--debug", **kind, default=argparse.SUPPRESS, help=_DEBUG_HELP)
     return parser
 
 
@@ -50,6 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for progress in map(logging.getLogger, ("mhc_training", "mhc_eval", "mhc_hub")):
         progress.setLevel(logging.INFO)
         progress.handlers, progress.propagate = [logging.StreamHandler()], False
+    if args.command not in ("data", "upgrade"):
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()  # That of loading and saving. Training keeps its own.
     try:
         for plugin in args.plugin:
             _run_plugin(Path(plugin))
@@ -59,12 +72,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        print(f"mhc {args.command}: error: {error}", file=sys.stderr)
-        return 1
+        return _fail(args, f"mhc {args.command}: error: {error}", status=1)
     except KeyboardInterrupt:
-        print(f"\nmhc {args.command}: interrupted", file=sys.stderr)
-        return 130
+        return _fail(args, f"\nmhc {args.command}: interrupted", status=130)
     _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.
+    return status
+
+
+def _fail(args: argparse.Namespace, message: str, status: int) -> int:
+    if args.debug is True:
+        traceback.print_exc()
+    print(message, file=sys.stderr)
     return status
 
 

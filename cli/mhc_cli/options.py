@@ -1,10 +1,14 @@
 """Argument types and flags that the subcommands share."""
 
 import argparse
+import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from mhc_training.data.sources import Source
 
 _Number = TypeVar("_Number", int, float)
 
@@ -49,6 +53,13 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def data_source(settings: Mapping[str, Any]) -> "Source":
+    from mhc_training.data.sources import DataOptions, open_source
+
+    names = [field.name for field in dataclasses.fields(DataOptions)]
+    return open_source(DataOptions(**{name: settings[name] for name in names if settings.get(name) is not None}))
+
+
 def names(text: str) -> list[str]:
     if not (found := text.replace(",", " ").split()):
         raise argparse.ArgumentTypeError("must name at least one")
@@ -69,11 +80,11 @@ def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
 
 def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dict[str, Any]:
     """Those of --config, overridden by every flag that is not among the command's own `actions`."""
-    other_flags = list(_pairs(args.other_flags))
+    other_flags = [*_pairs(args.other_flags), *[("debug", args.debug)] * isinstance(args.debug, str)]
 
-    from mhc_training.settings import parse_setting, read_settings
+    from mhc_training.config.settings import parse_setting, read_settings
 
     settings = read_settings(args.config) if args.config else {}
     settings |= dict(parse_setting(name, text) for name, text in other_flags)
-    skipped = ("command", "run", "plugin", "other_flags", "config", *actions)
+    skipped = ("command", "run", "plugin", "debug", "other_flags", "config", *actions)
     return settings | {key: value for key, value in vars(args).items() if key not in skipped and value is not None}

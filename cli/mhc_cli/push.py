@@ -16,11 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from transformers.utils.logging import disable_progress_bar
 
-    from mhc_eval.paper import BENCHMARKS
+    from mhc_eval.benchmarks.paper import BENCHMARKS
     from mhc_hub.publishing import Request, push
 
-    disable_progress_bar()
     flags = {name: getattr(args, name) for name in ("private", "dry_run", "results", "stability", "new_card")}
     print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, **flags)))

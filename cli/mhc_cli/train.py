@@ -42,11 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = options.training_settings(args, actions=("resume", "overwrite", "dry_run"))
 
-    import transformers
-
     from mhc_training.run import dry_run, train
-
-    transformers.logging.disable_progress_bar()  # That of saving. Training keeps its own.
 
     output_dir = Path(name).expanduser() if (name := settings.pop("output_dir", None)) else None
     if args.dry_run:

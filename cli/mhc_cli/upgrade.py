@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from modeling_mhc.upgrade import upgrade_checkpoint
+    from modeling_mhc.upgrade.on_disk import upgrade_checkpoint
 
     upgrade_checkpoint(args.model, args.output_dir.expanduser(), hc_kind=args.hc_kind, hc_mult=args.hc_mult)
     print(f"Saved to {args.output_dir}", file=sys.stderr)

@@ -1,5 +1,5 @@
 """The configuration of an mHC DeepSeek-V3, and its presets."""
 
-from .config import MHCDeepseekV3Config
+from .deepseek_v3 import MHCDeepseekV3Config
 
 __all__ = ["MHCDeepseekV3Config"]

@@ -7,11 +7,10 @@ from typing import Any
 
 from transformers.activations import ACT2CLS
 
+from .kinds import KINDS, MAX_STREAMS
+
 FORMAT_VERSION = 1
-HC_KINDS = ["mhc", "residual", "hc", "lite", "identity"]  # `register_constraint` adds to it.
 HC_COLLAPSES = ("mean", "learned")
-MAX_HC_MULT = 8
-MAX_LITE_MULT = 6
 MAX_SINKHORN_ITERS = 100
 
 _POSITIVE_SIZES = (
@@ -51,13 +50,13 @@ def check_common_fields(config: Any) -> None:
     require = partial(_require, config)
     check_format_version(config.mhc_format_version)
     require("mhc_format_version", "at least 1", lambda version: version >= 1)
-    kinds = f"one of {', '.join(HC_KINDS)}, or a constraint that has been registered"
-    require("hc_kind", kinds, lambda kind: kind in HC_KINDS)
+    kinds = f"one of {', '.join(KINDS)}, or a constraint that has been registered"
+    require("hc_kind", kinds, lambda kind: kind in KINDS)
     require("hc_collapse", f"one of {', '.join(HC_COLLAPSES)}", lambda collapse: collapse in HC_COLLAPSES)
-    require("hc_mult", f"from 1 to {MAX_HC_MULT}", lambda n: 1 <= n <= MAX_HC_MULT)
-    if config.hc_kind == "lite":
-        reason = f"lite weighs all n! permutations, here {math.factorial(config.hc_mult):,}, for each token"
-        require("hc_mult", f"at most {MAX_LITE_MULT}, since {reason}", lambda n: n <= MAX_LITE_MULT)
+    require("hc_mult", f"from 1 to {MAX_STREAMS}", lambda n: 1 <= n <= MAX_STREAMS)
+    kind = KINDS[config.hc_kind]
+    fewer = f"at most {kind.max_streams} for {config.hc_kind}, since {kind.why_fewer}"
+    require("hc_mult", fewer, lambda n: n <= kind.max_streams)
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_scale_init", "finite and at least 0", lambda scale: 0 <= scale < math.inf)

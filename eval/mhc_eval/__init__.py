@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .stability import inspect_model
+    from .stability.measuring import inspect_model
 
 __all__ = ["TASKS_PATH", "TEXT_METRIC_PATH", "inspect_model"]
 
@@ -16,6 +16,6 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that the two paths need no torch."""
     if name != "inspect_model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .stability import inspect_model
+    from .stability.measuring import inspect_model
 
     return inspect_model

@@ -9,8 +9,8 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from mhc_configuration import MHCDeepseekV3Config
-from mhc_configuration.remote_code import CONSTRAINT_SOURCES
-from modeling_mhc.sizes import count_parameters, skeleton
+from mhc_configuration.kinds import KINDS
+from modeling_mhc.io.sizes import count_parameters, skeleton
 
 from .evidence import Evidence
 from .staging import Staged
@@ -43,7 +43,7 @@ def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Ben
         title=_text(repo_id),
         repo_id=repo_id,
         auto_class=auto_class,
-        lacks_constraint=CONSTRAINT_SOURCES.get(config.hc_kind, "") is None,
+        lacks_constraint=KINDS[config.hc_kind].source is None,
         upgraded_from=None if upgraded_from is None else _origin(upgraded_from, "a local checkpoint"),
         training=_training_rows(run) if run else None,
         benchmarks=[_score_row(task, entry, benchmarks) for task, entry in full.items()],

@@ -1,4 +1,4 @@
-"""What has been measured for one checkpoint. Each file counts only if it bears the stamp of these very weights."""
+"""What has been measured for one checkpoint. A file counts only if it bears the fingerprint of these weights."""
 
 import filecmp
 import logging
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modeling_mhc.storage import read_versioned
+from modeling_mhc.io.storage import read_versioned
 
 _logger = logging.getLogger("mhc_hub")
 _NEWEST_FORMAT = 1  # Of all three files.
@@ -20,12 +20,12 @@ class Evidence:
     figure: Path | None = None
 
 
-def gather_evidence(folder: Path, stamp: str, results: Path | None, stability: Path | None) -> Evidence:
+def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stability: Path | None) -> Evidence:
     evidence = Evidence()
     if (path := folder / "run.json").is_file():
         run = read_versioned(path, _NEWEST_FORMAT, ["recipe", "data", "settings"])
         last_step = run["recipe"]["max_steps"]
-        if run.get("model_stamp") == stamp or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
+        if run.get("model_stamp") == fingerprint or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
             evidence.run = {"outcome": {"step": last_step}} | run
         else:
             _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
@@ -34,10 +34,10 @@ def gather_evidence(folder: Path, stamp: str, results: Path | None, stability: P
         for tasks in read_versioned(path, _NEWEST_FORMAT, ["results"])["results"].values():
             for task, entry in tasks.items():
                 is_fuller = entry["samples"] >= evidence.results.get(task, entry)["samples"]
-                if entry["inputs"]["model"] == stamp and entry["score"] is not None and is_fuller:
+                if entry["inputs"]["model"] == fingerprint and entry["score"] is not None and is_fuller:
                     evidence.results[task] = entry
     for path in _candidates("stability.json", stability, folder):
-        if (report := read_versioned(path, _NEWEST_FORMAT, ["model_stamp"]))["model_stamp"] == stamp:
+        if (report := read_versioned(path, _NEWEST_FORMAT, ["model_stamp"]))["model_stamp"] == fingerprint:
             evidence.stability = report
             evidence.figure = figure if (figure := path.with_name("gains.png")).is_file() else None
 
@@ -54,7 +54,7 @@ def gather_evidence(folder: Path, stamp: str, results: Path | None, stability: P
 
 
 def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
-    """For a run with no stamp, or whose tokenizer or config has been edited since."""
+    """For a run with no fingerprint, or whose tokenizer or config has been edited since."""
     files = list(folder.glob("model*.safetensors"))
     return bool(files) and all(
         (twin := checkpoint / file.name).is_file() and filecmp.cmp(file, twin, shallow=False) for file in files

@@ -15,7 +15,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from modeling_mhc.sources import ModelSource
+from modeling_mhc.io.sources import ModelSource
 
 from .cards import FIGURE, Benchmarks, is_generated, model_card
 from .evidence import gather_evidence
@@ -49,7 +49,7 @@ def push(request: Request) -> str:
     if not (token := get_token()) and not request.dry_run:
         raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to one that may write.")
     source = ModelSource.find(str(request.folder), adapter=None)
-    evidence = gather_evidence(request.folder, source.stamp(), request.results, request.stability)
+    evidence = gather_evidence(request.folder, source.fingerprint(), request.results, request.stability)
 
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
         staged = stage(source, Path(scratch))

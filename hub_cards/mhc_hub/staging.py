@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from mhc_configuration.connections import ConnectionFields
-from modeling_mhc.loading import load_config
-from modeling_mhc.sizes import skeleton
-from modeling_mhc.sources import ModelSource
-from modeling_mhc.weights import check_weights, find_shards
+from mhc_configuration.hc_fields import ConnectionFields
+from modeling_mhc.io.loading import load_config
+from modeling_mhc.io.sizes import skeleton
+from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.weights import check_weights, find_shards
 
 _BESIDE_THE_WEIGHTS = ("generation_config.json", "LICENSE")
 _HEADS = ("ForCausalLM", "ForSequenceClassification")

@@ -1,4 +1,4 @@
-"""One mHC connection for any PyTorch model, on a reference, a CPU and a Triton path."""
+"""One mHC connection for any PyTorch model, on a reference, a CPU and a Triton backend."""
 
 from .connect import hyper_connect
 

@@ -1,11 +1,11 @@
-"""Decides which path runs."""
+"""Decides which backend runs."""
 
 import logging
 from functools import cache
 
 import torch
 
-from . import launches
+from . import ops
 from .self_check import find_disagreement
 
 BACKENDS = ("auto", "reference", "cpu", "triton")
@@ -27,7 +27,7 @@ def check_backend(name: str, source: str = "backend") -> str:
 
 @torch.compiler.assume_constant_result
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
-    """The path for such streams. One asked for by name runs or raises; only `auto` falls back."""
+    """The backend for such streams. One asked for by name runs or raises; only `auto` falls back."""
     return _choose(check_backend(requested), device, dtype, n, width)
 
 
@@ -54,7 +54,7 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, n: int) ->
     if n > MAX_FUSED_STREAMS:
         return f"it takes at most {MAX_FUSED_STREAMS} streams, not {n}"
     try:
-        return launches.launcher(backend).obstacle(device, dtype)
+        return ops.launcher(backend).obstacle(device, dtype)
     except ImportError as error:
         return f"a package that it needs failed to import ({error})"
 

@@ -1,16 +1,13 @@
-"""`hyper_connect`: checks its arguments and hands them to a path."""
+"""The one way into the kernels. It checks the arguments, `autograd.py` adds the gradients, and `ops.py` launches."""
 
 import operator
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 
-from . import fused, reference
+from .autograd import read_streams, write_back
 from .backends import FUSED_DTYPES, choose_backend
 from .recompute import StreamTrail
-from .reference import Branch, MapMaker, Settings
-from .steps import prepare, read_mhc, read_with, write_back
+from .reference import Branch, MapMaker, MapSource, Projector, Settings, Weights
 
 
 def hyper_connect(
@@ -40,56 +37,26 @@ def hyper_connect(
     Returns:
         The new streams, in the shape and dtype of `streams`.
     """
-    return connect_with_maps(streams, branch, fn, base, scale, checked_settings(iters, eps, norm_eps), backend)[0]
+    return connect(streams, branch, Weights(fn, base, scale, checked_settings(iters, eps, norm_eps)), backend)[0]
 
 
-def connect_with_maps(
-    streams: Tensor,
-    branch: Branch,
-    fn: Tensor,
-    base: Tensor,
-    scale: Tensor,
-    settings: Settings,
-    backend: str,
-    trail: StreamTrail | None = None,
+def connect(
+    streams: Tensor, branch: Branch, source: MapSource, backend: str, trail: StreamTrail | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept."""
-    _check_tensors(streams, fn, base, scale)
-    path, branch = _path_for(streams, backend), _checked(branch)
-    if trail is not None:
-        return trail.connect(path, streams, branch, partial(read_mhc, fn=fn, base=base, scale=scale, settings=settings))
-    if path == "reference":
-        return reference.connect(streams, branch, fn, base, scale, settings)
-    return fused.connect(path, streams, branch, fn, base, scale, settings)
+    """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept.
 
-
-def connect_with_own_maps(
-    streams: Tensor, branch: Branch, make_maps: MapMaker, backend: str, trail: StreamTrail | None = None
-) -> tuple[Tensor, Tensor]:
-    """Like `connect_with_maps`, with the maps computed in PyTorch. The read and the write-back are still fused."""
+    `source` is mHC's weights, or a function that computes another kind's maps in PyTorch.
+    """
     _check_streams(streams)
-    path, branch, n = _path_for(streams, backend), _checked(branch), streams.shape[-2]
-
-    def checked_maps(*args: Any) -> Tensor:
-        maps, expected = make_maps(*args), (*streams.shape[:-2], n * (n + 2))
-        if maps.shape != expected or maps.device != streams.device:
-            raise ValueError(f"The maps must be {list(expected)} on {streams.device}; got {list(maps.shape)}.")
-        return maps
-
-    if trail is not None:
-        return trail.connect(path, streams, branch, partial(read_with, make_maps=checked_maps))
-    x, branch_input, maps = read_with(path, prepare(path, streams), checked_maps)
-    return write_back(path, x, branch(branch_input.to(streams.dtype)), maps, streams.dtype), maps
-
-
-def _path_for(streams: Tensor, backend: str) -> str:
     # `index` makes torch.compile treat both sizes as constants.
     n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
-    return str(choose_backend(backend, streams.device, streams.dtype, n, width))
+    source = _checked_weights(source, streams) if isinstance(source, Weights) else _checked_maps(source, streams)
+    backend = choose_backend(backend, streams.device, streams.dtype, n, width)
+    read, write = (read_streams, write_back) if trail is None else (trail.read_streams, trail.write_back)
 
-
-def _checked(branch: Branch) -> Branch:
-    return lambda branch_input: _check_branch_output(branch(branch_input), branch_input)
+    mixed, branch_input, maps = read(backend, streams, source)
+    branch_output = _checked_call(branch, branch_input.to(streams.dtype))
+    return write(backend, mixed, branch_output, maps, streams.dtype), maps
 
 
 def checked_settings(iters: int, eps: float, norm_eps: float) -> Settings:
@@ -108,9 +75,20 @@ def _check_streams(streams: Tensor) -> None:
         raise ValueError(f"streams must be floating point; got {streams.dtype}.")
 
 
-def _check_tensors(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> None:
+def _checked_maps(make_maps: MapMaker, streams: Tensor) -> MapMaker:
+    def checked(x: Tensor, project: Projector) -> Tensor:
+        n = streams.shape[-2]
+        maps, expected = make_maps(x, project), (*streams.shape[:-2], n * (n + 2))
+        if maps.shape != expected or maps.device != streams.device:
+            raise ValueError(f"The maps must be {list(expected)} on {streams.device}; got {list(maps.shape)}.")
+        return maps
+
+    return checked
+
+
+def _checked_weights(weights: Weights, streams: Tensor) -> Weights:
     # The kernels check no bounds, so every size is checked here.
-    _check_streams(streams)
+    fn, base, scale, _ = weights
     n, width, device = streams.shape[-2], streams.shape[-1], streams.device
     rows = n * (n + 2)
     for name, tensor, expected in (("fn", fn, (rows, n * width)), ("base", base, (rows,)), ("scale", scale, (3,))):
@@ -120,14 +98,16 @@ def _check_tensors(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> 
             )
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}, but streams is on {device}.")
+    return weights
 
 
-def _check_branch_output(output: object, branch_input: Tensor) -> Tensor:
+def _checked_call(branch: Branch, branch_input: Tensor) -> Tensor:
+    shape, output = branch_input.shape, branch(branch_input)
     if not isinstance(output, Tensor):
         raise TypeError(f"branch must return one tensor; got {type(output).__name__}.")
-    if output.shape != branch_input.shape or output.device != branch_input.device:
+    if output.shape != shape or output.device != branch_input.device:
         raise ValueError(
-            f"branch must return the shape and device of its input, {list(branch_input.shape)} on "
+            f"branch must return the shape and device of its input, {list(shape)} on "
             f"{branch_input.device}; got {list(output.shape)} on {output.device}."
         )
     # Under autocast the branch's dtype rightly differs from the streams'.

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .reference import Branch
-from .steps import Reader, prepare, write_back
+from .autograd import prepare, read_streams, write_back
+from .reference import MapSource
 
 _outside_compiled_graphs = torch.compiler.disable(reason="mHC stream recomputation uses saved-tensor hooks")
 
@@ -54,34 +54,30 @@ class _Streams:
 
 
 class StreamTrail:
-    """Follows the streams through the connections of one forward pass."""
+    """Follows the streams through the connections of one forward pass. Its steps are those of `autograd.py`."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._last: tuple[Tensor, int, _Streams] | None = None  # The latest output, its version and its stand-in.
-
-    def connect(self, path: str, streams: Tensor, branch: Branch, read: Reader) -> tuple[Tensor, Tensor]:
-        """Like `reference.connect`, on any path."""
-        source, x, branch_input, maps = self._read(path, streams, read)
-        return self._write(path, source, x, branch(branch_input.to(streams.dtype)), maps, streams.dtype), maps
+        self._input: _Streams | None = None  # The stand-in for what was read last.
 
     @_outside_compiled_graphs
-    def _read(self, path: str, streams: Tensor, read: Reader) -> tuple[_Streams, Tensor, Tensor, Tensor]:
+    def read_streams(self, backend: str, streams: Tensor, maps: MapSource) -> tuple[Tensor, Tensor, Tensor]:
         kept = streams.detach()
-        source = self._continue_block(streams) or _Streams(lambda: prepare(path, kept), place_in_block=0)
-        x = prepare(path, streams)
-        with source.in_place_of(x):
-            return source, *read(path, x)
+        self._input = self._continue_block(streams) or _Streams(lambda: prepare(backend, kept), place_in_block=0)
+        x = prepare(backend, streams)
+        with self._input.in_place_of(x):
+            return read_streams(backend, x, maps)
 
     @_outside_compiled_graphs
-    def _write(
-        self, path: str, source: _Streams, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype
-    ) -> Tensor:
+    def write_back(self, backend: str, x: Tensor, branch_output: Tensor, maps: Tensor, dtype: torch.dtype) -> Tensor:
+        source, self._input = self._input, None
+        assert source is not None
         with source.in_place_of(x):
-            streams = write_back(path, x, branch_output, maps, dtype)
+            streams = write_back(backend, x, branch_output, maps, dtype)
         kept = branch_output.detach(), maps.detach()
         replay = _Streams(
-            lambda: prepare(path, write_back(path, source.value, *kept, dtype)), source.place_in_block + 1
+            lambda: prepare(backend, write_back(backend, source.value, *kept, dtype)), source.place_in_block + 1
         )
         self._last = streams.detach(), streams._version, replay
         return streams

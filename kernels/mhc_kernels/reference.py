@@ -1,8 +1,9 @@
-"""mHC in plain PyTorch, for any device and dtype. The fused paths are tested against this file.
+"""mHC in plain PyTorch, for any device and dtype. The fused backends are tested against this file.
 
     x' = H_res x + H_post^T F(H_pre x)
 
-`pre`, `post` and `comb` are H_pre, H_post and the transpose of H_res. `docs/method.md` has the same steps as formulas.
+A connection is `compute_maps`, `read`, the branch F, and `write`. `pre`, `post` and `comb` are H_pre, H_post and the
+transpose of H_res. `docs/method.md` has the same steps as formulas.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 Branch = Callable[[Tensor], Tensor]
-Projector = Callable[[Tensor, Tensor, float], Tensor]  # `project`, or a path's faster form of it.
+Projector = Callable[[Tensor, Tensor, float], Tensor]  # `project`, or a backend's faster form of it.
 MapMaker = Callable[[Tensor, Projector], Tensor]  # From the streams to the maps `[..., 2n + n^2]`.
 
 
@@ -25,15 +26,16 @@ class Settings(NamedTuple):
     norm_eps: float
 
 
-def connect(
-    streams: Tensor, branch: Branch, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings
-) -> tuple[Tensor, Tensor]:
-    """Returns the new streams `[..., n, C]` and the maps `[..., 2n + n^2]`."""
-    x = widen(streams)
-    maps = compute_maps(x, fn, base, scale, settings)
-    pre, post, comb = split_maps(maps, n=x.shape[-2])
-    branch_output = branch(read(x, pre).to(streams.dtype))
-    return write(x, branch_output, post, comb).to(streams.dtype), maps
+class Weights(NamedTuple):
+    """All that mHC's maps depend on, besides the streams."""
+
+    fn: Tensor
+    base: Tensor
+    scale: Tensor
+    settings: Settings
+
+
+MapSource = Weights | MapMaker
 
 
 def sigmoid(logits: Tensor) -> Tensor:

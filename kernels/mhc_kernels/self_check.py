@@ -1,4 +1,4 @@
-"""Compares a fused path with the float64 reference on the user's own device, before it is trusted."""
+"""Compares a fused backend with the float64 reference on the user's own device, before it is trusted."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import fused, launches, reference
-from .steps import prepare, read_with, write_back
+from . import ops
+from .autograd import read_streams, write_back
+from .reference import MapSource, Settings, Weights
 
 _TOKENS = 37  # More than one block, and not a whole number of them.
 _TRAINING_ELEMENTS = 2**23  # Enough for each program that loops over tokens to do so.
 _INTERPRETED_ELEMENTS = 2**13
-_SETTINGS = reference.Settings(iters=20, eps=1e-6, norm_eps=1e-6)
+_SETTINGS = Settings(iters=20, eps=1e-6, norm_eps=1e-6)
 _RESULTS = ("output", "streams' gradient", "fn's gradient", "base's gradient", "scale's gradient", "decoded token")
 # Wide enough for any sound order of summation. A wrong kernel, or TF32 in place of float32, is further off.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 5e-3}
@@ -25,7 +26,7 @@ def find_disagreement(
     # A new thread is free of the caller's grad mode, autocast, checkpointing hooks and tracing.
     with ThreadPoolExecutor(1) as pool:
         try:
-            if getattr(launcher := launches.launcher(backend), "INTERPRETED", False):
+            if getattr(launcher := ops.launcher(backend), "INTERPRETED", False):
                 elements = min(elements, _INTERPRETED_ELEMENTS)
             elif device.type == "cuda":
                 pool.submit(launcher.tune, device, dtype, n, width).result()
@@ -40,17 +41,18 @@ def find_disagreement(
     return None
 
 
-def _two_connections(path: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> Tensor:
+def _two_connections(backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> Tensor:
     """The second has the launches that the other kinds use. No product is torch's, which TF32 would lower."""
-    connect = reference.connect if path == "reference" else partial(fused.connect, path)
-    output, _ = connect(streams, lambda hidden: hidden, fn, base, scale, _SETTINGS)
-    x, hidden, maps = read_with(path, prepare(path, output), lambda x, _: x[..., 0, :1].to(base).tanh() + base)
-    return write_back(path, x, hidden, maps, output.dtype)
+    sources: list[MapSource] = [Weights(fn, base, scale, _SETTINGS), lambda x, _: x[..., 0, :1].to(base).tanh() + base]
+    for source in sources:
+        mixed, hidden, maps = read_streams(backend, streams, source)
+        streams = write_back(backend, mixed, hidden, maps, streams.dtype)
+    return streams
 
 
-def _with_gradients(path: str, inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
+def _with_gradients(backend: str, inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = _two_connections(path, *leaves)
+    output = _two_connections(backend, *leaves)
     # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
     with torch.autograd.set_multithreading_enabled(False):
         return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
@@ -59,7 +61,7 @@ def _with_gradients(path: str, inputs: list[Tensor], upstream: Tensor) -> list[T
 def relative_errors(
     backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, elements: int
 ) -> list[float]:
-    """The path takes many copies of a few tokens, so that it meets a training size while the reference stays quick."""
+    """The backend takes many copies of a few tokens: it meets a training size, and the reference stays quick."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     rows, copies = n * (n + 2), max(1, elements // (_TOKENS * n * width))
     streams, upstream = random(2, _TOKENS, n, width).to(dtype)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 
@@ -7,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mhc_cli.main import build_parser, main
-from mhc_configuration.checks import HC_KINDS
+from mhc_cli.options import training_settings
+from mhc_configuration.kinds import KINDS
 from mhc_configuration.presets import PRESETS
-from modeling_mhc.devices import default_dtype
+from modeling_mhc.io.devices import default_dtype
 from support.dtypes import watch_dtypes
 from support.processes import run
 from support.runs import byte_tokenizer
@@ -34,11 +36,13 @@ def test_help_loads_no_torch():
     assert "torch" not in result.stderr
 
 
-def test_help_names_every_preset_and_kind(capsys):
+def test_help_names_every_preset_and_kind(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     with pytest.raises(SystemExit):
         build_parser().parse_args(["train", "--help"])
-    text = capsys.readouterr().out
-    assert all(name in text for name in (*PRESETS, *HC_KINDS))
+    helps = {entry.split()[0]: re.split(r"[\s,]+", entry) for entry in capsys.readouterr().out.split("\n  --")}
+    assert set(PRESETS) <= set(helps["preset"])
+    assert set(KINDS) <= set(helps["hc-kind"])
 
 
 def test_generate_streams_the_greedy_text(checkpoint, monkeypatch):
@@ -118,3 +122,29 @@ def test_generate_names_what_is_wrong_with_a_checkpoint(refusal, checkpoint, tmp
 
 def test_only_train_takes_other_flags(refusal):
     assert "unrecognized arguments: --shw" in refusal("data", "--shw")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --preset none",
+        "data none.txt",
+        "generate ./none --prompt a",
+        "eval ./none --output-dir out",
+        "inspect ./none --output-dir out",
+        "compare --kinds mhc --output-dir out",
+        "upgrade ./none --output-dir out",
+        "push ./none a/b",
+    ],
+)
+def test_only_debug_shows_the_traceback(capsys, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    for line in (command, f"{command} --debug", f"--debug {command}"):
+        assert main(line.split()) == 1
+        assert ("Traceback (most recent" in capsys.readouterr().err) == ("--debug" in line)
+
+
+def test_debug_with_a_value_is_still_trainers_setting():
+    for flags, settings in (("--debug", {}), ("--debug underflow_overflow", {"debug": "underflow_overflow"})):
+        args = build_parser().parse_args(["train", *flags.split()])
+        assert training_settings(args, actions=("resume", "overwrite", "dry_run")) == settings

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 
 from mhc_cli.main import main
 from mhc_cli.preset_cards import preset_cards
-from modeling_mhc.sources import ModelSource
+from modeling_mhc.io.sources import ModelSource
 from support.processes import ROOT, python_blocks
 from support.runs import rows, train
 from support.small_models import stirred_model
@@ -76,7 +76,7 @@ def test_nothing_is_claimed_for_other_weights(run, capsys, refusal):
     assert "not measured on these weights" in refusal("push", run, "a/b", "--dry-run", "--results", run / "scores")
 
 
-def test_a_run_with_no_stamp_is_known_by_its_last_checkpoint(run, capsys):
+def test_a_run_with_no_fingerprint_is_known_by_its_last_checkpoint(run, capsys):
     record = json.loads((run / "run.json").read_text())
     del record["model_stamp"], record["outcome"]
     (run / "run.json").write_text(json.dumps(record))

@@ -10,7 +10,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from mhc_cli.main import main
-from mhc_configuration.remote_code import COPIED_FILES
+from mhc_configuration.remote_code.files import COPIED_FILES
 from support.hub import REPO, TOKEN
 from support.processes import run, run_python, without
 from support.runs import train

@@ -1,4 +1,4 @@
-"""Argument checks, the choice of a path, and the self-check that `auto` runs on a GPU."""
+"""Argument checks, the choice of a backend, and the self-check that `auto` runs on a GPU."""
 
 import sys
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from mhc_kernels import backends, hyper_connect, launches
+from mhc_kernels import backends, hyper_connect, ops
 from mhc_kernels.self_check import find_disagreement, relative_errors
 from support.kernel_cases import FUSED, device_for, make_case, needs_triton
 from support.processes import run_python
@@ -20,7 +20,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 @pytest.fixture(autouse=True)
 def _forget_choices():
     yield
-    for cached in (backends._choose, backends._warn_once, launches.launcher):
+    for cached in (backends._choose, backends._warn_once, ops.launcher):
         cached.cache_clear()
 
 
@@ -58,7 +58,7 @@ def test_a_branch_that_returns_a_tuple():
         call(branch=lambda h: (h, None))
 
 
-def test_auto_takes_the_cpu_path_on_a_cpu(caplog):
+def test_auto_takes_the_cpu_backend_on_a_cpu(caplog):
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 64) == "cpu"
     assert not caplog.records
 
@@ -79,7 +79,7 @@ def test_auto_falls_back_and_says_so_once(caplog):
 
 
 def test_without_triton(monkeypatch, caplog):
-    launches.launcher.cache_clear()
+    ops.launcher.cache_clear()
     monkeypatch.setitem(sys.modules, "triton", None)
     for name in [name for name in sys.modules if name.startswith("mhc_kernels.gpu")]:
         monkeypatch.delitem(sys.modules, name)
@@ -122,7 +122,7 @@ def test_tf32_does_not_reach_the_self_check():
     ids=["decoding", "training"],
 )
 def test_the_self_check_tries_both_sizes(monkeypatch, is_wrong_at, verdict):
-    cpu = launches.launcher("cpu")
+    cpu = ops.launcher("cpu")
     sound = cpu.write
 
     def last_token_wrong(*args):
@@ -135,7 +135,7 @@ def test_the_self_check_tries_both_sizes(monkeypatch, is_wrong_at, verdict):
 
 
 def test_a_full_card_is_no_verdict_on_the_kernels(monkeypatch):
-    monkeypatch.setattr(launches.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(ops.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         find_disagreement("cpu", CPU, torch.float32, 4, 32)
 
@@ -173,7 +173,7 @@ def test_the_self_check_leaves_no_trace_on_its_caller():
     ],
 )
 def test_the_self_check_finds_faults(monkeypatch, fault, verdict):
-    cpu = launches.launcher("cpu")
+    cpu = ops.launcher("cpu")
     sound = cpu.read_backward
     monkeypatch.setattr(cpu, "read_backward", lambda *args: (sound(*args), fault(args[-3])))
     assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from mhc_kernels.connect import connect_with_own_maps
+from mhc_kernels.connect import connect
 from support.kernel_cases import (
+    BACKENDS,
     FUSED,
-    PATHS,
     TOLERANCE,
     device_for,
     evaluate,
@@ -16,7 +16,7 @@ from support.kernel_cases import (
 )
 
 
-@pytest.mark.parametrize("backend", PATHS)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("tokens", "n", "width", "dtype"),
     [((37,), 4, 100, torch.float32), ((2, 3), 2, 16, torch.float32), ((37,), 4, 64, torch.bfloat16)],
@@ -30,12 +30,12 @@ def test_matches_float64(backend, tokens, n, width, dtype):
         assert relative_error(actual[name], expected[name]) < TOLERANCE[dtype], name
 
 
-@pytest.mark.parametrize("backend", PATHS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_values_worked_out_by_hand(backend):
     streams = torch.tensor([[[1.0], [10.0]]], device=device_for(backend))
     maps = torch.tensor([[2.0, -1, 1, 3, 1, 2, 0, 4]], device=streams.device)  # pre, post, comb
     with torch.no_grad():
-        new, _ = connect_with_own_maps(streams, torch.abs, lambda *_: maps, backend)
+        new, _ = connect(streams, torch.abs, lambda *_: maps, backend)
     assert new.flatten().tolist() == [1 + 0 + 8, 2 + 40 + 24]
 
 
@@ -48,4 +48,4 @@ def test_no_tokens(backend):
 
 def test_maps_of_another_shape_never_reach_a_kernel():
     with pytest.raises(ValueError, match=r"maps must be \[3, 24\]"):
-        connect_with_own_maps(torch.zeros(3, 4, 8), torch.tanh, lambda *_: torch.zeros(3, 16), "cpu")
+        connect(torch.zeros(3, 4, 8), torch.tanh, lambda *_: torch.zeros(3, 16), "cpu")

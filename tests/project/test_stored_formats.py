@@ -1,11 +1,12 @@
 """What earlier releases stored. The samples are never written again."""
 
 import json
+import pickle
 import shutil
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 from mhc_cli.main import main
 from mhc_training.study import Study
@@ -33,3 +34,7 @@ def test_a_study_keeps_its_grid_and_settings(tmp_path):
     study = Study(shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study"), {})
     runs = [(run["folder"].name, run["steps"]) for run in study.results()]
     assert (len(runs), runs[-1]) == (18, ("deep-mhc-seed2", 300))
+
+
+def test_the_class_that_a_checkpoints_training_args_pickle_names_is_still_there():
+    assert issubclass(pickle.loads(b"cmhc_training.arguments\nRunArguments\n."), TrainingArguments)

@@ -5,7 +5,7 @@ import json
 import datasets
 import yaml
 
-from mhc_eval.paper import BENCHMARKS
+from mhc_eval.benchmarks.paper import BENCHMARKS
 
 _NO_DATE = {"day": "", "month": "", "year": ""}
 

@@ -7,9 +7,10 @@ from unittest import mock
 
 import torch
 
-from mhc_kernels import fused
-from mhc_training.trainer import RecipeTrainer
-from modeling_mhc.connection import ResidualConnection, StreamConnection
+from mhc_kernels import connect
+from mhc_training.loop.trainer import RecipeTrainer
+from modeling_mhc.connections.base import StreamConnection
+from modeling_mhc.connections.residual import ResidualConnection
 from modeling_mhc.moe import FullPrecisionRouter
 
 BF16_RUN = {
@@ -22,15 +23,15 @@ BF16_RUN = {
 
 @contextmanager
 def watch_dtypes():
-    seen, grouped_mm, write = defaultdict(set), torch.nn.functional.grouped_mm, fused.write
+    seen, grouped_mm, write = defaultdict(set), torch.nn.functional.grouped_mm, connect.write_back
 
     def noting_product(tokens, weights, **options):
         seen["experts"] |= {tokens.dtype, weights.dtype}
         return grouped_mm(tokens, weights, **options)
 
-    def noting_write(backend, streams, output, maps):
+    def noting_write(backend, streams, output, maps, dtype):
         seen["maps"].add(maps.dtype)
-        return write(backend, streams, output, maps)
+        return write(backend, streams, output, maps, dtype)
 
     def note_module(module, args, output):
         if isinstance(module, FullPrecisionRouter):
@@ -41,7 +42,7 @@ def watch_dtypes():
 
     with (
         mock.patch("torch.nn.functional.grouped_mm", noting_product),
-        mock.patch.object(fused, "write", noting_write),
+        mock.patch.object(connect, "write_back", noting_write),
         torch.nn.modules.module.register_module_forward_hook(note_module),
     ):
         yield seen

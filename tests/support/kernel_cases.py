@@ -1,4 +1,4 @@
-"""Inputs for `hyper_connect`, and the comparison of a path with the float64 reference."""
+"""Inputs for `hyper_connect`, and the comparison of a backend with the float64 reference."""
 
 import importlib.util
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from mhc_kernels import hyper_connect
-from mhc_kernels.connect import connect_with_own_maps
+from mhc_kernels.connect import connect
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 ON_CARD = torch.cuda.is_available()  # Asked once: ttsem later claims that there is one.
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is Linux only")
 FUSED = ["cpu", pytest.param("triton", marks=[needs_triton, pytest.mark.gpu])]
-PATHS = ["reference", *FUSED]
+BACKENDS = ["reference", *FUSED]
 
 
 class Case(NamedTuple):
@@ -54,7 +54,7 @@ def with_free_maps(streams, branch, fn, base, scale, backend):
     def make_maps(x, project):
         return scale.sum() * project(x, fn, 1e-6).tanh() + base
 
-    return connect_with_own_maps(streams, branch, make_maps, backend)[0]
+    return connect(streams, branch, make_maps, backend)[0]
 
 
 def relative_error(actual, expected):

@@ -17,7 +17,7 @@ from support.small_models import SIZES
 
 # Children are forked from a server that has done the slow imports once.
 _CHILDREN = multiprocessing.get_context("forkserver")
-_CHILDREN.set_forkserver_preload(["mhc_training.run", "mhc_eval.run", "mhc_kernels.cpu.launch"])
+_CHILDREN.set_forkserver_preload(["mhc_training.run", "mhc_eval.benchmarks.run", "mhc_kernels.cpu.launch"])
 
 
 def byte_tokenizer():

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from support.runs import byte_tokenizer
 from support.small_models import small_config, stock_model
 
-RETROFITS = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
 _SIZES = {
     "vocab_size": 260,
     "hidden_size": 32,

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from mhc_kernels import launches
+from mhc_kernels import ops
 from mhc_kernels.gpu import starter
 
 
@@ -48,12 +48,12 @@ def launch_all(n, width, dtype, tokens):
     with torch.device("meta"):
         streams = torch.empty(tokens, n, width, dtype=dtype)
         weights = torch.empty(rows, n * width), torch.empty(rows), torch.empty(3)
-    hidden, maps, projection = launches.read("triton", streams, *weights, 20, 1e-6, 1e-6)
-    launches.write("triton", streams, hidden, maps)
-    launches.write_backward("triton", streams, hidden, maps)
-    launches.read_backward("triton", streams, hidden, maps, streams, *weights, maps, projection, 20, 1e-6)
-    launches.gather("triton", streams, maps)
-    launches.gather_backward("triton", streams, hidden, streams, maps)
+    hidden, maps, projection = ops.read.directly("triton", streams, *weights, 20, 1e-6, 1e-6)
+    ops.write.directly("triton", streams, hidden, maps)
+    ops.write_backward.directly("triton", streams, hidden, maps)
+    ops.read_backward.directly("triton", streams, hidden, maps, streams, *weights, maps, projection, 20, 1e-6)
+    ops.gather.directly("triton", streams, maps)
+    ops.gather_backward.directly("triton", streams, hidden, streams, maps)
 
 
 def describe(kernel, target):

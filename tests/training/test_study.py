@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mhc_cli.main import main
-from mhc_training.trainer import RecipeTrainer
+from mhc_training.loop.trainer import RecipeTrainer
 from support.processes import ROOT
 from support.runs import rows, snapshot, train_command
 

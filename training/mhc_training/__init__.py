@@ -4,28 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .balancing import ExpertBalancer, ExpertBalancingCallback
-    from .optimization import parameter_groups, step_schedule
-    from .sharding import shard_model
-    from .tuning import lora_config
-
-__all__ = [
-    "ExpertBalancer",
-    "ExpertBalancingCallback",
-    "lora_config",
-    "parameter_groups",
-    "shard_model",
-    "step_schedule",
-]
+    from .balancing import ExpertBalancer as ExpertBalancer
+    from .balancing import ExpertBalancingCallback as ExpertBalancingCallback
+    from .lora import lora_config as lora_config
+    from .optimization import parameter_groups as parameter_groups
+    from .optimization import step_schedule as step_schedule
+    from .parallel.sharding import shard_model as shard_model
 
 _HOMES = {
     "ExpertBalancer": "balancing",
     "ExpertBalancingCallback": "balancing",
-    "lora_config": "tuning",
+    "lora_config": "lora",
     "parameter_groups": "optimization",
-    "shard_model": "sharding",
+    "shard_model": "parallel.sharding",
     "step_schedule": "optimization",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

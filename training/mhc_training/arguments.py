@@ -1,19 +1,9 @@
-"""Turns a recipe and the user's settings into `TrainingArguments` for the processes that were launched."""
+"""`RunArguments`. It must keep this name and place: each checkpoint's `training_args.bin` is a pickle of one."""
 
-import dataclasses
 import os
-from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import TrainingArguments
-from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
-
-from .recipe import Recipe
-from .settings import TRAINER, Settings, among
-
-_EVALUATIONS = 4
-_BATCH_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class RunArguments(TrainingArguments):
@@ -30,84 +20,3 @@ class RunArguments(TrainingArguments):
     def is_sharded(self) -> bool:
         launched_for_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         return self.world_size > 1 and (bool(self.fsdp) or launched_for_fsdp)
-
-
-def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
-    """Joins the other processes. What depends on their number or on the data is left to `apply_recipe`."""
-    use_cpu = settings.get("use_cpu", not torch.accelerator.is_available())
-    on_cuda = torch.cuda.is_available() and not use_cpu
-    precision_is_chosen = "fp16" in settings or "ACCELERATE_MIXED_PRECISION" in os.environ
-    defaults: Settings = {
-        "seed": 0,
-        "use_cpu": use_cpu,
-        "bf16": on_cuda and not precision_is_chosen and torch.cuda.is_bf16_supported(including_emulation=False),
-        "dataloader_pin_memory": on_cuda,
-        "ddp_find_unused_parameters": False,
-        "train_sampling_strategy": "sequential",  # The dataset shuffles itself.
-        "logging_steps": 10,
-        "logging_first_step": True,
-        "logging_nan_inf_filter": False,
-        "eval_strategy": "steps",
-        "eval_steps": settings.get("save_steps", 1) if settings.get("load_best_model_at_end") else 1,
-        "save_total_limit": 2,
-        "disable_tqdm": False,
-        "report_to": "none",
-    }
-    for key in (
-        *_BATCH_SIZES,
-        "per_device_eval_batch_size",
-        "save_total_limit",
-        "num_train_epochs",
-        "max_eval_sequences",
-    ):
-        if settings.get(key) is not None and not settings[key] > 0:
-            raise ValueError(f"{key} must be above 0; got {settings[key]}.")
-    for key in ("seed", "data_seed"):
-        if not 0 <= (settings.get(key) or 0) < 2**32:
-            raise ValueError(f"{key} must be from 0 to {2**32 - 1}; got {settings[key]}.")
-    for key in ("logging_strategy", "eval_strategy", "save_strategy"):
-        if settings.get(key) == "epoch":
-            raise ValueError(f"{key} cannot be 'epoch': a run counts steps, and its batches run on across epochs.")
-    if settings.get("stream") and settings.get("dataloader_num_workers", 0) > 1:
-        raise ValueError("dataloader_num_workers must be 0 or 1 with --stream, or each would read the same text.")
-
-    fields: Settings = defaults | among(settings, TRAINER) | {"output_dir": str(output_dir)}
-    try:
-        args = RunArguments(**fields)
-    except (TypeError, ImportError) as error:  # From a nested setting, or one that needs another package.
-        raise ValueError(str(error)) from error
-    _check_trackers(list(args.report_to or ()))
-    if args.is_sharded:
-        # Otherwise each process would hold the whole gradient between the steps of an accumulation.
-        accelerator_config: Any = args.accelerator_config
-        options = accelerator_config.gradient_accumulation_kwargs or {}
-        accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": True} | options
-    return args
-
-
-def _check_trackers(names: list[str]) -> None:
-    for name in names:
-        if name not in INTEGRATION_TO_CALLBACK:
-            raise ValueError(f"report_to must be among {', '.join(INTEGRATION_TO_CALLBACK)}; got {name!r}.")
-        if name not in get_available_reporting_integrations():
-            raise ValueError(f"report_to names {name}, which is not installed or not set up.")
-
-
-def implied_global_batch(settings: Settings, args: RunArguments) -> Settings:
-    """Giving both of its factors gives the global batch, as it does in any `Trainer`."""
-    if "global_batch_size" in settings or not all(key in settings for key in _BATCH_SIZES):
-        return {}
-    return {"global_batch_size": args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps}
-
-
-def apply_recipe(args: RunArguments, recipe: Recipe, settings: Settings) -> None:
-    for key, value in among(dataclasses.asdict(recipe), TRAINER).items():
-        setattr(args, key, value)
-    if args.save_steps >= 1:
-        args.save_steps = int(args.save_steps)
-    micro_batch, accumulation = recipe.split_batch(args.world_size, *map(settings.get, _BATCH_SIZES))
-    args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, accumulation
-    args.per_device_eval_batch_size = settings.get("per_device_eval_batch_size", micro_batch)
-    if "eval_steps" not in settings:
-        spaced = max(200, recipe.max_steps // _EVALUATIONS)
-        args.eval_steps = args.save_steps if args.load_best_model_at_end else spaced

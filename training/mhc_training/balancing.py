@@ -144,14 +144,14 @@ class ExpertBalancingCallback(TrainerCallback):
         self._arguments = rate, sequence_loss_weight
         self.balancer: ExpertBalancer | None = None
 
-    def on_train_begin(self, *_: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *_: object, **kwargs: Any) -> None:
         self.on_train_end()  # An earlier `train` may have ended in an error.
         self.balancer = ExpertBalancer(kwargs["model"], *self._arguments)
 
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_optimizer_step(self, *_: object, **__: object) -> None:
         assert self.balancer is not None
         self.balancer.step()
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         if self.balancer is not None:
             self.balancer.remove()

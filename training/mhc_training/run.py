@@ -7,19 +7,19 @@ from pathlib import Path
 
 from accelerate.utils import wait_for_everyone
 
-from modeling_mhc.sources import ModelSource
-from modeling_mhc.storage import locked
+from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.storage import locked
 
-from .checkpoints import step_of
+from .config.estimates import describe, estimate, memory_shortage
+from .config.plan import Plan, Record, make_plan
+from .config.settings import Settings
 from .data.corpus import Sequences
-from .estimates import describe, estimate, memory_shortage
-from .failures import explaining_failures
-from .folder import RunFolder
-from .plan import Plan, make_plan
-from .preparation import build_model, prepare_data
-from .record import Record, check_same_plan, describe_data, describe_plan
-from .settings import Settings
-from .trainer import RecipeTrainer
+from .loop.failures import explaining_failures
+from .loop.preparation import build_model, prepare_data
+from .loop.trainer import RecipeTrainer
+from .run_dir.checkpoints import step_of
+from .run_dir.folder import RunFolder
+from .run_dir.record import check_same_plan, describe_data, describe_plan
 
 _logger = logging.getLogger("mhc_training")
 
@@ -28,7 +28,7 @@ def dry_run(settings: Settings, output_dir: Path | None, *, resume: bool = False
     """What `train` would take. It reads the data only if the number of steps depends on it."""
     earlier = RunFolder(output_dir).find_run()[0] if resume and output_dir else None
     plan = _plan(settings, output_dir or Path(), earlier)
-    if "num_train_epochs" in plan.settings:
+    if plan.is_given("num_train_epochs"):
         prepare_data(plan, earlier)
     return describe(plan, estimate(plan))
 
@@ -53,7 +53,8 @@ def train(
 
     sequences = prepare_data(plan, earlier)
     model = build_model(plan, sequences.tokenizer, resuming=checkpoint is not None)
-    record = describe_plan(plan) | {"data": describe_data(sequences.corpus)}
+    record = describe_plan(plan)
+    record["data"] = describe_data(sequences.corpus)
     if checkpoint:
         plan.args.eval_on_start = False
     wait_for_everyone()  # All have looked at the folder before one changes it.
@@ -114,12 +115,13 @@ def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> No
         with trainer.as_for_inference():
             folder.publish(save)
         # So that a card can tell whether the folder still holds what this run made.
-        stamp = ModelSource.find(str(folder.path.absolute()), adapter=None).stamp()
-        folder.write_record(record | {"outcome": _outcome(trainer, folder), "model_stamp": stamp})
+        record["model_stamp"] = ModelSource.find(str(folder.path.absolute()), adapter=None).fingerprint()
+        record["outcome"] = _outcome(trainer, folder)
+        folder.write_record(record)
     wait_for_everyone()
 
 
-def _outcome(trainer: RecipeTrainer, folder: RunFolder) -> Record:
+def _outcome(trainer: RecipeTrainer, folder: RunFolder) -> Settings:
     """The step whose weights were saved, and their held-out loss if it was measured."""
     step = (trainer.args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
     last = next((row for row in folder.rows() if row["step"] == step and "eval_loss" in row), None)

@@ -12,16 +12,15 @@ from typing import Any
 
 from accelerate.utils import wait_for_everyone
 
-from modeling_mhc.storage import check_output_dir, locked, read_versioned, write_json, write_whole
+from modeling_mhc.io.storage import check_output_dir, locked, read_versioned, write_json, write_whole
 
-from .estimates import estimate, memory_shortage
-from .folder import RunFolder
-from .plan import anchored, make_plan
+from .config.estimates import estimate, memory_shortage
+from .config.plan import anchored, make_plan, recorded_stream_dtype
+from .config.settings import Settings
 from .recipe import RECIPES
-from .record import read_record
 from .run import check_apart, train
-from .settings import Settings
-from .stream_dtype import recorded_stream_dtype
+from .run_dir.folder import RunFolder
+from .run_dir.record import read_record
 
 FORMAT_VERSION = 1
 _logger = logging.getLogger("mhc_training")

@@ -6,9 +6,9 @@ import datasets
 import evaluate
 import torch
 
-from mhc_eval.harness import Harness
-from mhc_eval.text import score_text
-from modeling_mhc.sources import ModelSource
+from mhc_eval.benchmarks.harness import Harness
+from mhc_eval.benchmarks.text import score_text
+from modeling_mhc.io.sources import ModelSource
 
 _INPUTS = """
 Args:

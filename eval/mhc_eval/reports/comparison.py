@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from modeling_mhc.sources import ModelSource
-from modeling_mhc.storage import locked, write_json
+from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.storage import locked, write_json
 
-from ..gaps import Run, Spread, summarize_kind
+from ..stability.gaps import Run, Spread, summarize_kind
 from .comparison_figures import comparison_sections
 from .inspection import measure
 from .page import Table, write_page

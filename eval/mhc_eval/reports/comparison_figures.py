@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
@@ -53,21 +54,21 @@ def _grid(summary: Summary, columns: dict[str, tuple[str, str]], x: str, draw: _
     return figure
 
 
-def _band(axes: Any, curve: dict[str, list[float]], look: dict[str, Any], per_step: float = 1) -> None:
+def _band(axes: Axes, curve: dict[str, list[float]], look: dict[str, Any], per_step: float = 1) -> None:
     x = per_step * np.array(curve["step"])
     axes.plot(x, curve["mean"], markevery=max(1, len(x) // 12), **look)
     axes.fill_between(x, curve["min"], curve["max"], color=look["color"], alpha=0.15, linewidth=0)
 
 
-def _by_step(axes: Any, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
+def _by_step(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
     _band(axes, entry["curves"][key], look)
 
 
-def _by_flops(axes: Any, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
+def _by_flops(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
     _band(axes, entry["curves"][key], look, per_step=entry["flops"] / steps)
 
 
-def _by_depth(axes: Any, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
+def _by_depth(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
     if entry["stability"]:
         axes.plot(gains := entry["stability"][key], markevery=max(1, len(gains) // 16), **look)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogFormatter, MaxNLocator
 
@@ -24,20 +25,20 @@ def panels(rows: int, columns: int, height: float = 3.1) -> tuple[Figure, Any]:
     return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
 
 
-def label(axes: Any, title: str, x: str, y: str) -> None:
+def label(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set(xlabel=x, ylabel=y)
     axes.set_title(textwrap.fill(title, 48), fontsize=10)
     if axes.get_xscale() == "linear" and x.lower().startswith(("step", "sublayer")):
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
 
 
-def add_legend(axes: Any) -> None:
+def add_legend(axes: Axes) -> None:
     axes.grid(alpha=0.25)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(fontsize=8, handlelength=3.5)
 
 
-def scale_for_gains(axes: Any) -> None:
+def scale_for_gains(axes: Axes) -> None:
     """A gain of 1.000001 is shown as the flat line that it is, and one of 3000 on a log axis."""
     low, high = axes.dataLim.intervaly
     if high > 10:

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from modeling_mhc.devices import choose_device
-from modeling_mhc.sources import ModelSource
-from modeling_mhc.storage import check_output_dir, locked, write_json
+from modeling_mhc.io.devices import choose_device
+from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.storage import check_output_dir, locked, write_json
 
-from ..findings import readable
-from ..stability import Stability, inspect_model
+from ..stability.findings import readable
+from ..stability.measuring import Stability, inspect_model
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
 from .page import Section, Table, write_page
 
@@ -40,7 +40,9 @@ def measure(source: ModelSource, documents: Iterable[str], max_tokens: int) -> S
     return inspect_model(model, _sequences(documents, tokenizer, min(context, _SEQUENCE_LENGTH), max_tokens))
 
 
-def _sequences(documents: Iterable[str], tokenizer: Any, length: int, budget: int) -> Iterator[Tensor]:
+def _sequences(
+    documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int, budget: int
+) -> Iterator[Tensor]:
     for document in filter(str.strip, documents):
         if ids := tokenizer(document[: budget * _CHARACTERS_PER_TOKEN], verbose=False).input_ids[:budget]:
             yield from torch.tensor(ids).split(length)
@@ -55,7 +57,7 @@ def write_inspection(model: str, documents: Iterable[str], data_name: str, max_t
         raise FileExistsError(f"{folder} has a report.html that is not from mhc inspect. Choose another --output-dir.")
     source = ModelSource.find(model, adapter=None)
     report = measure(source, documents, max_tokens)
-    about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.stamp(), "data": data_name}
+    about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.fingerprint(), "data": data_name}
     lines = [*report["findings"], f"Measured on the first {report['tokens']:,} tokens of {data_name}."]
     with locked(folder):
         write_json(folder / "stability.json", about | report)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
-from modeling_mhc.storage import write_whole
+from modeling_mhc.io.storage import write_whole
 
 Table = list[list[str]]  # The first row is the header.
 

@@ -1,1 +1,1 @@
-"""The `cpu` path: Numba kernels with explicit SIMD, on torch's threads."""
+"""The `cpu` backend: Numba kernels with explicit SIMD, on torch's threads."""

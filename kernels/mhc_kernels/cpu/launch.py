@@ -1,4 +1,4 @@
-"""The launches of the `cpu` path, as `launches.Launcher` defines them."""
+"""The launches of the `cpu` backend, as `ops.Launcher` defines them."""
 
 import math
 from collections.abc import Callable

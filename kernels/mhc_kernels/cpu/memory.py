@@ -3,12 +3,16 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing.templates import Signature
 from torch import Tensor
 
 from .simd import primitive
@@ -30,11 +34,11 @@ def view(tensor: Tensor, *sizes: int) -> View:
 
 
 @primitive
-def arrays(_: Any, views: Any) -> Any:
+def arrays(_: object, views: Any) -> Any:
     """Inside a kernel, turns a tuple of views into a tuple of arrays."""
     kinds = [types.Array(each[1], len(each) - 2, "C") for each in views]
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         results = []
         for kind, packed in zip(kinds, cgutils.unpack_tuple(builder, args[0]), strict=True):
             address, _, *sizes = cgutils.unpack_tuple(builder, packed)

@@ -5,14 +5,16 @@ Only this file and `memory.py` use Numba's and LLVM's low-level interfaces.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
+from numba.core.typing.templates import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
@@ -41,24 +43,26 @@ def primitive(definition: Callable[..., Any]) -> Any:
     return intrinsic(definition)
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _broadcast(builder: Any, value: Any) -> Any:
+def _broadcast(builder: ir.IRBuilder, value: Any) -> Any:
     empty = ir.VectorType(value.type, LANES)(ir.Undefined)
     return builder.shuffle_vector(builder.insert_element(empty, value, ir.IntType(32)(0)), empty, _INT32S(None))
 
 
-def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+def _as_vectors(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> list[Any]:
     return [
         value if kind == _vector else _broadcast(builder, context.cast(builder, value, kind, types.float32))
         for value, kind in zip(args, signature.args, strict=True)
     ]
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> Any:
     """That of `array[index]`, for a primitive whose arguments begin with these two."""
     array_type, index_type = signature.args[:2]
     index = [
@@ -69,7 +73,9 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return cgutils.get_item_pointer(context, builder, array_type, array, index)
 
 
-def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
+def _locate(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> tuple[Any, Any]:
     """The address of `array[index]`, and the mask of the lanes before `edge` if there is one."""
     address = _address(context, builder, signature, args)
     if signature.args[2] == types.none:
@@ -79,14 +85,14 @@ def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any,
     return address, builder.icmp_signed("<", _INT32S(list(range(LANES))), _broadcast(builder, remaining))
 
 
-def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+def _widen(builder: ir.IRBuilder, stored: Any, dtype: Any) -> Any:
     """uint16 holds bfloat16, and int16 holds float16."""
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(stored, _INT32S), _INT32S(16)), _FLOATS)
     return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS) if dtype == types.int16 else stored
 
 
-def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
+def _narrow(builder: ir.IRBuilder, value: Any, dtype: Any) -> Any:
     if dtype == types.uint16:
         # Round to nearest even. The carry would turn a NaN with a full mantissa into zero.
         bits = builder.bitcast(value, _INT32S)
@@ -102,10 +108,10 @@ def _stored_as(dtype: Any) -> tuple[Any, str]:
 
 
 @primitive
-def load(_: Any, array: Any, index: Any, edge: Any) -> Any:
+def load(_: object, array: Any, index: Any, edge: Any) -> Any:
     """LANES values along the last axis, from `array[index]` on. Those past `edge` are zero."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         address, mask = _locate(context, builder, signature, args)
         kind, suffix = _stored_as(array.dtype)
         address = builder.bitcast(address, kind.as_pointer())
@@ -119,10 +125,10 @@ def load(_: Any, array: Any, index: Any, edge: Any) -> Any:
 
 
 @primitive
-def store(_: Any, array: Any, index: Any, edge: Any, value: Any) -> Any:
+def store(_: object, array: Any, index: Any, edge: Any, value: Any) -> Any:
     """The inverse of `load`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         address, mask = _locate(context, builder, signature, args)
         kind, suffix = _stored_as(array.dtype)
         address, stored = builder.bitcast(address, kind.as_pointer()), _narrow(builder, args[3], array.dtype)
@@ -135,10 +141,10 @@ def store(_: Any, array: Any, index: Any, edge: Any, value: Any) -> Any:
 
 
 @primitive
-def zero_bank(_: Any, count: Any) -> Any:
+def zero_bank(_: object, count: Any) -> Any:
     """`count` zero vectors on the stack, at most 64. Where the loops over them unroll, LLVM keeps them in registers."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         bank = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, 64))
         cgutils.memset(builder, bank, builder.mul(args[0], args[0].type(LANES * 4)), 0)
         return builder.bitcast(bank, _FLOATS.as_pointer())
@@ -147,20 +153,20 @@ def zero_bank(_: Any, count: Any) -> Any:
 
 
 @primitive
-def spread(_: Any, array: Any, index: Any) -> Any:
+def spread(_: object, array: Any, index: Any) -> Any:
     """`array[index]` in every lane. Unlike Numba's indexing, it spends nothing on negative indices."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return _broadcast(builder, builder.load(_address(context, builder, signature, args)))
 
     return _vector(array, index), emit
 
 
 @primitive
-def prefetch(_: Any, array: Any, index: Any) -> Any:
+def prefetch(_: object, array: Any, index: Any) -> Any:
     """Starts fetching `array[index]`, which may lie outside the array."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
         read, into_all_levels, data = map(ir.IntType(32), (0, 3, 1))
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, into_all_levels, data)
@@ -169,16 +175,16 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 @primitive
-def splat(_: Any, scalar: Any) -> Any:
+def splat(_: object, scalar: Any) -> Any:
     """The scalar in every lane."""
     return _vector(scalar), lambda *call: _as_vectors(*call)[0]
 
 
 @primitive
-def total(_: Any, value: Any) -> Any:
+def total(_: object, value: Any) -> Any:
     """The sum of the lanes, added pairwise."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         sums = args[0]
         while half := sums.type.count // 2:
             picks = [ir.VectorType(ir.IntType(32), half)(list(range(start, start + half))) for start in (0, half)]
@@ -191,8 +197,10 @@ def total(_: Any, value: Any) -> Any:
 def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
     """A function of two vectors, or of a vector and a scalar."""
 
-    def define(_: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def define(_: object, left: Any, right: Any) -> Any:
+        def emit(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        ) -> ir.Value:
             return operation(builder, *_as_vectors(context, builder, signature, args))
 
         return _vector(left, right), emit
@@ -211,7 +219,7 @@ def _define_operator(instruction: str, *functions: Callable[[Any, Any], Any]) ->
         overload(function, strict=False)(resolve)
 
 
-def _ldexp(builder: Any, value: Any, exponent: Any) -> Any:
+def _ldexp(builder: ir.IRBuilder, value: Any, exponent: Any) -> Any:
     biased = builder.add(builder.fptosi(exponent, _INT32S), _INT32S(127))
     return builder.fmul(value, builder.bitcast(builder.shl(biased, _INT32S(23)), _FLOATS))
 

@@ -1,1 +1,1 @@
-"""The `triton` path."""
+"""The `triton` backend."""

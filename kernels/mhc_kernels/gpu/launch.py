@@ -1,4 +1,4 @@
-"""The launches of the `triton` path, as `launches.Launcher` defines them.
+"""The launches of the `triton` backend, as `ops.Launcher` defines them.
 
 Triton starts a kernel on the current device, so each launch first makes that of its tensors current.
 """

@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 from filelock import FileLock
 from torch.utils.data import Dataset
+from transformers import PreTrainedTokenizerBase
 
 from . import cache
 from .sequences import InOrder, Shuffled, Streamed, Tokens, pack, unigram_loss
@@ -45,7 +46,7 @@ class Corpus:
 
         return bpe_tokenizer(cache.cached_text(train, "tokenizer", self.survey.digest, vocab_size), max_length)
 
-    def tokenise(self, tokenizer: Any, length: int) -> "Sequences":
+    def tokenise(self, tokenizer: PreTrainedTokenizerBase, length: int) -> "Sequences":
         def training_sequences() -> Iterator[Tokens]:
             packed = pack(self._training_text("Tokenising"), tokenizer, length)
             if (found := len(first := next(packed, np.empty(0, np.int32)))) < length:
@@ -71,7 +72,7 @@ class Corpus:
 @dataclass
 class Sequences:
     corpus: Corpus
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     length: int
     rows: datasets.Dataset  # To train on. Of a stream, only the start.
     held_out: InOrder
@@ -94,7 +95,7 @@ class Sequences:
 
 def _cached_rows(sequences: Callable[[], Iterator[Tokens]], length: int, *inputs: object) -> Any:
     """An Arrow table on disk, which is mapped and not read."""
-    fingerprint = cache.fingerprint(*inputs)
+    fingerprint = cache.key_of(*inputs)
     cache.folder().mkdir(parents=True, exist_ok=True)
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()  # Ours knows the total.

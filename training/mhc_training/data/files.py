@@ -1,23 +1,29 @@
-"""Finds the files that `--data` names, and picks each one's decompressor and reader."""
+"""Finds the files that `--data` names, and picks each one's reader."""
 
-import bz2
 import glob
-import gzip
-import lzma
-import zipfile
+import itertools
+import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from lzma import LZMAError
 from pathlib import Path, PurePath
-from typing import IO, Any, cast
+from zipfile import BadZipFile, ZipFile
 
-import pyarrow as pa
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
+from pyarrow import ArrowException
 
-from .prose import read_prose
-from .reading import Reading
-from .records import read_json, read_json_lines, read_parquet
-from .tables import read_table
+from .readers.prose import read_prose
+from .readers.reading import Opener, Reading
+from .readers.records import read_json, read_json_lines, read_parquet
+from .readers.tables import read_table
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 _READERS: dict[str, Callable[[Reading], Iterator[str]]] = {
     ".txt": read_prose,
@@ -31,15 +37,9 @@ _READERS: dict[str, Callable[[Reading], Iterator[str]]] = {
     ".tsv": partial(read_table, usual_delimiter="\t"),
     ".parquet": read_parquet,
 }
-_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda path: pa.input_stream(str(path), compression="zstd"),
-    ".lz4": lambda path: pa.input_stream(str(path), compression="lz4"),
-}
-_FORMATS = f"The formats are {', '.join(_READERS)}, plain or as {', '.join(_DECOMPRESSORS)} or .zip."
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException, RuntimeError)
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
+_FORMATS = f"The formats are {', '.join(_READERS)}, plain or as {', '.join(_COMPRESSED)} or .zip."
+_DAMAGE = (OSError, EOFError, UnicodeError, RuntimeError, zlib.error, LZMAError, ZstdError, BadZipFile, ArrowException)
 
 
 @dataclass(frozen=True)
@@ -53,23 +53,27 @@ class DataFile:
     @property
     def reader(self) -> Callable[[Reading], Iterator[str]] | None:
         name = PurePath(str(self).lower())
-        if name.suffix in _DECOMPRESSORS and not self.member:
+        if name.suffix in _COMPRESSED and not self.member:
             name = name.with_suffix("")
         return _READERS.get(name.suffix)
 
-    def open(self) -> IO[bytes]:
-        if self.member:
-            with zipfile.ZipFile(self.path) as archive:
-                return archive.open(self.member)  # It outlives the archive's own handle.
-        decompress = _DECOMPRESSORS.get(self.path.suffix.lower())
-        return cast(IO[bytes], decompress(self.path)) if decompress else self.path.open("rb")
 
-    def documents(self, reading: Reading) -> Iterator[str]:
-        assert self.reader is not None
-        try:
-            yield from self.reader(reading)
-        except _DAMAGE as error:
-            raise reading.error(None, f"it cannot be read ({error}).") from error
+def opened(files: Iterable[DataFile]) -> Iterator[tuple[DataFile, Opener]]:
+    """Each file, and what opens it until the next is taken. An archive's index is read once for all its members."""
+    for path, members in itertools.groupby(files, key=lambda file: file.path):
+        if path.suffix.lower() == ".zip":
+            with ZipFile(path) as archive:
+                yield from ((file, partial(archive.open, str(file.member))) for file in members)
+        else:
+            yield DataFile(path), partial(OpenFile, LocalFileSystem(), str(path), compression="infer")
+
+
+def read_documents(file: DataFile, reading: Reading) -> Iterator[str]:
+    assert file.reader is not None
+    try:
+        yield from file.reader(reading)
+    except _DAMAGE as error:
+        raise reading.error(None, f"it cannot be read ({error}).") from error
 
 
 def is_pattern(data: str) -> bool:
@@ -101,9 +105,9 @@ def _files_under(path: Path) -> Iterator[DataFile]:
                 yield from _files_under(child)
     elif path.suffix.lower() == ".zip":
         try:
-            with zipfile.ZipFile(path) as archive:
+            with ZipFile(path) as archive:
                 members = [name for name in archive.namelist() if not name.endswith("/")]
-        except zipfile.BadZipFile as error:
+        except BadZipFile as error:
             raise ValueError(f"{path}: it cannot be read ({error}).") from error
         yield from (DataFile(path, name) for name in members if not any(map(_is_hidden, PurePath(name).parts)))
     else:

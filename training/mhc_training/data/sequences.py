@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase
 
 from .tokenizer import pieces
 
@@ -15,7 +16,7 @@ Tokens = np.ndarray[Any, np.dtype[np.int32]]
 _BATCH = 1 << 18  # Characters that are tokenised at once.
 
 
-def pack(documents: Iterable[str], tokenizer: Any, length: int) -> Iterator[Tokens]:
+def pack(documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int) -> Iterator[Tokens]:
     """The documents end to end, each closed by the end-of-text token. The last sequence may be shorter."""
     rest = np.empty(0, np.int32)
     for batch in _batches(documents):
@@ -94,7 +95,12 @@ class Streamed(IterableDataset[dict[str, Tensor]]):
     """Tokenises as it goes. `documents(seed)` is one shuffled pass over the text."""
 
     def __init__(
-        self, documents: Callable[[int], Iterable[str]], tokenizer: Any, length: int, count: int, seed: int
+        self,
+        documents: Callable[[int], Iterable[str]],
+        tokenizer: PreTrainedTokenizerBase,
+        length: int,
+        count: int,
+        seed: int,
     ) -> None:
         self._documents, self._tokenizer, self._length = documents, tokenizer, length
         self._count, self._seed = count, seed

@@ -9,9 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .fields import texts_of
-from .files import DataFile, find_files
-from .reading import Reading
+from .files import DataFile, find_files, opened, read_documents
+from .readers.fields import texts_of
+from .readers.reading import Reading
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SHUFFLE_BUFFER = 10_000  # Documents.
@@ -65,16 +65,16 @@ class LocalFiles(Source):
 
     def documents(self) -> Iterator[str]:
         noted: dict[str, list[DataFile]] = {"left out": self.left_out} if self.left_out else {}
-        for file in self.files:
-            reading = Reading(str(file), self.options.text_field, self.options.encoding, file.open)
-            yield from file.documents(reading)
+        for file, open_file in opened(self.files):
+            reading = Reading(str(file), self.options.text_field, self.options.encoding, open_file)
+            yield from read_documents(file, reading)
             for note in dict.fromkeys(reading.notes):
                 noted.setdefault(note, []).append(file)
         self.notes = [f"{_some(files)}: {note}" for note, files in noted.items()]
 
     def signature(self) -> object:
-        stamps = [_stamp(file.path) for file in self.files]
-        return stamps, list(map(str, self.left_out)), self.options.text_field, self.options.encoding
+        statuses = [_file_status(file.path) for file in self.files]
+        return statuses, list(map(str, self.left_out)), self.options.text_field, self.options.encoding
 
 
 class HubDataset(Source):
@@ -111,8 +111,8 @@ class HubDataset(Source):
 
     def signature(self) -> object | None:
         files = [] if self.is_streamed else self._dataset.cache_files
-        stamps = [_stamp(Path(file["filename"])) for file in files]
-        return (stamps, self.options.split, self.options.text_field) if stamps else None
+        statuses = [_file_status(Path(file["filename"])) for file in files]
+        return (statuses, self.options.split, self.options.text_field) if statuses else None
 
 
 def open_source(options: DataOptions) -> Source:
@@ -148,7 +148,7 @@ def _refuse(options: DataOptions, names: tuple[str, ...], reason: str) -> None:
             raise ValueError(f"--{name.replace('_', '-')} does not apply: {reason}.")
 
 
-def _stamp(path: Path) -> object:
+def _file_status(path: Path) -> object:
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -3,12 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from .prose import cut_point
+from .readers.prose import cut_point
 
 END_OF_TEXT = "<|endoftext|>"
 MIN_VOCABULARY = 257  # The bytes and the end-of-text token.
@@ -60,7 +59,7 @@ def bpe_tokenizer(bpe: str, max_length: int) -> PreTrainedTokenizerFast:
     )
 
 
-def tokenizer_digest(tokenizer: Any) -> str:
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Covers all that decides the ids of a text, and stays the same through saving and loading."""
     if tokenizer.is_fast:
         described = json.loads(tokenizer.backend_tokenizer.to_str())

@@ -1,0 +1,97 @@
+"""What every config with connections has, whatever its architecture."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from huggingface_hub.dataclasses import strict
+from huggingface_hub.errors import StrictDataclassError
+
+from .checks import FORMAT_VERSION, check_common_fields, check_format_version
+from .remote_code.saving import auto_map, save_code
+
+ModelConfig = Any  # `ConnectionFields` and some stock config at once, which Python's types cannot say.
+_Class = TypeVar("_Class", bound=type)
+
+
+def checked(cls: _Class) -> _Class:
+    """`strict`, which alone would wrap each refusal in an exception of its own that is no `ValueError`."""
+
+    def unwrapping(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> None:
+            try:
+                method(*args, **kwargs)
+            except StrictDataclassError as error:
+                raise ValueError(str(error.__cause__ or error)) from None
+
+        return call
+
+    strict(cls)
+    for name in ("__setattr__", "validate"):
+        setattr(cls, name, unwrapping(getattr(cls, name)))
+    return cls
+
+
+@dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True)
+class ConnectionFields:
+    """Comes before a stock config among the bases. The class is then named MHC + the stock name.
+
+    Args:
+        hc_kind: "mhc", "hc", "lite", "identity", a registered constraint's name, or "residual" for the stock model's
+            single stream, which ignores the other `hc_` fields.
+        hc_mult: The number of streams, from 1 to 8.
+        hc_sinkhorn_iters: Sinkhorn rounds, from 1 to 100.
+        hc_eps: Added to the read weights, to the softmax and to each of Sinkhorn's divisors.
+        hc_scale_init: The first value of each connection's `scale`.
+        hc_collapse: How the streams become one before the final norm: "mean", or DeepSeek-V4's "learned" head.
+        mhc_format_version: The layout of the checkpoint. One newer than this release's is refused.
+    """
+
+    model_type: ClassVar[str]
+
+    hc_kind: str = "mhc"
+    hc_mult: int = 4
+    hc_sinkhorn_iters: int = 20
+    hc_eps: float = 1e-6
+    hc_scale_init: float | int = 0.01
+    hc_collapse: str = "mean"
+    mhc_format_version: int = FORMAT_VERSION
+
+    def validate_fields(self) -> None:
+        """`strict` runs this after construction and before saving."""
+        check_common_fields(self)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.
+        self.validate_fields()
+        save_code(self, Path(save_directory))
+        self.auto_map = auto_map(self)
+        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Loading as remote code calls this, and saving would then copy single files out of the package."""
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        # First, because a newer format may also hold values that this release would call mistakes.
+        check_format_version(config_dict.get("mhc_format_version"))
+        if "model_type" in config_dict and not describes(config_dict, cls):
+            wanted = f"{cls.model_type} or {cls.model_type.removeprefix('mhc_')}"
+            raise ValueError(f"This config is of another architecture: {config_dict['model_type']}, and not {wanted}.")
+        own = {key: value for key, value in config_dict.items() if key != "model_type"}
+        result: Any = super().from_dict(own, **kwargs)  # type: ignore[misc]
+        # Transformers sets `from_pretrained`'s overrides after it has validated.
+        (result[0] if isinstance(result, tuple) else result).validate()
+        return result
+
+
+def describes(config_dict: dict[str, Any], config_class: type[ConnectionFields]) -> bool:
+    """Whether it is of this architecture, with or without connections. Kimi K2 is DeepSeek-V3 by another name."""
+    types = {vars(cls).get("model_type") for cls in config_class.__mro__} - {None, ""}
+    is_renamed = "deepseek_v3" in types and "DeepseekV3ForCausalLM" in (config_dict.get("architectures") or ())
+    return config_dict.get("model_type") in types or is_renamed

@@ -1,0 +1,1 @@
+"""`mhc eval`: tasks and held-out text, through lm-eval."""

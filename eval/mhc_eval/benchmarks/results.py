@@ -1,0 +1,68 @@
+"""An evaluation's output folder. `results.json` is rewritten whole after each task, and is all that resuming needs."""
+
+import hashlib
+import json
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from modeling_mhc.io.storage import check_output_dir, read_versioned, write_json, write_whole
+
+from . import paper
+from .scoring import SEEDS, Entry, Sample
+from .table import differences, render
+
+FORMAT_VERSION = 1
+_PACKAGES = ("mhc-transformers", "lm-eval", "transformers", "torch", "datasets")
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        check_output_dir(folder)
+        self.folder, self.path = folder, folder / "results.json"
+        saved = read_versioned(self.path, FORMAT_VERSION, ["results"]) if self.path.exists() else {}
+        self.entries: dict[str, dict[str, Entry]] = saved.get("results", {})
+
+    def is_done(self, model: str, task: str, inputs: dict[str, Any], overwrite: bool) -> bool:
+        """Whether there is a result from the same inputs. One from others is replaced only if asked."""
+        if overwrite or (entry := self.entries.get(model, {}).get(task)) is None:
+            return False
+        for name, value in inputs.items():
+            if entry["inputs"].get(name) != value:
+                raise FileExistsError(
+                    f"{self.path} has a result of {model} on {task} with another {name.replace('_', ' ')}. "
+                    "Pass --overwrite to replace it, or another --output-dir."
+                )
+        return True
+
+    def put_first(self, models: list[str]) -> None:
+        self.entries = {model: self.entries.get(model, {}) for model in models} | self.entries
+
+    def add(self, model: str, task: str, entry: Entry, samples: list[Sample]) -> None:
+        path = self.folder / "samples" / _file_name(model) / f"{_file_name(task)}.jsonl"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, "".join(json.dumps(sample, default=str) + "\n" for sample in samples))
+        self.entries[model][task] = entry | {"samples_file": path.relative_to(self.folder).as_posix()}
+        self.save()
+
+    def save(self) -> str:
+        """Returns the table."""
+        entries = {model: tasks for model, tasks in self.entries.items() if tasks}
+        content = {
+            "format_version": FORMAT_VERSION,
+            "results": entries,
+            "differences_from_first": differences(entries),
+            "reported_in_the_paper": paper.SCORES,
+            "versions": {name: version(name) for name in _PACKAGES},
+            "seeds": SEEDS,
+        }
+        write_json(self.path, content)
+        write_whole(self.folder / "results.md", table := render(entries))
+        return table
+
+
+def _file_name(name: str) -> str:
+    """Safe as one part of a path. A name that had to change gets a hash, so that no two meet."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[-60:]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

@@ -1,0 +1,1 @@
+"""The numbers behind `mhc inspect` and `mhc compare`."""

@@ -1,0 +1,142 @@
+"""The launches that make up a fused connection, as functions and as torch operators.
+
+This file allocates the outputs, and a backend's launcher fills them. With n streams of width C and m = 2n + n^2:
+
+    launch           takes                                        gives
+    read             streams [..., n, C]                          branch input [..., C], maps, projection
+    write            streams, branch output [..., C], maps        new streams
+    write_backward   new streams' gradient, branch output, maps   gradients of the branch output and of post
+    read_backward    those of new streams, branch input and maps  gradients of the streams, fn, base and scale
+
+A connection that computes its maps in PyTorch has these two in place of the read:
+
+    gather           streams, maps                                branch input
+    gather_backward  gradients of new streams and branch input    gradients of the streams, and of pre and comb
+
+`maps` is `[..., m]`: pre, post, comb. `projection` is `[..., m + 1]`: z, then 1 / rms. Both are float32.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NamedTuple, Protocol, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+
+class Launcher(Protocol):
+    """A backend's module. Each launch takes its inputs, contiguous and not empty, and then the outputs to fill."""
+
+    tune: Callable[[torch.device, torch.dtype, int, int], None]  # For streams of that n and C. Only on a card.
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why the kernels cannot run on such tensors, if there is a reason."""
+
+
+@cache
+def launcher(backend: str) -> Launcher:
+    """Imported on first use, since Numba and Triton are slow to load and may be absent."""
+    if backend == "cpu":
+        from .cpu import launch as cpu_launch
+
+        return cast(Launcher, cpu_launch)
+    from .gpu import launch as gpu_launch
+
+    return cast(Launcher, gpu_launch)
+
+
+# Each checkpoint has a copy of this code, and copies in one process must not redefine each other's operators.
+_NAMESPACE = "mhc" if __package__ == "mhc_kernels" else f"mhc_{zlib.crc32(__name__.encode()):08x}"
+
+
+class Launch(NamedTuple):
+    directly: Callable[..., Any]
+    as_operator: Callable[..., Any]
+
+    def suited_to(self, tensor: Tensor) -> Callable[..., Any]:
+        """The dispatcher costs more than a small kernel, so it is used only when something traces or wraps the call."""
+        is_traced = (
+            torch.compiler.is_compiling()
+            or type(tensor) is not Tensor
+            or torch.overrides.has_torch_function((tensor,))
+            or is_in_torch_dispatch_mode()
+            or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        )
+        return self.as_operator if is_traced else self.directly
+
+
+def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
+    """From a function that allocates the outputs, and has the launch's name and arguments."""
+    name = allocate.__name__.removeprefix("ops_")  # As it is called in a checkpoint's copy.
+
+    @wraps(allocate)
+    def run(backend: str, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
+        result = allocate(backend, *inputs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        if inputs[0].numel():
+            packed = [each.contiguous() if isinstance(each, Tensor) else each for each in inputs]
+            getattr(launcher(backend), name)(*packed, *outputs)
+        else:
+            for output in outputs:
+                output.zero_()
+        return result
+
+    operator = torch.library.custom_op(f"{_NAMESPACE}::{name}", run, mutates_args=())
+    operator.register_fake(allocate)
+    return Launch(run, operator)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+@_launch
+def read(
+    backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, iters: int, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    *tokens, n, width = streams.shape
+    rows = n * (n + 2)
+    return streams.new_empty((*tokens, width)), fn.new_empty((*tokens, rows)), fn.new_empty((*tokens, rows + 1))
+
+
+@_launch
+def write(backend: str, streams: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
+    return _like(streams)
+
+
+@_launch
+def write_backward(backend: str, grad: Tensor, branch_output: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
+    """The maps' gradient is zero outside post: `read_backward` has the streams at hand and adds comb's."""
+    return _like(branch_output), _like(maps)
+
+
+@_launch
+def read_backward(
+    backend: str,
+    grad: Tensor,
+    d_input: Tensor,
+    d_maps: Tensor,
+    streams: Tensor,
+    fn: Tensor,
+    base: Tensor,
+    scale: Tensor,
+    maps: Tensor,
+    projection: Tensor,
+    iters: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _like(streams), _like(fn), _like(base), _like(scale)
+
+
+@_launch
+def gather(backend: str, streams: Tensor, maps: Tensor) -> Tensor:
+    return streams.new_empty((*streams.shape[:-2], streams.shape[-1]))
+
+
+@_launch
+def gather_backward(
+    backend: str, grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _like(streams), _like(maps)

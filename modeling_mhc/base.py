@@ -1,0 +1,131 @@
+"""What every model of ours has: loading, initialisation, dtypes, the backend and recomputation."""
+
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers import initialization
+
+from mhc_kernels.backends import check_backend
+from mhc_kernels.recompute import best_block_size
+
+from .connections.base import CONNECTION_NAMES, InexactError, StreamConnection, is_connection_weight
+from .connections.collapse import LearnedCollapse
+from .hf_compat import ModelHooks, declare_modules
+from .precision import check_float16
+
+_ROUTER = "gate.weight"
+_STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
+
+
+class StreamModel(ModelHooks):
+    """Comes before a stock model among the bases."""
+
+    config: Any
+    base_model: Any
+    recompute_block_size: int | None = None
+    stream_dtype: torch.dtype | None = None
+
+    def post_init(self) -> None:
+        super().post_init()
+        self.declare_connections()
+
+    def declare_connections(self) -> None:
+        layers = {type(module).__name__ for module in self.modules() if hasattr(module, "attn_hc")}
+        declare_modules(self, layers, in_float32={*CONNECTION_NAMES, _ROUTER})
+
+    def set_hc_backend(self, backend: str) -> None:
+        """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
+        check_backend(backend)
+        for module in self.modules():
+            if isinstance(module, StreamConnection):
+                module.backend = backend
+
+    def set_hc_stream_dtype(self, dtype: torch.dtype | None) -> None:
+        """Keeps the streams in this dtype, whatever the weights'. With None they follow the embeddings.
+
+        Under autocast the embeddings are float32, so pass `torch.bfloat16` there. The choice is not saved.
+        """
+        if dtype is not None and dtype not in _STREAM_DTYPES:
+            raise ValueError(f"dtype must be None or one of {', '.join(map(str, _STREAM_DTYPES))}; got {dtype!r}.")
+        check_float16(dtype, self.config.rms_norm_eps)
+        self.base_model.stream_dtype = dtype
+
+    def enable_stream_recompute(self, block_size: int | None = None) -> None:
+        """Keeps the streams only once in `block_size` sublayers, and rebuilds the rest in the backward pass.
+
+        Gradients do not change, and no attention or MLP runs twice. The default size is the paper's, which needs
+        the least memory.
+        """
+        if block_size is None:
+            block_size = best_block_size(2 * self.config.num_hidden_layers, self.config.hc_mult)
+        if type(block_size) is not int or block_size < 1:
+            raise ValueError(f"block_size must be a whole number of sublayers, at least 1; got {block_size!r}.")
+        self.base_model.recompute_block_size = block_size
+
+    def disable_stream_recompute(self) -> None:
+        self.base_model.recompute_block_size = None
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers. A stock checkpoint gets connections with which it computes the same function."""
+        name, wants_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        token = _is_loading.set(True)
+        try:
+            loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
+        except SafetensorError as error:
+            raise SafetensorError(f"{_damaged_file(str(name))} cannot be read, as if cut short: {error}") from error
+        finally:
+            _is_loading.reset(token)
+        model, report = loaded
+        connections = {key for key, _ in model.named_parameters() if is_connection_weight(key)}
+        if connections and connections <= set(report["missing_keys"]):
+            outcome = _why_inexact(model.base_model.layers[0].attn_hc) or "It computes the same function as before."
+            logging.getLogger("modeling_mhc").warning(
+                f"{name} has no hyper-connections, so it was upgraded in memory. The weights listed as missing under "
+                f"attn_hc and ffn_hc are not random. {outcome}"
+            )
+            model.forget_source()
+        return (model, report) if wants_report else model
+
+    def forget_source(self) -> None:
+        """Or an adapter would name the stock model as its base, and load onto it without its connections."""
+        self.name_or_path = self.config.name_or_path = ""
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Does nothing, as in the config, which saves the checkpoint's code."""
+
+    def init_own_weights(self, module: nn.Module) -> None:
+        if isinstance(module, StreamConnection | LearnedCollapse):
+            for name, value in module.initial_values(exact=_is_loading.get() and not _why_inexact(module)).items():
+                initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # Before any weight is rounded.
+        check_float16(fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype, self.config.rms_norm_eps)
+        return super()._apply(fn, recurse)
+
+
+def _why_inexact(module: nn.Module) -> str | None:
+    try:
+        if isinstance(module, StreamConnection):
+            module.initial_values(exact=True)
+    except InexactError as error:
+        return str(error)
+    return None
+
+
+def _damaged_file(name: str) -> str:
+    for path in sorted(Path(name).glob("*.safetensors")):
+        try:
+            safe_open(path, "pt")
+        except SafetensorError:
+            return str(path)
+    return f"A weights file of {name}"

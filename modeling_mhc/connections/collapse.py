@@ -1,0 +1,49 @@
+"""How the streams `[..., n, C]` become one hidden state `[..., C]` after the last layer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_kernels import reference
+
+from ..precision import FullPrecisionModule, full_precision_parameter
+
+
+def mean_of(streams: Tensor) -> Tensor:
+    return streams.squeeze(-2) if streams.shape[-2] == 1 else streams.mean(-2)
+
+
+class MeanCollapse(nn.Module):
+    def forward(self, streams: Tensor) -> Tensor:
+        return mean_of(streams)
+
+
+class LearnedCollapse(FullPrecisionModule):
+    """A connection's read on its own, with the parameters of Transformers' `DeepseekV4HyperHead`."""
+
+    def __init__(self, config: MHCDeepseekV3Config) -> None:
+        super().__init__()
+        self.eps, self.norm_eps, self.scale_init = config.hc_eps, config.rms_norm_eps, config.hc_scale_init
+        self.hc_fn = full_precision_parameter(config.hc_mult, config.hc_mult * config.hidden_size)
+        self.hc_base = full_precision_parameter(config.hc_mult)
+        self.hc_scale = full_precision_parameter(1)
+
+    def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
+        # sigmoid(-log(n - 1)) = 1 / n, so it starts as the mean, which is exact.
+        return {
+            "hc_fn": torch.zeros_like(self.hc_fn),
+            "hc_base": torch.full_like(self.hc_base, -math.log(len(self.hc_base) - 1)),
+            "hc_scale": torch.full_like(self.hc_scale, self.scale_init),
+        }
+
+    def forward(self, streams: Tensor) -> Tensor:
+        x = reference.widen(streams)
+        logits = self.hc_scale * reference.project(x, self.hc_fn, self.norm_eps) + self.hc_base
+        return reference.read(x, reference.sigmoid(logits) + self.eps).to(streams.dtype)
+
+
+def build_collapse(config: MHCDeepseekV3Config, num_streams: int) -> nn.Module:
+    # A single stream leaves nothing to learn: the final norm would undo any weight.
+    return LearnedCollapse(config) if config.hc_collapse == "learned" and num_streams > 1 else MeanCollapse()

@@ -1,0 +1,149 @@
+"""Connections with mHC's pre and post, and another constraint on H_res in place of Sinkhorn."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.kinds import KINDS, Kind, builds
+from mhc_kernels.reference import Projector, sigmoid
+
+from .base import StreamConnection, exact_gate_biases, gate_biases
+from .constraint_source import constraint_source
+
+_ConstraintClass = TypeVar("_ConstraintClass", bound="type[Constraint]")
+
+
+class Constraint:
+    """Turns each token's logits into H_res. Subclass it, and name it with `register_constraint`.
+
+    It has no weights of its own: the connection learns the logits. `self.n` is the number of streams.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    def initial_logits(self) -> Tensor:
+        """One token's logits at the start of training, in any shape. They should give H_res = I, or nearly."""
+        raise NotImplementedError
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """From `[..., *that shape]` to H_res `[..., n, n]`, whose entry [j, i] is old stream i's share of new j."""
+        raise NotImplementedError
+
+
+@contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """A model may be built on the meta device or in bf16. And its other weights must not depend on its kind."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+class ConstrainedConnection(StreamConnection):
+    """`fn` and `base` have n rows for pre, n for post, and one for each of the constraint's logits."""
+
+    def __init__(self, config: ModelConfig, sublayer_index: int, constraint: type[Constraint]) -> None:
+        n, width = config.hc_mult, config.hidden_size
+        with _plain_tensors():
+            instance = constraint(n)
+            initial_logits = instance.initial_logits()
+        rows = 2 * n + initial_logits.numel()
+        super().__init__(width, sublayer_index, n, config.hc_scale_init, None, (rows, n * width), rows)
+        self.constraint, self.initial_logits = instance, initial_logits
+        self.eps, self.norm_eps = config.hc_eps, config.rms_norm_eps
+        self.reset_parameters()
+
+    def _initial_base(self, exact: bool) -> Tensor:
+        gates, logits = gate_biases(self.num_streams, self.sublayer_index), self.initial_logits
+        if exact:
+            with _plain_tensors():
+                gates = exact_gate_biases(self.sublayer_index, self.constraint(logits[None])[0].double(), self.eps)
+        return torch.cat([gates, logits.flatten()])
+
+    def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
+        n, tokens = self.num_streams, streams.shape[:-2]
+        sizes = [n, n, len(self.base) - 2 * n]
+        z = project(streams, self.fn, self.norm_eps)
+        parts = zip(self.scale.unbind(), z.split(sizes, dim=-1), self.base.split(sizes), strict=True)
+        pre, post, logits = (scale * part + base for scale, part, base in parts)
+        res = self.constraint(logits.reshape(tokens + self.initial_logits.shape))
+        if res.shape != (*tokens, n, n):
+            name = type(self.constraint).__name__
+            raise ValueError(f"The constraint {name} must return shape {[*tokens, n, n]}; got {list(res.shape)}.")
+        return torch.cat([sigmoid(pre) + self.eps, 2 * sigmoid(post), res.mT.flatten(-2)], dim=-1)
+
+    def extra_repr(self) -> str:
+        return f"{type(self.constraint).__name__}, {super().extra_repr()}"
+
+
+def register_constraint(name: str) -> Callable[[_ConstraintClass], _ConstraintClass]:
+    """A decorator for a subclass of `Constraint`, after which `hc_kind=name` uses it."""
+    # It names folders too, and is an item of --kinds.
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"A constraint's name must be of a-z, 0-9 and _, and start with a letter; got {name!r}.")
+
+    def register(constraint: _ConstraintClass) -> _ConstraintClass:
+        if not (isinstance(constraint, type) and issubclass(constraint, Constraint)):
+            raise TypeError(f"register_constraint takes a subclass of Constraint; got {constraint!r}.")
+        # A notebook's cell may define the same class again.
+        if name in KINDS and KINDS[name].registered_class != constraint.__name__:
+            raise ValueError(f"There is already an hc_kind {name!r}.")
+        KINDS[name] = Kind(registered_class=constraint.__name__, source=constraint_source(name, constraint))
+        return _constrains(name)(constraint)
+
+    return register
+
+
+def _constrains(name: str) -> Callable[[_ConstraintClass], _ConstraintClass]:
+    def attach(constraint: _ConstraintClass) -> _ConstraintClass:
+        builds(name)(partial(ConstrainedConnection, constraint=constraint))
+        return constraint
+
+    return attach
+
+
+@_constrains("lite")
+class Lite(Constraint):
+    """A mixture of the n! permutations, and so exactly doubly stochastic (mHC-lite, arXiv 2601.05732)."""
+
+    def __init__(self, n: int) -> None:
+        super().__init__(n)
+        # In lexicographic order, so the identity is first.
+        self.permutations = torch.eye(n)[torch.tensor(list(itertools.permutations(range(n))))].flatten(1)
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def initial_logits(self) -> Tensor:
+        return torch.tensor([0.0] + [-8.0] * (len(self.permutations) - 1))
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        permutations = self.permutations if torch.compiler.is_compiling() else self._copy_on(logits.device)
+        return torch.unflatten(logits.softmax(-1) @ permutations.to(logits), -1, (self.n, self.n))
+
+    def _copy_on(self, device: torch.device) -> Tensor:
+        """A copy from the host in each pass would wait for the card, and could not be captured in a CUDA graph."""
+        if device not in self._copies:
+            with torch.inference_mode(False):  # Training may follow.
+                self._copies[device] = self.permutations.to(device)
+        return self._copies[device]
+
+
+@_constrains("identity")
+class Identity(Constraint):
+    """The streams never mix."""
+
+    def initial_logits(self) -> Tensor:
+        return torch.empty(0)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return torch.eye(self.n, dtype=logits.dtype, device=logits.device).expand(*logits.shape[:-1], -1, -1)

@@ -1,0 +1,73 @@
+"""The paper's connection, whose maps are computed inside the kernels."""
+
+import torch
+from torch import Tensor
+
+from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.kinds import builds
+from mhc_kernels.connect import checked_settings, connect
+from mhc_kernels.recompute import StreamTrail
+from mhc_kernels.reference import Branch, Weights, sinkhorn
+
+from .base import StreamConnection, exact_gate_biases, gate_biases
+
+
+class HyperConnection(StreamConnection):
+    """One mHC connection, with the parameters `fn`, `base` and `scale` of Transformers' DeepSeek-V4.
+
+    It starts out as a plain residual connection on each stream.
+
+    Args:
+        hidden_size: C, the width of a stream.
+        sublayer_index: Its place among the model's connections, from 0. Connection k starts by reading mostly
+            stream k mod n, which is what lets the streams grow apart.
+        num_streams: n.
+        iters, eps, norm_eps: As in `mhc_kernels.hyper_connect`.
+        scale_init: The first value of `scale`.
+        backend: As in `hyper_connect`. The default is `$MHC_BACKEND`, or else "auto".
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        sublayer_index: int,
+        *,
+        num_streams: int = 4,
+        iters: int = 20,
+        eps: float = 1e-6,
+        norm_eps: float = 1e-6,
+        scale_init: float = 0.01,
+        backend: str | None = None,
+    ) -> None:
+        if hidden_size < 1 or num_streams < 1:
+            raise ValueError(f"hidden_size and num_streams must be at least 1; got {hidden_size} and {num_streams}.")
+        rows = num_streams * (num_streams + 2)
+        fn_shape = rows, num_streams * hidden_size
+        super().__init__(hidden_size, sublayer_index, num_streams, scale_init, backend, fn_shape, rows)
+        self.settings = checked_settings(iters, eps, norm_eps)
+        self.reset_parameters()
+
+    def _initial_base(self, exact: bool) -> Tensor:
+        (iters, eps, _), index = self.settings, self.sublayer_index
+        comb = 6 * torch.eye(self.num_streams, device="cpu", dtype=torch.float64) - 3
+        gates = exact_gate_biases(index, sinkhorn(comb, iters, eps).mT, eps) if exact else gate_biases(len(comb), index)
+        return torch.cat([gates, comb.flatten()])
+
+    def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
+        return connect(streams, branch, Weights(self.fn, self.base, self.scale, self.settings), self.backend, trail)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, iters={self.settings.iters}"
+
+
+@builds("mhc")
+def _build_mhc(config: ModelConfig, sublayer_index: int) -> HyperConnection:
+    return HyperConnection(
+        config.hidden_size,
+        sublayer_index,
+        num_streams=config.hc_mult,
+        iters=config.hc_sinkhorn_iters,
+        eps=config.hc_eps,
+        norm_eps=config.rms_norm_eps,
+        scale_init=config.hc_scale_init,
+    )

@@ -1,0 +1,54 @@
+"""Every private name of Transformers and Accelerate that the project relies on.
+
+The tests of loading and upgrading fail if one stops working, and `tests/project` if one is used elsewhere.
+"""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+
+
+class ModelHooks(PreTrainedModel):
+    """Comes before a stock model among the bases."""
+
+    def init_own_weights(self, module: nn.Module) -> None:
+        """Called for each module, after the stock model's initialisation."""
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        self.init_own_weights(module)
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        # Transformers looks for the answer in the source file of the class, and the experts are in the stock one.
+        stock: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+        return bool(stock._can_set_experts_implementation())
+
+
+def declare_modules(model: PreTrainedModel, layers: set[str], in_float32: set[str]) -> None:
+    _CAN_RECORD_REGISTRY[model] = model._can_record_outputs  # It goes by the class, which may have changed.
+    model._no_split_modules = layers  # In place of the stock layer's name, which FSDP would look for in vain.
+    model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *in_float32}
+
+
+def change_class(module: Any, new_class: type) -> None:
+    """Of this one module. With a `device_map`, Accelerate's wrapper holds on to the old class's forward."""
+    module.__class__ = new_class
+    if hasattr(module, "_old_forward"):
+        module._old_forward = module.__class__.forward.__get__(module)
+
+
+def has_foreign_forward(module: Any) -> bool:
+    """Whether another library has given this module a forward of its own, which a new class would not replace."""
+    forward = getattr(module, "_old_forward", module.forward)
+    return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def load_experts_as(stock_type: str, *names: str) -> None:
+    """Checkpoints hold one tensor for each expert, which this mapping stacks. Without it they would stay random."""
+    if mapping := get_checkpoint_conversion_mapping(stock_type):
+        for name in (f"mhc_{stock_type}", *names):
+            register_checkpoint_conversion_mapping(name, mapping, overwrite=True)

@@ -1,0 +1,77 @@
+"""Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+)
+
+
+def is_local(name: str) -> bool:
+    """A Hub id has at most one slash, and its owner is no folder here."""
+    path = Path(name)
+    in_local_folder = len(path.parts) == 2 and path.parent.is_dir()
+    return path.exists() or len(path.parts) > 2 or name.startswith((".", "/", "~")) or in_local_folder
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_local(name):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
+
+
+def fetch(name: str, *patterns: str) -> Path:
+    """The folder itself, or the cache's copy of those files of a Hub id that match."""
+    if is_local(name):
+        return Path(name)
+    with _naming(name):
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+
+
+def load_config(name: str) -> Any:
+    if is_local(name) and not (Path(name) / "config.json").is_file():
+        raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
+    with _naming(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
+    """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do."""
+    has_head = type(load_config(name)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = AutoModelForCausalLM if needs_head or has_head else AutoModel
+    try:
+        loaded: Any = auto_class.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
+        )
+    except SafetensorError as error:
+        raise ValueError(f"The weights in {name} are damaged: {error}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(f"{name} has weights of another shape than the config gives, such as {mismatched[0]}.")
+    if "config" in options and (unused := sorted(report["unexpected_keys"])):
+        raise ValueError(f"{name} has {len(unused)} weights that these settings would drop, such as {unused[0]}.")
+    return model
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
+        raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    with _naming(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

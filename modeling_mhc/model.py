@@ -1,0 +1,319 @@
+"""DeepSeek-V3 with mHC, from the layer to the heads. Attention, MoE, caches and generation are Transformers' own.
+
+A residual network carries one hidden state of width C for each token. This one carries n, the streams:
+
+    embed_tokens                        [batch, seq, C]
+         | copied n times
+       | | | |                          [batch, seq, n, C]
+       | | | +-----------+
+       | | | |         H_pre            a weighted sum of the streams
+      [ H_res ]          |              [batch, seq, C]
+       | | | |      norm, then F        attention, or the MLP or MoE
+       | | | |           |
+      [   +   ] <----- H_post           each stream gets its share of F's output
+       | | | |                          ... twice in each layer: attn_hc, then ffn_hc
+       hc_head                          their mean, or a learned sum
+          |                             [batch, seq, C]
+    norm, lm_head
+
+So a connection computes x' = H_res x + H_post^T F(H_pre x). It makes the three maps anew from each token's streams,
+and H_res is doubly stochastic. `mhc_kernels/reference.py` has that maths.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, DeepseekV3ForCausalLM
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
+    DeepseekV3DecoderLayer,
+    DeepseekV3MoE,
+    DeepseekV3PreTrainedModel,
+    DeepseekV3RMSNorm,
+    DeepseekV3RotaryEmbedding,
+)
+from transformers.utils.deprecation import deprecate_kwarg
+from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
+from transformers.utils.output_capturing import capture_outputs
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.hc_fields import ModelConfig
+from mhc_kernels.recompute import StreamTrail
+
+from .base import StreamModel
+from .connections import build_connection
+from .connections.base import StreamMaps
+from .connections.collapse import build_collapse
+from .hf_compat import load_experts_as
+from .moe import MHCDeepseekV3Experts, MHCDeepseekV3TopkRouter, stack_saved_experts
+from .outputs import MHCCausalLMOutput, MHCModelOutput, MHCSequenceClassifierOutput, averaged_hidden_states
+from .precision import as_input_of, autocast_dtype, check_float16
+
+_accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+class StreamPass:
+    """What the layers share in one forward pass: the streams' dtype, their trail, and the outputs asked for."""
+
+    def __init__(
+        self,
+        block_size: int | None = None,
+        keeps_streams: bool = False,
+        keeps_maps: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.trail = StreamTrail(block_size) if block_size and torch.is_grad_enabled() else None
+        self.streams: list[Tensor] | None = [] if keeps_streams else None
+        self.maps: list[StreamMaps] | None = [] if keeps_maps else None
+
+    def start(self, embeddings: Tensor, n: int) -> Tensor:
+        return embeddings.to(self.dtype or embeddings.dtype).unsqueeze(-2).expand(-1, -1, n, -1)
+
+    def normalize(self, norm: Any, branch_input: Tensor) -> Any:
+        return norm(as_input_of(norm, branch_input) if self.dtype else branch_input)
+
+    def finish(self) -> dict[str, Any]:
+        """The output's fields. It keeps nothing, since a checkpointed layer holds it and will run again."""
+        fields = {"hc_streams": self.streams, "hc_maps": self.maps}
+        self.trail = self.streams = self.maps = None
+        return {name: tuple(values) for name, values in fields.items() if values is not None}
+
+
+class StreamLayer(nn.Module):
+    """A pre-norm layer with a connection around each sublayer. It comes before a stock layer among the bases."""
+
+    self_attn: Any
+    mlp: Any
+    input_layernorm: Any
+    post_attention_layernorm: Any
+    gradient_checkpointing: bool
+
+    def add_connections(self, config: ModelConfig, layer_idx: int) -> None:
+        self.attn_hc = build_connection(config, 2 * layer_idx)
+        self.ffn_hc = build_connection(config, 2 * layer_idx + 1)
+        self.num_streams = self.attn_hc.num_streams
+        if hasattr(self.mlp, "experts"):
+            self.mlp.experts.register_load_state_dict_pre_hook(stack_saved_experts)
+
+    def forward(self, hidden_states: Tensor, stream_pass: StreamPass | None = None, **kwargs: Any) -> Tensor:
+        """Takes and returns streams `[batch, seq, n, C]`, or starts them from `[batch, seq, C]`."""
+        shared = stream_pass or StreamPass()
+
+        def attention(branch_input: Tensor) -> Any:
+            return self.self_attn(hidden_states=shared.normalize(self.input_layernorm, branch_input), **kwargs)[0]
+
+        def feed_forward(branch_input: Tensor) -> Any:
+            return self.mlp(shared.normalize(self.post_attention_layernorm, branch_input))
+
+        streams = shared.start(hidden_states, self.num_streams) if hidden_states.ndim == 3 else hidden_states
+        if shared.streams is not None and not shared.streams:
+            shared.streams.append(streams)
+        # A checkpointed layer already keeps nothing but its input.
+        trail = None if self.gradient_checkpointing and self.training else shared.trail
+        for connection, branch in ((self.attn_hc, attention), (self.ffn_hc, feed_forward)):
+            if shared.maps is None:
+                streams = connection(streams, branch, trail=trail)
+            else:
+                streams, maps = connection(streams, branch, return_maps=True, trail=trail)
+                shared.maps.append(maps)
+        if shared.streams is not None:
+            shared.streams.append(streams)
+        return streams
+
+
+class MHCDeepseekV3DecoderLayer(StreamLayer, DeepseekV3DecoderLayer):
+    def __init__(self, config: MHCDeepseekV3Config, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        if isinstance(self.mlp, DeepseekV3MoE):
+            self.mlp.gate.__class__, self.mlp.experts.__class__ = MHCDeepseekV3TopkRouter, MHCDeepseekV3Experts
+        self.add_connections(config, layer_idx)
+
+
+class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
+    config: MHCDeepseekV3Config
+
+    def __init__(self, config: MHCDeepseekV3Config) -> None:
+        config.validate_fields()  # It may have been edited since it was made.
+        check_float16(torch.get_default_dtype(), config.rms_norm_eps)
+        # Past any stock model among the bases, which would build a stock decoder only for us to replace it.
+        DeepseekV3PreTrainedModel.__init__(self, config)
+
+
+def _averages_hidden_states(forward: Callable[..., MHCModelOutput]) -> Callable[..., MHCModelOutput]:
+    @wraps(forward)
+    def averaging(*args: Any, **kwargs: Any) -> MHCModelOutput:
+        return MHCModelOutput(**averaged_hidden_states(forward(*args, return_dict=True, **kwargs)))
+
+    return averaging
+
+
+class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
+    """DeepSeek-V3's decoder with mHC in place of its residual connections."""
+
+    def __init__(self, config: MHCDeepseekV3Config) -> None:
+        super().__init__(config)
+        self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
+        layers = [MHCDeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(layers)
+        self.num_streams = layers[0].num_streams
+        self.hc_head = build_collapse(config, self.num_streams)
+        self.norm = DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.rotary_emb = DeepseekV3RotaryEmbedding(config)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @can_return_tuple
+    @_averages_hidden_states
+    @merge_with_config_defaults
+    @capture_outputs
+    @_accepts_past_key_values
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        *,
+        output_hc_streams: bool = False,
+        output_hc_maps: bool = False,
+        **kwargs: Any,
+    ) -> MHCModelOutput:
+        """Takes the arguments of `DeepseekV3Model.forward`, and the two flags that `outputs.py` describes."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass either input_ids or inputs_embeds.")
+        embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        check_float16(autocast_dtype(embeddings), self.config.rms_norm_eps)
+
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+        # First, since it waits for the device to look for packed sequences in any positions that it is given.
+        mask = create_causal_mask(
+            config=self.config,
+            inputs_embeds=embeddings,
+            attention_mask=attention_mask,
+            cache=cache,
+            position_ids=position_ids,
+        )
+        if position_ids is None:
+            first_position = 0 if cache is None else cache.get_seq_length()
+            position_ids = first_position + torch.arange(embeddings.shape[1], device=embeddings.device)[None]
+        position_embeddings = self.rotary_emb(embeddings, position_ids)
+
+        shared = StreamPass(self.recompute_block_size, keeps_maps=output_hc_maps, dtype=self.stream_dtype)
+        streams = shared.start(embeddings, self.num_streams)
+        all_streams = [streams] if output_hc_streams else None  # Kept here, as a layer's hooks may change them.
+        for layer in self.layers[: self.config.num_hidden_layers]:
+            streams = layer(
+                streams,
+                attention_mask=mask,
+                position_ids=position_ids,
+                position_embeddings=position_embeddings,
+                cache=cache,
+                use_cache=use_cache,
+                stream_pass=shared,
+                **kwargs,
+            )
+            if all_streams is not None:
+                all_streams.append(streams)
+
+        return MHCModelOutput(
+            last_hidden_state=self.norm(as_input_of(self.norm, self.hc_head(streams))),
+            cache=cache,
+            hc_streams=None if all_streams is None else tuple(all_streams),
+            **shared.finish(),
+        )
+
+
+class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausalLM):
+    """`DeepseekV3ForCausalLM` with mHC. Generation, weight tying and the parallel plans are inherited."""
+
+    def __init__(self, config: MHCDeepseekV3Config) -> None:
+        super().__init__(config)
+        self.model = MHCDeepseekV3Model(config)
+        self.vocab_size = config.vocab_size
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    @_accepts_past_key_values
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> MHCCausalLMOutput:
+        """Takes the arguments of `DeepseekV3ForCausalLM.forward`, and `output_hc_streams` and `output_hc_maps`."""
+        decoded = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        fields = dict(decoded.items())
+        logits = self.lm_head(slice_logits_to_keep(fields.pop("last_hidden_state"), logits_to_keep))
+        if labels is not None:
+            fields["loss"] = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+        return MHCCausalLMOutput(logits=logits, **fields)
+
+
+class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, MHCDeepseekV3PreTrainedModel):
+    """Classifies a sequence by its last token that is not `config.pad_token_id`."""
+
+    model: MHCDeepseekV3Model
+
+    @can_return_tuple
+    @_accepts_past_key_values
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> MHCSequenceClassifierOutput:
+        """Takes the arguments of Transformers' classifiers, and `output_hc_streams` and `output_hc_maps`."""
+        extras: dict[str, Any] = {}
+
+        def keep_extras(module: nn.Module, args: object, decoded: Any) -> None:
+            extras.update(hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)
+
+        with ExitStack() as stack:
+            # The stock head passes on only the decoder's fields that it knows.
+            if kwargs.get("output_hc_streams") or kwargs.get("output_hc_maps"):
+                stack.enter_context(self.model.register_forward_hook(keep_extras))
+            inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache
+            output = super().forward(*inputs, return_dict=True, **kwargs)
+        return MHCSequenceClassifierOutput(**output, **extras)
+
+
+AutoModel.register(MHCDeepseekV3Config, MHCDeepseekV3Model)
+AutoModelForCausalLM.register(MHCDeepseekV3Config, MHCDeepseekV3ForCausalLM)
+AutoModelForSequenceClassification.register(MHCDeepseekV3Config, MHCDeepseekV3ForSequenceClassification)
+# Class names count too, because a stock config may be passed with a stock checkpoint.
+load_experts_as(
+    "deepseek_v3", "MHCDeepseekV3Model", "MHCDeepseekV3ForCausalLM", "MHCDeepseekV3ForSequenceClassification"
+)

@@ -1,0 +1,89 @@
+"""`add_hyper_connections`: upgrades a model that is loaded."""
+
+import copy
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from mhc_configuration.hc_fields import ConnectionFields, ModelConfig
+
+from ..connections import build_connection
+from ..connections.base import StreamConnection
+from ..connections.residual import ResidualConnection
+from ..hf_compat import change_class
+from .families import FAMILY_CLASSES, Family, connect_decoder
+from .layer_checks import SUBLAYERS, check_class, check_same_forward, stock_class
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
+    """Gives a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model streams, in place. It computes the same function.
+
+    `fields` are the config's `hc_` fields, such as `hc_mult=2`. A model that is refused is left unchanged.
+    """
+    stock: Any = model
+    family = _family_of(stock)
+    config = _config_for(stock.config, family, fields)
+    _check_layers(stock, family)
+    with torch.device("meta"):  # What is left to refuse, before anything changes.
+        if isinstance(trial := build_connection(config, 0), StreamConnection):
+            trial.initial_values(exact=True)
+
+    old_config, decoder = stock.config, stock.base_model
+    for module in stock.modules():
+        if getattr(module, "config", None) is old_config:
+            module.config = config
+    if stock is not decoder:
+        change_class(stock, family.causal_lm)
+    connect_decoder(decoder, family)
+    for layer in decoder.layers:
+        weight = layer.input_layernorm.weight
+        for connection in (layer.attn_hc, layer.ffn_hc):
+            connection.to(weight.device, torch.promote_types(weight.dtype, torch.float32)).train(layer.training)
+            if isinstance(connection, StreamConnection):
+                connection.load_state_dict(connection.initial_values(exact=True))
+    for each in (stock, decoder):
+        each.declare_connections()
+        each.forget_source()
+    return model
+
+
+def _family_of(model: Any) -> Family:
+    name = type(model).__name__
+    if isinstance(getattr(model, "config", None), ConnectionFields):
+        raise ValueError(f"This {name} already has hyper-connections.")
+    for family in FAMILY_CLASSES.values():
+        if type(model) in map(stock_class, (family.decoder, family.causal_lm)):
+            return family
+    raise ValueError(
+        f"add_hyper_connections takes the causal language model or the decoder of {', '.join(FAMILY_CLASSES)}; "
+        f"got {name}. Add any adapter afterwards. For DeepSeek-V3, use MHCDeepseekV3ForCausalLM.from_pretrained."
+    )
+
+
+def _config_for(stock_config: ModelConfig, family: Family, fields: dict[str, Any]) -> Any:
+    """A copy, since other models may share the stock one."""
+    defaults = {field.name: field.default for field in dataclasses.fields(ConnectionFields)}
+    for key in fields.keys() - defaults.keys():
+        raise ValueError(f"{key} is not one of {', '.join(name for name in defaults if name.startswith('hc_'))}.")
+    config = copy.deepcopy(stock_config)
+    config.__class__ = family.decoder.config_class
+    vars(config).pop("model_type", None)
+    config.update(defaults | fields)
+    config.validate()
+    return config
+
+
+def _check_layers(model: Any, family: Family) -> None:
+    check_class(model, [type(model)])
+    check_class(model.base_model, [stock_class(family.decoder)])
+    for layer in model.base_model.layers:
+        check_class(layer, [stock_class(family.layer)], SUBLAYERS)
+        if layer.input_layernorm.weight.is_meta:
+            raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
+    plain = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection(), "num_streams": 1}
+    state = {"gradient_checkpointing": False, "training": False}
+    check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state)

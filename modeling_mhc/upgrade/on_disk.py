@@ -1,0 +1,125 @@
+"""Turns a stock checkpoint into one with connections that computes the same function, one shard at a time."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from mhc_configuration.hc_fields import describes
+from mhc_configuration.upgraded import CONFIGS
+
+from ..connections.base import StreamConnection, is_connection_weight
+from ..connections.collapse import LearnedCollapse
+from ..io.loading import fetch, is_local, load_tokenizer
+from ..io.sizes import skeleton
+from ..io.storage import check_output_dir, locked, publish, write_json
+from ..io.weights import INDEX, Shards, check_weights, find_shards
+
+_logger = logging.getLogger("modeling_mhc")
+_CARRIED_FILES = ("generation_config.json", "LICENSE")
+
+
+def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
+    """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write."""
+    _check_output_dir(name, output_dir)
+    config = _upgraded_config(name, fields)
+    model = skeleton(config)
+    config.architectures = [type(model).__name__]
+    connections = dict(_connection_weights(model))
+
+    source = fetch(name, "model*.safetensors*", *_CARRIED_FILES)
+    shards = find_shards(source if any(source.glob("model*.safetensors")) else fetch(name, "pytorch_model*.bin*"))
+    found = {key: weight for weights in shards.values() for key, weight in weights.items()}
+    for key, weight in found.items():
+        if not weight.is_floating_point() or weight.itemsize < 2:
+            raise ValueError(f"{name} is quantised: {key} is {weight.dtype}. Upgrade an unquantised copy.")
+    used = check_weights(name, found, model, skip=is_connection_weight)
+    if unused := sorted(found.keys() - used):
+        _logger.warning(f"Leaving out {len(unused):,} weights that Transformers does not use, such as {unused[0]}.")
+    tokenizer = _tokenizer_of(name)
+
+    def save(folder: Path) -> None:
+        config.save_pretrained(folder)
+        _write_weights(folder, shards, used, connections)
+        for file in _CARRIED_FILES:
+            if (source / file).is_file():
+                shutil.copyfile(source / file, folder / file)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+    with locked(output_dir):
+        publish(output_dir, save)
+
+
+def _check_output_dir(name: str, output_dir: Path) -> None:
+    check_output_dir(output_dir)
+    if is_local(name) and output_dir.resolve().is_relative_to(Path(name).resolve()):
+        raise ValueError(f"--output-dir is within {name}, which an upgrade never touches. Choose another.")
+    for path in output_dir.glob("[!.]*"):
+        raise FileExistsError(f"{output_dir} already holds {path.name}. Choose another --output-dir.")
+
+
+def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
+    if not (path := fetch(name, "config.json") / "config.json").is_file():
+        raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
+    try:
+        stock = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if "hc_mult" in stock:
+        raise ValueError(f"{name} already has hyper-connections.")
+    if not (config_class := next((each for each in CONFIGS.values() if describes(stock, each)), None)):
+        known = ", ".join(model_type.removeprefix("mhc_") for model_type in CONFIGS)
+        raise ValueError(f"{name} is of another architecture: {stock.get('model_type')}, and not one of {known}.")
+    if stock.get("model_type") == "mistral" and "layer_types" in stock:
+        raise ValueError(f"{name} is of another architecture: with layer_types, Transformers reads it as ministral.")
+    if quantisation := stock.get("quantization_config"):
+        method = quantisation.get("quant_method", "an unnamed method")
+        raise ValueError(f"{name} is quantised with {method}, which cannot be trained. Upgrade an unquantised copy.")
+    stock.pop("auto_map", None)
+    return config_class.from_dict(stock | fields | {"mhc_upgraded_from": "" if is_local(name) else name})
+
+
+def _connection_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in model.named_modules():
+        if isinstance(module, StreamConnection | LearnedCollapse):
+            for name, value in module.to_empty(device="cpu").initial_values(exact=True).items():
+                yield f"{prefix}.{name}", value
+
+
+def _tokenizer_of(name: str) -> Any | None:
+    """It is saved anew and not copied, because the model type helps to choose its class."""
+    try:
+        return load_tokenizer(name)
+    except (OSError, ValueError) as error:
+        _logger.warning(f"The upgraded model will have no tokenizer: {str(error).splitlines()[0]}")
+        return None
+
+
+def _write_weights(folder: Path, shards: Shards, used: set[str], connections: dict[str, Tensor]) -> None:
+    sources = [path for path, weights in shards.items() if used & weights.keys()]
+    count = len(sources) + bool(connections)
+    files = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    places, size = dict.fromkeys(connections, files[-1]), sum(value.nbytes for value in connections.values())
+    for source, file in zip(sources, files, strict=False):
+        kept = used & shards[source].keys()
+        if source.suffix == ".safetensors" and kept == shards[source].keys():
+            shutil.copyfile(source, folder / file)
+        else:
+            # Cloned, since a pickle's tied weights share their memory.
+            tensors = load_state_dict(source)
+            packed = {key: tensors[key].clone(memory_format=torch.contiguous_format) for key in kept}
+            save_file(packed, folder / file, metadata={"format": "pt"})
+            del tensors, packed
+        places |= dict.fromkeys(kept, file)
+        size += sum(shards[source][key].nbytes for key in kept)
+    if connections:
+        save_file(connections, folder / files[-1], metadata={"format": "pt"})
+    write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": dict(sorted(places.items()))})

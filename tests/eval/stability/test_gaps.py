@@ -1,0 +1,46 @@
+"""A comparison's numbers, from runs that are made up so that the answers can be worked out by hand."""
+
+import math
+
+import pytest
+
+from mhc_eval.stability.gaps import summarize_kind
+
+
+def run(seed, offset=0.0, speed=100.0, diverged=None):
+    """Its held-out loss is 10 - log(step) + offset, and a step of 10 tokens takes 10 / speed seconds."""
+    rows = [
+        {"step": step, "loss": 5 + offset, "eval_loss": 10 - math.log(step) + offset, "grad_norm": 1.0}
+        | {"tokens_per_second": 1.0 if step == 10 else speed, "gain_forward": 1.0, "gain_backward": 2.0}
+        for step in range(10, 31 if diverged else 101, 10)
+    ]
+    return {"seed": seed, "steps": 100, "tokens": 1000, "flops": 1e9, "rows": rows, "diverged": diverged}
+
+
+def test_a_better_but_slower_kind():
+    summary = summarize_kind([run(s, -0.1 - 0.01 * s, speed=50) for s in range(3)], [run(s) for s in range(3)])
+    gap = summary["gap_at_equal_tokens"]
+    assert (gap["mean"], gap["std"], gap["within_noise"]) == (pytest.approx(-0.11), pytest.approx(0.01), False)
+    assert gap["interval_95"][1] == pytest.approx(-0.11 + 4.303 * 0.01 / 3**0.5, abs=1e-5)
+    assert summary["gap_at_equal_time"]["mean"] == pytest.approx(-0.11 + math.log(80 / 40))
+    assert summary["seconds_per_step"]["mean"] == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("offsets", [[-0.1], [-0.1, -0.01, -0.05]])
+def test_one_seed_or_a_wide_spread_is_within_noise(offsets):
+    runs = [run(seed, offset) for seed, offset in enumerate(offsets)]
+    assert summarize_kind(runs, [run(each["seed"]) for each in runs])["gap_at_equal_tokens"]["within_noise"]
+
+
+def test_a_diverged_seed_is_named_and_is_in_no_final_figure():
+    summary = summarize_kind([run(0, 1.0), run(1, 3.0, diverged="at step 31")], [run(0), run(1)])
+    assert summary["diverged"] == {"1": "at step 31"}
+    assert summary["gap_at_equal_tokens"]["by_seed"] == {"0": pytest.approx(1)}
+    assert summary["curves"]["loss_gap"]["mean"] == pytest.approx([2] * 3 + [1] * 7)
+
+
+def test_the_extra_row_of_a_stopped_run_does_not_move_the_gap():
+    stopped = run(0)
+    stopped["rows"][1]["loss"] = 4.0
+    stopped["rows"].insert(1, {"step": 12, "loss": 9.0})  # 2 steps at 9 and 8 at 4 have a mean of 5.
+    assert summarize_kind([stopped], [run(0)])["curves"]["loss_gap"]["mean"] == [0] * 10

@@ -1,0 +1,54 @@
+"""The fused backends as torch operators: opcheck, torch.compile and repeatability."""
+
+import pytest
+import torch
+
+from mhc_kernels import hyper_connect, ops
+from support.kernel_cases import FUSED, assert_identical, device_for, evaluate, make_case
+
+pytestmark = pytest.mark.parametrize("backend", FUSED)
+
+
+def test_opcheck(backend):
+    streams, fn, base, scale, grad = make_case((2, 3), width=16).to(device_for(backend))
+    hidden, maps, projection = ops.read.directly(backend, streams, fn, base, scale, 2, 1e-6, 1e-6)
+    calls = {
+        ops.read.as_operator: (streams, fn, base, scale, 2, 1e-6, 1e-6),
+        ops.write.as_operator: (streams, hidden, maps),
+        ops.write_backward.as_operator: (grad, hidden, maps),
+        ops.read_backward.as_operator: (grad, hidden, maps, streams, fn, base, scale, maps, projection, 2, 1e-6),
+        ops.gather.as_operator: (streams, maps),
+        ops.gather_backward.as_operator: (grad, hidden, streams, maps),
+    }
+    for operator, arguments in calls.items():
+        assert set(torch.library.opcheck(operator, (backend, *arguments)).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_every_token_count(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(hyper_connect, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((5, "default"), (37, "fail_on_recompile")):
+        case = make_case((tokens,))
+        with torch.compiler.set_stance(stance):
+            assert_identical(evaluate(backend, case, connect=compiled, iters=2), evaluate(backend, case, iters=2))
+
+
+def test_a_graph_break_in_the_branch(backend):
+    torch.compiler.reset()
+    case, branch = make_case((5,)), torch.compiler.disable(lambda h: h.tanh())
+    compiled = torch.compile(hyper_connect, backend="aot_eager")
+    assert_identical(evaluate(backend, case, branch, compiled, iters=2), evaluate(backend, case, iters=2))
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_the_same_bits_in_every_run(backend):
+    case = make_case((600,) if backend == "cpu" else (70,))
+    assert_identical(evaluate(backend, case, iters=2), evaluate(backend, case, iters=2))
+
+
+def test_a_second_derivative_is_refused(backend):
+    streams, *weights, _ = make_case((2,)).to(device_for(backend))
+    output = hyper_connect(streams.requires_grad_(), torch.tanh, *weights, iters=1, backend=backend)
+    (gradient,) = torch.autograd.grad(output.square().sum(), streams, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()

@@ -1,0 +1,75 @@
+"""What programs can name: each public callable with its parameters, and each command with its flags."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+
+from transformers import DeepseekV3Config
+
+import modeling_mhc
+from mhc_cli.main import build_parser
+
+_PACKAGES = ("modeling_mhc", "mhc_configuration", "mhc_kernels", "mhc_training", "mhc_eval")
+_INTERNAL = {
+    "add_connections",
+    "declare_connections",
+    "forget_source",
+    "init_own_weights",
+    "initial_values",
+    "validate_fields",
+}
+
+
+def _parameters(function):
+    """One that is known by its name alone starts with a star."""
+    return [
+        "*" * (each.kind > each.POSITIONAL_OR_KEYWORD)
+        + each.name
+        + f"={each.default!r}" * (each.default is not each.empty)
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    ]
+
+
+def _of_class(name, cls):
+    if dataclasses.is_dataclass(cls):
+        stock = {field.name for field in dataclasses.fields(DeepseekV3Config)}
+        yield name, [f"*{field.name}={field.default!r}" for field in dataclasses.fields(cls) if field.name not in stock]
+    else:
+        yield name, _parameters(cls)
+    inherited = {key for base in cls.__mro__ if not base.__module__.startswith(_PACKAGES) for key in vars(base)}
+    for key in sorted(set(dir(cls)) - _INTERNAL - (inherited - {"forward", "reset_parameters"})):
+        if not key.startswith("_") and inspect.isroutine(getattr(cls, key)):
+            yield f"{name}.{key}", _parameters(getattr(cls, key))
+
+
+def _of_parser(name, parser):
+    yield (
+        name,
+        [
+            f"*{flag}"
+            for action in parser._actions
+            for flag in action.option_strings
+            if flag.strip("-") not in ("h", "help")
+        ],
+    )
+    for action in parser._actions:
+        for command, inner in action.choices.items() if isinstance(action, argparse._SubParsersAction) else ():
+            yield from _of_parser(f"{name} {command}", inner)
+
+
+def public_surface():
+    surface = dict(_of_parser("mhc", build_parser()))
+    for package in map(importlib.import_module, _PACKAGES):
+        for key in package.__all__:
+            name, value = f"{package.__name__}.{key}", getattr(package, key)
+            surface |= (
+                _of_class(name, value)
+                if inspect.isclass(value)
+                else {name: _parameters(value) if callable(value) else []}
+            )
+    for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe"):  # A checkpoint's code imports these.
+        names = (f"MHC{family}{part}" for part in ("Config", "Model", "ForCausalLM"))
+        surface[f"modeling_mhc ({family})"] = [f"*{name}" for name in names if hasattr(modeling_mhc, name)]
+    return surface

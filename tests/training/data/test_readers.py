@@ -1,0 +1,261 @@
+"""Files as people save them, through `mhc data`."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from mhc_cli.main import main
+from mhc_training.data.readers.prose import MAX_DOCUMENT
+from mhc_training.data.readers.reading import MAX_RECORD
+
+DOCUMENTS = ["We the people, “free”; at a café.", "NA", "null", "007", 'She said "no",\n\nand left.', " 1e5"]
+
+
+def table(header=("id", "text"), delimiter=",", above="", between=""):
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, delimiter=delimiter, lineterminator="\n")
+    for row in (header, *((index, text)[-len(header) :] for index, text in enumerate(DOCUMENTS))):
+        writer.writerow(row)
+        buffer.write(between)
+    return above + buffer.getvalue()
+
+
+def records(key="text"):
+    return [{"id": index, key: text} for index, text in enumerate(DOCUMENTS)]
+
+
+def json_lines(key="text", between="\n"):
+    return between.join(json.dumps(record, ensure_ascii=False) for record in records(key))
+
+
+def parquet(key="text"):
+    buffer = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records(key)), buffer, row_group_size=2)
+    return buffer.getvalue()
+
+
+def zipped(name, content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(name, content)
+        archive.writestr(f"__MACOSX/._{name}", b"\0")
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def read(capsys):
+    def documents(data, *flags):
+        assert main(["data", str(data), "--show", "999", *flags]) == 0
+        printed = capsys.readouterr()
+        documents.report = printed.err
+        return [json.loads(line) for line in printed.out.splitlines()]
+
+    return documents
+
+
+FORMS = {
+    "clean.csv": table(),
+    "clean.tsv": table(delimiter="\t"),
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "hint.csv": table(delimiter="|", above="sep=|\n"),
+    "title.csv": table(above="Speeches, 1790-2020\n\n"),
+    "padded_title.csv": table(("No", "Speech"), ";", above="Speeches;\n;\n"),
+    "blank_lines.csv": table(above="\n", between="\n,\n"),
+    "capital.CSV": table(("ID", " Text ")),
+    "other_name.csv": table(("id", "speech")),
+    "pandas_index.csv": table(("", "speech")),
+    "one_column.csv": table(("speech",)),
+    "one_column_title.csv": table(("text",), above="My corpus\n"),
+    "clean.jsonl": json_lines(),
+    "blank_lines.ndjson": json_lines(between="\n \n"),
+    "capital.jsonl": json_lines("Text"),
+    "other_name.jsonl": json_lines("content"),
+    "strings.jsonl": "\n".join(map(json.dumps, DOCUMENTS)),
+    "array.json": json.dumps(records(), indent=2, ensure_ascii=False),
+    "strings.json": json.dumps(DOCUMENTS),
+    "array.jsonl": json.dumps(records(), indent=2),
+    "lines.json": json_lines(),
+    "wrapped.json": json.dumps({"version": "one", "data": records()}),
+    "columns.json": json.dumps({"id": [0], "text": DOCUMENTS}),
+}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_documents(save, read, name):
+    for encoding in ENCODINGS:
+        for line_end in ("\n", "\r\n", "\r"):
+            assert read(save(name, FORMS[name].replace("\n", line_end).encode(encoding))) == DOCUMENTS, encoding
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.parquet", parquet()),
+        ("b.parquet", parquet("Body")),
+        ("a.parquet.gz", gzip.compress(parquet())),
+        ("a [1]::b.JSONL.GZ", gzip.compress(json_lines().encode())),
+        ("a.csv.bz2", bz2.compress(table().encode("utf-16"))),
+        ("a.json.xz", lzma.compress(json.dumps(records()).encode())),
+        ("a.jsonl.zst", pa.compress(json_lines().encode(), "zstd", asbytes=True)),
+        ("a.csv.lz4", pa.compress(table().encode(), "lz4", asbytes=True)),
+        ("a.zip", zipped("a.csv", table())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_parquet_and_compressed_files(save, read, name, content):
+    assert read(save(name, content)) == DOCUMENTS
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_text_file_is_one_document(save, read, encoding):
+    assert read(save("a.md", "\r\n  # Café\r\n\r\nIt’s open.\r\n\r\n".encode(encoding))) == ["  # Café\n\nIt’s open."]
+
+
+@pytest.mark.parametrize(
+    "text", ["£5", "Café", "½¾±§¶ ×÷", "It’s “free”", "状态🙂 " * 20_000 + ".", "a " * 50_000 + "é"], ids=len
+)
+def test_short_odd_and_late_characters(save, read, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
+        if encoding != "cp1252" or "状" not in text:
+            assert read(save("a.txt", text.encode(encoding))) == [text], encoding
+
+
+@pytest.mark.parametrize("separator", ["\n\n", " "])
+def test_a_very_long_text_file_is_cut_between_words(save, read, separator):
+    words = [f"word{index}" for index in range(250_000)]
+    documents = read(save("a.txt", separator.join(words)))
+    assert len(documents) == 3
+    assert max(map(len, documents)) <= MAX_DOCUMENT
+    assert [word for document in documents for word in document.split()] == words
+
+
+def test_records_longer_than_a_buffer(save, read):
+    documents = ["word " * 50_000 + str(index) for index in range(3)]
+    assert read(save("a.json", json.dumps([{"text": text} for text in documents]))) == documents
+    assert read(save("a.csv", "\n".join(["text", *documents]))) == documents
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "documents"),
+    [
+        ("a.csv", "text\nOne, two\nThree; four\ntext\n", ["One, two", "Three; four", "text"]),
+        ("a.tsv", 'id\ttext\n1\t"No," she said\n2\tA 5" nail\n', ['"No," she said', 'A 5" nail']),
+        ("a.csv", "id,text,,\n1,One,,\nid,text,,\n2,Two,,\n", ["One", "Two"]),
+        ("a.csv", 'id, text\n1, "One, two"\n2, NA\n', ["One, two", "NA"]),
+        ("a.csv", 'id, text\n1,"One, two"\n2, NA\n', ["One, two", "NA"]),
+        ("a.json", r'[{"text": "One", "score": NaN, "cut": "\ud83d"},]', ["One"]),
+        ("a.json", '{"tags": ["a"], "text": "One"}', ["One"]),
+        ("a.jsonl", '\ufeff{"text": "One"}\n\ufeff{"text": "Two\u2028\u0085"}', ["One", "Two\u2028\u0085"]),
+    ],
+)
+def test_awkward_files(save, read, name, content, documents):
+    assert read(save(name, content)) == documents
+
+
+def test_flags_settle_what_is_ambiguous(save, read):
+    assert read(save("a.csv", "kind,body\ntext,One\ncode,Two\n"), "--text-field", "BODY") == ["One", "Two"]
+    assert read(save("a.txt", "Привет, мир".encode("cp1251")), "--encoding", "cp1251") == ["Привет, мир"]
+
+
+def test_folders_and_globs(save, read, tmp_path):
+    for name, content in {
+        "b.txt": "Two",
+        "a/a.jsonl": '"One"',
+        ".git/c.txt": "x",
+        "README.md": "x",
+        "d.png": "x",
+    }.items():
+        save(name, content)
+    (tmp_path / "a/loop").symlink_to(tmp_path)
+    assert read(tmp_path) == ["One", "Two"]
+    assert "README.md, " in read.report
+    assert "d.png: left out" in read.report
+    assert read(tmp_path / "*.txt") == ["Two"]
+
+
+def test_empty_documents_and_guesses_are_reported(save, read):
+    assert read(save("a.csv", "Title\nid,speech\n1,Café\n2,\n3, \n".encode("cp1252"))) == ["Café"]
+    for note in ("1 documents, 4 characters, 2 empty", "Windows-1252", "from 'speech'", "header on line 2"):
+        assert note in read.report
+    assert read(save("a.jsonl", '{"text": null}\n{"text": "One"}')) == ["One"]
+    assert "1 empty" in read.report
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "One"}\n\n{"text": "Tw', ", line 3: this is not valid JSON"),
+        ("a.jsonl", '{"text": "One"}\n{"body": "Two"}', ", line 2: this record has no field 'text'"),
+        ("a.jsonl", '{"text": "One"}\n{"text": ["Two"]}', ", line 2: text was expected, but this is list"),
+        ("a.jsonl", '{"title": "One", "body": "Two"}', ", line 1: the text could be in any of 'title', 'body'"),
+        ("a.jsonl", '{"x": 1, "y": 2}', ", line 1: none of the fields ('x', 'y') holds text"),
+        ("a.jsonl", r'{"text": "\ud83d"}', ", line 1: the text has half of a surrogate pair"),
+        ("a.jsonl", "[" * 100_000, ", line 1: this JSON cannot be read"),
+        ("a.json", '[\n{"text": "One"},\n{"text":\n oops}]', ", line 4: this is not valid JSON"),
+        ("a.json", '[\n{"text": "One"}\n', ", line 3: this is not valid JSON"),
+        ("a.csv", "id,text\n1,One\n2,Two, three\n", ", line 3: the header has 2 cells and this row has 3"),
+        ("a.csv", "text,id\nOne,1\nTwo\nThree,3\n", ", line 3: the header has 2 cells and this row has 1"),
+        ("a.csv", 'id,text\n1,One\n2,"Two\n3,Three\n', ", line 3: a double quote is never closed"),
+        ("a.csv", "kind,body\ntext,One\ncode,Two\n", ", line 1: the text could be in any of 'kind', 'body'"),
+        ("a.csv", "id\n1\n2\n", ", line 1: none of the fields ('id') holds text"),
+        ("a.csv", "text,text\nOne,Two\n", ", line 1: the text could be in any of 'text', 'text'. Rename"),
+        ("a.csv", "We are free.\nWe are strong.\nNA\n", ", line 1: there is no header row"),
+        ("a.csv", "1,We are free\n2,We are strong\n", ", line 1: there is no header row"),
+        ("a.txt", "Café\n".encode() + "Café".encode("cp1252"), ", line 1: this is neither all UTF-8 nor Windows-1252"),
+        ("a.txt", "Hello\nПривет".encode("cp1251"), ", line 2: this is neither all UTF-8 nor Windows-1252"),
+        ("a.txt", "One\nTwo".encode("utf-16")[:-1], ", line 1: there is a zero byte"),
+        ("a.txt", "Café\n".encode() * 20_000 + b"Caf\xe9", ", line 20001: this is not valid UTF-8"),
+        ("a.txt", b"PK\3\4\0 and so on", ", line 1: there is a zero byte"),
+        ("a.jsonl.gz", gzip.compress(json_lines().encode())[:-20], ": it cannot be read"),
+        ("a.jsonl.zst", b"not zstd", ": it cannot be read"),
+        ("a.jsonl.lz4", b"this is not lz4", ": it cannot be read"),
+        ("a.parquet", parquet()[:-20], ": it cannot be read"),
+        ("a.zip", "not a zip", ": it cannot be read"),
+        ("a.txt", " \n", " has no text"),
+        ("a.csv", "", " has no text"),
+        ("a.xlsx", "", " has no file of a known format"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_fault_is_named_with_its_file_and_line(save, refusal, name, content, message):
+    path = save(name, content)
+    assert f"{path}{message}" in refusal("data", path)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.jsonl", '"a"\n"{}"'), ("a.json", '["a",\n"{}"]'), ("a.csv", "text\n{}")]
+)
+def test_a_record_past_the_limit_is_refused(save, refusal, name, form):
+    message = refusal("data", save(name, form.format("x" * (MAX_RECORD + 1))))
+    assert "line 2: this record is over the limit of 10,000,000 characters" in message
+
+
+def test_names_and_flags_that_fit_nothing(save, refusal, tmp_path):
+    path = save("a.jsonl", json_lines())
+    assert "missing.jsonl does not exist" in refusal("data", "missing.jsonl")
+    assert "No file matches" in refusal("data", tmp_path / "*.csv")
+    assert "there is no field 'body'. The fields are 'id', 'text'" in refusal("data", path, "--text-field", "body")
+    assert "--stream does not apply" in refusal("data", path, "--stream")
+    assert "not an encoding" in refusal("data", path, "--encoding", "hex")
+    assert "could not be loaded from the Hub" in refusal("data", "nobody/nothing")

@@ -1,0 +1,88 @@
+"""Two real processes, over gloo on loopback."""
+
+import sys
+from functools import partial
+from signal import SIGTERM
+
+import pytest
+import torch
+from accelerate.commands.config.config_args import load_config_from_file
+
+from mhc_cli.main import main
+from support.faults import signal_at
+from support.processes import FSDP2, ROOT, free_port, run, torchrun, two_ranks
+from support.runs import in_children, record, rows, train, train_command, weights
+from support.small_models import stirred_model
+from support.stock_models import saved
+
+SETTINGS = {"global_batch_size": 8, "per_device_train_batch_size": 2, "logging_steps": 1}
+SETTINGS |= {"sequence_loss_weight": 0.1, "eval_steps": 2, "eval_on_start": True}
+# The recipe's eps of 1e-20 turns the rounding error of a gradient that is rightly zero into a whole step. That is so
+# for mixing equal streams, as all are at first, and for mixing just before their mean is taken.
+INERT = ("layers.0.attn_hc.", "layers.2.ffn_hc.")
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    torch.manual_seed(0)
+    return SETTINGS | {"model": str(saved(stirred_model(vocab_size=290), tmp_path_factory.mktemp("start")))}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, settings):
+    return train(tmp_path_factory.mktemp("alone"), **settings)
+
+
+def assert_same_run(actual, expected, inert=INERT):
+    assert record(actual)["recipe"]["adam_epsilon"] == 1e-20
+    for row, expected_row in zip(rows(actual), rows(expected), strict=True):
+        if row["step"]:  # From then on, it measures those very matrices.
+            row.pop("gain_backward", None), expected_row.pop("gain_backward", None)
+        assert row == pytest.approx(expected_row, rel=1e-5)
+    for name, tensor in weights(expected).items():
+        if not any(part in name for part in inert):
+            tolerance = 0 if name.endswith("correction_bias") else 1e-4
+            torch.testing.assert_close(weights(actual)[name], tensor, rtol=0, atol=tolerance, msg=name)
+
+
+def test_torchrun_gives_one_processs_run_from_fresh_weights(tmp_path):
+    log = torchrun("-m", "mhc_cli", *train_command(tmp_path, **SETTINGS)).stderr
+    assert log.count("2 processes (DDP) x 2 at once x 2 accumulated") == 1
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **SETTINGS), inert=["_hc."])
+
+
+def test_the_shipped_fsdp2_config_gives_one_processs_run(tmp_path, settings, alone):
+    launch = "-m", "accelerate.commands.launch", "--config_file", ROOT / "examples/launch/fsdp2.yaml"
+    options = "--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()
+    run(sys.executable, *launch, *options, "-m", "mhc_cli", *train_command(tmp_path, **settings), "--stream-recompute")
+    assert len(list((tmp_path / "run/checkpoint-6/optimizer_0").glob("*.distcp"))) == 2
+    assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.mark.parametrize("environment", [{}, FSDP2], ids=["DDP", "FSDP2"])
+def test_a_signal_to_one_process_saves_all_and_the_run_resumes(tmp_path, settings, alone, refusal, environment):
+    command = [*train_command(tmp_path, **settings), "--resume"]
+    terminate = partial(signal_at, SIGTERM, "transformers.Trainer.training_step", call=5)
+    statuses, log = in_children(command, None, terminate, environments=two_ranks(**environment))
+    assert statuses == [128 + SIGTERM] * 2, log
+    assert rows(tmp_path / "run")[-1]["step"] == 3
+
+    if environment:
+        assert "sharded = True" in refusal(*command)
+        statuses, log = in_children(command, environments=two_ranks(**environment))
+        assert statuses == [0, 0], log
+    else:
+        assert main(command) == 0  # On another number of processes.
+        assert record(tmp_path / "run")["processes"] == 1
+    assert_same_run(tmp_path / "run", alone)
+
+
+def test_users_own_parallelism(tmp_path):
+    assert torchrun(ROOT / "tests/support/parallel_plans.py", tmp_path).stdout.count("agreed") == 2
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/launch/*.yaml")), ids=lambda path: path.name)
+def test_accelerate_reads_each_launch_config(path):
+    config = load_config_from_file(str(path))
+    assert config.distributed_type == ("FSDP" if "fsdp2" in path.name else "MULTI_GPU")
+    assert (config.num_machines > 1) == ("multi_node" in path.name)

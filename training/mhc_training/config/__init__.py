@@ -1,0 +1,1 @@
+"""Settings in, a typed plan out, and what that plan will cost."""

@@ -1,0 +1,201 @@
+"""Resolves the settings into a model's config, a recipe and training arguments. It reads no data and no weights."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.presets import PRESETS
+from mhc_configuration.upgraded import CONFIGS
+from modeling_mhc.io.loading import load_config, load_tokenizer
+from modeling_mhc.precision import check_float16, dtype_name
+
+from ..arguments import RunArguments
+from ..data.files import is_pattern
+from ..data.sources import DataOptions, Source, open_source
+from ..data.tokenizer import MIN_VOCABULARY, tokenizer_digest
+from ..recipe import RECIPES, Recipe
+from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
+from .trainer_arguments import apply_recipe, build_arguments, implied_global_batch
+
+_PATHS = ("data", "model", "tokenizer")
+_STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_LENGTHS = {"max_steps", "num_train_epochs"}
+
+
+class Record(TypedDict):
+    """`run.json`: a plan as it is stored. A key that is not required is absent from older runs."""
+
+    format_version: int
+    settings: Settings
+    preset: str
+    recipe: Settings
+    model: Settings
+    training_arguments: Settings
+    processes: int
+    sharded: bool
+    versions: dict[str, str]
+    hc_stream_dtype: NotRequired[str]
+    data: NotRequired[Settings]
+    outcome: NotRequired[Settings]
+    model_stamp: NotRequired[str]  # The finished model's fingerprint.
+
+
+@dataclass
+class Plan:
+    settings: Settings  # As the user gave them, for the record.
+    options: RunOptions
+    preset: str
+    config: ModelConfig
+    recipe: Recipe
+    args: RunArguments
+    source: Source
+    tokenizer: PreTrainedTokenizerBase | None  # None if one is to be trained.
+    stream_dtype: torch.dtype
+
+    def is_given(self, setting: str) -> bool:
+        return setting in self.settings
+
+    def fit_to_epochs(self, sequences: int) -> None:
+        if self.is_given("num_train_epochs"):
+            steps = math.ceil(self.args.num_train_epochs * sequences / self.recipe.global_batch_size)
+            self.recipe = self.recipe.overridden(**among(self.settings, {"warmup_steps": float}), max_steps=steps)
+            apply_recipe(self.args, self.recipe, self.settings)
+
+
+def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, has_tokenizer: bool = False) -> Plan:
+    """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset."""
+    given = anchored(given)
+    if set(given) >= _LENGTHS:
+        raise ValueError("Give max_steps or num_train_epochs, not both.")
+    inherited = earlier["settings"] if earlier else {}
+    settings = {key: inherited[key] for key in inherited if not (key in _LENGTHS and _LENGTHS & set(given))} | given
+    if "num_train_epochs" in settings and settings.get("stream"):
+        raise ValueError("A stream's length is unknown, so give max_steps in place of num_train_epochs.")
+
+    options = RunOptions(**among(settings, RUN))
+    start = options.model
+    if earlier:
+        preset, base = options.preset or earlier["preset"], earlier["model"]
+    elif start:
+        base = _config_of(start)
+        preset = options.preset or _nearest_preset(base["hidden_size"])
+    else:
+        preset = options.preset or "tiny"
+        base = PRESETS.get(preset, {})
+    if preset not in PRESETS:
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {preset!r}.")
+
+    source = open_source(DataOptions(**among(settings, DATA)))
+    args = build_arguments(settings, output_dir)
+    recipe = Recipe(**earlier["recipe"]) if earlier else RECIPES[preset]
+    changes = among(given, RECIPE) | implied_global_batch(given, args)
+    overrides = among(settings, MODEL)
+    context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
+    if not earlier and isinstance(context, int) and context > 1:
+        changes.setdefault("sequence_length", min(recipe.sequence_length, context))
+    recipe = recipe.overridden(**changes)
+    apply_recipe(args, recipe, settings)
+
+    tokenizer = _find_tokenizer(options, inherited.get("tokenizer"), output_dir if has_tokenizer else None)
+    if not earlier:
+        fitted = {"max_position_embeddings": max(recipe.sequence_length, base["max_position_embeddings"])}
+        if tokenizer is not None and not start:
+            fitted["vocab_size"] = max(base["vocab_size"], len(tokenizer))
+        overrides = fitted | overrides
+    config = build_config(base, overrides)
+    stream_dtype = _stream_dtype(options.hc_stream_dtype or (earlier and recorded_stream_dtype(earlier, args)), args)
+    plan = Plan(settings, options, preset, config, recipe, args, source, tokenizer, stream_dtype)
+    _check_fit(plan)
+    return plan
+
+
+def anchored(settings: Settings) -> Settings:
+    """With local paths made absolute, so that the run can be resumed from any folder."""
+    paths = {key: Path(settings[key]).expanduser() for key in _PATHS if settings.get(key)}
+    return settings | {
+        key: str(path.absolute()) for key, path in paths.items() if path.exists() or is_pattern(settings[key])
+    }
+
+
+def _config_of(name: str) -> Settings:
+    config = load_config(name)
+    if config.model_type not in CONFIGS:
+        advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
+        raise ValueError(f"--model must be of type {', '.join(CONFIGS)}; {name} is {config.model_type}. {advice}.")
+    return dict(config.to_dict()) | {"dtype": "float32"}
+
+
+def _nearest_preset(hidden_size: int) -> str:
+    return min(
+        (name for name in PRESETS if name != "deep"),
+        key=lambda name: abs(math.log(PRESETS[name]["hidden_size"] / hidden_size)),
+    )
+
+
+def _find_tokenizer(
+    options: RunOptions, earlier_name: str | None, resumed_folder: Path | None
+) -> PreTrainedTokenizerBase | None:
+    name = options.tokenizer or options.model
+    if resumed_folder is not None:
+        own = load_tokenizer(str(resumed_folder))  # The original may be gone.
+        is_new = name and options.tokenizer != earlier_name
+        if is_new and tokenizer_digest(load_tokenizer(str(name))) != tokenizer_digest(own):
+            raise ValueError("Cannot resume: the tokenizer is not the run's.")
+        return own
+    if name is None:
+        return None
+    tokenizer = load_tokenizer(name)
+    if tokenizer.eos_token_id is None:
+        raise ValueError(f"The tokenizer of {name} has no eos_token to end a document with.")
+    return tokenizer
+
+
+def build_config(base: Settings, overrides: Settings) -> ModelConfig:
+    fields = base | overrides
+    config_class = CONFIGS[fields.pop("model_type", MHCDeepseekV3Config.model_type)]
+    for key in overrides.keys() - model_settings(config_class).keys():
+        raise ValueError(f"{key} is not a field of {config_class.__name__}.")
+    if "rope_theta" in fields and fields.get("rope_parameters"):
+        fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
+    return config_class(**fields)
+
+
+def recorded_stream_dtype(record: Record, args: RunArguments) -> str:
+    """In a run that recorded none, the streams followed the embeddings, which only FSDP2 lowers."""
+    return record.get("hc_stream_dtype") or dtype_name((record["sharded"] and args.autocast_dtype) or torch.float32)
+
+
+def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:
+    # Not float16 by default, which a trained model's largest activations can overflow.
+    name = name or ("bfloat16" if args.mixed_precision == "bf16" else "float32")
+    if name not in _STREAM_DTYPES:
+        raise ValueError(f"hc_stream_dtype must be one of {', '.join(_STREAM_DTYPES)}; got {name!r}.")
+    if name == "float16" and args.mixed_precision != "fp16":
+        raise ValueError("hc_stream_dtype float16 needs --fp16, without whose loss scaling the gradients underflow.")
+    return _STREAM_DTYPES[name]
+
+
+def _check_fit(plan: Plan) -> None:
+    config, recipe, args, tokenizer = plan.config, plan.recipe, plan.args, plan.tokenizer
+    needed = MIN_VOCABULARY if tokenizer is None else len(tokenizer)
+    if config.vocab_size < needed:
+        raise ValueError(f"vocab_size is {config.vocab_size:,}, but the tokenizer needs {needed:,}.")
+    if recipe.sequence_length > config.max_position_embeddings:
+        raise ValueError(
+            f"sequence_length ({recipe.sequence_length}) is above max_position_embeddings "
+            f"({config.max_position_embeddings})."
+        )
+    plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.is_sharded)
+    has_experts = hasattr(config, "moe_intermediate_size")
+    if has_experts and plan.settings.get("experts_implementation", "grouped_mm") == "grouped_mm":
+        multiple = 4 if args.mixed_precision == "no" else 8  # The default experts need rows of 16 bytes.
+        for field in ("hidden_size", "moe_intermediate_size"):
+            if getattr(config, field) % multiple:
+                raise ValueError(f"{field} must be a multiple of {multiple}, unless experts_implementation is eager.")
+    check_float16(args.autocast_dtype, config.rms_norm_eps)

@@ -1,0 +1,149 @@
+"""The one flat list of settings that flags and a YAML file may give, and how their text becomes values."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub.dataclasses import type_validator
+from transformers import TrainingArguments
+
+from mhc_configuration.upgraded import CONFIGS
+
+from ..data.readers.decoding import whole_lines
+from ..data.readers.reading import Reading
+from ..data.sources import DataOptions
+from ..lora import Tuning
+from ..recipe import Recipe
+
+Settings = dict[str, Any]  # As typed and as stored. `make_plan` turns them into a `Plan`, which is all that a run sees.
+
+
+def _types_of(cls: type) -> dict[str, object]:
+    return {field.name: field.type for field in dataclasses.fields(cls) if field.init}
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions(Tuning):
+    """The settings that belong to neither the model, the recipe, the data nor Trainer."""
+
+    preset: str | None = None
+    model: str | None = None
+    tokenizer: str | None = None
+    stream_recompute: bool = False
+    hc_stream_dtype: str | None = None
+    max_eval_sequences: int | None = None
+
+
+RUN = _types_of(RunOptions)
+DATA = _types_of(DataOptions)
+RECIPE = _types_of(Recipe)
+TRAINER = _types_of(TrainingArguments)
+IMPLEMENTATIONS = {"attn_implementation": str, "experts_implementation": str}  # They change no weight.
+
+
+def model_settings(config_class: type) -> dict[str, object]:
+    fields = {key: kind for key, kind in _types_of(config_class).items() if key not in TRAINER}
+    return fields | IMPLEMENTATIONS | {"rope_theta": float}
+
+
+MODEL = {key: kind for config in reversed(CONFIGS.values()) for key, kind in model_settings(config).items()}
+_TYPES = MODEL | TRAINER | RECIPE | DATA | RUN | {"output_dir": str}
+
+_REFUSED = {
+    "resume_from_checkpoint": "use --resume, or --model to start anew from a checkpoint's weights",
+    "hub_token": "it would be saved with the run. Set HF_TOKEN, or use `hf auth login`",
+    "push_to_hub": "it would upload the run's files and not its final model. Use the model's own push_to_hub",
+    "dtype": "the weights are trained in float32. Use bf16 for mixed precision",
+    "deepspeed": "use FSDP2",
+    "auto_find_batch_size": "it would change the global batch. Lower per_device_train_batch_size",
+    "train_sampling_strategy": "the seed alone decides the data's order",
+    "ignore_data_skip": "a resumed run always continues in its data",
+    "save_only_model": "such a checkpoint cannot be resumed",
+    "save_on_each_node": "all nodes must share the output folder",
+    "enable_jit_checkpoint": "SIGTERM always saves",
+}
+_UNSET = ("", "null", "~")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 3e-4 as text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), "-+.0123456789")
+
+
+def among(settings: Settings, group: Mapping[str, object]) -> Settings:
+    return {key: value for key, value in settings.items() if key in group}
+
+
+def parse_setting(name: str, text: str) -> tuple[str, object]:
+    """The setting's own type decides: `no` is False for `bf16`, and text for `save_strategy`."""
+    key = name.strip().replace("-", "_")
+    if key in _REFUSED:
+        raise ValueError(f"{key} cannot be set: {_REFUSED[key]}.")
+    if key not in _TYPES:
+        nearest = difflib.get_close_matches(key.lower(), set(_TYPES) - set(_REFUSED), n=1, cutoff=0)[0]
+        raise ValueError(f"{key} is not a setting. The nearest is {nearest}.")
+
+    readings: list[object] = [text] if text.strip() not in _UNSET else []
+    with suppress(yaml.YAMLError, ValueError):
+        value = yaml.load(text, _Loader)
+        if type(value) is int and re.fullmatch(r"\s*0\d+\s*", text):
+            value = int(text)  # Not octal.
+        if type(value) is int:
+            readings = [value, float(value), *readings]
+        elif type(value) is float and value.is_integer():
+            readings = [value, int(value), *readings]
+        elif not isinstance(value, str) and (value is not None or not readings):
+            readings = [value, *readings]
+    for value in readings:
+        with suppress(TypeError):
+            type_validator(key, value, _TYPES[key])
+            return key, value
+    kind = getattr(_TYPES[key], "__name__", None) or str(_TYPES[key])
+    raise ValueError(f"{key} must be of type {kind}; got {text!r}.")
+
+
+def read_settings(path: Path) -> Settings:
+    text = "".join(line for _, line in whole_lines(Reading(str(path), open=lambda: path.open("rb"))))
+    try:
+        root = yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line}: this is not valid YAML ({error.problem}).") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: this is not valid YAML ({str(error).splitlines()[0]}).") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError(f"{path}: it must hold lines of the form `setting: value`.")
+
+    settings: Settings = {}
+    for name, node in root.value:
+        try:
+            key, value = _parse_entry(str(name.value), node)
+            if key in settings:
+                raise ValueError(f"{key} is set twice.")
+        except ValueError as error:
+            raise ValueError(f"{path}, line {name.start_mark.line + 1}: {error}") from None
+        settings[key] = value
+    return settings
+
+
+def _parse_entry(name: str, node: yaml.Node) -> tuple[str, object]:
+    if isinstance(node, yaml.ScalarNode):
+        return parse_setting(name, node.value)
+    key = name.replace("-", "_")
+    if isinstance(node, yaml.MappingNode) and (key not in _TYPES or key in RUN | DATA):
+        inner = [str(entry.value) for entry, _ in node.value]
+        if any(each in _TYPES for each in inner):
+            raise ValueError(f"settings have no sections. Move {', '.join(inner)} out of {name}, to the top level.")
+    key, value = parse_setting(name, yaml.serialize(node))
+    if isinstance(value, str):
+        raise ValueError(f"{key} takes one value, not a list or a mapping.")
+    return key, value

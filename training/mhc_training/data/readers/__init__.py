@@ -1,0 +1,1 @@
+"""One file in, its documents out."""

@@ -1,0 +1,84 @@
+"""Two reasons to stop early: a signal, and numbers that are no longer finite. All processes stop at the same step."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate.utils import reduce
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+class StopOnSignal(TrainerCallback):
+    """Ctrl-C or SIGTERM lets the step finish, then saves and stops. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self._received = 0
+        self.stopped_by: signal.Signals | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        in_main_thread = threading.current_thread() is threading.main_thread()  # No other may set a handler.
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        if self._received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._received = number
+        os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what the signal interrupted.
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        flags = [self._received == number for number in (signal.SIGINT, signal.SIGTERM)]
+        interrupted, terminated = _on_any_process(torch.tensor(flags, device=args.device))
+        if (interrupted or terminated) and state.global_step < state.max_steps:
+            self.stopped_by = signal.SIGTERM if terminated else signal.SIGINT
+            control.should_save = control.should_training_stop = True
+            control.should_evaluate = False  # A scheduler allows little time between its signal and its kill.
+
+
+class StopOnDivergence(TrainerCallback):
+    """Checks every step before the optimizer takes it, and the weights before they are saved."""
+
+    def __init__(self) -> None:
+        self.losses: list[Tensor] = []  # The trainer adds each micro-batch's.
+
+    def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
+        # fp16's loss scaling overflows on purpose, and skips those steps itself.
+        parameters = () if args.mixed_precision == "fp16" else kwargs["model"].parameters()
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        _check({"the loss": self.losses, "the gradient": gradients}, state.global_step + 1, args.device)
+        self.losses.clear()
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
+        _check({"the held-out loss": [torch.tensor(kwargs["metrics"]["eval_loss"])]}, state.global_step, args.device)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if control.should_save or control.should_training_stop:
+            model: nn.Module = kwargs["model"]
+            _check({"a weight": model.parameters()}, state.global_step, args.device)
+
+
+@torch.no_grad()
+def _check(groups: dict[str, Iterable[Tensor]], step: int, device: torch.device) -> None:
+    flags = []
+    for tensors in groups.values():
+        shards = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+        flags.append(~torch.nn.utils.get_total_norm(shards).isfinite().to(device))
+    for name, failed in zip(groups, _on_any_process(torch.stack(flags)), strict=True):
+        if failed:
+            raise FloatingPointError(f"Training diverged: {name} is not finite at step {step}.")
+
+
+def _on_any_process(flags: Tensor) -> list[bool]:
+    return [count > 0 for count in reduce(flags.int(), "sum").tolist()]

@@ -1,0 +1,97 @@
+"""What a run shows and records: a progress bar and `metrics.jsonl`."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from modeling_mhc.io.storage import flush
+
+_COLUMNS = (
+    "loss",
+    "eval_loss",
+    "grad_norm",
+    "learning_rate",
+    "tokens_per_second",
+    "expert_max_violation",
+    "gain_forward",
+    "gain_backward",
+)
+
+
+class Stopwatch(TrainerCallback):
+    """Times the steps alone, without evaluation and saving."""
+
+    def __init__(self) -> None:
+        self._start = 0.0
+        self._durations: list[float] = []
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self._start = time.perf_counter()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self._durations.append(time.perf_counter() - self._start)
+
+    def take_steps_per_second(self) -> float:
+        durations, self._durations = self._durations, []
+        return len(durations) / sum(durations)
+
+
+class MetricsFile(TrainerCallback):
+    """Appends one row for each step that is logged, evaluated or saved."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._row: dict[str, float] = {}
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if state.global_step == state.max_steps and args.eval_strategy != "no":
+            control.should_evaluate = True
+        # A row at each checkpoint, so that no mean of losses spans a resumption.
+        control.should_log |= control.should_evaluate or control.should_save or control.should_training_stop
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        self._row |= {key: logs[key] for key in _COLUMNS if key in logs and math.isfinite(logs[key])}
+        if "loss" in logs and control.should_evaluate:
+            return  # The held-out loss joins this row.
+        if self._row and state.is_world_process_zero:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": state.global_step} | self._row) + "\n")
+            if control.should_save:
+                flush(self.path)
+        self._row = {}
+
+
+class ProgressBar(ProgressCallback):
+    """Shows the latest losses beside the bar, where the stock one prints every log as a line."""
+
+    training_bar: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._losses: dict[str, str] = {}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        self.current_step = state.global_step
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, dynamic_ncols=True)
+
+    def on_prediction_step(self, *_: object, **__: object) -> None:
+        """Evaluation gets no bar of its own."""
+
+    def on_log(self, *_: object, **kwargs: Any) -> None:
+        self._losses |= {key: f"{value:.3f}" for key, value in kwargs["logs"].items() if key in ("loss", "eval_loss")}
+        if self.training_bar is not None:
+            self.training_bar.set_postfix(self._losses)
+
+    def close(self) -> None:
+        """After an error, so that the message gets a line of its own."""
+        if self.training_bar is not None:
+            self.training_bar.close()

@@ -1,0 +1,174 @@
+"""Transformers' `Trainer`, set up with a plan's recipe, expert balancing, whole checkpoints and guards."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, OffloadPolicy
+from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
+from transformers import (
+    PreTrainedModel,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerState,
+    TrainingArguments,
+    default_data_collator,
+)
+from transformers.trainer_utils import EvalLoopOutput
+
+from modeling_mhc.connections.gains import amax_gains
+
+from ..balancing import ExpertBalancingCallback
+from ..config.plan import Plan
+from ..data.corpus import Sequences
+from ..optimization import decays, step_schedule
+from ..parallel.sharding import shard_model
+from ..run_dir.checkpoints import WholeCheckpoints
+from ..run_dir.folder import RunFolder
+from .guards import StopOnDivergence, StopOnSignal
+from .reporting import MetricsFile, ProgressBar, Stopwatch
+
+
+class _ApplyChangedSettings(TrainerCallback):
+    """On resuming, Trainer would keep the checkpoint's learning rate and its intervals."""
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+        schedule = kwargs["lr_scheduler"]
+        if state.global_step and isinstance(schedule, LambdaLR):
+            rates = [args.learning_rate * factor(schedule.last_epoch) for factor in schedule.lr_lambdas]
+            schedule.base_lrs = [args.learning_rate] * len(rates)
+            schedule.get_last_lr()[:] = rates
+            for group, rate in zip(schedule.optimizer.param_groups, rates, strict=True):
+                group["initial_lr"], group["lr"] = args.learning_rate, rate
+
+
+class RecipeTrainer(Trainer):
+    model: Any
+
+    def __init__(self, model: PreTrainedModel, plan: Plan, sequences: Sequences, folder: RunFolder) -> None:
+        self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
+        self.balancing = ExpertBalancingCallback(recipe.bias_update_rate, recipe.sequence_loss_weight)
+        self.stopwatch, self.signals, self.divergence = Stopwatch(), StopOnSignal(), StopOnDivergence()
+        self.checkpoints, self.progress_bar = WholeCheckpoints(folder.path, args.save_total_limit), ProgressBar()
+        args.save_total_limit = None
+        data_seed = args.seed if args.data_seed is None else args.data_seed
+        super().__init__(
+            model,
+            args,
+            data_collator=default_data_collator,
+            train_dataset=sequences.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
+            eval_dataset=sequences.held_out,
+            # In this order: a signal asks for a save, which the two after it must see.
+            callbacks=[self.stopwatch, self.signals, self.divergence, MetricsFile(folder.metrics), self.checkpoints],
+        )
+        self.tokenizer_to_save = sequences.tokenizer
+        for callback in (self.balancing, _ApplyChangedSettings()):
+            self.add_callback(callback)
+        if self.pop_callback(ProgressCallback):
+            self.add_callback(self.progress_bar)
+        if plan.args.is_sharded:
+            self._shard(model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        layout = self.accelerator.parallelism_config
+        if layout is not None and layout.non_data_parallel_size > 1:
+            raise ValueError("mhc train runs on DDP or FSDP2, with no tensor, context or sequence parallelism.")
+        if self.plan.args.is_sharded and not self.is_fsdp_enabled:
+            # On a CPU, Accelerate would run plain DDP without a word, though FSDP2 works there.
+            self.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args or {})
+            PartialState().distributed_type = self.accelerator.state.distributed_type = DistributedType.FSDP
+            self.is_fsdp_enabled = True
+
+    def _shard(self, model: PreTrainedModel) -> None:
+        """Accelerate leaves a sharded model as it is. Its own sharding would gather the connections in bf16."""
+        plugin, mesh = self.accelerator.state.fsdp_plugin, self.accelerator.torch_device_mesh
+        if plugin.fsdp_version != 2:
+            raise ValueError("FSDP1 cannot keep the connections in float32. Set fsdp_version to 2.")
+        if plugin.activation_checkpointing:
+            model.activation_checkpointing_enable()
+        shard_model(
+            model,
+            self.plan.args.autocast_dtype,
+            mesh=None if mesh is None else mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)],
+            reshard_after_forward=plugin.reshard_after_forward,
+            offload_policy=plugin.cpu_offload or OffloadPolicy(),
+        )
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        return [name for name, parameter in model.named_parameters() if decays(parameter)]
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        if self.plan.is_given("lr_scheduler_type"):
+            return super().create_scheduler(num_training_steps, optimizer)
+        optimizer = optimizer or self.optimizer
+        assert optimizer is not None
+        self.lr_scheduler = step_schedule(optimizer, self.args.get_warmup_steps(num_training_steps), num_training_steps)
+        return self.lr_scheduler
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss: Tensor = super().training_step(*args, **kwargs)
+        self.divergence.losses.append(loss)
+        return loss
+
+    @torch.no_grad()
+    def evaluation_loop(self, dataloader: DataLoader[Any], *_: object, **__: object) -> EvalLoopOutput:
+        """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
+        # Summed as it goes: small tensors kept between the large ones fragment the heap.
+        total, count, gain_sums = 0.0, 0, torch.zeros((), dtype=torch.float64)
+        # Iterating draws a random number, and training must not depend on when it was evaluated.
+        with torch.random.fork_rng(devices=[]):
+            for batch in dataloader:
+                ids = batch["input_ids"]
+                output = self.model.eval()(ids, output_hc_maps=True)
+                logits = output.logits[:, :-1].float()
+                by_token = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
+                gains = amax_gains([maps.res for maps in output.hc_maps]).mean(1).float().to(ids.device)
+                losses, gains = self.accelerator.gather_for_metrics((by_token.view(len(ids), -1).mean(1), gains))
+                total, count = total + float(losses.sum()), count + len(losses)
+                gain_sums = gain_sums + gains.cpu().double().sum(0)
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # No backward pass follows to do it.
+        forward, backward = (gain_sums / count).amax(-1)[-2:].tolist()
+        metrics = {"eval_loss": total / count, "gain_forward": forward, "gain_backward": backward}
+        return EvalLoopOutput(np.empty(0), None, metrics, count)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Here, and not in a callback, so that the trackers get these two as well."""
+        if "loss" in logs:
+            recipe, balancer = self.plan.recipe, self.balancing.balancer
+            tokens_per_step = recipe.global_batch_size * recipe.sequence_length
+            logs["tokens_per_second"] = tokens_per_step * self.stopwatch.take_steps_per_second()
+            if balancer is not None and balancer.max_violation is not None:
+                logs["expert_max_violation"] = balancer.max_violation
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """Trainer calls it first for each checkpoint."""
+        assert output_dir is not None
+        self.checkpoints.unfinished = Path(output_dir)
+        with self.as_for_inference():
+            super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save:
+            self.tokenizer_to_save.save_pretrained(output_dir)
+
+    @contextmanager
+    def as_for_inference(self) -> Iterator[None]:
+        """Trainer turns the cache off, and a saved model would generate without one."""
+        config = self.accelerator.unwrap_model(self.model).config
+        before, config.use_cache = config.use_cache, True
+        try:
+            yield
+        finally:
+            config.use_cache = before

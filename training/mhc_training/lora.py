@@ -1,0 +1,68 @@
+"""Cheap ways to tune a pretrained model: LoRA, the connections alone, or both."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers import PreTrainedModel
+
+from modeling_mhc.connections.base import CONNECTION_NAMES, is_connection_weight
+
+_RANK = 16
+
+
+def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool = True, **options: Any) -> LoraConfig:
+    """LoRA on attention, MLPs, and shared and routed experts. The adapter also holds the whole connections.
+
+    `options` go to `LoraConfig`. A `modules_to_save` among them adds to the connections.
+    """
+    weights = [name for name, _ in model.named_parameters()]
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and "layers." in name]
+    # PEFT does not find these by itself: they are stacked parameters, and no modules.
+    routed = {"experts." + name.rpartition(".")[2] for name in weights if ".experts." in name}
+    saved = [part for part in CONNECTION_NAMES if train_connections and any(f"{part}." in name for name in weights)]
+    saved += options.pop("modules_to_save", None) or []
+    heads = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
+    defaults: dict[str, Any] = {
+        "r": rank,
+        "lora_alpha": 2 * options.get("r", rank),
+        "target_modules": sorted({name.rpartition(".")[2] for name in linear}),
+        "target_parameters": sorted(routed) or None,
+        "modules_to_save": saved or None,
+        "task_type": next((task for head, task in heads.items() if type(model).__name__.endswith(head)), None),
+    }
+    return LoraConfig(**defaults | options)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Which weights `mhc train` changes."""
+
+    lora: bool = False
+    lora_rank: int | None = None
+    connections_only: bool = False
+    freeze_connections: bool = False
+
+    def check_tuning(self, is_pretrained: bool, hc_kind: str, is_sharded: bool) -> None:
+        lora, only, frozen = self.lora, self.connections_only, self.freeze_connections
+        if (lora or only or frozen) and not is_pretrained:
+            raise ValueError("--lora, --connections-only and --freeze-connections tune a trained model. Pass --model.")
+        if only and (lora or frozen):
+            raise ValueError("--connections-only trains nothing else. --lora alone trains adapters and connections.")
+        if only and hc_kind == "residual":
+            raise ValueError("--connections-only has nothing to train in a residual model.")
+        if self.lora_rank is not None and not (lora and self.lora_rank > 0):
+            raise ValueError("lora_rank must be above 0, and needs --lora.")
+        if lora and is_sharded:
+            raise ValueError("--lora runs on one process or on DDP, and not on FSDP2.")
+
+    def apply_tuning(self, model: PreTrainedModel) -> Any:
+        """The model, or PEFT's wrapper of it."""
+        if self.lora:
+            config = lora_config(model, self.lora_rank or _RANK, train_connections=not self.freeze_connections)
+            return get_peft_model(model, config)
+        for name, parameter in model.named_parameters():
+            is_frozen = self.freeze_connections if is_connection_weight(name) else self.connections_only
+            parameter.requires_grad = not is_frozen
+        return model

@@ -1,0 +1,87 @@
+"""`run.json`: all that a run resolved. `--resume` takes its settings from it, and refuses what would break the run."""
+
+import dataclasses
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import cast
+
+from modeling_mhc.io.storage import read_versioned
+from modeling_mhc.precision import dtype_name
+
+from ..config.plan import Plan, Record, build_config, recorded_stream_dtype
+from ..config.settings import Settings
+from ..data.corpus import Corpus
+
+FORMAT_VERSION = 1
+
+_SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
+# They decide the run's place in its data, or the saved optimizer would silently overrule them.
+_FIXED = {
+    "settings": (
+        "model",
+        "stream",
+        "max_eval_sequences",
+        "lora",
+        "lora_rank",
+        "connections_only",
+        "freeze_connections",
+    ),
+    "recipe": ("sequence_length", "global_batch_size", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
+    "training_arguments": ("seed", "data_seed", "optim", "optim_args", "lr_scheduler_type"),
+}
+_ADVICE = "To start a new run from its weights, pass it as --model with another --output-dir."
+
+
+def describe_plan(plan: Plan) -> Record:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "settings": plan.settings,
+        "preset": plan.preset,
+        "recipe": dataclasses.asdict(plan.recipe),
+        "model": plan.config.to_dict(),
+        "training_arguments": plan.args.to_dict(),
+        "processes": plan.args.world_size,
+        "sharded": plan.args.is_sharded,
+        "hc_stream_dtype": dtype_name(plan.stream_dtype),
+        "versions": {name: version(name) for name in ("mhc-transformers", "torch", "transformers", "accelerate")},
+    }
+    return cast(Record, json.loads(json.dumps(record, default=str)))
+
+
+def describe_data(corpus: Corpus) -> Settings:
+    survey = corpus.survey
+    return {
+        "name": corpus.source.name,
+        "documents": survey.documents,
+        "characters": survey.characters,
+        "digest": survey.digest,
+    }
+
+
+def read_record(path: Path) -> Record:
+    return cast(Record, read_versioned(path, FORMAT_VERSION, _SECTIONS))
+
+
+def check_same_plan(earlier: Record, plan: Plan) -> None:
+    now: Settings = dict(describe_plan(plan))
+    # Through this release's config, so that a field which a later one adds is no difference.
+    model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
+    before: Settings = {**earlier, "hc_stream_dtype": recorded_stream_dtype(earlier, plan.args)}
+    pairs = [(key, before[key], now[key]) for key in ("preset", "sharded", "hc_stream_dtype")]
+    pairs += [(key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
+    pairs += [(key, model.get(key), value) for key, value in now["model"].items()]
+    if plan.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        pairs.append(("learning_rate", earlier["recipe"]["learning_rate"], plan.recipe.learning_rate))
+    for key, old, new in pairs:
+        if old != new and (old or new):
+            raise ValueError(f"Cannot resume: the run has {key} = {old!r}, not {new!r}. {_ADVICE}")
+
+
+def check_same_corpus(earlier: Record, corpus: Corpus) -> None:
+    data = earlier["data"]
+    if data["digest"] != corpus.survey.digest:
+        raise ValueError(
+            f"Cannot resume: the corpus is not the run's, which had {data['documents']:,} documents and "
+            f"{data['characters']:,} characters from {data['name']}. {_ADVICE}"
+        )
