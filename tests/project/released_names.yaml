@@ -1,16 +1,18 @@
-mhc: ['*--version', '*--plugin']
+mhc: ['*--version', '*--plugin', '*--debug']
 mhc compare: ['*--output-dir', '*--kinds', '*--presets', '*--seeds', '*--max-steps', '*--resume', '*--config', '*--data',
-  '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream']
-mhc data: ['*--show', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream']
+  '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream', '*--debug']
+mhc data: ['*--show', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream', '*--debug']
 mhc eval: ['*--output-dir', '*--tasks', '*--text', '*--text-field', '*--encoding', '*--data-dir', '*--limit', '*--batch-size',
-  '*--max-length', '*--device', '*--dtype', '*--peft', '*--overwrite']
-mhc generate: ['*--prompt', '*--max-new-tokens', '*--temperature', '*--seed']
-mhc inspect: ['*--output-dir', '*--data', '*--max-tokens', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream']
-mhc push: ['*--private', '*--dry-run', '*--results', '*--stability', '*--new-card']
+  '*--max-length', '*--device', '*--dtype', '*--peft', '*--overwrite', '*--debug']
+mhc generate: ['*--prompt', '*--max-new-tokens', '*--temperature', '*--seed', '*--device', '*--dtype', '*--debug']
+mhc inspect: ['*--output-dir', '*--data', '*--max-tokens', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream',
+  '*--debug']
+mhc push: ['*--private', '*--dry-run', '*--results', '*--stability', '*--new-card', '*--debug']
 mhc train: ['*--output-dir', '*--config', '*--preset', '*--hc-kind', '*--data', '*--tokenizer', '*--model', '*--max-steps',
-  '*--save-steps', '*--seed', '*--stream-recompute', '*--dry-run', '*--resume', '*--overwrite', '*--lora', '*--lora-rank',
-  '*--connections-only', '*--freeze-connections', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream']
-mhc upgrade: ['*--output-dir', '*--hc-kind', '*--hc-mult']
+  '*--save-steps', '*--seed', '*--hc-stream-dtype', '*--stream-recompute', '*--dry-run', '*--resume', '*--overwrite',
+  '*--lora', '*--lora-rank', '*--connections-only', '*--freeze-connections', '*--text-field', '*--encoding', '*--subset',
+  '*--split', '*--stream', '*--debug']
+mhc upgrade: ['*--output-dir', '*--hc-kind', '*--hc-mult', '*--debug']
 mhc_configuration.MHCDeepseekV3Config: ['*hc_kind=''mhc''', '*hc_mult=4', '*hc_sinkhorn_iters=20', '*hc_eps=1e-06', '*hc_scale_init=0.01',
   '*hc_collapse=''mean''', '*mhc_format_version=1']
 mhc_configuration.MHCDeepseekV3Config.from_preset: [name, '*overrides']
@@ -46,18 +48,21 @@ modeling_mhc.MHCDeepseekV3ForCausalLM.enable_stream_recompute: [block_size=None]
 modeling_mhc.MHCDeepseekV3ForCausalLM.forward: [input_ids=None, attention_mask=None, position_ids=None, cache=None, inputs_embeds=None,
   labels=None, use_cache=None, logits_to_keep=0, '*kwargs']
 modeling_mhc.MHCDeepseekV3ForCausalLM.set_hc_backend: [backend]
+modeling_mhc.MHCDeepseekV3ForCausalLM.set_hc_stream_dtype: [dtype]
 modeling_mhc.MHCDeepseekV3ForSequenceClassification: [config]
 modeling_mhc.MHCDeepseekV3ForSequenceClassification.disable_stream_recompute: []
 modeling_mhc.MHCDeepseekV3ForSequenceClassification.enable_stream_recompute: [block_size=None]
 modeling_mhc.MHCDeepseekV3ForSequenceClassification.forward: [input_ids=None, attention_mask=None, position_ids=None,
   cache=None, inputs_embeds=None, labels=None, use_cache=None, '*kwargs']
 modeling_mhc.MHCDeepseekV3ForSequenceClassification.set_hc_backend: [backend]
+modeling_mhc.MHCDeepseekV3ForSequenceClassification.set_hc_stream_dtype: [dtype]
 modeling_mhc.MHCDeepseekV3Model: [config]
 modeling_mhc.MHCDeepseekV3Model.disable_stream_recompute: []
 modeling_mhc.MHCDeepseekV3Model.enable_stream_recompute: [block_size=None]
 modeling_mhc.MHCDeepseekV3Model.forward: [input_ids=None, attention_mask=None, position_ids=None, cache=None, inputs_embeds=None,
   use_cache=None, '*output_hc_streams=False', '*output_hc_maps=False', '*kwargs']
 modeling_mhc.MHCDeepseekV3Model.set_hc_backend: [backend]
+modeling_mhc.MHCDeepseekV3Model.set_hc_stream_dtype: [dtype]
 modeling_mhc.add_hyper_connections: [model, '*fields']
 modeling_mhc.register_constraint: [name]
 modeling_mhc.use_fused_kernels: [model, enabled=True, '*backend=None']

@@ -50,6 +50,11 @@ def test_an_adapter_holds_all_that_training_changed(tmp_path, make, also_saved, 
         assert (name in changed) == bool(also_saved)
 
 
+def test_an_adapters_update_is_scaled_by_two_at_any_rank():
+    configs = lora_config(fresh_model()), lora_config(fresh_model(), 4), lora_config(fresh_model(), r=8)
+    assert [(config.r, config.lora_alpha) for config in configs] == [(16, 32), (4, 8), (8, 16)]
+
+
 def test_an_adapter_of_a_model_that_was_upgraded_in_memory(tmp_path):
     source, ids = stock("llama"), random_ids()
     base = add_hyper_connections(copy.deepcopy(source))

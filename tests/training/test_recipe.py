@@ -21,6 +21,8 @@ def test_table_5(preset, tokens, rate):
     recipe = RECIPES[preset]
     assert float(f"{recipe.max_steps * recipe.global_batch_size * recipe.sequence_length:.3g}") == tokens
     assert (recipe.learning_rate, recipe.warmup_steps) == (rate, 2000)
+    assert (recipe.adam_beta1, recipe.adam_beta2, recipe.adam_epsilon, recipe.weight_decay) == (0.9, 0.95, 1e-20, 0.1)
+    assert (recipe.max_grad_norm, recipe.bias_update_rate, recipe.sequence_loss_weight) == (1, 0.001, 1e-4)
 
 
 def test_the_papers_schedule():

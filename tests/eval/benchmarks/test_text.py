@@ -1,5 +1,6 @@
 import json
 import math
+import statistics
 
 import evaluate
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from mhc_cli.main import main
 from mhc_eval import TEXT_METRIC_PATH
+from mhc_eval.benchmarks.text import _stderr_of_ratio
 from support.runs import byte_tokenizer, write_json_lines
 
 DOCUMENTS = ["Café au lait.", "We the people. " * 6]  # 14 bytes, and 90 that take two windows of 64.
@@ -55,3 +57,8 @@ def test_a_model_that_knows_nothing_even_if_its_tokenizer_adds_a_token(checkpoin
     result = metric.compute(predictions=DOCUMENTS, model=model, tokenizer=tokenizer)
     assert (result["bits_per_byte"], result["perplexity"]) == pytest.approx((math.log2(257), 257), rel=1e-5)
     assert model.training
+
+
+def test_documents_of_one_size_have_the_usual_standard_error():
+    bits = [10.0, 14.0, 21.0, 11.0]
+    assert _stderr_of_ratio(bits, [5] * 4) == pytest.approx(statistics.stdev(bits) / 5 / 4**0.5)
