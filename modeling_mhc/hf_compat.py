@@ -6,8 +6,9 @@ The tests of loading and upgrading fail if one stops working, and `tests/project
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 
@@ -52,3 +53,9 @@ def load_experts_as(stock_type: str, *names: str) -> None:
     if mapping := get_checkpoint_conversion_mapping(stock_type):
         for name in (f"mhc_{stock_type}", *names):
             register_checkpoint_conversion_mapping(name, mapping, overwrite=True)
+
+
+def register_causal_lm(config: Any, model_class: type) -> None:
+    """Trainer shifts smoothed labels only for the names in its own list."""
+    AutoModelForCausalLM.register(config, model_class)
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = model_class.__name__

@@ -27,7 +27,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, DeepseekV3ForCausalLM
+from transformers import AutoModel, AutoModelForSequenceClassification, DeepseekV3ForCausalLM
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_layers import GenericForSequenceClassification
@@ -51,9 +51,15 @@ from .base import StreamModel
 from .connections import build_connection
 from .connections.base import StreamMaps
 from .connections.collapse import build_collapse
-from .hf_compat import load_experts_as
+from .hf_compat import load_experts_as, register_causal_lm
 from .moe import MHCDeepseekV3Experts, MHCDeepseekV3TopkRouter, stack_saved_experts
-from .outputs import MHCCausalLMOutput, MHCModelOutput, MHCSequenceClassifierOutput, averaged_hidden_states
+from .outputs import (
+    MHCCausalLMOutput,
+    MHCModelOutput,
+    MHCSequenceClassifierOutput,
+    averaged_hidden_states,
+    list_for_means,
+)
 from .precision import as_input_of, autocast_dtype, check_float16
 
 _accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -68,14 +74,23 @@ class StreamPass:
         keeps_streams: bool = False,
         keeps_maps: bool = False,
         dtype: torch.dtype | None = None,
+        means: list[Tensor] | None = None,
     ) -> None:
-        self.dtype = dtype
+        self.dtype, self.means = dtype, means
         self.trail = StreamTrail(block_size) if block_size and torch.is_grad_enabled() else None
         self.streams: list[Tensor] | None = [] if keeps_streams else None
         self.maps: list[StreamMaps] | None = [] if keeps_maps else None
 
     def start(self, embeddings: Tensor, n: int) -> Tensor:
         return embeddings.to(self.dtype or embeddings.dtype).unsqueeze(-2).expand(-1, -1, n, -1)
+
+    def through_mean(self, streams: Tensor) -> Tensor:
+        """The same values, with their mean on the graph: its gradient is that of adding to every stream."""
+        if self.means is None or not (streams.requires_grad and torch.is_grad_enabled()):
+            return streams
+        mean = streams.mean(-2)
+        self.means.append(shown := mean.view_as(mean))
+        return streams + (shown - mean).unsqueeze(-2)
 
     def normalize(self, norm: Any, branch_input: Tensor) -> Any:
         return norm(as_input_of(norm, branch_input) if self.dtype else branch_input)
@@ -84,6 +99,7 @@ class StreamPass:
         """The output's fields. It keeps nothing, since a checkpointed layer holds it and will run again."""
         fields = {"hc_streams": self.streams, "hc_maps": self.maps}
         self.trail = self.streams = self.maps = None
+        self.means = None if self.means is None else []
         return {name: tuple(values) for name, values in fields.items() if values is not None}
 
 
@@ -116,6 +132,7 @@ class StreamLayer(nn.Module):
         streams = shared.start(hidden_states, self.num_streams) if hidden_states.ndim == 3 else hidden_states
         if shared.streams is not None and not shared.streams:
             shared.streams.append(streams)
+        streams = shared.through_mean(streams)
         # A checkpointed layer already keeps nothing but its input.
         trail = None if self.gradient_checkpointing and self.training else shared.trail
         for connection, branch in ((self.attn_hc, attention), (self.ffn_hc, feed_forward)):
@@ -149,8 +166,11 @@ class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
 
 def _averages_hidden_states(forward: Callable[..., MHCModelOutput]) -> Callable[..., MHCModelOutput]:
     @wraps(forward)
-    def averaging(*args: Any, **kwargs: Any) -> MHCModelOutput:
-        return MHCModelOutput(**averaged_hidden_states(forward(*args, return_dict=True, **kwargs)))
+    def averaging(self: StreamModel, *args: Any, **kwargs: Any) -> MHCModelOutput:
+        means = list_for_means(self.config, kwargs)
+        return MHCModelOutput(
+            **averaged_hidden_states(forward(self, *args, return_dict=True, means=means, **kwargs), means)
+        )
 
     return averaging
 
@@ -210,7 +230,9 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
             position_ids = first_position + torch.arange(embeddings.shape[1], device=embeddings.device)[None]
         position_embeddings = self.rotary_emb(embeddings, position_ids)
 
-        shared = StreamPass(self.recompute_block_size, keeps_maps=output_hc_maps, dtype=self.stream_dtype)
+        shared = StreamPass(
+            self.recompute_block_size, keeps_maps=output_hc_maps, dtype=self.stream_dtype, means=kwargs.pop("means")
+        )
         streams = shared.start(embeddings, self.num_streams)
         all_streams = [streams] if output_hc_streams else None  # Kept here, as a layer's hooks may change them.
         for layer in self.layers[: self.config.num_hidden_layers]:
@@ -311,7 +333,7 @@ class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, M
 
 
 AutoModel.register(MHCDeepseekV3Config, MHCDeepseekV3Model)
-AutoModelForCausalLM.register(MHCDeepseekV3Config, MHCDeepseekV3ForCausalLM)
+register_causal_lm(MHCDeepseekV3Config, MHCDeepseekV3ForCausalLM)
 AutoModelForSequenceClassification.register(MHCDeepseekV3Config, MHCDeepseekV3ForSequenceClassification)
 # Class names count too, because a stock config may be passed with a stock checkpoint.
 load_experts_as(

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.modeling_outputs import (
     MoeCausalLMOutputWithPast,
     MoeModelOutputWithPast,
     SequenceClassifierOutputWithPast,
 )
+from transformers.utils.generic import ModelOutput
 
 from .connections.base import StreamMaps
 
@@ -35,10 +37,22 @@ class MHCSequenceClassifierOutput(SequenceClassifierOutputWithPast):
     hc_maps: tuple[StreamMaps, ...] | None = None
 
 
-def averaged_hidden_states(output: Any) -> dict[str, Any]:
-    """Transformers records the layers' streams, but tools that read `hidden_states` expect `[batch, seq, C]`."""
+def list_for_means(config: PreTrainedConfig, kwargs: dict[str, Any]) -> list[Tensor] | None:
+    """For the layers to fill, if hidden states are asked for."""
+    asked = kwargs.get("output_hidden_states")
+    return [] if (config.output_hidden_states if asked is None else asked) else None
+
+
+def averaged_hidden_states(output: ModelOutput, means: list[Tensor] | None) -> dict[str, Any]:
+    """Transformers records the layers' streams, but tools that read `hidden_states` expect `[batch, seq, C]`.
+
+    `means` are those of the last layers' inputs: of all through which a gradient flows.
+    """
     fields = dict(output.items())
-    if "hidden_states" in fields:
-        states = fields["hidden_states"]
-        fields["hidden_states"] = tuple(x.mean(-2) if x is not None and x.ndim == 4 else x for x in states)
+    if states := fields.get("hidden_states"):
+        known = [*[None] * (len(states) - 1 - len(means or ())), *(means or ()), None]
+        fields["hidden_states"] = tuple(
+            x if x is None or x.ndim < 4 else x.mean(-2) if mean is None else mean
+            for x, mean in zip(states, known, strict=True)
+        )
     return fields

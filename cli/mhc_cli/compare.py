@@ -13,13 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
     add("--output-dir", required=True, metavar="O", help="for the runs, summary.json and report.html")
-    add("--kinds", type=options.names, metavar="K,...", help="(default: residual,hc,mhc)")
-    add("--presets", type=options.names, metavar="P,...", help="(default: tiny)")
+    add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help="(default: residual,hc,mhc)")
+    add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="(default: tiny)")
     add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
     add("--max-steps", type=options.count, metavar="N", help="(default: 150 for tiny and deep, else the preset's)")
     add("--resume", action="store_true", help="changes nothing: a study always resumes")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
-    add("--data", metavar="D", help=options.DATA_HELP)
+    add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     options.add_reading_flags(parser)
 
 
@@ -27,14 +27,14 @@ def run(args: argparse.Namespace) -> int:
     settings = options.training_settings(args, actions=(*_GRID, "resume"))
     folder = Path(settings.pop("output_dir")).expanduser()
 
+    from mhc_eval.reports.comparison import comparison_folder, write_comparison
     from mhc_training.study import Study
 
+    report = comparison_folder(folder)
     study = Study(folder, settings, **{key: getattr(args, key) for key in _GRID})
     if stopped_by := study.train():
         return 128 + stopped_by
     if study.is_main_process:
-        from mhc_eval.reports.comparison import write_comparison
-
-        source = options.data_source(study.settings)
-        print(write_comparison(study.results(), source.documents, folder))
+        source = options.data_source(study.settings, folder)
+        print(write_comparison(study.results(), source.documents, report))
     return 0

@@ -10,7 +10,7 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="?", metavar="D", help=options.DATA_HELP)
+    parser.add_argument("data", nargs="*", metavar="D", help=options.DATA_HELP)
     parser.add_argument(
         "--show", type=options.whole, default=0, metavar="N", help="print the first N documents, as JSON strings"
     )
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mhc_training.data.survey import survey
 
-    source = options.data_source(vars(args))
+    source = options.data_source(vars(args) | {"data": args.data or None})
     print(*survey(source).describe(), sep="\n", file=sys.stderr)
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     for document in itertools.islice(filter(str.strip, source.documents()), args.show):

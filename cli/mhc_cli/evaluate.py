@@ -17,10 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="a folder or a Hub id, of any causal language model")
     add("--output-dir", type=Path, required=True, metavar="O", help="for results.json, results.md and samples/")
-    add("--tasks", type=options.names, metavar="T,...", help=f"any of {_EIGHT} (default: all), or other lm-eval tasks")
-    add("--text", metavar="FILE", help="perplexity and bits per byte on this text; alone, unless --tasks is given")
-    add("--text-field", metavar="F", help="the field or column of --text (default: text)")
-    add("--encoding", metavar="E", help="of --text, if it is not UTF-8, UTF-16 or Windows-1252")
+    add(
+        "--tasks",
+        type=options.names,
+        action=options.Repeatable,
+        metavar="T,...",
+        help=f"any of {_EIGHT} (default: all), or other lm-eval tasks",
+    )
+    add(
+        "--text",
+        action=options.Repeatable,
+        metavar="FILE",
+        help="perplexity and bits per byte on this text; alone, unless --tasks is given",
+    )
     add("--data-dir", type=Path, metavar="D", help="read each dataset from D/OWNER/NAME, and not from the Hub")
     add("--limit", type=options.count, metavar="N", help="only the first N samples of each subtask")
     add("--batch-size", type=_batch_size, default=1, metavar="B", help="a number, or auto (default: 1)")
@@ -28,18 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_device_flags(parser)
     add("--peft", metavar="ADAPTER", help="a PEFT adapter for each MODEL")
     add("--overwrite", action="store_true", help="score again what O already holds")
+    options.add_reading_flags(parser, usual_split="test")
 
 
 def run(args: argparse.Namespace) -> None:
     documents = []
     if args.text is not None:
-        from mhc_training.data.sources import DataOptions, LocalFiles
-
-        source = LocalFiles(args.text, DataOptions(text_field=args.text_field, encoding=args.encoding))
+        source = options.data_source(vars(args) | {"data": args.text}, args.output_dir, usual_split="test")
         if not (documents := list(filter(str.strip, source.documents()))):
-            raise ValueError(f"{args.text} has no text.")
+            raise ValueError(f"{source.name} has no text.")
         for note in source.notes:
             logging.getLogger("mhc_eval").info(note)
+    elif unused := [name for name in ("text_field", "encoding", "quoting", "split", "subset") if getattr(args, name)]:
+        raise ValueError(f"--{unused[0].replace('_', '-')} does not apply: there is no --text.")
 
     from mhc_eval.benchmarks.run import Request, run_evaluation
 
@@ -48,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     request = Request(
         models=list(dict.fromkeys(args.models)),
         tasks=args.tasks or ([] if documents else ["mhc_paper"]),
-        output_dir=args.output_dir,
+        output_dir=args.output_dir.expanduser(),
         documents=documents,
         adapter=args.peft,
         data_dir=args.data_dir,

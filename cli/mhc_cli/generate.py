@@ -1,6 +1,7 @@
 """Continue a prompt, streaming the text."""
 
 import argparse
+import re
 
 from . import options
 
@@ -23,18 +24,25 @@ def run(args: argparse.Namespace) -> None:
     from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
     from modeling_mhc.io.sources import ModelSource
 
+    if re.search("[\ud800-\udfff]", args.prompt):
+        raise ValueError("--prompt is not valid UTF-8.")
     device = choose_device(args.device)
     model, tokenizer = ModelSource.find(args.model, adapter=None).load(device, args.dtype or default_dtype(device))
     # A model needs one token to start from.
     prompt = args.prompt or tokenizer.bos_token or tokenizer.eos_token
     if not prompt:
         raise ValueError("--prompt is empty, and this tokenizer has no token to start a text with.")
-    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False).to(model.device)
+    inputs = tokenizer(
+        prompt, add_special_tokens=bool(args.prompt), return_tensors="pt", return_token_type_ids=False
+    ).to(model.device)
     if args.seed is None:
         torch.seed()
     else:
         torch.manual_seed(args.seed)
-    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    # Transformers would otherwise sample among the 50 likeliest tokens only.
+    sampling = (
+        {"do_sample": True, "temperature": args.temperature, "top_k": 0} if args.temperature else {"do_sample": False}
+    )
     streamer = TextStreamer(tokenizer, skip_special_tokens=True)
     with attention_for_any_length():
         model.generate(**inputs, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub id, of a model with hyper-connections")
     add("--output-dir", type=Path, required=True, metavar="O", help="for stability.json, report.html and the figures")
-    add("--data", metavar="D", help=options.DATA_HELP)
+    add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     add("--max-tokens", type=options.count, default=4096, metavar="N", help="from the data's start (default: 4096)")
     options.add_reading_flags(parser)
 
@@ -19,5 +19,5 @@ def run(args: argparse.Namespace) -> None:
 
     from mhc_eval.reports.inspection import write_inspection
 
-    source = options.data_source(vars(args))
+    source = options.data_source(vars(args), args.output_dir)
     print(write_inspection(args.model, source.documents(), source.name, args.max_tokens, args.output_dir.expanduser()))

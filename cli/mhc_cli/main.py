@@ -71,8 +71,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+    except (ValueError, OSError, MemoryError, FloatingPointError, ImportError) as error:
         return _fail(args, f"mhc {args.command}: error: {error}", status=1)
+    except Exception as error:  # Its text alone may be a bare key, or nothing.
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return _fail(args, f"mhc {args.command}: error: {cause} (--debug shows where)", status=1)
     except KeyboardInterrupt:
         return _fail(args, f"\nmhc {args.command}: interrupted", status=130)
     _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -32,16 +33,29 @@ seed = _bounded(int, 0, 2**32, f"a whole number from 0 to {2**32 - 1}")
 non_negative = _bounded(float, 0, math.inf, "a number, at least 0")
 
 
-DATA_HELP = "a file, a folder, a glob or a Hub dataset (default: the State of the Union addresses)"
+DATA_HELP = "a file, folder, glob or Hub dataset; several are read in turn (default: the State of the Union addresses)"
 
 
-def add_reading_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading the data")
-    group.add_argument("--text-field", metavar="F", help="the field or column with the text (default: text)")
-    group.add_argument("--encoding", metavar="E", help="for files that are not UTF-8, UTF-16 or Windows-1252")
-    group.add_argument("--subset", metavar="NAME", help="of a Hub dataset")
-    group.add_argument("--split", metavar="NAME", help="of a Hub dataset (default: train)")
-    group.add_argument("--stream", action="store_const", const=True, help="read a Hub dataset without downloading it")
+class Repeatable(argparse.Action):
+    """A second use adds to the first, where argparse would drop that. One value stays as it is."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, *_: object) -> None:
+        if (earlier := getattr(namespace, self.dest)) is not None:
+            value = list(
+                dict.fromkeys(item for each in (earlier, value) for item in ([each] if isinstance(each, str) else each))
+            )
+        setattr(namespace, self.dest, value)
+
+
+def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train") -> None:
+    add = parser.add_argument_group("reading the text").add_argument
+    add("--text-field", metavar="F", help="the field or column with the text (default: text)")
+    add("--encoding", metavar="E", help="for files that are not UTF-8, UTF-16 or Windows-1252")
+    add("--quoting", choices=("standard", "none"), help="whether a table's double quotes enclose cells, or are text")
+    add("--split", metavar="NAME", help=f"of a dataset or a folder, or all (default: {usual_split})")
+    add("--subset", metavar="NAME", help="of a Hub dataset")
+    if usual_split == "train":
+        add("--stream", action="store_const", const=True, help="read a Hub dataset without downloading it")
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -53,11 +67,15 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def data_source(settings: Mapping[str, Any]) -> "Source":
+def data_source(settings: Mapping[str, Any], output_dir: Path | None = None, usual_split: str = "train") -> "Source":
     from mhc_training.data.sources import DataOptions, open_source
 
     names = [field.name for field in dataclasses.fields(DataOptions)]
-    return open_source(DataOptions(**{name: settings[name] for name in names if settings.get(name) is not None}))
+    return open_source(
+        DataOptions(**{name: settings[name] for name in names if settings.get(name) is not None}),
+        output_dir,
+        usual_split,
+    )
 
 
 def names(text: str) -> list[str]:

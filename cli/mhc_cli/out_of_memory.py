@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# As torch's allocators, CUDA and cuBLAS put it. Only the first of them has an exception of its own.
-_SIGNS = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED")
+# As torch's allocators, CUDA, cuBLAS, NumPy and C++ put it. Python's own has no text.
+_SIGNS = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|Unable to allocate|bad_alloc|^MemoryError$")
 _ADVICE = {
     "generate": "Shorten --prompt, lower --max-new-tokens, or pass --dtype bfloat16 or --device cpu.",
     "eval": "Lower --batch-size or --max-length, or pass --dtype bfloat16. Finished tasks are kept.",
@@ -17,8 +17,8 @@ _ADVICE = {
 def explaining_out_of_memory(command: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if not _SIGNS.search(str(error)):
+    except (RuntimeError, MemoryError) as error:
+        if not _SIGNS.search(str(error) or type(error).__name__):
             raise
         from mhc_training.config.estimates import LESS_MEMORY
 

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
 
-    from mhc_eval.benchmarks.paper import BENCHMARKS
+    from mhc_eval.benchmarks.paper import BENCHMARKS, is_outdated
     from mhc_hub.publishing import Request, push
 
     flags = {name: getattr(args, name) for name in ("private", "dry_run", "results", "stability", "new_card")}
-    print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, **flags)))
+    print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, is_outdated, **flags)))

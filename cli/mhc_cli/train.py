@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--preset", metavar="P", help="model and recipe: tiny (default), deep, small, 3b, 9b, 27b or 3b-1t")
     add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), hc, lite, identity or your own")
-    add("--data", metavar="D", help=options.DATA_HELP)
+    add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's, or else one is trained)")
     add("--model", metavar="M", help="start from this checkpoint's weights")
     add(

@@ -34,7 +34,7 @@ def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Ben
         pipeline_tag="text-generation" if auto_class.endswith("CausalLM") else None,
         tags=_TAGS,
         base_model=_hub_id(settings.get("model")) or _hub_id(upgraded_from),
-        datasets=[dataset] if (dataset := _hub_id(settings.get("data"))) else None,
+        datasets=list(filter(_hub_id, _data_names(settings))) or None,
         eval_results=[_eval_result(task, entry, benchmarks) for task, entry in full.items()] or None,
     )
     return _render(
@@ -45,7 +45,7 @@ def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Ben
         auto_class=auto_class,
         lacks_constraint=KINDS[config.hc_kind].source is None,
         upgraded_from=None if upgraded_from is None else _origin(upgraded_from, "a local checkpoint"),
-        training=_training_rows(run) if run else None,
+        training=_training_rows(run, config.hc_kind) if run else None,
         benchmarks=[_score_row(task, entry, benchmarks) for task, entry in full.items()],
         other_scores=[_score_row(*item, benchmarks) for item in evidence.results.items() if item[0] not in full],
         stability=evidence.stability,
@@ -98,6 +98,10 @@ def _hub_id(name: str | None) -> str | None:
     return name if name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) else None
 
 
+def _data_names(settings: Mapping[str, Any]) -> list[str]:
+    return [settings["data"]] if isinstance(settings.get("data"), str) else settings.get("data") or []
+
+
 def _origin(name: str, if_local: str) -> str:
     return _text(name) if _hub_id(name) else if_local
 
@@ -112,9 +116,11 @@ def _recipe_rows(recipe: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _training_rows(run: Mapping[str, Any]) -> dict[str, str]:
+def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
     settings, data, arguments, outcome = run["settings"], run["data"], run["training_arguments"], run["outcome"]
-    source = _origin(settings["data"], "local files") if settings.get("data") else _text(data["name"])
+    source = " and ".join(dict.fromkeys(_origin(name, "local files") for name in _data_names(settings))) or _text(
+        data["name"]
+    )
     source += "".join(f", {key} {_text(settings[key])}" for key in ("subset", "split") if settings.get(key))
     if not settings.get("data"):
         source += ", from The American Presidency Project"
@@ -122,6 +128,8 @@ def _training_rows(run: Mapping[str, Any]) -> dict[str, str]:
         source += f": {data['documents']:,} documents, {data['characters']:,} characters"
     trained = "LoRA, since merged" if settings.get("lora") else "all other weights"
     trained = "only " + trained if settings.get("freeze_connections") else f"the connections, and {trained}"
+    if kind == "residual":
+        trained = "LoRA, since merged" if settings.get("lora") else "all weights"
     schedule = "a warm-up, then 0.316 of the rate from 80% of the steps and 0.1 from 90%"
     rows = {
         "Data": source,
@@ -138,7 +146,7 @@ def _training_rows(run: Mapping[str, Any]) -> dict[str, str]:
 def _is_benchmark(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> bool:
     """A local copy of a dataset may be a part of it, unless its size says otherwise."""
     is_whole = not entry["local"] or (task in benchmarks and entry["samples"] == benchmarks[task].samples)
-    return task != "text" and is_whole and not entry["limited"]
+    return task != "text" and is_whole and not (entry["limited"] or entry["outdated"])
 
 
 def _eval_result(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> EvalResult:
@@ -160,7 +168,7 @@ def _score_row(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> l
     shots = "varies" if entry["shots"] is None else str(entry["shots"])
     return [
         _text(benchmarks[task].title if task in benchmarks else task),
-        _text(entry["metric"]),
+        _text(entry["metric"]) + " (old scorer)" * entry["outdated"],
         shots,
         score,
         samples,

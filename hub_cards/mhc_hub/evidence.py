@@ -2,14 +2,16 @@
 
 import filecmp
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from modeling_mhc.io.storage import read_versioned
+from modeling_mhc.io.weights import find_shards
 
 _logger = logging.getLogger("mhc_hub")
-_NEWEST_FORMAT = 1  # Of all three files.
+_NEWEST_FORMATS = {"run.json": 2, "results.json": 2, "stability.json": 1}
 
 
 @dataclass
@@ -20,10 +22,16 @@ class Evidence:
     figure: Path | None = None
 
 
-def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stability: Path | None) -> Evidence:
+def gather_evidence(
+    folder: Path,
+    fingerprint: str,
+    results: Path | None,
+    stability: Path | None,
+    is_outdated: Callable[[dict[str, Any]], bool],
+) -> Evidence:
     evidence = Evidence()
     if (path := folder / "run.json").is_file():
-        run = read_versioned(path, _NEWEST_FORMAT, ["recipe", "data", "settings"])
+        run = read_versioned(path, _NEWEST_FORMATS["run.json"], ["recipe", "data", "settings"])
         last_step = run["recipe"]["max_steps"]
         if run.get("model_stamp") == fingerprint or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
             evidence.run = {"outcome": {"step": last_step}} | run
@@ -31,13 +39,16 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
             _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
 
     for path in _candidates("results.json", results, folder):
-        for tasks in read_versioned(path, _NEWEST_FORMAT, ["results"])["results"].values():
+        for tasks in read_versioned(path, _NEWEST_FORMATS["results.json"], ["results"])["results"].values():
             for task, entry in tasks.items():
-                is_fuller = entry["samples"] >= evidence.results.get(task, entry)["samples"]
-                if entry["inputs"]["model"] == fingerprint and entry["score"] is not None and is_fuller:
-                    evidence.results[task] = entry
+                if entry["inputs"]["model"] == fingerprint and entry["score"] is not None:
+                    entry["outdated"] = is_outdated(entry)
+                    rivals = entry, evidence.results.get(task, entry)
+                    evidence.results[task] = max(rivals, key=lambda each: (each["samples"], not each["outdated"]))
     for path in _candidates("stability.json", stability, folder):
-        if (report := read_versioned(path, _NEWEST_FORMAT, ["model_stamp"]))["model_stamp"] == fingerprint:
+        if (report := read_versioned(path, _NEWEST_FORMATS["stability.json"], ["model_stamp"]))[
+            "model_stamp"
+        ] == fingerprint:
             evidence.stability = report
             evidence.figure = figure if (figure := path.with_name("gains.png")).is_file() else None
 
@@ -55,7 +66,7 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
 
 def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
     """For a run with no fingerprint, or whose tokenizer or config has been edited since."""
-    files = list(folder.glob("model*.safetensors"))
+    files = list(find_shards(folder)) if (folder / "config.json").is_file() else []
     return bool(files) and all(
         (twin := checkpoint / file.name).is_file() and filecmp.cmp(file, twin, shallow=False) for file in files
     )

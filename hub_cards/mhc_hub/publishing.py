@@ -1,32 +1,35 @@
 """One whole push. Every refusal that needs no Hub comes before the first request."""
 
+import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from mhc_configuration.remote_code.files import MODEL_FILE
+from modeling_mhc.io.output_folder import FORMAT_VERSION, RECORD, read_record
 from modeling_mhc.io.sources import ModelSource
 
 from .cards import FIGURE, Benchmarks, is_generated, model_card
 from .evidence import gather_evidence
-from .staging import stage
+from .staging import check_links, stage
 
 _logger = logging.getLogger("mhc_hub")
 _README = "README.md"
-# An earlier push's weights would be loaded in place of the new ones, or beside them.
-_WEIGHTS = re.compile(
-    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
-)
+_OF_FORMAT_1 = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# Transformers would load these in place of the new weights.
+_LOADED_FIRST = {"model.safetensors", "model.safetensors.index.json", "adapter_config.json"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Request:
     folder: Path
     repo_id: str
     benchmarks: Benchmarks
+    is_outdated: Callable[[dict[str, Any]], bool]  # Of a score.
     private: bool = False
     dry_run: bool = False
     results: Path | None = None
@@ -43,13 +47,21 @@ class Request:
 
 def push(request: Request) -> str:
     """Returns the commit's address, or what a dry run would upload."""
+    with mock.patch.object(constants, "HF_HUB_OFFLINE", request.dry_run or constants.HF_HUB_OFFLINE):
+        return _push(request)
+
+
+def _push(request: Request) -> str:
     validate_repo_id(request.repo_id)
     if not request.folder.is_dir():
         raise FileNotFoundError(f"{request.folder} is not a folder.")
     if not (token := get_token()) and not request.dry_run:
         raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to one that may write.")
     source = ModelSource.find(str(request.folder), adapter=None)
-    evidence = gather_evidence(request.folder, source.fingerprint(), request.results, request.stability)
+    evidence = gather_evidence(
+        request.folder, source.fingerprint(), request.results, request.stability, request.is_outdated
+    )
+    check_links(filter(None, [evidence.figure]))
 
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
         staged = stage(source, Path(scratch))
@@ -68,7 +80,15 @@ def push(request: Request) -> str:
             if _README in present and not (own_readme or request.new_card or _is_replaceable(api, repo_id, scratch)):
                 _logger.info(f"Keeping the README of {repo_id}, which was written or edited. --new-card replaces it.")
                 del uploads[_README]
-            stale = filter(_WEIGHTS.fullmatch, sorted(present - uploads.keys()))
+            ours = _earlier_files(api, repo_id, present, uploads.keys(), scratch)
+            for name in sorted(present & (uploads.keys() | _LOADED_FIRST) - ours - {_README, "LICENSE"}):
+                raise FileExistsError(
+                    f"{repo_id} holds {name}, which no push of ours wrote. Remove it, or choose another."
+                )
+            stale, pushed = sorted(ours & present - uploads.keys()), sorted(uploads.keys() - {_README, "LICENSE"})
+            uploads[RECORD] = json.dumps(
+                {"format_version": FORMAT_VERSION, "files": {"push": dict.fromkeys(pushed)}}
+            ).encode()
             changes: list[Any] = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, stale)]
             return str(api.create_commit(repo_id, changes, commit_message="Upload the model").commit_url)
 
@@ -86,6 +106,17 @@ def _open_repo(api: HfApi, request: Request) -> tuple[str, set[str]]:
     if request.private and remote.private is False:
         raise PermissionError(f"{repo_id} exists and is public. Make it private on the Hub, or drop --private.")
     return repo_id, {file.rfilename for file in remote.siblings or ()}
+
+
+def _earlier_files(api: HfApi, repo_id: str, present: set[str], uploads: Set[str], scratch: str) -> set[str]:
+    if RECORD in present:
+        return set(read_record(Path(api.hf_hub_download(repo_id, RECORD, cache_dir=scratch))).get("push", ()))
+    # A push that kept no record, or the model's own `push_to_hub`, is known by the code that it carries.
+    return (
+        {name for name in present if name in uploads or _OF_FORMAT_1.fullmatch(name)}
+        if MODEL_FILE in present
+        else set()
+    )
 
 
 def _own_readme(folder: Path) -> bytes | None:
@@ -119,6 +150,7 @@ def _explaining_failures(repo_id: str, token: str) -> Iterator[None]:
         advice = {
             401: " The token is not valid: run `hf auth login`.",
             403: " The token must be one that may write there.",
+            429: " That is its rate limit: wait, and run the command again.",
         }
         reason = quoted(error.server_message or error.response.reason_phrase).rstrip(".")
         raise OSError(f"The Hub refused the push to {repo_id} ({status}: {reason}).{advice.get(status, '')}") from None

@@ -40,6 +40,9 @@ def _choose(requested: str, device: torch.device, dtype: torch.dtype, n: int, wi
     # A CPU runs the code that the tests ran. A card runs what its compiler and its driver make of it.
     if reason is None and device.type != "cpu":
         reason = find_disagreement(best, device, dtype, n, width)
+    elif reason is None and not getattr(ops.launcher(best), "IS_TESTED", True):
+        fault = find_disagreement(best, device, dtype, n, width, elements=1)
+        reason = fault and f"this Numba is older than 0.68, and {fault.splitlines()[0]}"
     if reason is None:
         return best
     if requested != "auto":
@@ -55,7 +58,7 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, n: int) ->
         return f"it takes at most {MAX_FUSED_STREAMS} streams, not {n}"
     try:
         return ops.launcher(backend).obstacle(device, dtype)
-    except ImportError as error:
+    except Exception as error:  # An old version fails in many ways.
         return f"a package that it needs failed to import ({error})"
 
 

@@ -87,7 +87,6 @@ def _checked_maps(make_maps: MapMaker, streams: Tensor) -> MapMaker:
 
 
 def _checked_weights(weights: Weights, streams: Tensor) -> Weights:
-    # The kernels check no bounds, so every size is checked here.
     fn, base, scale, _ = weights
     n, width, device = streams.shape[-2], streams.shape[-1], streams.device
     rows = n * (n + 2)

@@ -16,9 +16,10 @@ A connection that computes its maps in PyTorch has these two in place of the rea
 `maps` is `[..., m]`: pre, post, comb. `projection` is `[..., m + 1]`: z, then 1 / rms. Both are float32.
 """
 
+import inspect
 import zlib
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -70,13 +71,17 @@ class Launch(NamedTuple):
 def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
     """From a function that allocates the outputs, and has the launch's name and arguments."""
     name = allocate.__name__.removeprefix("ops_")  # As it is called in a checkpoint's copy.
+    parameters = list(inspect.signature(allocate).parameters)[1:]
 
     @wraps(allocate)
     def run(backend: str, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
         result = allocate(backend, *inputs)
         outputs = result if isinstance(result, tuple) else (result,)
         if inputs[0].numel():
-            packed = [each.contiguous() if isinstance(each, Tensor) else each for each in inputs]
+            *_, n, width = shape = inputs[0].shape
+            sizes = _sizes(shape.numel() // (n * width), n, width)
+            pairs = zip(parameters, inputs, strict=True)
+            packed = [_packed(key, each, sizes[key]) if key in sizes else each for key, each in pairs]
             getattr(launcher(backend), name)(*packed, *outputs)
         else:
             for output in outputs:
@@ -86,6 +91,33 @@ def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
     operator = torch.library.custom_op(f"{_NAMESPACE}::{name}", run, mutates_args=())
     operator.register_fake(allocate)
     return Launch(run, operator)
+
+
+@lru_cache(maxsize=64)
+def _sizes(tokens: int, n: int, width: int) -> dict[str, int]:
+    """The elements that a launch touches of each input."""
+    rows = n * (n + 2)
+    return {
+        **dict.fromkeys(("streams", "grad"), tokens * n * width),
+        **dict.fromkeys(("branch_output", "d_input"), tokens * width),
+        **dict.fromkeys(("maps", "d_maps"), tokens * rows),
+        **{"projection": tokens * (rows + 1), "fn": rows * n * width, "base": rows, "scale": 3},
+    }
+
+
+def _packed(name: str, tensor: Tensor, size: int) -> Tensor:
+    """The kernels check no bounds, and a tensor may have been resized or freed since its shape was checked."""
+    if tensor.numel() != size:
+        raise ValueError(f"{name} has been resized to {list(tensor.shape)}, where {size:,} elements are needed.")
+    is_packed = tensor.is_contiguous()
+    reach = (
+        size
+        if is_packed
+        else 1 + sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
+    )
+    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + reach) * tensor.itemsize:
+        raise ValueError(f"The memory of {name} has been freed, and the connection still needs it.")
+    return tensor if is_packed else tensor.contiguous()
 
 
 def _like(tensor: Tensor) -> Tensor:

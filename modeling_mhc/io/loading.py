@@ -1,11 +1,13 @@
 """Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -16,6 +18,16 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+_JSON_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+)
+_HUB_ANSWERS = {
+    401: "the token is not valid, or the name is wrong or private. `hf auth login` sets a token.",
+    403: "the token gives no access there.",
+    429: "that is its rate limit. Wait, or log in for a higher one.",
+}
+
 
 def is_local(name: str) -> bool:
     """A Hub id has at most one slash, and its owner is no folder here."""
@@ -24,29 +36,46 @@ def is_local(name: str) -> bool:
     return path.exists() or len(path.parts) > 2 or name.startswith((".", "/", "~")) or in_local_folder
 
 
+def hub_refusal(error: BaseException | None) -> str | None:
+    """What the Hub's answer means, if the error came of one that the user can act on."""
+    while error is not None:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in _HUB_ANSWERS:
+            return f"The Hub answered {error.response.status_code}: {_HUB_ANSWERS[error.response.status_code]}"
+        error = error.__cause__ or error.__context__
+    return None
+
+
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
+    """Adds to a library's error the file or the answer that it came of."""
     try:
         yield
-    except OSError as error:
-        if is_local(name):
-            raise
-        cause = str(error).partition("\n")[0]
-        raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
+    except Exception as error:  # `tokenizers` raises this very class.
+        if not is_local(name) and isinstance(error, OSError):
+            cause = hub_refusal(error) or str(error).partition("\n")[0]
+            if constants.HF_HUB_OFFLINE:
+                cause = "It is not in the cache, and this run is offline."
+            raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
+        for path in (Path(name, file) for file in _JSON_FILES if Path(name, file).is_file()):
+            try:
+                json.loads(path.read_bytes())
+            except ValueError as damage:
+                raise ValueError(f"{path} is damaged or cut short: {damage}") from error
+        raise
 
 
 def fetch(name: str, *patterns: str) -> Path:
     """The folder itself, or the cache's copy of those files of a Hub id that match."""
     if is_local(name):
         return Path(name)
-    with _naming(name):
+    with naming(name):
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
 
 
 def load_config(name: str) -> Any:
     if is_local(name) and not (Path(name) / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
-    with _naming(name):
+    with naming(name):
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
@@ -55,9 +84,10 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     has_head = type(load_config(name)) in MODEL_FOR_CAUSAL_LM_MAPPING
     auto_class = AutoModelForCausalLM if needs_head or has_head else AutoModel
     try:
-        loaded: Any = auto_class.from_pretrained(
-            name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
-        )
+        with naming(name):
+            loaded: Any = auto_class.from_pretrained(
+                name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
+            )
     except SafetensorError as error:
         raise ValueError(f"The weights in {name} are damaged: {error}") from error
     model, report = loaded
@@ -73,5 +103,5 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    with _naming(name):
+    with naming(name):
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

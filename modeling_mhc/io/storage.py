@@ -1,16 +1,15 @@
-"""The commands' files. Writes are whole or absent, even if the process or the machine dies."""
+"""Reading, writing and locking one file. A write is whole or absent, even if the process or the machine dies."""
 
+import errno
 import json
+import logging
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-
-CONFIG_FILES = ("config.json", "adapter_config.json")
 
 
 def flush(path: Path) -> None:
@@ -24,8 +23,17 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def settle(path: Path) -> None:
+    """Flushes what a library wrote, and gives it the mode of any new file. safetensors' own is private."""
+    if path.is_file():
+        os.umask(umask := os.umask(0o077))
+        with suppress(PermissionError):  # Some file systems have no modes.
+            path.chmod(0o666 & ~umask)
+    flush(path)
+
+
 def write_whole(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".mhc-draft-{path.name}")
     try:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
         flush(draft)
@@ -33,30 +41,6 @@ def write_whole(path: Path, content: str | bytes) -> None:
     finally:
         draft.unlink(missing_ok=True)
     flush(path.parent)
-
-
-def publish(folder: Path, save: Callable[[Path], object], replacing: Iterable[str] = ()) -> None:
-    """Moves in what `save` writes, once all is on the disk. The config, which makes it a model, comes last.
-
-    With a config, the files that match the patterns in `replacing` go first.
-    """
-    drafts = folder / ".draft"
-    shutil.rmtree(drafts, ignore_errors=True)
-    try:
-        save(drafts)
-        files = sorted(drafts.iterdir(), key=lambda path: path.name in CONFIG_FILES)
-        for path in files:
-            flush(path)
-        for pattern in replacing if files[-1].name in CONFIG_FILES else ():
-            for old in folder.glob(pattern):
-                old.unlink()
-        for path in files:
-            if (folder / path.name).is_dir():
-                shutil.rmtree(folder / path.name)
-            path.replace(folder / path.name)
-        flush(folder)
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def write_json(path: Path, content: object) -> None:
@@ -80,18 +64,19 @@ def read_versioned(path: Path, newest: int, sections: Iterable[str]) -> dict[str
     return content
 
 
-def check_output_dir(path: Path) -> None:
-    if path.exists() and not path.is_dir():
-        raise NotADirectoryError(f"{path} is a file. Choose another --output-dir.")
-
-
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other jobs out of an output folder. The system releases it when the process ends, however it does."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise FileExistsError(f"Another run is writing to {folder} right now.") from None
-    with lock:
+def file_lock(path: Path, waits: bool) -> Iterator[None]:
+    """The system releases it when the process ends, however it does."""
+    with ExitStack() as stack:
+        try:
+            # A marker file in place of flock could outlive a killed job, and would then keep its successor out.
+            stack.enter_context(FileLock(path, fallback_to_soft=waits).acquire(blocking=waits))
+        except Timeout:
+            raise FileExistsError(f"Another run is writing to {path.parent} right now.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            logging.getLogger("modeling_mhc").warning(
+                f"The file system of {path.parent} has no locks, so nothing keeps a second job from writing there."
+            )
         yield

@@ -14,10 +14,16 @@ from mhc_configuration.upgraded import UPGRADED_CONFIGS
 
 from ..base import StreamModel
 from ..connections.collapse import mean_of
-from ..hf_compat import change_class, load_experts_as
+from ..hf_compat import change_class, load_experts_as, register_causal_lm
 from ..model import StreamLayer, StreamPass
 from ..moe import MOE_PARTS, FullPrecisionRouter
-from ..outputs import MHCCausalLMOutput, MHCModelOutput, averaged_hidden_states
+from ..outputs import (
+    MHCCausalLMOutput,
+    MHCModelOutput,
+    MHCSequenceClassifierOutput,
+    averaged_hidden_states,
+    list_for_means,
+)
 from ..precision import as_input_of
 
 
@@ -25,6 +31,7 @@ class Family(NamedTuple):
     layer: Any
     decoder: Any
     causal_lm: Any
+    classifier: Any
 
 
 def _collapse(norm: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
@@ -54,7 +61,8 @@ class UpgradedModel(StreamModel):
     def post_init(self) -> None:
         """The stock constructor calls it last."""
         self.config.validate_fields()  # It may have been edited since it was made.
-        connect_decoder(self.base_model, FAMILY_CLASSES[self.config.model_type.removeprefix("mhc_")])
+        if not isinstance(self.base_model.layers[0], StreamLayer):  # A classifier builds our decoder by itself.
+            connect_decoder(self.base_model, FAMILY_CLASSES[self.config.model_type.removeprefix("mhc_")])
         super().post_init()
         self.base_model.declare_connections()
 
@@ -68,9 +76,12 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
         if "stream_pass" in kwargs:  # A head has called its decoder.
             return stock_forward(self, *args, return_dict=True, **kwargs)
         decoder = self.base_model
-        shared = StreamPass(decoder.recompute_block_size, output_hc_streams, output_hc_maps, decoder.stream_dtype)
+        means = list_for_means(self.config, kwargs)
+        shared = StreamPass(
+            decoder.recompute_block_size, output_hc_streams, output_hc_maps, decoder.stream_dtype, means
+        )
         output = stock_forward(self, *args, stream_pass=shared, return_dict=True, **kwargs)
-        return output_class(**averaged_hidden_states(output), **shared.finish())
+        return output_class(**averaged_hidden_states(output, means), **shared.finish())
 
     return forward
 
@@ -91,9 +102,11 @@ def _family(config: ModelConfig) -> Family:
         subclass("DecoderLayer", StreamLayer),
         subclass("Model", UpgradedModel, MHCModelOutput),
         subclass("ForCausalLM", UpgradedModel, MHCCausalLMOutput),
+        subclass("ForSequenceClassification", UpgradedModel, MHCSequenceClassifierOutput),
     )
     transformers.AutoModel.register(config, family.decoder)
-    transformers.AutoModelForCausalLM.register(config, family.causal_lm)
+    register_causal_lm(config, family.causal_lm)
+    transformers.AutoModelForSequenceClassification.register(config, family.classifier)
     load_experts_as(stock_type)
     globals().update({each.__name__: each for each in (config, *family)})  # A checkpoint's code imports them by name.
     return family

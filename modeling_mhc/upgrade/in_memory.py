@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import gc
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from mhc_configuration.hc_fields import ConnectionFields, ModelConfig
 
@@ -24,7 +26,7 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
 
     `fields` are the config's `hc_` fields, such as `hc_mult=2`. A model that is refused is left unchanged.
     """
-    stock: Any = model
+    stock: Any = _with_its_head(model)
     family = _family_of(stock)
     config = _config_for(stock.config, family, fields)
     _check_layers(stock, family)
@@ -37,7 +39,7 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
         if getattr(module, "config", None) is old_config:
             module.config = config
     if stock is not decoder:
-        change_class(stock, family.causal_lm)
+        change_class(stock, next(head for head in family[2:] if stock_class(head) is type(stock)))
     connect_decoder(decoder, family)
     for layer in decoder.layers:
         weight = layer.input_layernorm.weight
@@ -51,16 +53,25 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
     return model
 
 
+def _with_its_head(model: nn.Module) -> nn.Module:
+    """A head whose decoder was upgraded on its own would save as a stock model. A module does not know its owner."""
+    if not isinstance(model, PreTrainedModel) or model.base_model is not model:
+        return model
+    models = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel) and each is not model]
+    return next((each for each in models if any(child is model for child in each.children())), model)
+
+
 def _family_of(model: Any) -> Family:
     name = type(model).__name__
     if isinstance(getattr(model, "config", None), ConnectionFields):
         raise ValueError(f"This {name} already has hyper-connections.")
     for family in FAMILY_CLASSES.values():
-        if type(model) in map(stock_class, (family.decoder, family.causal_lm)):
+        if type(model) in map(stock_class, family[1:]):
             return family
     raise ValueError(
-        f"add_hyper_connections takes the causal language model or the decoder of {', '.join(FAMILY_CLASSES)}; "
-        f"got {name}. Add any adapter afterwards. For DeepSeek-V3, use MHCDeepseekV3ForCausalLM.from_pretrained."
+        f"add_hyper_connections takes the causal language model, the sequence classifier or the decoder of "
+        f"{', '.join(FAMILY_CLASSES)}; got {name}. Add any adapter afterwards. "
+        "For DeepSeek-V3, use MHCDeepseekV3ForCausalLM.from_pretrained."
     )
 
 

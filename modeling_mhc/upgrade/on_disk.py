@@ -18,8 +18,9 @@ from mhc_configuration.upgraded import CONFIGS
 from ..connections.base import StreamConnection, is_connection_weight
 from ..connections.collapse import LearnedCollapse
 from ..io.loading import fetch, is_local, load_tokenizer
+from ..io.output_folder import OutputFolder
 from ..io.sizes import skeleton
-from ..io.storage import check_output_dir, locked, publish, write_json
+from ..io.storage import write_json
 from ..io.weights import INDEX, Shards, check_weights, find_shards
 
 _logger = logging.getLogger("modeling_mhc")
@@ -28,7 +29,8 @@ _CARRIED_FILES = ("generation_config.json", "LICENSE")
 
 def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write."""
-    _check_output_dir(name, output_dir)
+    output = OutputFolder(output_dir, "model")
+    _check_output_dir(name, output)
     config = _upgraded_config(name, fields)
     model = skeleton(config)
     config.architectures = [type(model).__name__]
@@ -54,16 +56,20 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
 
-    with locked(output_dir):
-        publish(output_dir, save)
+    with output.locked():
+        _check_output_dir(name, output)  # Again, since a download can take hours.
+        output.publish(save, replacing=output.files)
 
 
-def _check_output_dir(name: str, output_dir: Path) -> None:
-    check_output_dir(output_dir)
-    if is_local(name) and output_dir.resolve().is_relative_to(Path(name).resolve()):
+def _check_output_dir(name: str, output: OutputFolder) -> None:
+    if is_local(name) and output.path.resolve().is_relative_to(Path(name).resolve()):
         raise ValueError(f"--output-dir is within {name}, which an upgrade never touches. Choose another.")
-    for path in output_dir.glob("[!.]*"):
-        raise FileExistsError(f"{output_dir} already holds {path.name}. Choose another --output-dir.")
+    is_unfinished = (
+        INDEX in output.files and not (output.path / "config.json").exists() and "run.json" not in output.files
+    )
+    for path in output.path.glob("[!.]*"):
+        if not (is_unfinished and path.name in output.files):
+            raise FileExistsError(f"{output.path} already holds {path.name}. Choose another --output-dir.")
 
 
 def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:

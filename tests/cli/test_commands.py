@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -109,6 +110,7 @@ def edit_config(folder, **changes):
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "damaged"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "has no tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").write_text('{"a": '), "tokenizer.json is damaged or cut short"),
         (lambda folder: edit_config(folder, mhc_format_version=2), "Upgrade mhc-transformers"),
         (lambda folder: edit_config(folder, hc_collapse="learned"), "lacks 3 of the model's weights"),
         (lambda folder: edit_config(folder, hc_mult=2), "another shape"),
@@ -148,3 +150,20 @@ def test_debug_with_a_value_is_still_trainers_setting():
     for flags, settings in (("--debug", {}), ("--debug underflow_overflow", {"debug": "underflow_overflow"})):
         args = build_parser().parse_args(["train", *flags.split()])
         assert training_settings(args, actions=("resume", "overwrite", "dry_run")) == settings
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(MemoryError(), "Memory ran out. Shorten"), (KeyError("a"), "KeyError: 'a' (--debug shows")]
+)
+def test_an_error_with_little_text_still_gets_a_message(refusal, checkpoint, error, message):
+    with mock.patch(GENERATE, side_effect=error):
+        assert message in refusal("generate", checkpoint, "--prompt", "We")
+
+
+def test_a_prompt_that_is_not_utf8(refusal, checkpoint):
+    assert "--prompt is not valid UTF-8" in refusal("generate", checkpoint, "--prompt", "Caf\udce9")
+
+
+def test_a_repeated_list_flag_adds_up():
+    args = build_parser().parse_args(["eval", "m", "--output-dir", "o", "--tasks", "a,b", "--tasks", "c"])
+    assert args.tasks == ["a", "b", "c"]

@@ -92,3 +92,17 @@ def test_the_presets_cards_are_current():
 def test_a_presets_snippet_builds_the_model_of_its_card(capsys):
     exec(*python_blocks("hub_cards/3b.md"), {})
     assert f"| Parameters | {int(capsys.readouterr().out):,} |" in (ROOT / "hub_cards/3b.md").read_text()
+
+
+def test_a_residual_run_claims_no_connections(tmp_path, capsys):
+    assert "| Trained | all weights |" in dry_push(capsys, train(tmp_path, hc_kind="residual", max_steps=1))[1].text
+
+
+def test_a_score_of_the_old_scorer_is_no_benchmark_result(run, capsys):
+    results = json.loads((run / "scores/results.json").read_text())
+    (tasks,) = results["results"].values()
+    tasks["bbh"] = tasks["text"] | {"limited": False, "metric": "exact_match"}
+    (run / "scores/results.json").write_text(json.dumps(results))
+    card = dry_push(capsys, run)[1]
+    assert card.data.eval_results is None
+    assert "(old scorer)" in card.text

@@ -1,5 +1,6 @@
 """`mhc push`, with the real client and a stand-in Hub on loopback."""
 
+import json
 import re
 import sys
 
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from mhc_cli.main import main
 from mhc_configuration.remote_code.files import COPIED_FILES
+from modeling_mhc.io.output_folder import RECORD
 from support.hub import REPO, TOKEN
 from support.processes import run, run_python, without
 from support.runs import train
@@ -32,7 +34,14 @@ def test_a_run_loads_by_repo_id_with_only_torch_and_transformers(hub, tmp_path):
     (trained / "notes.txt").write_text("private")
     push(trained, "--private")
     model_files = {"config.json", "generation_config.json", "model.safetensors", "modeling_mhc_deepseek_v3.py"}
-    assert hub.files.keys() == {*model_files, *COPIED_FILES, "README.md", "tokenizer.json", "tokenizer_config.json"}
+    assert hub.files.keys() == {
+        *model_files,
+        *COPIED_FILES,
+        RECORD,
+        "README.md",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
     assert (hub.commits, hub.private) == (1, True)
     for secret in (TOKEN, str(tmp_path)):
         assert not [name for name, content in hub.files.items() if secret.encode() in content]
@@ -137,3 +146,43 @@ def test_an_upgrade_takes_a_repo_id_and_its_card_names_it(hub, tmp_path, monkeyp
     assert_same(AutoModelForCausalLM.from_pretrained("up")(ids).logits, source(ids).logits)
     push("up", "--dry-run")
     assert f"base_model: {REPO}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "README.md", "chat_template.jinja"])
+def test_a_link_out_of_the_folder_is_refused(hub, folder, tmp_path, refusal, name):
+    (tmp_path / "secret").write_text("private")
+    (folder / name).symlink_to(tmp_path / "secret")
+    assert f"{name} is a link to {tmp_path / 'secret'}" in refusal("push", folder, REPO)
+    assert hub.requests == 0
+
+
+def test_links_within_the_hubs_cache_are_followed(hub, folder, tmp_path):
+    (folder / "LICENSE").write_text("Free")
+    (snapshot := tmp_path / "hub/models--a--b/snapshots/abc").mkdir(parents=True)
+    for path in list(folder.rename(tmp_path / "hub/models--a--b/blobs").iterdir()):
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
+    push(snapshot)
+    assert hub.files["LICENSE"] == b"Free"
+
+
+def test_on_the_hub_too_only_our_files_are_replaced_or_removed(hub, folder, refusal):
+    hub.files = {"config.json": b"{}"}
+    assert "holds config.json, which no push of ours wrote" in refusal("push", folder, REPO)
+    hub.files = {"pytorch_model.bin": b"mine", "model-00001-of-00002.safetensors": b"mine"}
+    push(folder)
+    push(folder)
+    assert hub.files["pytorch_model.bin"] == hub.files["model-00001-of-00002.safetensors"] == b"mine"
+
+
+def test_a_dry_run_does_not_fetch_an_adapters_base(hub, tmp_path, refusal):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": REPO}))
+    assert "not in the cache, and this run is offline" in refusal("push", tmp_path, "me/other", "--dry-run")
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "the token is not valid"), (429, "rate limit")])
+def test_the_hubs_refusal_is_named(hub, folder, tmp_path, refusal, monkeypatch, status, cause):
+    hub.fault = status
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    assert cause in refusal("eval", folder, "--tasks", "piqa", "--output-dir", tmp_path / "out")
+    assert cause in refusal("generate", REPO, "--prompt", "We")

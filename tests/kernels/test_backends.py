@@ -19,6 +19,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 @pytest.fixture(autouse=True)
 def _forget_choices():
+    backends._choose.cache_clear()
     yield
     for cached in (backends._choose, backends._warn_once, ops.launcher):
         cached.cache_clear()
@@ -187,3 +188,11 @@ def test_on_a_gpu_auto_checks_once_and_obeys(monkeypatch, caplog, verdict, path)
     assert [backends.choose_backend("auto", GPU, torch.bfloat16, 4, 96) for _ in range(2)] == [path, path]
     assert checks == [("triton", GPU, torch.bfloat16, 4, 96)]
     assert ("it was off" in caplog.text) == (verdict is not None)
+
+
+def test_an_old_numba_is_tried_before_it_is_trusted(monkeypatch, caplog):
+    monkeypatch.setattr(ops.launcher("cpu"), "IS_TESTED", False)
+    assert backends.choose_backend("auto", CPU, torch.float32, 4, 32) == "cpu"
+    monkeypatch.setattr(ops.launcher("cpu"), "read", mock.Mock(side_effect=TypeError("no such argument")))
+    assert backends.choose_backend("auto", CPU, torch.float32, 4, 48) == "reference"
+    assert "this Numba is older than 0.68, and its self-check raised TypeError" in caplog.text

@@ -1,5 +1,7 @@
 """The fused backends as torch operators: opcheck, torch.compile and repeatability."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -52,3 +54,16 @@ def test_a_second_derivative_is_refused(backend):
     (gradient,) = torch.autograd.grad(output.square().sum(), streams, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()
+
+
+def test_a_tensor_that_was_resized_or_freed_never_reaches_a_kernel(backend):
+    streams, fn, base, scale, _ = make_case((20_000 if backend == "cpu" else 5,), width=16).to(device_for(backend))
+    connect = partial(hyper_connect, fn=fn.requires_grad_(), base=base, scale=scale, iters=1, backend=backend)
+    with torch.no_grad(), pytest.raises(ValueError, match="branch must return the shape"):
+        connect(streams, lambda hidden: hidden.resize_(1, 16))
+    with torch.no_grad(), pytest.raises(ValueError, match="has been resized"):
+        connect(shrinking := streams.clone(), lambda hidden: (shrinking.resize_(1, 4, 16), hidden)[1])
+    output = connect(streams, torch.tanh)
+    fn.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="memory of fn has been freed"):
+        output.sum().backward()

@@ -1,10 +1,14 @@
 """Hidden states, attention weights, router logits, streams and maps."""
 
+import copy
+
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
+from modeling_mhc import MHCDeepseekV3ForCausalLM, add_hyper_connections
 from support.small_models import assert_same, fresh_model, is_connection, random_ids, stirred_model, stock_model
+from support.stock_models import saved, stock
 
 STOCK_FLAGS = {"output_hidden_states": True, "output_attentions": True, "output_router_logits": True}
 
@@ -70,3 +74,30 @@ def test_the_streams_are_those_after_a_layers_hooks():
     model = stirred_model()
     model.model.layers[0].register_forward_hook(lambda layer, args, streams: torch.ones_like(streams))
     assert (model(random_ids(), output_hc_streams=True).hc_streams[1] == 1).all()
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "llama"])
+def test_a_hidden_state_has_the_stock_models_gradient(tmp_path, model_type, checkpointing):
+    theirs, ids = stock(model_type), random_ids()
+    if model_type == "llama":
+        ours = add_hyper_connections(copy.deepcopy(theirs))
+    else:
+        ours = MHCDeepseekV3ForCausalLM.from_pretrained(saved(theirs, tmp_path))
+    if checkpointing:
+        ours.activation_checkpointing_enable()
+
+    def gradients(model):
+        output = model.train()(ids, labels=ids, output_hidden_states=True, use_cache=False)
+        return torch.autograd.grad(output.loss, [*output.hidden_states, model.model.embed_tokens.weight])
+
+    assert_same(gradients(ours), gradients(theirs))
+
+
+@pytest.mark.parametrize("make", [stirred_model, lambda: add_hyper_connections(stock("llama"))])
+def test_trainer_shifts_smoothed_labels(tmp_path, make):
+    model, ids = make(), random_ids()
+    trainer = Trainer(model, TrainingArguments(tmp_path, label_smoothing_factor=0.1, use_cpu=True, report_to="none"))
+    logits = model(ids).logits[:, :-1].flatten(0, 1)
+    expected = torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), label_smoothing=0.1)
+    assert_same(trainer.compute_loss(model, {"input_ids": ids, "labels": ids}), expected)

@@ -1,17 +1,17 @@
 mhc: ['*--version', '*--plugin', '*--debug']
 mhc compare: ['*--output-dir', '*--kinds', '*--presets', '*--seeds', '*--max-steps', '*--resume', '*--config', '*--data',
-  '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream', '*--debug']
-mhc data: ['*--show', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream', '*--debug']
-mhc eval: ['*--output-dir', '*--tasks', '*--text', '*--text-field', '*--encoding', '*--data-dir', '*--limit', '*--batch-size',
-  '*--max-length', '*--device', '*--dtype', '*--peft', '*--overwrite', '*--debug']
+  '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--stream', '*--debug']
+mhc data: ['*--show', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--stream', '*--debug']
+mhc eval: ['*--output-dir', '*--tasks', '*--text', '*--data-dir', '*--limit', '*--batch-size', '*--max-length', '*--device',
+  '*--dtype', '*--peft', '*--overwrite', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--debug']
 mhc generate: ['*--prompt', '*--max-new-tokens', '*--temperature', '*--seed', '*--device', '*--dtype', '*--debug']
-mhc inspect: ['*--output-dir', '*--data', '*--max-tokens', '*--text-field', '*--encoding', '*--subset', '*--split', '*--stream',
-  '*--debug']
+mhc inspect: ['*--output-dir', '*--data', '*--max-tokens', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset',
+  '*--stream', '*--debug']
 mhc push: ['*--private', '*--dry-run', '*--results', '*--stability', '*--new-card', '*--debug']
 mhc train: ['*--output-dir', '*--config', '*--preset', '*--hc-kind', '*--data', '*--tokenizer', '*--model', '*--max-steps',
   '*--save-steps', '*--seed', '*--hc-stream-dtype', '*--stream-recompute', '*--dry-run', '*--resume', '*--overwrite',
-  '*--lora', '*--lora-rank', '*--connections-only', '*--freeze-connections', '*--text-field', '*--encoding', '*--subset',
-  '*--split', '*--stream', '*--debug']
+  '*--lora', '*--lora-rank', '*--connections-only', '*--freeze-connections', '*--text-field', '*--encoding', '*--quoting',
+  '*--split', '*--subset', '*--stream', '*--debug']
 mhc upgrade: ['*--output-dir', '*--hc-kind', '*--hc-mult', '*--debug']
 mhc_configuration.MHCDeepseekV3Config: ['*hc_kind=''mhc''', '*hc_mult=4', '*hc_sinkhorn_iters=20', '*hc_eps=1e-06', '*hc_scale_init=0.01',
   '*hc_collapse=''mean''', '*mhc_format_version=1']
@@ -28,11 +28,11 @@ mhc_training.lora_config: [model, rank=16, '*train_connections=True', '*options'
 mhc_training.parameter_groups: [model, weight_decay=0.1]
 mhc_training.shard_model: [model, param_dtype=None, '*options']
 mhc_training.step_schedule: [optimizer, warmup_steps, total_steps]
-modeling_mhc (Llama): ['*MHCLlamaConfig', '*MHCLlamaModel', '*MHCLlamaForCausalLM']
-modeling_mhc (Mistral): ['*MHCMistralConfig', '*MHCMistralModel', '*MHCMistralForCausalLM']
-modeling_mhc (Qwen2): ['*MHCQwen2Config', '*MHCQwen2Model', '*MHCQwen2ForCausalLM']
-modeling_mhc (Qwen3): ['*MHCQwen3Config', '*MHCQwen3Model', '*MHCQwen3ForCausalLM']
-modeling_mhc (Qwen3Moe): ['*MHCQwen3MoeConfig', '*MHCQwen3MoeModel', '*MHCQwen3MoeForCausalLM']
+modeling_mhc (Llama): ['*MHCLlamaConfig', '*MHCLlamaModel', '*MHCLlamaForCausalLM', '*MHCLlamaForSequenceClassification']
+modeling_mhc (Mistral): ['*MHCMistralConfig', '*MHCMistralModel', '*MHCMistralForCausalLM', '*MHCMistralForSequenceClassification']
+modeling_mhc (Qwen2): ['*MHCQwen2Config', '*MHCQwen2Model', '*MHCQwen2ForCausalLM', '*MHCQwen2ForSequenceClassification']
+modeling_mhc (Qwen3): ['*MHCQwen3Config', '*MHCQwen3Model', '*MHCQwen3ForCausalLM', '*MHCQwen3ForSequenceClassification']
+modeling_mhc (Qwen3Moe): ['*MHCQwen3MoeConfig', '*MHCQwen3MoeModel', '*MHCQwen3MoeForCausalLM', '*MHCQwen3MoeForSequenceClassification']
 modeling_mhc.Constraint: [n]
 modeling_mhc.Constraint.initial_logits: []
 modeling_mhc.HyperConnection: [hidden_size, sublayer_index, '*num_streams=4', '*iters=20', '*eps=1e-06', '*norm_eps=1e-06',

@@ -9,7 +9,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, TrainingArguments
 
 from mhc_cli.main import main
+from mhc_eval.benchmarks.results import Results
 from mhc_training.study import Study
+from modeling_mhc.io.adapters import find_base
 from support.processes import ROOT
 from support.small_models import assert_same
 
@@ -38,3 +40,11 @@ def test_a_study_keeps_its_grid_and_settings(tmp_path):
 
 def test_the_class_that_a_checkpoints_training_args_pickle_names_is_still_there():
     assert issubclass(pickle.loads(b"cmhc_training.arguments\nRunArguments\n."), TrainingArguments)
+
+
+def test_an_adapter_of_format_2_finds_its_base_and_its_results_are_its_own():
+    sample = ROOT / "tests/data/run_format_2"
+    assert find_base(sample / "adapter", "gone") == str((sample / "run/checkpoint-2").resolve())
+    results = Results(sample / "scores")
+    results.check_room({"model": ["text"]})
+    assert results.entries["model"]["text"]["samples"] == 1

@@ -71,7 +71,9 @@ class _Request(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
         name = path.removeprefix(f"/{REPO}/resolve/").partition("/")[2]
-        if name in hub.files:
+        if isinstance(hub.fault, int):
+            self.answer({}, hub.fault)
+        elif name in hub.files:
             self.answer(hub.files[name], headers={"ETag": hashlib.sha1(hub.files[name]).hexdigest()})
         elif path == f"/api/models/{REPO}" or "/revision/" in path:
             siblings = [{"rfilename": each} for each in hub.files]

@@ -70,6 +70,6 @@ def public_surface():
                 else {name: _parameters(value) if callable(value) else []}
             )
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe"):  # A checkpoint's code imports these.
-        names = (f"MHC{family}{part}" for part in ("Config", "Model", "ForCausalLM"))
+        names = (f"MHC{family}{part}" for part in ("Config", "Model", "ForCausalLM", "ForSequenceClassification"))
         surface[f"modeling_mhc ({family})"] = [f"*{name}" for name in names if hasattr(modeling_mhc, name)]
     return surface

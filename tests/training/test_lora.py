@@ -1,6 +1,7 @@
 """`lora_config`, and the ways in which `mhc train` tunes a model."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_connections_only_trains_nothing_else(base, tmp_path):
 
 @pytest.mark.parametrize("flags", [["--lora"], ["--lora", "--freeze-connections"]])
 def test_a_lora_run_resumes_to_the_same_adapter(base, tmp_path, refusal, flags):
-    settings = {"model": str(base), "lr_scheduler_type": "constant"}
+    settings = {"model": str(base), "lr_scheduler_type": "constant_with_warmup"}
     whole = train(tmp_path, "whole", *flags, **settings)
     parts = train(tmp_path, "parts", *flags, **settings, max_steps=2)
     assert main(["train", "--output-dir", str(parts), "--resume", "--max-steps", "6"]) == 0
@@ -99,3 +100,24 @@ def test_flags_that_cannot_hold_together(base, tmp_path, refusal):
     assert "Pass --model" in refusal(*command, "--lora")
     assert "nothing else" in refusal(*command, "--model", base, "--lora", "--connections-only")
     assert "needs --lora" in refusal(*command, "--model", base, "--lora-rank", 4)
+
+
+def test_an_adapter_knows_its_base_by_content(base, tmp_path, refusal, capsys):
+    own_base = shutil.copytree(base, tmp_path / "here/base")
+    train(
+        tmp_path / "here", "adapter", "--lora", model=str(own_base), data=str(base.parent / "corpus.jsonl"), max_steps=2
+    )
+
+    def sample(adapter):
+        capsys.readouterr()
+        assert main(["generate", str(adapter), "--prompt", "In", "--temperature", "0", "--max-new-tokens", "5"]) == 0
+        return capsys.readouterr().out
+
+    expected = sample(tmp_path / "here/adapter")
+    adapter = (tmp_path / "here").rename(tmp_path / "there") / "adapter"
+    assert sample(adapter) == sample(adapter / "checkpoint-2") == expected
+    assert main(["train", "--output-dir", str(adapter), "--resume", "--max-steps", "3"]) == 0
+
+    fresh_model(vocab_size=290).save_pretrained(tmp_path / "there/base")
+    assert "has other weights now" in refusal("generate", adapter, "--prompt", "In")
+    assert "has other weights now" in refusal("train", "--output-dir", adapter, "--resume", "--max-steps", 4)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 
@@ -31,6 +31,7 @@ class ExpertBalancer:
                 f"rate and sequence_loss_weight must be at least 0; got {rate} and {sequence_loss_weight}."
             )
         self.rate, self.sequence_loss_weight = rate, sequence_loss_weight
+        self._counts_routed = False
         self._max_violation: Tensor | None = None
         self.sequence_loss: Tensor | float = 0.0
         self._routers = [module for module in model.modules() if isinstance(module, DeepseekV3TopkRouter)]
@@ -71,6 +72,9 @@ class ExpertBalancer:
             counts = _count_by_sequence(chosen, is_token.to(chosen.device), experts=logits.shape[-1])
             self._loads[index] = self._loads.get(index, 0) + counts.sum(0)
             if self.sequence_loss_weight:
+                if not self._counts_routed:  # The paper's eq. 18 has the top scores without the bias.
+                    top = logits.detach().topk(chosen.shape[-1]).indices
+                    counts = _count_by_sequence(top, is_token.to(top.device), experts=logits.shape[-1])
                 loss = loss + _sequence_loss(logits, counts, is_token.to(logits.device)).to(is_token.device)
         self.sequence_loss = loss = self.sequence_loss_weight * loss
         if not isinstance(loss, Tensor) or inputs.get("labels") is None:
@@ -142,11 +146,15 @@ class ExpertBalancingCallback(TrainerCallback):
 
     def __init__(self, rate: float = 0.001, sequence_loss_weight: float = 1e-4) -> None:
         self._arguments = rate, sequence_loss_weight
+        self._counts_routed = False
         self.balancer: ExpertBalancer | None = None
 
-    def on_train_begin(self, *_: object, **kwargs: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
         self.on_train_end()  # An earlier `train` may have ended in an error.
         self.balancer = ExpertBalancer(kwargs["model"], *self._arguments)
+        self.balancer._counts_routed = self._counts_routed
+        if self.balancer._routers:
+            check_label_smoothing(args, self.balancer.sequence_loss_weight)
 
     def on_optimizer_step(self, *_: object, **__: object) -> None:
         assert self.balancer is not None
@@ -155,3 +163,19 @@ class ExpertBalancingCallback(TrainerCallback):
     def on_train_end(self, *_: object, **__: object) -> None:
         if self.balancer is not None:
             self.balancer.remove()
+
+
+class Format1Balancing(ExpertBalancingCallback):
+    """For runs that began with a sequence-wise loss that counted the experts as they were chosen, with the bias."""
+
+    def __init__(self, rate: float, sequence_loss_weight: float) -> None:
+        super().__init__(rate, sequence_loss_weight)
+        self._counts_routed = True
+
+
+def check_label_smoothing(args: TrainingArguments, sequence_loss_weight: float) -> None:
+    if args.label_smoothing_factor and sequence_loss_weight:
+        raise ValueError(
+            "With label_smoothing_factor, Trainer computes the loss itself and would leave out the sequence-wise "
+            "balance loss. Set sequence_loss_weight to 0."
+        )

@@ -1,14 +1,16 @@
-"""One whole run. Every refusal comes before the output folder is touched."""
+"""One whole run. Every refusal comes before the output folder is changed."""
 
 import logging
 import signal
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from accelerate.utils import wait_for_everyone
+from accelerate.utils import broadcast_object_list, wait_for_everyone
 
+from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.io.storage import locked
 
 from .config.estimates import describe, estimate, memory_shortage
 from .config.plan import Plan, Record, make_plan
@@ -16,8 +18,9 @@ from .config.settings import Settings
 from .data.corpus import Sequences
 from .loop.failures import explaining_failures
 from .loop.preparation import build_model, prepare_data
+from .loop.saving import TakeOverFolder
 from .loop.trainer import RecipeTrainer
-from .run_dir.checkpoints import step_of
+from .run_dir.checkpoints import step_of, whole_checkpoints
 from .run_dir.folder import RunFolder
 from .run_dir.record import check_same_plan, describe_data, describe_plan
 
@@ -26,7 +29,7 @@ _logger = logging.getLogger("mhc_training")
 
 def dry_run(settings: Settings, output_dir: Path | None, *, resume: bool = False) -> str:
     """What `train` would take. It reads the data only if the number of steps depends on it."""
-    earlier = RunFolder(output_dir).find_run()[0] if resume and output_dir else None
+    earlier = RunFolder(output_dir).find_run() if resume and output_dir else None
     plan = _plan(settings, output_dir or Path(), earlier)
     if plan.is_given("num_train_epochs"):
         prepare_data(plan, earlier)
@@ -37,17 +40,16 @@ def train(
     settings: Settings, output_dir: Path, *, resume: bool = False, overwrite: bool = False
 ) -> signal.Signals | None:
     """Leaves the model, its tokenizer and the run's files in `output_dir`. Returns the signal that stopped it early."""
-    folder, earlier, checkpoint = RunFolder(output_dir), None, None
-    if resume:
-        earlier, checkpoint = folder.find_run()
-    elif overwrite:
+    folder = RunFolder(output_dir)
+    earlier = folder.find_run() if resume else None
+    if overwrite:
         _check_inputs_survive(settings, output_dir)
-    else:
+    elif not resume:
         folder.check_unused()
-    plan = _plan(settings, output_dir, earlier, has_tokenizer=checkpoint is not None)
-    check_apart(plan.settings.get("data"), output_dir)
-    if checkpoint and step_of(checkpoint) > plan.recipe.max_steps:
-        raise ValueError(f"The run is at step {step_of(checkpoint)}, past max_steps ({plan.recipe.max_steps}).")
+    plan = _plan(settings, output_dir, earlier, has_tokenizer=bool(earlier and whole_checkpoints(output_dir)))
+    checkpoint = _checkpoint_to_resume(folder, plan) if earlier else None
+    first_step = step_of(checkpoint) + 1 if checkpoint else 0
+    folder.check_room(range(first_step, plan.recipe.max_steps + 1))
     if shortage := memory_shortage(plan, estimate(plan)):
         raise MemoryError(shortage)
 
@@ -57,30 +59,58 @@ def train(
     record["data"] = describe_data(sequences.corpus)
     if checkpoint:
         plan.args.eval_on_start = False
-    wait_for_everyone()  # All have looked at the folder before one changes it.
-    trainer = RecipeTrainer(model, plan, sequences, folder)
 
-    with locked(output_dir) if plan.args.should_save else nullcontext():
-        if plan.args.should_save:
-            if overwrite:
-                folder.clear()
-            elif not resume:
-                folder.check_unused()  # Again, since tokenising can take hours.
+    def save_inputs(path: Path) -> None:
+        sequences.tokenizer.save_pretrained(path)
+        if trainer.base:
+            trainer.base.save_beside(path, as_if_in=output_dir)
+
+    def prepare_folder() -> None:
+        if overwrite:
+            folder.clear()
+        folder.write_record(record)
+        folder.rewind(checkpoint)
+        if not checkpoint:
+            folder.publish(save_inputs)
+
+    holds_a_run = bool(folder.files)
+    wait_for_everyone()  # All have looked at the folder before one changes it.
+    trainer = RecipeTrainer(model, plan, sequences, folder, take_over := TakeOverFolder(prepare_folder))
+    with folder.locked() if plan.args.should_save else nullcontext():
+        if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
+            if not (resume or overwrite):
+                folder.check_unused()
+            folder.check_room(range(first_step, plan.recipe.max_steps + 1), *[] if checkpoint else _names(save_inputs))
         with explaining_failures(folder, trainer):
-            if plan.args.should_save:
-                folder.write_record(record)
-                folder.rewind(checkpoint)
-                if not checkpoint:
-                    folder.publish(sequences.tokenizer.save_pretrained)
-            wait_for_everyone()
+            if not holds_a_run:
+                take_over.now(plan.args)
             if resume:
                 _logger.info(f"Resuming from {checkpoint}" if checkpoint else "No checkpoint yet: starting at step 0")
             with trainer.signals.listening():
                 trainer.train(str(checkpoint) if checkpoint else None)
+                take_over.now(plan.args)  # If no step was left.
                 if not trainer.signals.stopped_by:
                     _save_model(trainer, folder, record)
         _report(trainer, folder, sequences)
     return trainer.signals.stopped_by
+
+
+def _checkpoint_to_resume(folder: RunFolder, plan: Plan) -> Path | None:
+    """One process reads it through for all."""
+    checkpoint: Path | None = broadcast_object_list(
+        [folder.last_sound_checkpoint() if plan.args.should_save else None]
+    )[0]
+    if checkpoint is None:
+        folder.check_nothing_saved()
+    elif step_of(checkpoint) > plan.recipe.max_steps:
+        raise ValueError(f"The run is at step {step_of(checkpoint)}, past max_steps ({plan.recipe.max_steps}).")
+    return checkpoint
+
+
+def _names(save: Callable[[Path], None]) -> list[str]:
+    with TemporaryDirectory() as trial:
+        save(Path(trial))
+        return [path.relative_to(trial).as_posix() for path in Path(trial).rglob("*") if path.is_file()]
 
 
 def _check_inputs_survive(settings: Settings, output_dir: Path) -> None:
@@ -89,12 +119,9 @@ def _check_inputs_survive(settings: Settings, output_dir: Path) -> None:
             raise ValueError(f"--overwrite would remove --{key} {settings[key]}. Choose another --output-dir.")
 
 
-def check_apart(data: str | None, output_dir: Path) -> None:
-    if data and Path(data).is_dir() and output_dir.resolve().is_relative_to(Path(data).resolve()):
-        raise ValueError(f"--output-dir is inside --data {data}, so the run's own files would join its corpus.")
-
-
 def _plan(settings: Settings, output_dir: Path, earlier: Record | None, has_tokenizer: bool = False) -> Plan:
+    if earlier and earlier["settings"].get("lora"):
+        earlier["settings"]["model"] = find_base(output_dir, earlier["settings"]["model"])
     plan = make_plan(settings, output_dir, earlier, has_tokenizer)
     if not plan.args.should_save:
         _logger.setLevel(logging.ERROR)  # The first process speaks for all.
@@ -113,7 +140,7 @@ def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> No
             (path / "README.md").unlink(missing_ok=True)  # PEFT's blank form would replace the user's own.
 
         with trainer.as_for_inference():
-            folder.publish(save)
+            folder.publish_model(save)
         # So that a card can tell whether the folder still holds what this run made.
         record["model_stamp"] = ModelSource.find(str(folder.path.absolute()), adapter=None).fingerprint()
         record["outcome"] = _outcome(trainer, folder)

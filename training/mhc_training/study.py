@@ -12,22 +12,24 @@ from typing import Any
 
 from accelerate.utils import wait_for_everyone
 
-from modeling_mhc.io.storage import check_output_dir, locked, read_versioned, write_json, write_whole
+from modeling_mhc.io.output_folder import OutputFolder
+from modeling_mhc.io.storage import read_versioned
 
 from .config.estimates import estimate, memory_shortage
 from .config.plan import anchored, make_plan, recorded_stream_dtype
-from .config.settings import Settings
+from .config.settings import Settings, stored_settings
 from .recipe import RECIPES
-from .run import check_apart, train
+from .run import train
 from .run_dir.folder import RunFolder
 from .run_dir.record import read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _logger = logging.getLogger("mhc_training")
 
 _DEFAULTS = {"kinds": ["residual", "hc", "mhc"], "presets": ["tiny"], "seeds": 3}
 _SHORTER_RUNS = {"tiny": 150, "deep": 150}  # Steps, so that nine runs suit a laptop.
 _EVALUATIONS = 10
+_ENDINGS = ("config.json", "diverged.txt")
 _REFUSED = {
     "hc_kind": "use --kinds",
     "preset": "use --presets",
@@ -44,7 +46,7 @@ class Study:
     """What an earlier study in the folder had is the default. Kinds, presets and seeds may change; settings may not."""
 
     def __init__(self, folder: Path, settings: Settings, **grid: Any) -> None:
-        check_output_dir(folder)
+        self.output = OutputFolder(folder, "study", lambda: ["study.json"])
         for key in _REFUSED.keys() & settings.keys():
             raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
         self.folder, self.path = folder, folder / "study.json"
@@ -52,11 +54,9 @@ class Study:
         earlier: dict[str, Any] = _DEFAULTS
         if self.path.exists():
             earlier = read_versioned(self.path, FORMAT_VERSION, ["settings", *_DEFAULTS])
-            self._take_settings(earlier["settings"])
-        else:
-            for name in ("summary.json", "report.html", "run.json"):
-                if (folder / name).exists():
-                    raise FileExistsError(f"{folder} has a {name} that is no study's. Choose another --output-dir.")
+            self._take_settings(stored_settings(earlier, self.path))
+        elif (folder / "run.json").exists():
+            raise FileExistsError(f"{folder} has a run.json that is no study's. Choose another --output-dir.")
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier[key] for key in _DEFAULTS}
         if len(self.grid["kinds"]) < 2:
             raise ValueError("--kinds must name at least two kinds to compare.")
@@ -78,9 +78,8 @@ class Study:
             if shortage := memory_shortage(plan, cost):
                 raise MemoryError(shortage)
             self._costs[preset, kind] = {"steps": plan.recipe.max_steps, "tokens": cost.tokens, "flops": cost.flops}
-        check_apart(self.settings.get("data"), self.folder)
         self.is_main_process = plan.args.should_save
-        if begun := next(self.folder.glob("runs/*/run.json"), None):  # Further runs must be comparable with it.
+        if begun := next(self.folder.glob("runs/*-*-seed*/run.json"), None):  # Further runs must be comparable with it.
             self._as_begun["hc_stream_dtype"] = recorded_stream_dtype(read_record(begun), plan.args)
 
     def _settings_of(self, preset: str, kind: str, seed: int) -> Settings:
@@ -102,11 +101,13 @@ class Study:
     def train(self) -> signal.Signals | None:
         """Takes each run to its end, or to where it diverges. Returns the signal that stopped it early."""
         wait_for_everyone()
-        with locked(self.folder) if self.is_main_process else nullcontext():
+        with self.output.locked() if self.is_main_process else nullcontext():
             if self.is_main_process:
-                write_json(self.path, {"format_version": FORMAT_VERSION, **self.grid, "settings": self.settings})
+                self.output.write_json(
+                    self.path.name, {"format_version": FORMAT_VERSION, **self.grid, "settings": self.settings}
+                )
             for number, (preset, kind, seed, path) in enumerate(runs := self._runs(), start=1):
-                is_over = (path / "config.json").exists() or (path / "diverged.txt").exists()
+                is_over = (path / "run.json").exists() and any((path / name).exists() for name in _ENDINGS)
                 _logger.info(f"Run {number} of {len(runs)}: {path.name}" + ", kept from before" * is_over)
                 if not is_over and (stopped_by := self._train(self._settings_of(preset, kind, seed), path)):
                     return stopped_by
@@ -119,7 +120,7 @@ class Study:
         except FloatingPointError as error:  # A result of the study, and no failure of it.
             _logger.warning(cause := str(error.__cause__ or error))
             if self.is_main_process:
-                write_whole(path / "diverged.txt", cause)
+                OutputFolder(path, "study").write("diverged.txt", cause)
             return None
 
     def results(self) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ _ENTRY = (
 def auto_map(config: Any) -> dict[str, str]:
     ours = next(cls for cls in reversed(type(config).__mro__) if cls.__name__.startswith("MHC"))
     stem = ours.__name__.removesuffix("Config")
-    heads = ["ForCausalLM", *["ForSequenceClassification"] * (stem == "MHCDeepseekV3")]
+    heads = ["ForCausalLM", "ForSequenceClassification"]
     classes = {"AutoConfig": "Config", "AutoModel": "Model"} | {f"AutoModel{head}": head for head in heads}
     return {auto: f"{Path(entry_file(config.model_type)).stem}.{stem}{name}" for auto, name in classes.items()}
 

@@ -10,8 +10,10 @@ from unittest import mock
 
 import datasets
 import lm_eval.tasks
-from huggingface_hub import HfApi
+from huggingface_hub import DatasetCard, HfApi
 from lm_eval.tasks import TaskManager
+
+from modeling_mhc.io.loading import hub_refusal
 
 from .. import TASKS_PATH
 from .paper import BENCHMARKS
@@ -71,7 +73,7 @@ class Catalog:
     def load(self, name: str) -> LoadedTask:
         spec = lm_eval_name(name)
         manager = _manager_for(spec)
-        offline = self.data_dir is not None or not self._hub_answers
+        offline = self.data_dir is not None or self._hub_trouble is not None
         try:
             with _datasets_settings(offline), _reading_from(self.data_dir) if self.data_dir else nullcontext():
                 loaded: LoadedTask = manager.load([spec])
@@ -82,13 +84,13 @@ class Catalog:
         return loaded
 
     @cached_property
-    def _hub_answers(self) -> bool:
+    def _hub_trouble(self) -> str | None:
         """One short try. `datasets` would retry for minutes before it turned to its cache."""
         try:
             HfApi().dataset_info(BENCHMARKS["gsm8k"].dataset, timeout=_HUB_TIMEOUT)
-        except Exception:  # The errors of the Hub's client and of its HTTP library share no base class.
-            return False
-        return True
+        except Exception as error:  # The errors of the Hub's client and of its HTTP library share no base class.
+            return hub_refusal(error) or "The Hub cannot be reached."
+        return None
 
     def _describe_failure(self, name: str, error: Exception) -> str:
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
@@ -96,8 +98,9 @@ class Catalog:
             return f"{name} needs a package that is not installed: {cause}"
         if self.data_dir is not None:
             return f"{name} could not be loaded from --data-dir {self.data_dir}: {cause}"
-        if not self._hub_answers:
-            return f"The Hub cannot be reached, and {name}'s dataset is not in the cache. Pass --data-dir with a copy."
+        if self._hub_trouble:
+            return f"{self._hub_trouble} {name}'s dataset is not in the cache. Pass --data-dir with a copy."
+        cause = hub_refusal(error) or cause
         return f"{name} could not be loaded from the Hub: {cause} --data-dir reads a copy from a folder."
 
 
@@ -105,12 +108,19 @@ def _reading_from(data_dir: Path) -> AbstractContextManager[object]:
     """lm-eval has no setting for where a group's datasets lie, so their names are resolved on the way to `datasets`."""
     load_dataset = datasets.load_dataset
 
-    def load_local(path: str, *args: object, **kwargs: object) -> object:
+    def load_local(path: str, name: str | None = None, **kwargs: object) -> object:
         if not (data_dir / path).is_dir():
             raise FileNotFoundError(f"it lacks the folder {path}.")
-        return load_dataset(str(data_dir / path), *args, **kwargs)
+        return load_dataset(str(data_dir / path), name, **_files_of(data_dir / path, name) | kwargs)
 
     return mock.patch.object(datasets, "load_dataset", load_local)
+
+
+def _files_of(folder: Path, config: str | None) -> dict[str, object]:
+    """`datasets` would first look for the files of the card's first config, which need not have been downloaded."""
+    listed = DatasetCard.load(card).data.get("configs", []) if (card := folder / "README.md").is_file() else []
+    files = next((each.get("data_files") for each in listed if each.get("config_name") == config), None)
+    return {"data_files": files} if files else {}
 
 
 @contextmanager

@@ -3,26 +3,37 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from modeling_mhc.io.storage import check_output_dir, read_versioned, write_json, write_whole
+from modeling_mhc.io.output_folder import OutputFolder
+from modeling_mhc.io.storage import read_versioned
 
 from . import paper
 from .scoring import SEEDS, Entry, Sample
 from .table import differences, render
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PACKAGES = ("mhc-transformers", "lm-eval", "transformers", "torch", "datasets")
 
 
 class Results:
     def __init__(self, folder: Path) -> None:
-        check_output_dir(folder)
-        self.folder, self.path = folder, folder / "results.json"
+        self.folder, self.path = OutputFolder(folder, "eval", self._files_of_format_1), folder / "results.json"
         saved = read_versioned(self.path, FORMAT_VERSION, ["results"]) if self.path.exists() else {}
         self.entries: dict[str, dict[str, Entry]] = saved.get("results", {})
+        stored = [entry["samples_file"] for tasks in self.entries.values() for entry in tasks.values()]
+        self._stored = ["results.json", "results.md", *stored] if saved else []
+
+    def _files_of_format_1(self) -> list[str]:
+        return self._stored
+
+    def check_room(self, pending: Mapping[str, Iterable[str]]) -> None:
+        """For these tasks of each model."""
+        samples = (_samples_file(model, task) for model, tasks in pending.items() for task in tasks)
+        self.folder.check_free(["results.json", "results.md", *samples])
 
     def is_done(self, model: str, task: str, inputs: dict[str, Any], overwrite: bool) -> bool:
         """Whether there is a result from the same inputs. One from others is replaced only if asked."""
@@ -40,10 +51,9 @@ class Results:
         self.entries = {model: self.entries.get(model, {}) for model in models} | self.entries
 
     def add(self, model: str, task: str, entry: Entry, samples: list[Sample]) -> None:
-        path = self.folder / "samples" / _file_name(model) / f"{_file_name(task)}.jsonl"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, "".join(json.dumps(sample, default=str) + "\n" for sample in samples))
-        self.entries[model][task] = entry | {"samples_file": path.relative_to(self.folder).as_posix()}
+        name = _samples_file(model, task)
+        self.folder.write(name, "".join(json.dumps(sample, default=str) + "\n" for sample in samples))
+        self.entries[model][task] = entry | {"samples_file": name}
         self.save()
 
     def save(self) -> str:
@@ -57,9 +67,13 @@ class Results:
             "versions": {name: version(name) for name in _PACKAGES},
             "seeds": SEEDS,
         }
-        write_json(self.path, content)
-        write_whole(self.folder / "results.md", table := render(entries))
+        self.folder.write_json(self.path.name, content)
+        self.folder.write("results.md", table := render(entries))
         return table
+
+
+def _samples_file(model: str, task: str) -> str:
+    return f"samples/{_file_name(model)}/{_file_name(task)}.jsonl"
 
 
 def _file_name(name: str) -> str:

@@ -15,7 +15,6 @@ from accelerate import PartialState
 from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
 from modeling_mhc.io.fingerprints import fingerprint
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.io.storage import locked
 
 from .catalog import Catalog, LoadedTask, resolve_names
 from .harness import Harness
@@ -65,11 +64,14 @@ def run_evaluation(request: Request) -> str | None:
                 _logger.info(f"{model}, {name}: {describe(results.entries[model][name])}, kept from before")
             else:
                 pending.setdefault(model, {})[name] = inputs
+    results.check_room(pending)
     needed = [name for name in names if name != TEXT and any(name in tasks for tasks in pending.values())]
     loaded = {name: catalog.load(name) for name in needed}
 
     processes.wait_for_everyone()  # All have read the earlier results before one writes new ones.
-    with locked(request.output_dir) if processes.is_main_process else nullcontext():
+    with results.folder.locked() if processes.is_main_process else nullcontext():
+        if processes.is_main_process:  # Another job may have added some while the tasks were loaded.
+            results.entries = Results(request.output_dir).entries
         results.put_first(request.models)
         for model, tasks in pending.items():
             harness = Harness(*sources[model].load(device, dtype), request.batch_size, request.max_length, processes)

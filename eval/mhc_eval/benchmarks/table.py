@@ -3,6 +3,7 @@
 import re
 
 from . import paper
+from .paper import is_outdated
 from .scoring import Entry
 from .text import TEXT
 
@@ -11,7 +12,7 @@ Entries = dict[str, dict[str, Entry]]  # By model, then by task.
 
 def caveat(entry: Entry) -> str:
     """Why this score is not the benchmark's, or "" if it is."""
-    return ", ".join(mark for mark in ("limited", "local") if entry[mark])
+    return ", ".join([*(mark for mark in ("limited", "local") if entry[mark]), *["old scorer"] * is_outdated(entry)])
 
 
 def describe(entry: Entry) -> str:
@@ -43,7 +44,7 @@ def differences(entries: Entries) -> dict[str, dict[str, float]]:
 
 
 def _alike(entry: Entry, other: Entry | None) -> bool:
-    if other is None or None in (entry["score"], other["score"]):
+    if other is None or None in (entry["score"], other["score"]) or is_outdated(entry) != is_outdated(other):
         return False
     return bool(entry["samples"] == other["samples"] and entry["inputs"]["data"] == other["inputs"]["data"])
 
@@ -78,6 +79,8 @@ def render(entries: Entries) -> str:
         notes.append("Limited: only the first samples of each subtask were scored, so this is no benchmark result.")
     if any(entry["local"] for entry in every):
         notes.append("Local: the rows came from a folder, and may not be the whole benchmark.")
+    if any(map(is_outdated, every)):
+        notes.append("Old scorer: it is compared with no newer score. --overwrite scores it again.")
     notes += [f"{_label(model, tasks)}: {_details(tasks)}." for model, tasks in entries.items()]
     table = ["| " + " | ".join(row) + " |" for row in rows]
     return "\n".join([*table, "", *(f"- {note}" for note in notes)]) + "\n"

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.io.storage import locked, write_json
 
 from ..stability.gaps import Run, Spread, summarize_kind
-from .comparison_figures import comparison_sections
+from .comparison_figures import FIGURES, comparison_sections
 from .inspection import measure
-from .page import Table, write_page
+from .page import Table, report_folder, write_page
 
 FORMAT_VERSION = 1
 _INSPECTED_TOKENS = 2048
@@ -21,15 +21,19 @@ _METHOD = (
 )
 
 
-def write_comparison(runs: list[Run], documents: Callable[[], Iterable[str]], folder: Path) -> str:
+def comparison_folder(path: Path) -> OutputFolder:
+    return report_folder(path, "compare", "summary.json", FIGURES)
+
+
+def write_comparison(runs: list[Run], documents: Callable[[], Iterable[str]], folder: OutputFolder) -> str:
     """Returns the verdicts."""
     summary = _summarize(runs, documents)
     verdicts = list(_verdicts(summary))
     title = f"{', '.join(summary['kinds'])}: {summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
-    with locked(folder):
-        write_json(folder / "summary.json", summary)
+    with folder.locked():
+        folder.write_json("summary.json", summary)
         write_page(folder, title, [*verdicts, _METHOD], _table(summary), comparison_sections(summary))
-    return "\n".join([*verdicts, f"Report: {folder / 'report.html'}"])
+    return "\n".join([*verdicts, f"Report: {folder.path / 'report.html'}"])
 
 
 def _summarize(runs: list[Run], documents: Callable[[], Iterable[str]]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mhc_configuration.presets import PRESETS
+
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
 from .inspection import GAINS_CAPTION, HEAT_MAPS_CAPTION
 from .page import Section
@@ -15,6 +17,7 @@ from .page import Section
 Summary = dict[str, Any]
 _Draw = Callable[[Any, str, dict[str, Any], dict[str, Any], int], None]  # axes, key, entry, style, steps
 
+FIGURES = ["training", "flops", "sizes", "gains_by_step", "gains", *(f"heat_maps_{preset}" for preset in PRESETS)]
 _BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
 
 

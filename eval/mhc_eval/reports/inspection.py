@@ -12,12 +12,11 @@ from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.devices import choose_device
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.io.storage import check_output_dir, locked, write_json
 
 from ..stability.findings import readable
 from ..stability.measuring import Stability, inspect_model
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
-from .page import Section, Table, write_page
+from .page import Section, Table, report_folder, write_page
 
 FORMAT_VERSION = 1
 GAINS_CAPTION = (
@@ -52,16 +51,14 @@ def _sequences(
 
 def write_inspection(model: str, documents: Iterable[str], data_name: str, max_tokens: int, folder: Path) -> str:
     """Returns the findings."""
-    check_output_dir(folder)
-    if (folder / "report.html").exists() and not (folder / "stability.json").exists():
-        raise FileExistsError(f"{folder} has a report.html that is not from mhc inspect. Choose another --output-dir.")
+    output = report_folder(folder, "inspect", "stability.json", ["gains", "heat_maps", "streams", "experts"])
     source = ModelSource.find(model, adapter=None)
     report = measure(source, documents, max_tokens)
     about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.fingerprint(), "data": data_name}
     lines = [*report["findings"], f"Measured on the first {report['tokens']:,} tokens of {data_name}."]
-    with locked(folder):
-        write_json(folder / "stability.json", about | report)
-        write_page(folder, f"Stability of {model}", lines, _table(report), _sections(report))
+    with output.locked():
+        output.write_json("stability.json", about | report)
+        write_page(output, f"Stability of {model}", lines, _table(report), _sections(report))
     return "\n".join([*report["findings"], f"Report: {folder / 'report.html'}"])
 
 

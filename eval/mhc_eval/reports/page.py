@@ -2,14 +2,14 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
 
-from modeling_mhc.io.storage import write_whole
+from modeling_mhc.io.output_folder import OutputFolder
 
 Table = list[list[str]]  # The first row is the header.
 
@@ -21,12 +21,30 @@ class Section(NamedTuple):
     figure: Figure
 
 
-def write_page(folder: Path, title: str, lines: Sequence[str], table: Table, sections: Sequence[Section]) -> None:
+def report_folder(path: Path, owner: str, numbers: str, figures: Iterable[str]) -> OutputFolder:
+    """`numbers` is the report's JSON file. It refuses at once if a file of the user's is in the way."""
+    names = [numbers, "report.html", *(f"{name}.png" for name in figures)]
+
+    def before_records() -> list[str]:
+        is_ours = (path / numbers).is_file() and b'"format_version"' in (path / numbers).read_bytes()[:100]
+        return names if is_ours else []
+
+    folder = OutputFolder(path, owner, before_records)
+    folder.check_free(names)
+    return folder
+
+
+def write_page(
+    folder: OutputFolder, title: str, lines: Sequence[str], table: Table, sections: Sequence[Section]
+) -> None:
     images = {}
+    folder.remove(
+        *(name for name in folder.files if name.endswith(".png") and name[:-4] not in [each.name for each in sections])
+    )
     for section in sections:
         section.figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-        write_whole(folder / f"{section.name}.png", png.getvalue())
+        folder.write(f"{section.name}.png", png.getvalue())
         images[section.name] = base64.b64encode(png.getvalue()).decode()
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(title=title, lines=lines, table=table, sections=sections, images=images)
-    write_whole(folder / "report.html", page.encode(errors="replace"))  # A file's name need not be Unicode.
+    folder.write("report.html", page.encode(errors="replace"))  # A file's name need not be Unicode.

@@ -3,11 +3,13 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,11 +33,30 @@ def kernel(function: Function) -> Function:
     """A function that Python calls. Its machine code is cached on disk."""
     # Numba names the cache after the function and would miss a change to a helper in another file.
     function.__qualname__ += f"_{_DIGEST}"
+    dispatcher = _njit()(function)
     try:
-        return cast(Function, _njit(cache=True)(function))
-    except RuntimeError:
+        dispatcher._cache = _ExpendableCache(function)  # What `cache=True` does, with our class.
+    except (RuntimeError, OSError):
         _warn_of_no_cache()
-        return cast(Function, _njit()(function))
+    return cast(Function, dispatcher)
+
+
+class _ExpendableCache(FunctionCache):
+    """A cache that is damaged or full costs a compilation, and nothing more."""
+
+    def load_overload(self, sig: object, target_context: object) -> object:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # A cut pickle raises nearly anything.
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: object, data: object) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception:  # It reads the index first.
+            _warn_of_no_cache()
 
 
 @cache

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .memory import prefer_huge_pages, view
 from .simd import HAS_FLOAT16, LANES, Array
 from .threads import run_parts
 
+IS_TESTED = numba.version_info.short >= (0, 68)  # An older Numba may fail to compile the kernels.
 _MIN_ELEMENTS_PER_THREAD = 1 << 16  # Below this, waking a thread costs more than it saves.
 
 

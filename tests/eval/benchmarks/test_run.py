@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
 from mhc_cli.main import main
 from mhc_eval import TASKS_PATH
@@ -152,7 +152,7 @@ def test_refusals(evaluate, checkpoints, tmp_path, refusal):
     assert "--batch-size: must be" in refusal(*evaluate.command(model, "--batch-size", 0))
     assert not (tmp_path / "out").exists()
     (tmp_path / "out").mkdir()
-    for content, cause in (("{}", "not from mhc"), ('{"format_version": 2}', "Upgrade mhc-transformers")):
+    for content, cause in (("{}", "not from mhc"), ('{"format_version": 3}', "Upgrade mhc-transformers")):
         (tmp_path / "out/results.json").write_text(content)
         assert cause in refusal(*evaluate.command(model))
 
@@ -184,3 +184,28 @@ def test_results_of_format_1_are_kept_beside_new_ones(evaluate, checkpoints, tmp
     earlier = json.loads((tmp_path / "out/results.json").read_text())["results"]
     assert evaluate(checkpoints[0], tasks="piqa")["results"]["model"] == earlier["model"]
     assert f"| model | {earlier['model']['piqa']['score']:.1f} ±" in (tmp_path / "out/results.md").read_text()
+
+
+def test_a_saved_generation_config_changes_no_answer(evaluate, checkpoints, tmp_path, capsys):
+    model = shutil.copytree(checkpoints[0], tmp_path / "model")
+    GenerationConfig(repetition_penalty=9.0, max_new_tokens=2, do_sample=True, top_k=1).save_pretrained(model)
+    texts = []
+    for name, folder in {"plain": checkpoints[0], "saved": model}.items():
+        evaluate(folder, "--limit", 1, tasks="drop", name=name)
+        capsys.readouterr()
+        assert main(["generate", str(folder), "--prompt", "We", "--max-new-tokens", "9", "--seed", "0"]) == 0
+        texts.append(capsys.readouterr().out)
+    assert samples(tmp_path / "saved") == samples(tmp_path / "plain")
+    assert texts[0] == texts[1]
+
+
+def test_a_score_of_the_old_scorer_is_kept_marked_and_not_compared(evaluate, checkpoints, tmp_path):
+    stored = evaluate(checkpoints[0], "--limit", 1, tasks="triviaqa,piqa") | {"format_version": 1}
+    for entry in stored["results"][checkpoints[0]].values():
+        del entry["scorer"]
+    (tmp_path / "out/results.json").write_text(json.dumps(stored))
+    (tmp_path / "out/.mhc-files.json").unlink()
+    both = evaluate(*checkpoints, "--limit", 1, tasks="triviaqa,piqa")
+    assert both["results"][checkpoints[0]] == stored["results"][checkpoints[0]]
+    assert list(both["differences_from_first"][checkpoints[1]]) == ["piqa"]
+    assert (tmp_path / "out/results.md").read_text().count("old scorer)") == 1

@@ -1,6 +1,8 @@
 """The eight tasks: their prompts, their subtasks and their scoring."""
 
+import functools
 import re
+import shutil
 
 import pytest
 from lm_eval.api.model import LM
@@ -117,3 +119,31 @@ def test_names():
     assert resolve_names(["mhc_paper"]) == list(BENCHMARKS)
     assert resolve_names(["PIQA", "gsm8k_cot", "piqa"]) == ["piqa", "gsm8k_cot"]
     assert len(resolve_names(["mmlu_stem_tasks"])) == 19
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "score"),
+    [
+        *(("bbh", f"So the answer is Quite {{}}{end}", 100) for end in (". ", "", ".", ".\nAnd so on.")),
+        ("bbh", "So the answer is Quite {}0", 0),
+        *(("triviaqa", answer, 100) for answer in (" The Maker {}", " maker-{}.", " Maker, {}\nQuestion:")),
+        ("triviaqa", " Maker {}. Or not", 0),
+    ],
+)
+def test_a_right_answer_counts_however_it_ends(monkeypatch, name, answer, score):
+    monkeypatch.setattr("datasets.load_dataset", in_memory)
+    monkeypatch.setitem(WRITTEN, name, answer.format)
+    assert score_task(Oracle(name, 0), name, loaded_task(name), limit=1)[0]["score"] == score
+
+
+@functools.cache
+def loaded_task(name):
+    return Catalog(None).load(name)
+
+
+def test_a_dataset_loads_without_the_other_configs_that_its_card_lists(data_dir, tmp_path):
+    card = shutil.copytree(data_dir, tmp_path / "data") / BENCHMARKS["triviaqa"].dataset / "README.md"
+    absent = "configs:\n- config_name: rc\n  data_files:\n  - {split: train, path: rc/train-*}\n"
+    card.write_text(card.read_text().replace("configs:\n", absent))
+    [task] = Catalog(tmp_path / "data").load("triviaqa")["tasks"].values()
+    assert len(task.eval_docs) == len(SCORED)

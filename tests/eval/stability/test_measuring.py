@@ -103,4 +103,4 @@ def test_refusals(tmp_path, refusal):
     assert "no text" in refusal(*command, saved(fresh_model(vocab_size=257), tmp_path / "ours"))
     assert not (tmp_path / "out").exists()
     (tmp_path / "report.html").write_text("mine")
-    assert "not from mhc inspect" in refusal("inspect", stock, "--output-dir", tmp_path)
+    assert "holds report.html, which this command did not write" in refusal("inspect", stock, "--output-dir", tmp_path)

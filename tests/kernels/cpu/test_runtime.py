@@ -102,6 +102,9 @@ print(sum(forward.write.stats.cache_hits.values()))
         return run_python(code, cwd=tmp_path, XDG_CACHE_HOME=cache, NUMBA_CACHE_DIR=None, PATH="")
 
     assert [run(tmp_path / "cache").stdout for _ in range(2)] == ["0\n", "1\n"]
+    for path in (tmp_path / "cache").rglob("*.nb?"):
+        path.write_bytes(b"")
+    assert [run(tmp_path / "cache").stdout for _ in range(2)] == ["0\n", "1\n"]
     assert "NUMBA_CACHE_DIR" in run(package / "__init__.py").stderr
 
 

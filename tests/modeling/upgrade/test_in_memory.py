@@ -7,7 +7,16 @@ import pickle
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    GPT2Config,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from mhc_cli.main import main
@@ -145,3 +154,19 @@ def test_the_commands_take_it(tmp_path, monkeypatch, refusal, model_type):
     assert bool(json.loads((tmp_path / "look/stability.json").read_text())["expert_load"]) == ("moe" in model_type)
     assert "mhc upgrade" in refusal(*f"{train} stock --output-dir other".split())
     assert "kv_lora_rank is not a field" in refusal(*f"{train} up --kv-lora-rank 8 --output-dir other".split())
+
+
+@pytest.mark.parametrize("auto_class", [AutoModelForSequenceClassification, AutoModelForCausalLM])
+def test_upgrading_a_heads_decoder_upgrades_the_head(tmp_path, auto_class):
+    model, ids = stock("llama", auto_class), random_ids(batch=1)
+    before = model(ids).logits
+    assert add_hyper_connections(model.model) is model.model
+    assert_same(model(ids).logits, before)
+    stir(model).save_pretrained(tmp_path)
+    assert_same(auto_class.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_the_decoder_of_a_head_that_we_lack_is_refused():
+    model = stock("llama", AutoModelForTokenClassification)
+    with pytest.raises(ValueError, match="got LlamaForTokenClassification"):
+        add_hyper_connections(model.model)

@@ -1,5 +1,7 @@
 """Flags, the YAML file, and what is refused before a run starts."""
 
+import logging
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -57,7 +59,7 @@ def test_a_config_file_as_an_editor_saves_it(tmp_path, encoding):
         ("seed: 1\nseed: 2", ", line 2: seed is set twice."),
         ("hidden_size: wide", ", line 1: hidden_size must be of type int; got 'wide'."),
         ("learning_rate: 0,001", ", line 1: learning_rate must be of type float; got '0,001'."),
-        ("data: [a.txt, b.txt]", ", line 1: data takes one value"),
+        ("model: [a, b]", ", line 1: model takes one value"),
         ("model:\n  hidden_size: 8", ", line 1: settings have no sections. Move hidden_size out of model"),
         ("seed: 1\n\tbf16: true", ", line 2: this is not valid YAML"),
         ("- seed", ": it must hold lines of the form"),
@@ -88,6 +90,20 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--report-to comet_ml", "not installed"),
         ("--optim other", "not a valid OptimizerNames"),
         ("--hidden-size 30", "hidden_size must be a multiple of 4"),
+        ("--num-mtp-layers 1", "num_mtp_layers would have no effect: multi-token"),
+        ("--use-liger-kernel", "use_liger_kernel would have no effect"),
+        ("--bf16-full-eval", "bf16_full_eval would have no effect"),
+        ("--hub-model-id me/a", "hub_model_id would have no effect"),
+        ("--return-dict false", "return_dict would have no effect"),
+        ("--lr-scheduler-kwargs {min_lr:1}", "lr_scheduler_kwargs would have no effect"),
+        ("--lr-scheduler-type constant", "warmup_steps would have no effect"),
+        ("--optim sgd --adam-beta1 0.5", "adam_beta1 would have no effect: sgd"),
+        ("--optim-args a=1", "optim_args would have no effect"),
+        ("--label-smoothing-factor 0.1", "Set sequence_loss_weight to 0"),
+        ("--metric-for-best-model acc", "must be eval_loss"),
+        ("--began-in-format 1", "cannot be set"),
+        ("--fsdp", "--fsdp shards a model over processes"),
+        ("--attn-implementation flash_attention_2", "error: FlashAttention2"),
         ("--fp16", "overflows float16"),
         ("--tokenizer ./missing", "has no tokenizer"),
         ("--model ./missing", "is not a model folder"),
@@ -98,10 +114,6 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
 def test_train_refuses_and_writes_nothing(refusal, tmp_path, flags, cause):
     assert cause in refusal(*train_command(tmp_path), *flags.split())
     assert not (tmp_path / "run").exists()
-
-
-def test_a_run_inside_its_own_corpus_is_refused(refusal, tmp_path):
-    assert "is inside --data" in refusal(*train_command(tmp_path), "--data", tmp_path)
 
 
 def test_a_model_that_cannot_fit_is_refused(refusal, tmp_path, monkeypatch):
@@ -136,3 +148,14 @@ def test_the_activations_are_a_close_lower_bound(kind, recompute):
         model.enable_stream_recompute()
     measured = kept_bytes(model, torch.randint(64, (2, 256))) / 512
     assert 0.75 * measured < activation_bytes_per_token(model.config, 4, False, recompute) <= measured
+
+
+def test_a_setting_that_only_says_what_happens_anyway_is_taken(tmp_path):
+    plan = make_plan({"do_train": True, "use_liger_kernel": False, "num_mtp_layers": 0}, tmp_path)
+    assert plan.config.num_mtp_layers == 0
+
+
+def test_a_run_of_format_1_is_only_warned_of_an_idle_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("mhc_training"), "warning", (warnings := []).append)
+    assert make_plan({"num_mtp_layers": 1, "began_in_format": 1}, tmp_path).config.num_mtp_layers == 1
+    assert [each.split()[0] for each in warnings] == ["num_mtp_layers"]

@@ -7,7 +7,9 @@ import io
 import json
 import lzma
 import zipfile
+from unittest import mock
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,8 +17,12 @@ import pytest
 from mhc_cli.main import main
 from mhc_training.data.readers.prose import MAX_DOCUMENT
 from mhc_training.data.readers.reading import MAX_RECORD
+from mhc_training.data.sources import DataOptions, open_source
 
 DOCUMENTS = ["We the people, “free”; at a café.", "NA", "null", "007", 'She said "no",\n\nand left.', " 1e5"]
+
+CHAT = [{"role": "user", "content": "Hi"}]
+QUOTED_TSV = 'id\ttext\n1\t"Well, it began\n2\tand went on\n3\tand so it ended"\n'
 
 
 def table(header=("id", "text"), delimiter=",", above="", between=""):
@@ -209,6 +215,19 @@ def test_empty_documents_and_guesses_are_reported(save, read):
         ("a.jsonl", '{"text": "One"}\n{"body": "Two"}', ", line 2: this record has no field 'text'"),
         ("a.jsonl", '{"text": "One"}\n{"text": ["Two"]}', ", line 2: text was expected, but this is list"),
         ("a.jsonl", '{"title": "One", "body": "Two"}', ", line 1: the text could be in any of 'title', 'body'"),
+        (
+            "a.jsonl",
+            json.dumps({"messages": CHAT, "source": "a small mix"}),
+            ", line 1: 'messages' holds conversations, which are for TRL",
+        ),
+        (
+            "a.jsonl",
+            json.dumps({"prompt": "Hello there", "messages": CHAT}),
+            ", line 1: 'messages' holds conversations",
+        ),
+        ("a.jsonl", '{"title": "One", "page": {"body": "Two and three"}}', ", line 1: text lies nested in 'page'"),
+        ("a.jsonl", '{"input_ids": [1, 2], "source": "web"}', ", line 1: 'input_ids' holds tokens"),
+        ("a.tsv", QUOTED_TSV, ", line 2: a double quote opens here and closes on line 4"),
         ("a.jsonl", '{"x": 1, "y": 2}', ", line 1: none of the fields ('x', 'y') holds text"),
         ("a.jsonl", r'{"text": "\ud83d"}', ", line 1: the text has half of a surrogate pair"),
         ("a.jsonl", "[" * 100_000, ", line 1: this JSON cannot be read"),
@@ -259,3 +278,66 @@ def test_names_and_flags_that_fit_nothing(save, refusal, tmp_path):
     assert "--stream does not apply" in refusal("data", path, "--stream")
     assert "not an encoding" in refusal("data", path, "--encoding", "hex")
     assert "could not be loaded from the Hub" in refusal("data", "nobody/nothing")
+
+
+def test_a_flag_settles_nested_text_and_quotes(save, read):
+    assert read(save("a.jsonl", json.dumps({"prompt": "One", "messages": CHAT})), "--text-field", "prompt") == ["One"]
+    assert read(save("a.jsonl", '{"content": "A whole document.", "meta": {"from": "web"}}')) == ["A whole document."]
+    assert read(save("a.tsv", QUOTED_TSV), "--quoting", "none") == [
+        '"Well, it began',
+        "and went on",
+        'and so it ended"',
+    ]
+    assert read(save("a.tsv", QUOTED_TSV), "--quoting", "standard") == [
+        "Well, it began\n2\tand went on\n3\tand so it ended"
+    ]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "test.jsonl", "dev.jsonl"],
+        ["wiki.train.jsonl", "wiki_test_1.jsonl", "valid-00.jsonl"],
+        ["train/a.jsonl", "test/a.jsonl", "val/a.jsonl"],
+        [f"data/{split}-00000-of-00001.jsonl" for split in ("train", "test", "validation")],
+    ],
+)
+def test_splits_are_those_that_datasets_finds(save, read, tmp_path, names):
+    for name in names:
+        save(name, json.dumps({"text": name}))
+    theirs = datasets.load_dataset(str(tmp_path))
+    assert read(tmp_path) == read(tmp_path / "**/*.jsonl") == list(theirs["train"]["text"]) == names[:1]
+    assert "of another split" in read.report
+    for split in ("test", "validation"):
+        assert read(tmp_path, "--split", split) == list(theirs[split]["text"])
+    assert read(tmp_path, "--split", "all") == sorted(names)
+    assert read(tmp_path / names[1]) == names[1:2]
+
+
+def test_a_test_file_beside_unnamed_ones_is_ambiguous(save, refusal, tmp_path):
+    save("corpus.txt", "One"), save("test.txt", "Two")
+    assert "named for test, and others" in refusal("data", tmp_path)
+
+
+def test_what_format_1_read_it_still_reads(save, tmp_path):
+    save("train.jsonl", json.dumps({"prompt": "One", "messages": CHAT})), save("test.tsv", QUOTED_TSV)
+    documents = open_source(DataOptions(str(tmp_path), began_in_format=1)).documents()
+    assert list(documents) == ["Well, it began\n2\tand went on\n3\tand so it ended", "One"]
+
+
+def test_a_folder_from_save_to_disk(read, refusal, tmp_path):
+    parts = {split: datasets.Dataset.from_dict({"text": [split]}) for split in ("train", "test")}
+    parts["test"].save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "both")
+    assert read(tmp_path / "one") == read(tmp_path / "both", "--split", "test") == ["test"]
+    assert read(tmp_path / "both") == ["train"]
+    assert "Name it as a --data of its own" in refusal("data", tmp_path)
+
+
+def test_an_archives_index_is_read_as_often_for_any_number_of_members(read, tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for index in range(200):
+            archive.writestr(f"{index:03}.txt", f"Text {index}")
+    monkeypatch.setattr("mhc_training.data.files.ZipFile", opener := mock.Mock(wraps=zipfile.ZipFile))
+    assert read(tmp_path / "a.zip") == [f"Text {index}" for index in range(200)]
+    assert opener.call_count == 3  # To list, to check and to show.

@@ -24,7 +24,7 @@ INERT = ("layers.0.attn_hc.", "layers.2.ffn_hc.")
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    torch.manual_seed(0)
+    torch.manual_seed(2)  # No token is then near a tie between two experts, which rounding would decide.
     return SETTINGS | {"model": str(saved(stirred_model(vocab_size=290), tmp_path_factory.mktemp("start")))}
 
 
@@ -86,3 +86,9 @@ def test_accelerate_reads_each_launch_config(path):
     config = load_config_from_file(str(path))
     assert config.distributed_type == ("FSDP" if "fsdp2" in path.name else "MULTI_GPU")
     assert (config.num_machines > 1) == ("multi_node" in path.name)
+
+
+def test_a_bare_fsdp_flag_shards(tmp_path):
+    statuses, log = in_children([*train_command(tmp_path, max_steps=1), "--fsdp"], environments=two_ranks())
+    assert statuses == [0, 0], log
+    assert record(tmp_path / "run")["sharded"]

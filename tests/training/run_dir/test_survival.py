@@ -3,7 +3,8 @@
 import json
 import shutil
 from functools import partial
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1
+from unittest import mock
 
 import pytest
 import torch
@@ -61,9 +62,9 @@ def test_a_run_killed_at_many_moments_ends_as_the_unbroken_one(tmp_path, unbroke
         (MICRO_BATCH, 4, []),  # Before the first checkpoint.
         (MICRO_BATCH, 10, ["3"]),  # Within an accumulation, with rows logged since the checkpoint.
         ("torch.save", 2, ["3"]),  # Between the weights and the optimizer.
-        ("mhc_training.run_dir.checkpoints.write_whole", 1, ["3"]),  # With every file written but the last.
-        ("mhc_training.run_dir.checkpoints.shutil.rmtree", 2, ["6", "9"]),  # As an old checkpoint goes.
-        ("modeling_mhc.io.storage.flush", 8, ["9", "12"]),  # As the final model is saved, after three whole writes.
+        ("mhc_training.run_dir.checkpoints.write_json", 1, ["3"]),  # With every file written but the last.
+        ("pathlib.Path.rmdir", 1, ["6", "9"]),  # As an old checkpoint goes.
+        ("modeling_mhc.io.output_folder.settle", 3, ["9", "12"]),  # As the final model is saved.
     ]
     for target, call, checkpoints in moments:
         statuses, log = in_children(command, partial(signal_at, SIGKILL, target, call))
@@ -77,7 +78,12 @@ def test_a_run_killed_at_many_moments_ends_as_the_unbroken_one(tmp_path, unbroke
 
 def test_signals_save_and_then_exit(tmp_path, unbroken):
     run, command = tmp_path / "run", [*train_command(tmp_path, **SETTINGS), "--resume"]
-    for number, times, checkpoints in ((SIGINT, 1, ["2"]), (SIGTERM, 2, ["3", "4"]), (SIGINT, 2, ["3", "4"])):
+    for number, times, checkpoints in (
+        (SIGINT, 1, ["2"]),
+        (SIGTERM, 2, ["3", "4"]),
+        (SIGINT, 2, ["3", "4"]),
+        (SIGUSR1, 1, ["4", "6"]),
+    ):
         statuses, log = in_children(command, partial(signal_at, number, MICRO_BATCH, call=3, times=times))
         assert (statuses, whole(run)) == ([128 + number], checkpoints), log
         assert "Traceback" not in log
@@ -165,12 +171,12 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
         torch.testing.assert_close(weights(copy), before, rtol=0, atol=0)
         return message
 
-    with FileLock(copy / ".lock"):
+    with FileLock(copy / ".mhc-lock"):
         assert "Another run is writing" in refused()
     for checkpoint in whole_checkpoints(copy):
         shutil.rmtree(checkpoint)
     assert "no whole checkpoint" in refused()
-    (copy / "run.json").write_text(json.dumps({"format_version": 2}))
+    (copy / "run.json").write_text(json.dumps({"format_version": 3}))
     assert "Upgrade mhc-transformers" in refused()
     (copy / "run.json").write_text("{")
     assert "run.json is damaged" in refused()
@@ -178,9 +184,43 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
     assert "no run.json to resume from" in refused()
 
 
-def test_a_run_of_format_1_still_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "copy"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_still_resumes(tmp_path, monkeypatch, version):
+    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/data/run_format_{version}", tmp_path / "copy"))
     resume("run")
-    # The sample has no gains.
+    # The samples have no gains.
     resumed = [{key: value for key, value in row.items() if "gain" not in key} for row in rows(tmp_path / "copy/run")]
     assert resumed == [pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "copy")]
+
+
+def test_a_checkpoint_with_zeroed_weights_is_named_and_passed_over(copy, unbroken, capsys):
+    path = copy / "checkpoint-12/model.safetensors"
+    path.write_bytes(path.read_bytes()[:-8192] + bytes(8192))
+    resume(copy)
+    said = capsys.readouterr().err
+    assert f"Passing over {path.parent}: model.safetensors is not as it was written" in said
+    assert f"Resuming from {copy / 'checkpoint-9'}" in said
+    assert_same_weights(copy, unbroken)
+
+
+@pytest.mark.parametrize("action", ["--overwrite", "--resume"])
+def test_the_old_run_stays_until_the_new_one_has_taken_a_step(copy, tmp_path, refusal, action):
+    before = snapshot(copy)
+    command = *train_command(tmp_path, **SETTINGS | {"max_steps": 13, "eval_on_start": True}), action
+    with mock.patch(MICRO_BATCH, side_effect=ImportError("It needs bitsandbytes.")):
+        assert refusal(*command) == "mhc train: error: It needs bitsandbytes."
+    if action == "--overwrite":
+        assert "bitsandbytes" in refusal(*command, "--optim", "adamw_bnb_8bit")
+    assert snapshot(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [({"push_to_hub": True}, "push_to_hub cannot be set"), ({"seed": "a"}, "'seed'"), ({"sed": 1}, "sed is not a")],
+)
+def test_stored_settings_meet_the_refusals_of_typed_ones(copy, refusal, setting, cause):
+    stored = json.loads((copy / "run.json").read_text())
+    (copy / "run.json").write_text(json.dumps(stored | {"settings": stored["settings"] | setting}))
+    message = refusal("train", "--output-dir", copy, "--resume")
+    assert "run.json: " in message
+    assert cause in message

@@ -1,5 +1,6 @@
 """Resolves the settings into a model's config, a recipe and training arguments. It reads no data and no weights."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import NotRequired, TypedDict
 
 import torch
 from transformers import PreTrainedTokenizerBase
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
@@ -16,10 +18,12 @@ from modeling_mhc.io.loading import load_config, load_tokenizer
 from modeling_mhc.precision import check_float16, dtype_name
 
 from ..arguments import RunArguments
+from ..balancing import check_label_smoothing
 from ..data.files import is_pattern
 from ..data.sources import DataOptions, Source, open_source
 from ..data.tokenizer import MIN_VOCABULARY, tokenizer_digest
 from ..recipe import RECIPES, Recipe
+from .idle_settings import idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
 from .trainer_arguments import apply_recipe, build_arguments, implied_global_batch
 
@@ -91,8 +95,12 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
     if preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {preset!r}.")
 
-    source = open_source(DataOptions(**among(settings, DATA)))
+    source = open_source(DataOptions(**among(settings, DATA)), output_dir)
     args = build_arguments(settings, output_dir)
+    for sentence in idle_settings(settings, args, base):
+        if options.began_in_format > 1:
+            raise ValueError(sentence)
+        logging.getLogger("mhc_training").warning(sentence)
     recipe = Recipe(**earlier["recipe"]) if earlier else RECIPES[preset]
     changes = among(given, RECIPE) | implied_global_batch(given, args)
     overrides = among(settings, MODEL)
@@ -117,10 +125,14 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
 
 def anchored(settings: Settings) -> Settings:
     """With local paths made absolute, so that the run can be resumed from any folder."""
-    paths = {key: Path(settings[key]).expanduser() for key in _PATHS if settings.get(key)}
-    return settings | {
-        key: str(path.absolute()) for key, path in paths.items() if path.exists() or is_pattern(settings[key])
-    }
+
+    def anchor(name: str | list[str]) -> str | list[str]:
+        if isinstance(name, list):
+            return [str(anchor(each)) for each in name]
+        path = Path(name).expanduser()
+        return str(path.absolute()) if name and (path.exists() or is_pattern(name)) else name
+
+    return settings | {key: anchor(settings[key]) for key in _PATHS if settings.get(key)}
 
 
 def _config_of(name: str) -> Settings:
@@ -192,6 +204,10 @@ def _check_fit(plan: Plan) -> None:
             f"({config.max_position_embeddings})."
         )
     plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.is_sharded)
+    if (rope := config.rope_parameters.get("rope_type", "default")) not in ("default", *ROPE_INIT_FUNCTIONS):
+        raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
+    if config.model_type == MHCDeepseekV3Config.model_type:
+        check_label_smoothing(args, recipe.sequence_loss_weight)
     has_experts = hasattr(config, "moe_intermediate_size")
     if has_experts and plan.settings.get("experts_implementation", "grouped_mm") == "grouped_mm":
         multiple = 4 if args.mixed_precision == "no" else 8  # The default experts need rows of 16 bytes.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from huggingface_hub.dataclasses import type_validator
@@ -37,6 +37,7 @@ class RunOptions(Tuning):
     stream_recompute: bool = False
     hc_stream_dtype: str | None = None
     max_eval_sequences: int | None = None
+    began_in_format: int = 2  # A run of format 1 keeps its ways of reading, packing and balancing.
 
 
 RUN = _types_of(RunOptions)
@@ -52,7 +53,7 @@ def model_settings(config_class: type) -> dict[str, object]:
 
 
 MODEL = {key: kind for config in reversed(CONFIGS.values()) for key, kind in model_settings(config).items()}
-_TYPES = MODEL | TRAINER | RECIPE | DATA | RUN | {"output_dir": str}
+_TYPES = MODEL | TRAINER | RECIPE | DATA | RUN | {"output_dir": str, "fsdp": bool | str | None}
 
 _REFUSED = {
     "resume_from_checkpoint": "use --resume, or --model to start anew from a checkpoint's weights",
@@ -65,6 +66,7 @@ _REFUSED = {
     "ignore_data_skip": "a resumed run always continues in its data",
     "save_only_model": "such a checkpoint cannot be resumed",
     "save_on_each_node": "all nodes must share the output folder",
+    "began_in_format": "a run records it by itself",
     "enable_jit_checkpoint": "SIGTERM always saves",
 }
 _UNSET = ("", "null", "~")
@@ -81,15 +83,32 @@ def among(settings: Settings, group: Mapping[str, object]) -> Settings:
     return {key: value for key, value in settings.items() if key in group}
 
 
-def parse_setting(name: str, text: str) -> tuple[str, object]:
-    """The setting's own type decides: `no` is False for `bf16`, and text for `save_strategy`."""
-    key = name.strip().replace("-", "_")
+def _check_name(key: str) -> None:
     if key in _REFUSED:
         raise ValueError(f"{key} cannot be set: {_REFUSED[key]}.")
     if key not in _TYPES:
         nearest = difflib.get_close_matches(key.lower(), set(_TYPES) - set(_REFUSED), n=1, cutoff=0)[0]
         raise ValueError(f"{key} is not a setting. The nearest is {nearest}.")
 
+
+def stored_settings(stored: Settings, path: Path) -> Settings:
+    """Those of a run's or a study's file, which meet the same refusals as typed ones."""
+    try:
+        settings = dict(stored["settings"])
+        for key, value in settings.items():
+            if key != "began_in_format":
+                _check_name(key)
+            if not (type(value) is int and float in (_TYPES[key], *get_args(_TYPES[key]))):
+                type_validator(key, value, _TYPES[key])
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return settings | ({"began_in_format": 1} if stored["format_version"] == 1 else {})
+
+
+def parse_setting(name: str, text: str) -> tuple[str, object]:
+    """The setting's own type decides: `no` is False for `bf16`, and text for `save_strategy`."""
+    key = name.strip().replace("-", "_")
+    _check_name(key)
     readings: list[object] = [text] if text.strip() not in _UNSET else []
     with suppress(yaml.YAMLError, ValueError):
         value = yaml.load(text, _Loader)

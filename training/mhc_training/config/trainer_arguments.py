@@ -55,6 +55,13 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
     if settings.get("stream") and settings.get("dataloader_num_workers", 0) > 1:
         raise ValueError("dataloader_num_workers must be 0 or 1 with --stream, or each would read the same text.")
 
+    if settings.get("fsdp") and int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        raise ValueError(
+            "--fsdp shards a model over processes, and this is the only one. Use torchrun or accelerate launch."
+        )
+    if settings.get("metric_for_best_model") not in (None, "loss", "eval_loss"):
+        raise ValueError(f"metric_for_best_model must be eval_loss; got {settings['metric_for_best_model']!r}.")
+
     fields: Settings = defaults | among(settings, TRAINER) | {"output_dir": str(output_dir)}
     try:
         args = RunArguments(**fields)

@@ -1,13 +1,14 @@
 """Keeps the results of slow passes over a corpus, beside the `datasets` cache."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
-from filelock import FileLock
 
 from modeling_mhc.io.fingerprints import fingerprint
-from modeling_mhc.io.storage import write_whole
+from modeling_mhc.io.storage import file_lock, write_whole
 
 FORMAT_VERSION = 1  # Raise it if the same files and options would give other documents or sequences.
 
@@ -20,11 +21,13 @@ def key_of(*inputs: object) -> str:
     return fingerprint([], FORMAT_VERSION, *inputs)
 
 
-def cached_text(make: Callable[[], str], *inputs: object) -> str:
+def cached_json(make: Callable[[], str], *inputs: object) -> str:
     """One process makes it while the others wait. They wait on a file, since a collective would time out."""
     folder().mkdir(parents=True, exist_ok=True)
     path = folder() / f"{key_of(*inputs)}.json"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            write_whole(path, make())
-    return path.read_text(encoding="utf-8")
+    with file_lock(path.with_suffix(".lock"), waits=True):
+        with suppress(FileNotFoundError, ValueError):  # One that is damaged is made again.
+            json.loads(text := path.read_text(encoding="utf-8"))
+            return text
+        write_whole(path, text := make())
+    return text

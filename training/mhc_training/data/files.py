@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from lzma import LZMAError
 from pathlib import Path, PurePath
 from zipfile import BadZipFile, ZipFile
@@ -80,14 +80,28 @@ def is_pattern(data: str) -> bool:
     return any(symbol in data for symbol in "*?[")
 
 
-def find_files(data: str) -> tuple[list[DataFile], list[DataFile]]:
-    """The files to read, in a fixed order, and those that are left out."""
+def is_saved_dataset(path: Path) -> bool:
+    """As `save_to_disk` writes one."""
+    return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
+
+
+def root_of(data: str) -> Path:
+    """What the user named, up to any wildcard."""
+    path = Path(data).expanduser()
+    return path if path.exists() else Path(*itertools.takewhile(lambda part: not is_pattern(part), path.parts))
+
+
+def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list[DataFile]]:
+    """The files to read, in a fixed order, and those that are left out. What our commands wrote is neither."""
     path = Path(data).expanduser()
     roots = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not roots:
         raise FileNotFoundError(f"No file matches {data}." if is_pattern(data) else f"{data} does not exist.")
 
     files = sorted({file for root in roots for file in _files_under(root)}, key=str)
+    if not path.is_file():
+        is_output = _output_test(root_of(data), output_dir)
+        files = [file for file in files if not is_output(file.path.absolute())]
     readable = [file for file in files if file.reader]
     if any(file.reader is not read_prose for file in readable):
         # Beside records, this is a dataset's card.
@@ -97,8 +111,26 @@ def find_files(data: str) -> tuple[list[DataFile], list[DataFile]]:
     return readable, sorted(set(files) - set(readable), key=str)
 
 
+def _output_test(root: Path, output_dir: Path | None) -> Callable[[Path], bool]:
+    # Of an output folder that holds the corpus itself, only the recorded files.
+    apart = output_dir.resolve() if output_dir and not root.resolve().is_relative_to(output_dir.resolve()) else None
+
+    @cache
+    def recorded(folder: Path) -> set[Path]:
+        ours = {folder} if folder.resolve() == apart else set()
+        if (folder / ".mhc-files.json").is_file():
+            from modeling_mhc.io.output_folder import RECORD, read_record  # Only now, since it brings torch.
+
+            ours |= {folder / name for files in read_record(folder / RECORD).values() for name in files}
+        return ours | recorded(folder.parent) if folder != folder.parent else ours
+
+    return lambda path: bool(ours := recorded(path.parent)) and not ours.isdisjoint((path, *path.parents))
+
+
 def _files_under(path: Path) -> Iterator[DataFile]:
     if path.is_dir():
+        if is_saved_dataset(path):
+            raise ValueError(f"{path} is a dataset from save_to_disk. Name it as a --data of its own.")
         for child in path.iterdir():
             links_upwards = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
             if not (_is_hidden(child.name) or links_upwards):

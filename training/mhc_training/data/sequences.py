@@ -1,7 +1,7 @@
 """Packs documents into sequences of one length, and serves them in the order that the seed gives."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,18 @@ Tokens = np.ndarray[Any, np.dtype[np.int32]]
 _BATCH = 1 << 18  # Characters that are tokenised at once.
 
 
-def pack(documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int) -> Iterator[Tokens]:
-    """The documents end to end, each closed by the end-of-text token. The last sequence may be shorter."""
+def pack(
+    documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int, opening: Sequence[int] = ()
+) -> Iterator[Tokens]:
+    """The documents end to end, each between `opening` and the end-of-text token. The last sequence may be shorter."""
     rest = np.empty(0, np.int32)
     for batch in _batches(documents):
-        texts = [text for text, _ in batch]
+        texts = [text for text, *_ in batch]
         encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
-        closed = (ids + [tokenizer.eos_token_id] * is_last for ids, (_, is_last) in zip(encoded, batch, strict=True))
+        closed = (
+            [*opening] * is_first + ids + [tokenizer.eos_token_id] * is_last
+            for ids, (_, is_first, is_last) in zip(encoded, batch, strict=True)
+        )
         tokens = np.concatenate([rest, np.fromiter(itertools.chain.from_iterable(closed), np.int32)])
         whole = len(tokens) // length * length
         yield from tokens[:whole].reshape(-1, length)
@@ -31,13 +36,13 @@ def pack(documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: i
         yield rest
 
 
-def _batches(documents: Iterable[str]) -> Iterator[list[tuple[str, bool]]]:
-    """Pieces of text, each with whether it ends its document."""
+def _batches(documents: Iterable[str]) -> Iterator[list[tuple[str, bool, bool]]]:
+    """Pieces of text, each with whether it starts and whether it ends its document."""
     batch, size = [], 0
     for document in documents:
         parts = list(pieces(document))
         for number, piece in enumerate(parts, start=1):
-            batch.append((piece, number == len(parts)))
+            batch.append((piece, number == 1, number == len(parts)))
             if (size := size + len(piece)) >= _BATCH:
                 yield batch
                 batch, size = [], 0
@@ -97,12 +102,11 @@ class Streamed(IterableDataset[dict[str, Tensor]]):
     def __init__(
         self,
         documents: Callable[[int], Iterable[str]],
-        tokenizer: PreTrainedTokenizerBase,
-        length: int,
+        packing: Callable[[Iterable[str]], Iterator[Tokens]],
         count: int,
         seed: int,
     ) -> None:
-        self._documents, self._tokenizer, self._length = documents, tokenizer, length
+        self._documents, self._packing = documents, packing
         self._count, self._seed = count, seed
 
     def __len__(self) -> int:
@@ -110,7 +114,7 @@ class Streamed(IterableDataset[dict[str, Tensor]]):
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         endless = (text for epoch in itertools.count() for text in self._documents((self._seed << 32) + epoch))
-        return map(_example, itertools.islice(pack(endless, self._tokenizer, self._length), self._count))
+        return map(_example, itertools.islice(self._packing(endless), self._count))
 
 
 def unigram_loss(train: Iterable[Tokens], held_out: list[Tokens], vocab_size: int) -> float:

@@ -1,5 +1,8 @@
 """Where documents come from: local files, a Hub dataset, or the built-in corpus."""
 
+import dataclasses
+import io
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,9 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .files import DataFile, find_files, opened, read_documents
+from .files import DataFile, find_files, is_saved_dataset, opened, read_documents, root_of
 from .readers.fields import texts_of
-from .readers.reading import Reading
+from .readers.reading import Opener, Reading
+from .splits import choose_split, split_of
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SHUFFLE_BUFFER = 10_000  # Documents.
@@ -19,12 +23,17 @@ _SHUFFLE_BUFFER = 10_000  # Documents.
 
 @dataclass(frozen=True)
 class DataOptions:
-    data: str | None = None
+    data: str | list[str] | None = None
     text_field: str | None = None
     encoding: str | None = None
     subset: str | None = None
     split: str | None = None
     stream: bool = False
+    quoting: str | None = None
+    began_in_format: int = 2
+
+    def reading(self, name: str, open_file: Opener = io.BytesIO) -> Reading:
+        return Reading(name, self.text_field, self.encoding, open_file, self.quoting, self.began_in_format == 1)
 
 
 class Source(ABC):
@@ -58,29 +67,39 @@ class StateOfTheUnion(Source):
 
 
 class LocalFiles(Source):
-    def __init__(self, data: str, options: DataOptions) -> None:
+    def __init__(
+        self, data: str, options: DataOptions, output_dir: Path | None = None, usual_split: str = "train"
+    ) -> None:
         super().__init__()
         self.name, self.options = data, options
-        self.files, self.left_out = find_files(data)
+        files, self.left_out = find_files(data, output_dir)
+        splits = [split_of(Path(str(file)).relative_to(root_of(data))) for file in files]
+        chosen = choose_split(data, splits, "all" if options.began_in_format == 1 else options.split, usual_split)
+        self.files = [file for file, split in zip(files, splits, strict=True) if split in chosen]
+        self.of_other_splits = [file for file, split in zip(files, splits, strict=True) if split not in chosen]
 
     def documents(self) -> Iterator[str]:
-        noted: dict[str, list[DataFile]] = {"left out": self.left_out} if self.left_out else {}
+        noted = {"left out": self.left_out, "left out, as of another split (see --split)": self.of_other_splits}
         for file, open_file in opened(self.files):
-            reading = Reading(str(file), self.options.text_field, self.options.encoding, open_file)
+            reading = self.options.reading(str(file), open_file)
             yield from read_documents(file, reading)
             for note in dict.fromkeys(reading.notes):
                 noted.setdefault(note, []).append(file)
-        self.notes = [f"{_some(files)}: {note}" for note, files in noted.items()]
+        self.notes = [f"{_some(files)}: {note}" for note, files in noted.items() if files]
 
     def signature(self) -> object:
         statuses = [_file_status(file.path) for file in self.files]
-        return statuses, list(map(str, self.left_out)), self.options.text_field, self.options.encoding
+        return (
+            statuses,
+            list(map(str, (*self.files, *self.left_out, *self.of_other_splits))),
+            dataclasses.asdict(self.options),
+        )
 
 
 class HubDataset(Source):
-    def __init__(self, name: str, options: DataOptions) -> None:
+    def __init__(self, name: str, options: DataOptions, usual_split: str) -> None:
         super().__init__()
-        self.name, self.options, self.is_streamed = name, options, options.stream
+        self.name, self.options, self.is_streamed, self.usual_split = name, options, options.stream, usual_split
 
     @cached_property
     def _dataset(self) -> Any:
@@ -89,10 +108,12 @@ class HubDataset(Source):
         options = self.options
         try:
             return datasets.load_dataset(
-                self.name, options.subset, split=options.split or "train", streaming=options.stream
+                self.name, options.subset, split=options.split or self.usual_split, streaming=options.stream
             )
         except Exception as error:  # The Hub's client and `datasets` share no base class.
-            cause = str(error).strip().split("\n\n")[0] or type(error).__name__
+            from modeling_mhc.io.loading import hub_refusal
+
+            cause = hub_refusal(error) or str(error).strip().split("\n\n")[0] or type(error).__name__
             raise ValueError(
                 f"{self.name} is no file or folder here, and it could not be loaded from the Hub: {cause}"
             ) from error
@@ -105,34 +126,83 @@ class HubDataset(Source):
         return self._texts(self._dataset.shuffle(seed=seed, buffer_size=_SHUFFLE_BUFFER))
 
     def _texts(self, dataset: Any) -> Iterator[str]:
-        reading = Reading(self.name, self.options.text_field)
+        reading = self.options.reading(self.name)
         self.notes = reading.notes
         return texts_of(reading, ((f"row {number}", row) for number, row in enumerate(dataset, start=1)))
 
     def signature(self) -> object | None:
         files = [] if self.is_streamed else self._dataset.cache_files
         statuses = [_file_status(Path(file["filename"])) for file in files]
-        return (statuses, self.options.split, self.options.text_field) if statuses else None
+        return (statuses, dataclasses.asdict(self.options)) if statuses else None
 
 
-def open_source(options: DataOptions) -> Source:
+class SavedDataset(HubDataset):
+    """A folder from `save_to_disk`."""
+
+    @cached_property
+    def _dataset(self) -> Any:
+        import datasets
+
+        try:
+            saved = datasets.load_from_disk(str(Path(self.name).expanduser()))
+        except (OSError, ValueError, KeyError) as error:
+            raise ValueError(f"{self.name} is a dataset from save_to_disk, but it cannot be read: {error}") from error
+        splits: dict[str | None, Any] = dict(saved) if isinstance(saved, dict) else {None: saved}
+        chosen = choose_split(self.name, list(splits), self.options.split, self.usual_split)
+        return datasets.concatenate_datasets([part for split, part in splits.items() if split in chosen]).with_format(
+            None
+        )
+
+
+class Several(Source):
+    def __init__(self, sources: list[Source]) -> None:
+        super().__init__()
+        self.name, self.sources = ", ".join(source.name for source in sources), sources
+
+    def documents(self) -> Iterator[str]:
+        yield from itertools.chain.from_iterable(source.documents() for source in self.sources)
+        self.notes = [note for source in self.sources for note in source.notes]
+
+    def signature(self) -> object | None:
+        signatures = [source.signature() for source in self.sources]
+        return None if None in signatures else signatures
+
+
+def open_source(options: DataOptions, output_dir: Path | None = None, usual_split: str = "train") -> Source:
     """Finds the data, and reads none of it."""
-    data = options.data
-    if data is not None and not data.strip():
+    names = [options.data] if isinstance(options.data, str) else options.data
+    if names is None:
+        _refuse(options, ("text_field", "encoding", "quoting", "subset", "split", "stream"), "there is no --data")
+        return StateOfTheUnion()
+    if not (names and all(map(str.strip, names))):
         raise ValueError("--data is empty.")
+    if options.quoting not in (None, "standard", "none"):
+        raise ValueError(f"--quoting must be standard or none; got {options.quoting!r}.")
     if options.encoding is not None:
         try:
             "text".encode(options.encoding)
         except LookupError:
             raise ValueError(f"--encoding {options.encoding} is not an encoding that Python knows.") from None
-    if data is not None and _is_hub_id(data):
-        _refuse(options, ("encoding",), f"{data} is no file or folder here")
-        return HubDataset(data, options)
-    _refuse(options, ("subset", "split", "stream"), "it is only for a dataset on the Hub")
-    if data is None:
-        _refuse(options, ("text_field", "encoding"), "there is no --data")
-        return StateOfTheUnion()
-    return LocalFiles(data, options)
+
+    sources = [_open_one(name, options, output_dir, usual_split) for name in dict.fromkeys(names)]
+    if not any(type(source) is HubDataset for source in sources):
+        _refuse(options, ("subset", "stream"), "it is only for a dataset on the Hub")
+    if not any(isinstance(source, LocalFiles) for source in sources):
+        _refuse(options, ("encoding", "quoting"), f"{names[0]} is no file of text here")
+    if len(sources) == 1:
+        return sources[0]
+    _refuse(options, ("stream",), "it takes a single --data")
+    return Several(sources)
+
+
+def _open_one(name: str, options: DataOptions, output_dir: Path | None, usual_split: str) -> Source:
+    if is_saved_dataset(Path(name).expanduser()):
+        return SavedDataset(name, options, usual_split)
+    return (
+        HubDataset(name, options, usual_split)
+        if _is_hub_id(name)
+        else LocalFiles(name, options, output_dir, usual_split)
+    )
 
 
 def _is_hub_id(data: str) -> bool:

@@ -59,6 +59,12 @@ def bpe_tokenizer(bpe: str, max_length: int) -> PreTrainedTokenizerFast:
     )
 
 
+def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before each text by itself, such as a BOS token."""
+    full, bare = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (True, False))
+    return list(full[: next(start for start in range(len(full)) if full[start:][: len(bare)] == bare)])
+
+
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Covers all that decides the ids of a text, and stays the same through saving and loading."""
     if tokenizer.is_fast:

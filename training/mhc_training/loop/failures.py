@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..run_dir.checkpoints import whole_checkpoints
+from ..run_dir.checkpoints import discard, whole_checkpoints
 from ..run_dir.folder import RunFolder
 from .trainer import RecipeTrainer
 
@@ -34,7 +34,7 @@ def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[N
         if cause is None:
             cause = os.strerror(errno.ENOSPC) if free < 1 else str(error).partition("\n")[0]
         if unfinished is not None and trainer.args.should_save:
-            shutil.rmtree(unfinished, ignore_errors=True)
+            discard(unfinished)
         raise OSError(
             f"Could not write to {unfinished or folder.path} ({cause}); its disk had "
             f"{free:,.0f} MiB free. {what_is_left()} If the disk is full, make room, then pass --resume."

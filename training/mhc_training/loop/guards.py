@@ -1,5 +1,6 @@
 """Two reasons to stop early: a signal, and numbers that are no longer finite. All processes stop at the same step."""
 
+import itertools
 import os
 import signal
 import threading
@@ -13,9 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+# Schedulers send the last two before a job's time ends. Windows lacks them.
+_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
 
 class StopOnSignal(TrainerCallback):
-    """Ctrl-C or SIGTERM lets the step finish, then saves and stops. A second Ctrl-C stops at once."""
+    """A signal lets the step finish, then saves and stops. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self._received = 0
@@ -24,7 +28,7 @@ class StopOnSignal(TrainerCallback):
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()  # No other may set a handler.
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        numbers = _SIGNALS if in_main_thread else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
@@ -39,10 +43,10 @@ class StopOnSignal(TrainerCallback):
         os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what the signal interrupted.
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        flags = [self._received == number for number in (signal.SIGINT, signal.SIGTERM)]
-        interrupted, terminated = _on_any_process(torch.tensor(flags, device=args.device))
-        if (interrupted or terminated) and state.global_step < state.max_steps:
-            self.stopped_by = signal.SIGTERM if terminated else signal.SIGINT
+        flags = torch.tensor([self._received == number for number in _SIGNALS], device=args.device)
+        received = list(itertools.compress(_SIGNALS, _on_any_process(flags)))
+        if received and state.global_step < state.max_steps:
+            self.stopped_by = received[-1]
             control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # A scheduler allows little time between its signal and its kill.
 

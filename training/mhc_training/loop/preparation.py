@@ -25,7 +25,7 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Sequences:
     if earlier:
         check_same_corpus(earlier, corpus)
     tokenizer = plan.tokenizer or corpus.train_tokenizer(config.vocab_size, config.max_position_embeddings)
-    sequences = corpus.tokenise(tokenizer, plan.recipe.sequence_length)
+    sequences = corpus.tokenise(tokenizer, plan.recipe.sequence_length, opens=plan.options.began_in_format > 1)
     plan.fit_to_epochs(len(sequences.rows))
     if limit := plan.options.max_eval_sequences:
         sequences.held_out = sequences.held_out.thinned_to(limit)

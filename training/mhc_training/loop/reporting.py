@@ -11,6 +11,8 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 
 from modeling_mhc.io.storage import flush
 
+from .saving import TakeOverFolder
+
 _COLUMNS = (
     "loss",
     "eval_loss",
@@ -44,8 +46,9 @@ class Stopwatch(TrainerCallback):
 class MetricsFile(TrainerCallback):
     """Appends one row for each step that is logged, evaluated or saved."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, take_over: TakeOverFolder) -> None:
+        self.path, self._take_over = path, take_over
+        self._waiting = ""  # Rows from before the folder was this run's.
         self._row: dict[str, float] = {}
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
@@ -59,11 +62,14 @@ class MetricsFile(TrainerCallback):
         self._row |= {key: logs[key] for key in _COLUMNS if key in logs and math.isfinite(logs[key])}
         if "loss" in logs and control.should_evaluate:
             return  # The held-out loss joins this row.
-        if self._row and state.is_world_process_zero:
-            with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": state.global_step} | self._row) + "\n")
-            if control.should_save:
-                flush(self.path)
+        self._waiting += json.dumps({"step": state.global_step} | self._row) + "\n" if self._row else ""
+        if self._waiting and self._take_over.is_done:
+            if state.is_world_process_zero:
+                with self.path.open("a", encoding="utf-8") as file:
+                    file.write(self._waiting)
+                if control.should_save:
+                    flush(self.path)
+            self._waiting = ""
         self._row = {}
 
 

@@ -26,16 +26,17 @@ from transformers import (
 from transformers.trainer_utils import EvalLoopOutput
 
 from modeling_mhc.connections.gains import amax_gains
+from modeling_mhc.io.adapters import AdapterBase
 
-from ..balancing import ExpertBalancingCallback
+from ..balancing import ExpertBalancingCallback, Format1Balancing
 from ..config.plan import Plan
 from ..data.corpus import Sequences
 from ..optimization import decays, step_schedule
 from ..parallel.sharding import shard_model
-from ..run_dir.checkpoints import WholeCheckpoints
 from ..run_dir.folder import RunFolder
 from .guards import StopOnDivergence, StopOnSignal
 from .reporting import MetricsFile, ProgressBar, Stopwatch
+from .saving import TakeOverFolder, WholeCheckpoints
 
 
 class _ApplyChangedSettings(TrainerCallback):
@@ -55,12 +56,15 @@ class _ApplyChangedSettings(TrainerCallback):
 class RecipeTrainer(Trainer):
     model: Any
 
-    def __init__(self, model: PreTrainedModel, plan: Plan, sequences: Sequences, folder: RunFolder) -> None:
+    def __init__(
+        self, model: PreTrainedModel, plan: Plan, sequences: Sequences, folder: RunFolder, take_over: TakeOverFolder
+    ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
-        self.balancing = ExpertBalancingCallback(recipe.bias_update_rate, recipe.sequence_loss_weight)
+        balancing = Format1Balancing if plan.options.began_in_format == 1 else ExpertBalancingCallback
+        self.balancing = balancing(recipe.bias_update_rate, recipe.sequence_loss_weight)
         self.stopwatch, self.signals, self.divergence = Stopwatch(), StopOnSignal(), StopOnDivergence()
-        self.checkpoints, self.progress_bar = WholeCheckpoints(folder.path, args.save_total_limit), ProgressBar()
-        args.save_total_limit = None
+        self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
+        args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
         data_seed = args.seed if args.data_seed is None else args.data_seed
         super().__init__(
             model,
@@ -68,10 +72,11 @@ class RecipeTrainer(Trainer):
             data_collator=default_data_collator,
             train_dataset=sequences.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
             eval_dataset=sequences.held_out,
-            # In this order: a signal asks for a save, which the two after it must see.
-            callbacks=[self.stopwatch, self.signals, self.divergence, MetricsFile(folder.metrics), self.checkpoints],
+            # In this order: a signal asks for a save, which those after it must see.
+            callbacks=[self.stopwatch, self.signals, self.divergence, take_over, metrics, self.checkpoints],
         )
         self.tokenizer_to_save = sequences.tokenizer
+        self.base = AdapterBase.of(str(plan.options.model)) if plan.options.lora and args.should_save else None
         for callback in (self.balancing, _ApplyChangedSettings()):
             self.add_callback(callback)
         if self.pop_callback(ProgressCallback):
@@ -157,11 +162,13 @@ class RecipeTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """Trainer calls it first for each checkpoint."""
         assert output_dir is not None
-        self.checkpoints.unfinished = Path(output_dir)
+        self.checkpoints.begin(Path(output_dir), self.args)
         with self.as_for_inference():
             super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
             self.tokenizer_to_save.save_pretrained(output_dir)
+            if self.base:
+                self.base.save_beside(Path(output_dir))
 
     @contextmanager
     def as_for_inference(self) -> Iterator[None]:

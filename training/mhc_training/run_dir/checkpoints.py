@@ -1,16 +1,23 @@
-"""Makes Trainer's checkpoints whole or ignored: the last file that each one gets is a list of all its others."""
+"""Makes Trainer's checkpoints whole or ignored: the last file that each one gets lists all its others, with digests."""
 
+import hashlib
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from accelerate.utils import wait_for_everyone
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-
-from modeling_mhc.io.storage import flush, write_whole
+from modeling_mhc.io.output_folder import is_inside
+from modeling_mhc.io.storage import flush, settle, write_json
 
 MANIFEST = "manifest.json"
+
+
+class Manifest(NamedTuple):
+    sizes: dict[str, int]
+    sha256: dict[str, str]  # Empty in format 1.
 
 
 def step_of(checkpoint: Path) -> int:
@@ -18,50 +25,74 @@ def step_of(checkpoint: Path) -> int:
 
 
 def all_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first, whole or not."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-    return sorted(filter(Path.is_dir, found), key=step_of)
+    """Oldest first, whole or not, and ours or not."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name)]
+    return sorted(found, key=step_of)
+
+
+def read_manifest(checkpoint: Path) -> Manifest | None:
+    try:
+        content = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))
+        manifest = Manifest(dict(content["sizes"]), dict(content.get("sha256", {})))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return manifest if all(map(is_inside, manifest.sizes)) else None
 
 
 def whole_checkpoints(folder: Path) -> list[Path]:
-    return list(filter(is_whole, all_checkpoints(folder)))
+    """By their files' sizes, which is quick."""
+    return [checkpoint for checkpoint in all_checkpoints(folder) if not find_damage(checkpoint, reads=False)]
 
 
-def is_whole(checkpoint: Path) -> bool:
-    try:
-        sizes = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))["sizes"]
-        return all((checkpoint / name).stat().st_size == size for name, size in sizes.items())
-    except (FileNotFoundError, ValueError, KeyError):
-        return False
+def find_damage(checkpoint: Path, reads: bool) -> str | None:
+    if (manifest := read_manifest(checkpoint)) is None:
+        return f"it has no sound {MANIFEST}"
+    for name, size in manifest.sizes.items():
+        if not (path := checkpoint / name).is_file() or path.stat().st_size != size:
+            return f"{name} is missing, or has another size"
+    for name, digest in _digests(checkpoint, list(manifest.sha256) if reads else []).items():
+        if digest != manifest.sha256[name]:
+            return f"{name} is not as it was written"
+    return None
+
+
+def _digests(checkpoint: Path, names: list[str]) -> dict[str, str]:
+    def digest(name: str) -> str:
+        with (checkpoint / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(digest, names), strict=True))
 
 
 def seal(checkpoint: Path) -> None:
     paths = sorted(checkpoint.rglob("*"))
-    for path in (*paths, checkpoint.parent):
-        flush(path)
+    for path in paths:
+        settle(path)
+    flush(checkpoint.parent)
     sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in paths if path.is_file()}
-    write_whole(checkpoint / MANIFEST, json.dumps({"sizes": sizes}, indent=2))
+    write_json(checkpoint / MANIFEST, Manifest(sizes, _digests(checkpoint, list(sizes)))._asdict())
+
+
+def added_files(checkpoint: Path) -> list[Path]:
+    """Those that the user has put into a sealed one."""
+    ours = (
+        {checkpoint / name for name in (*manifest.sizes, MANIFEST)} if (manifest := read_manifest(checkpoint)) else None
+    )
+    return [path for path in sorted(checkpoint.rglob("*")) if ours and path not in ours and not path.is_dir()]
 
 
 def discard(checkpoint: Path) -> None:
-    (checkpoint / MANIFEST).unlink(missing_ok=True)
-    shutil.rmtree(checkpoint)
-
-
-class WholeCheckpoints(TrainerCallback):
-    """Seals each checkpoint, and only then removes older ones. Trainer's own rotation would not wait for that."""
-
-    def __init__(self, folder: Path, limit: int | None) -> None:
-        self.folder, self.limit = folder, limit
-        self.unfinished: Path | None = None  # Set when Trainer starts to write one.
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        wait_for_everyone()
-        if state.is_world_process_zero:
-            seal(self.folder / f"checkpoint-{state.global_step}")
-        self.unfinished = None
-        if state.is_world_process_zero and self.limit:
-            best = state.best_global_step if args.metric_for_best_model else None
-            for checkpoint in whole_checkpoints(self.folder)[: -self.limit]:
-                if step_of(checkpoint) != best:
-                    discard(checkpoint)
+    """What the manifest lists, and then the manifest. Of one that was never sealed, everything."""
+    if checkpoint.is_symlink():  # The user has moved it elsewhere, to keep it.
+        checkpoint.unlink()
+    elif (manifest := read_manifest(checkpoint)) is None:
+        shutil.rmtree(checkpoint, ignore_errors=True)
+    else:
+        for name in (*manifest.sizes, MANIFEST):
+            (checkpoint / name).unlink(missing_ok=True)
+        for folder in sorted(
+            {checkpoint / parent for name in (*manifest.sizes, MANIFEST) for parent in Path(name).parents}, reverse=True
+        ):
+            with suppress(OSError):  # It holds a file of the user's.
+                folder.rmdir()

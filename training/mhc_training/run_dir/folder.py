@@ -1,80 +1,127 @@
-"""A run's output folder: what it holds, who may write to it, and how it is made ready."""
+"""A run's output folder: what it holds, and how it is made ready."""
 
 import json
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from mhc_configuration.remote_code.files import COPIED_FILES, entry_file
 from mhc_configuration.upgraded import CONFIGS
-from modeling_mhc.io.storage import CONFIG_FILES, check_output_dir, publish, write_json, write_whole
+from modeling_mhc.io.output_folder import CONFIG_FILES, OutputFolder
+from modeling_mhc.io.storage import write_json, write_whole
+from modeling_mhc.io.weights import INDEX
 
 from ..config.plan import Record
-from .checkpoints import MANIFEST, all_checkpoints, discard, is_whole, step_of, whole_checkpoints
+from .checkpoints import added_files, all_checkpoints, discard, find_damage, read_manifest, step_of, whole_checkpoints
 from .record import read_record
 
 _logger = logging.getLogger("mhc_training")
 
 _MODEL_FILES = (
-    *CONFIG_FILES,
-    "adapter_model.safetensors",
-    "generation_config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    *map(entry_file, CONFIGS),
-    *COPIED_FILES,
+    *(*CONFIG_FILES, "generation_config.json", "model.safetensors", "adapter_model.safetensors", INDEX),
+    *(*map(entry_file, CONFIGS), *COPIED_FILES),
 )
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
 
 
-class RunFolder:
+class RunFolder(OutputFolder):
     def __init__(self, path: Path) -> None:
-        check_output_dir(path)
-        self.path, self.metrics, self.record = path, path / "metrics.jsonl", path / "run.json"
+        super().__init__(path, "model", self._files_of_format_1)
+        self.metrics, self.record = path / "metrics.jsonl", path / "run.json"
 
-    def _matching(self, *patterns: str) -> list[Path]:
-        return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
+    def _files_of_format_1(self) -> Iterator[str]:
+        """A run or an upgraded model is known by its own record, and wrote only files of certain names."""
+        if _has_key(self.record, "training_arguments"):
+            yield from (self.record.name, self.metrics.name)
+            sealed = max((step_of(each) for each in all_checkpoints(self.path) if read_manifest(each)), default=0)
+            yield from (each.name for each in all_checkpoints(self.path) if step_of(each) > sealed)  # Cut off.
+        elif not _has_key(self.path / "config.json", "mhc_upgraded_from"):
+            return
+        yield from (*_MODEL_FILES, *_TOKENIZER_FILES)
+        with suppress(OSError, ValueError, KeyError):
+            yield from json.loads((self.path / INDEX).read_bytes())["weight_map"].values()
 
-    def _run_files(self) -> list[Path]:
-        own = self._matching(self.record.name, self.metrics.name, *_MODEL_FILES, *_TOKENIZER_FILES)
-        return own + all_checkpoints(self.path)
+    def _checkpoints(self) -> list[Path]:
+        """Ours: those with a manifest, and those that were begun here."""
+        begun = self.files
+        return [each for each in all_checkpoints(self.path) if each.name in begun or read_manifest(each)]
+
+    def _held(self) -> list[str]:
+        return [
+            *(name for name in self.files if (self.path / name).exists()),
+            *(each.name for each in self._checkpoints()),
+        ]
+
+    def _model_files(self) -> list[str]:
+        return [*_MODEL_FILES, *(path.name for path in self.path.glob("model-*") if _SHARD.fullmatch(path.name))]
 
     def check_unused(self) -> None:
-        for path in self._run_files():
+        for name in self._held():
             resume = "--resume to continue it, " if self.record.exists() else ""
             raise FileExistsError(
-                f"{self.path} already holds a run or a model ({path.name}). "
+                f"{self.path} already holds a run or a model ({name}). "
                 f"Pass {resume}--overwrite to replace it, or another --output-dir."
             )
 
-    def find_run(self) -> tuple[Record | None, Path | None]:
-        """The record of the run to resume, and its last whole checkpoint."""
-        if not self.record.exists():
-            for path in self._run_files():
-                raise FileExistsError(f"{self.path} holds {path.name}, but no {self.record.name} to resume from.")
-            return None, None
-        record, checkpoints = read_record(self.record), whole_checkpoints(self.path)
-        was_saved = self._matching(*CONFIG_FILES, f"checkpoint-*/{MANIFEST}")
-        if was_saved and not checkpoints:
+    def check_room(self, steps: range, *names: str) -> None:
+        """That no file of the user's is where the run may write. A signal can make it save at any step."""
+        self.check_free([self.record.name, self.metrics.name, *self._model_files(), *names])
+        ours = self._checkpoints()
+        for each in all_checkpoints(self.path):
+            if step_of(each) in steps:
+                self.check_free(
+                    path.relative_to(self.path).as_posix() for path in (added_files(each) if each in ours else [each])
+                )
+
+    def find_run(self) -> Record | None:
+        """The record of the run to resume."""
+        if self.record.exists():
+            return read_record(self.record)
+        for name in self._held():
+            raise FileExistsError(f"{self.path} holds {name}, but no {self.record.name} to resume from.")
+        return None
+
+    def last_sound_checkpoint(self) -> Path | None:
+        for checkpoint in reversed(self._checkpoints()):
+            if (damage := find_damage(checkpoint, reads=True)) is None:
+                return checkpoint
+            _logger.warning(f"Passing over {checkpoint}: {damage}.")
+        return None
+
+    def check_nothing_saved(self) -> None:
+        if any((self.path / name).exists() for name in CONFIG_FILES) or any(map(read_manifest, self._checkpoints())):
             raise FileNotFoundError(
                 f"{self.path} has no whole checkpoint to resume from, and starting again would replace what it holds. "
                 "Pass its model as --model with another --output-dir, or pass --overwrite."
             )
-        return record, checkpoints[-1] if checkpoints else None
 
     def clear(self) -> None:
-        """Removes the run, and no file of the user's. The record goes last, so what is left is always known as one."""
-        for path in reversed(self._run_files()):
-            discard(path) if path.is_dir() else path.unlink()
+        """Removes the run. Its record goes last, so what is left is always known as one."""
+        for checkpoint in self._checkpoints():
+            self.discard(checkpoint)
+        self.release(*(name for name in self.files if name.startswith("checkpoint-")))
+        self.remove(*sorted(self.files, key=lambda name: (name not in CONFIG_FILES, name == self.record.name)))
+
+    def discard(self, checkpoint: Path) -> None:
+        discard(checkpoint)
+        self.release(checkpoint.name)
+
+    def keep_last(self, count: int, and_step: int | None) -> None:
+        for checkpoint in whole_checkpoints(self.path)[:-count]:
+            if step_of(checkpoint) != and_step:
+                self.discard(checkpoint)
 
     def rewind(self, checkpoint: Path | None) -> None:
-        """Drops what came after the checkpoint: unfinished ones, and rows of metrics."""
+        """Drops what came after the checkpoint: unfinished or damaged ones, and rows of metrics."""
         step = step_of(checkpoint) if checkpoint else -1
-        for other in all_checkpoints(self.path):
-            if not is_whole(other) and (step_of(other) > step or not (other / MANIFEST).exists()):
+        for other in self._checkpoints():
+            if step_of(other) > step or not any(other.iterdir()):  # An empty one was on its way out.
                 _logger.warning(f"Removing {other}, which is not whole.")
-                discard(other)
+                self.discard(other)
+        self.claim(self.metrics.name)
         write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in self.rows() if row["step"] <= step))
 
     def rows(self) -> list[dict[str, float]]:
@@ -86,7 +133,15 @@ class RunFolder:
             raise ValueError(f"{self.metrics} is damaged: {error}") from None
 
     def write_record(self, record: Record) -> None:
+        self.claim(self.record.name)
         write_json(self.record, record)
 
-    def publish(self, save: Callable[[Path], Any]) -> None:
-        publish(self.path, save, replacing=_MODEL_FILES)
+    def publish_model(self, save: Callable[[Path], object]) -> None:
+        self.publish(save, replacing=self._model_files())
+
+
+def _has_key(path: Path, key: str) -> bool:
+    try:
+        return key in json.loads(path.read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False

@@ -10,10 +10,10 @@ from modeling_mhc.io.storage import read_versioned
 from modeling_mhc.precision import dtype_name
 
 from ..config.plan import Plan, Record, build_config, recorded_stream_dtype
-from ..config.settings import Settings
+from ..config.settings import Settings, stored_settings
 from ..data.corpus import Corpus
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
 # They decide the run's place in its data, or the saved optimizer would silently overrule them.
@@ -60,7 +60,8 @@ def describe_data(corpus: Corpus) -> Settings:
 
 
 def read_record(path: Path) -> Record:
-    return cast(Record, read_versioned(path, FORMAT_VERSION, _SECTIONS))
+    record = read_versioned(path, FORMAT_VERSION, _SECTIONS)
+    return cast(Record, record | {"settings": stored_settings(record, path)})
 
 
 def check_same_plan(earlier: Record, plan: Plan) -> None:

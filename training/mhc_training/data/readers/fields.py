@@ -9,6 +9,7 @@ from .reading import MAX_RECORD, Reading
 SAMPLE = 100  # Records that decide which field holds the text.
 Record = tuple[str, object]  # Its place in the file, such as "line 3", and its value.
 
+_TOKEN_FIELDS = ("input_ids", "token_ids", "tokens")
 _IDENTIFIER = re.compile(r"(.*[ _-])?(id|uuid|url|date|timestamp)")
 _NOT_TEXT = re.compile(r"[\W\d]*|[-+]?[\d.,]+e[-+]?\d+|[\d-]+T[\d:.+Z-]+|true|false|na|n/a|nan|null|none", re.I)
 
@@ -38,6 +39,8 @@ def choose_field(reading: Reading, place: str | None, columns: list[tuple[str, l
     if not candidates:
         wordy = [name for name, values in columns if any(map(is_text, values))]
         candidates = [name for name in (names if len(names) == 1 else wordy) if not _IDENTIFIER.fullmatch(fold(name))]
+        if not reading.guesses_freely:
+            _check_nothing_nested(reading, place, dict(columns), candidates)
     if not candidates:
         raise reading.error(place, f"none of the fields ({listing}) holds text. Choose one with --text-field.")
     if len(candidates) > 1:
@@ -47,6 +50,32 @@ def choose_field(reading: Reading, place: str | None, columns: list[tuple[str, l
     if candidates[0] != (reading.text_field or "text"):
         reading.notes.append(f"text taken from {candidates[0]!r}")
     return candidates[0]
+
+
+def _check_nothing_nested(
+    reading: Reading, place: str | None, columns: dict[str, list[object]], guesses: list[str]
+) -> None:
+    """A guess must not pass over what the records are really about."""
+    guessed = max((_text_size(columns[name]) for name in guesses), default=0)
+    for name, values in columns.items():
+        nested = [value for value in values if isinstance(value, list | dict)]
+        items = [item for value in nested if isinstance(value, list) for item in value]
+        if any(isinstance(item, dict) and {"role", "from"} & set(map(fold, item)) for item in items):
+            cause = f'{name!r} holds conversations, which are for TRL\'s SFTTrainer: see "Chat data" in docs/data.md.'
+        elif items and fold(name) in _TOKEN_FIELDS:
+            cause = f"{name!r} holds tokens, and this command takes text."
+        elif 2 * _text_size(nested) > guessed > 0:
+            cause = f"text lies nested in {name!r}, where it is not read."
+        else:
+            continue
+        advice = f" To train on {guesses[0]!r} alone, name it with --text-field." if guesses else ""
+        raise reading.error(place, cause + advice)
+
+
+def _text_size(value: object) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_text_size, value.values() if isinstance(value, dict) else value))
+    return len(str(value)) if is_text(value) and not str(value).startswith(("http://", "https://")) else 0
 
 
 def texts_of(reading: Reading, records: Iterable[Record]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from statistics import mode
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .decoding import whole_lines
 from .fields import SAMPLE, choose_field, fold, is_text, matching_fields
@@ -48,7 +48,10 @@ def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
     if layout.title_rows:
         reading.notes.append(f"header on line {header_line}")
 
-    for number, row in _rows(reading, whole_lines(reading), layout.delimiter):
+    # Many programs write TSV with no quoting. CSV they all quote.
+    is_tsv = layout.delimiter == "\t" or (layout.delimiter == _NO_DELIMITER and usual_delimiter == "\t")
+    width = len(layout.rows[0][1]) if is_tsv and not (reading.quoting or reading.guesses_freely) else None
+    for number, row in _rows(reading, whole_lines(reading), layout.delimiter, width):
         cells = [cell.strip() for cell in row[: _width(row)]]
         if number <= header_line or (len(names) > 1 and cells == names):  # Joined files repeat their header.
             continue
@@ -66,8 +69,11 @@ def _width(row: list[str]) -> int:
     return max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)
 
 
-def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str) -> Iterator[_Row]:
-    """The rows that are not blank, each with the number of its first line."""
+def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str, width: int | None = None) -> Iterator[_Row]:
+    """The rows that are not blank, each with the number of its first line.
+
+    With a `width`, quotes that join lines of so many cells each are refused: they may be part of the text.
+    """
     lines = iter(lines)
     taken: list[_Line] = []
     given_back: deque[_Line] = deque()
@@ -81,19 +87,29 @@ def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str) -> Iterator[
 
     while True:
         try:
+            quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
+            spaced = len(delimiter) > 1
             for row in csv.reader(
-                iter(next_line, None), delimiter=delimiter[0], skipinitialspace=len(delimiter) > 1, strict=True
+                iter(next_line, None), delimiter=delimiter[0], skipinitialspace=spaced, strict=True, quoting=quoting
             ):
+                if len(taken) > 1 and all(line.count(delimiter) + 1 == width for _, line in taken if line.strip()):
+                    raise reading.error(
+                        f"line {taken[0][0]}",
+                        f"a double quote opens here and closes on line {taken[-1][0]}, so these lines could be one row "
+                        "or several. Pass --quoting standard for one, or --quoting none for several.",
+                    )
                 if _width(row) or '"' in taken[0][1]:
                     yield taken[0][0], row
                 taken.clear()
             return
         except csv.Error as error:
             number, line = taken[0]
-            if delimiter not in ("\t", _NO_DELIMITER) or not _is_unquoted(line, delimiter):
+            if reading.quoting or delimiter not in ("\t", _NO_DELIMITER) or not _is_unquoted(line, delimiter):
                 fault = "is never closed" if "expected after" not in str(error) else "is closed before its cell ends"
                 limit = f", or its cell is over {MAX_RECORD:,} characters" if "limit" in str(error) else ""
-                raise reading.error(f"line {number}", f"a double quote {fault}{limit}.") from None
+                raise reading.error(
+                    f"line {number}", f"a double quote {fault}{limit}. If quotes are text here, pass --quoting none."
+                ) from None
             yield number, line.removesuffix("\n").split(delimiter)
             given_back.extendleft(reversed(taken[1:]))
             taken.clear()

@@ -1,0 +1,84 @@
+"""Finds the settings that a run would accept and then ignore."""
+
+from collections.abc import Iterator
+
+from ..arguments import RunArguments
+from .settings import Settings
+
+# Why each of these does nothing, and the values that only say what happens anyway.
+_ALWAYS: dict[str, Settings] = {
+    "Liger has no patches for these model types": {"use_liger_kernel": False, "liger_kernel_config": None},
+    "multi-token prediction is neither built nor trained": {"num_mtp_layers": 0},
+    "the model's layers do not read it": {"pretraining_tp": 1, "chunk_size_feed_forward": 0},
+    "the model is a causal language model": {
+        **dict.fromkeys(["id2label", "label2id", "problem_type", "label_names"]),
+        "is_encoder_decoder": False,
+        "return_dict": True,
+    },
+    "saving writes it": dict.fromkeys(["architectures", "transformers_version"]),
+    "evaluation sums the held-out loss as it goes, in the run's precision": {
+        **dict.fromkeys(["bf16_full_eval", "fp16_full_eval", "batch_eval_metrics", "eval_use_gather_object"], False),
+        **{"eval_accumulation_steps": None, "include_for_metrics": []},
+        **dict.fromkeys(["prediction_loss_only", "eval_do_concat_batches"], True),
+    },
+    "the command trains, and eval_strategy decides the rest": {"do_train": True, "do_eval": True, "do_predict": False},
+    "the seed alone decides the batches, which are all full": {
+        "dataloader_drop_last": False,
+        "dataloader_in_order": True,
+        "length_column_name": "length",
+    },
+    "a run uploads nothing. Use mhc push": {
+        **dict.fromkeys(["hub_model_id", "hub_private_repo", "hub_revision", "hub_strategy"]),
+        "hub_always_push": False,
+    },
+}
+_WITHOUT_MOMENTS = ("sgd", "adagrad", "adafactor", "rmsprop")
+
+
+def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Iterator[str]:
+    """A sentence for each. `base` has the fields of the model's config, before the settings change them."""
+    for reason, values in _ALWAYS.items():
+        yield from (
+            f"{key} would have no effect: {reason}." for key in values if settings.get(key, values[key]) != values[key]
+        )
+    for reason, keys in _in_this_run(settings, args, base).items():
+        yield from (
+            f"{key} would have no effect: {reason}."
+            for key in keys
+            if settings.get(key) and settings[key] != base.get(key)
+        )
+
+
+def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict[str, list[str]]:
+    optimizer, schedule = (
+        str(args.optim.value if hasattr(args.optim, "value") else args.optim),
+        settings.get("lr_scheduler_type"),
+    )
+    is_deepseek = base.get("model_type", "mhc_deepseek_v3") == "mhc_deepseek_v3"
+    cases = [
+        (not schedule, "the paper's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
+        (schedule in ("constant", "reduce_lr_on_plateau", "greedy"), f"{schedule} has no warm-up", "warmup_steps"),
+        (optimizer.startswith("adamw_torch"), f"{optimizer} does not read it", "optim_args optim_target_modules"),
+        (optimizer.startswith(_WITHOUT_MOMENTS), f"{optimizer} is not Adam", "adam_beta1 adam_beta2 adam_epsilon"),
+        (
+            not args.activation_checkpointing,
+            "checkpointing is off",
+            "activation_checkpointing_kwargs gradient_checkpointing_kwargs",
+        ),
+        (not args.fsdp, "it needs fsdp", "fsdp_config"),
+        (
+            "trackio" not in (args.report_to or ()),
+            "report_to lacks trackio",
+            "project trackio_space_id trackio_bucket_id trackio_static_space_id",
+        ),
+        (bool(settings.get("model")), "the weights come from --model", "initializer_range hc_scale_init"),
+        (
+            bool(base.get("layer_types")) and "layer_types" not in settings,
+            "layer_types decides",
+            "use_sliding_window max_window_layers",
+        ),
+        (not is_deepseek, "it is for DeepSeek-V3's routers", "bias_update_rate sequence_loss_weight"),
+        (bool(settings.get("lora") or settings.get("connections_only")), "the routers are frozen", "bias_update_rate"),
+        (not (base | settings).get("output_router_logits"), "it needs output_router_logits", "router_aux_loss_coef"),
+    ]
+    return {reason: keys.split() for holds, reason, keys in cases if holds}
