@@ -314,9 +314,12 @@ def test_splits_are_those_that_datasets_finds(save, read, tmp_path, names):
     assert read(tmp_path / names[1]) == names[1:2]
 
 
-def test_a_test_file_beside_unnamed_ones_is_ambiguous(save, refusal, tmp_path):
-    save("corpus.txt", "One"), save("test.txt", "Two")
-    assert "named for test, and others" in refusal("data", tmp_path)
+@pytest.mark.parametrize(("name", "split"), [("test.txt", "test"), ("training-notes.txt", "train")])
+def test_a_splits_file_beside_others_is_ambiguous(save, read, refusal, tmp_path, name, split):
+    save("corpus.txt", "One"), save(name, "Two")
+    assert f"named for {split}, and others" in refusal("data", tmp_path)
+    assert read(tmp_path, "--split", split) == ["Two"]
+    assert read(tmp_path, "--split", "all") == ["One", "Two"]
 
 
 def test_what_format_1_read_it_still_reads(save, tmp_path):

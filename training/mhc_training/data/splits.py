@@ -30,7 +30,8 @@ def choose_split(data: str, splits: list[str | None], asked: str | None, usual: 
     wanted = asked or usual
     if wanted not in found:
         wanted = split_of(PurePath(wanted)) or wanted  # "dev" is "validation".
-    if wanted in found and (asked or None not in found or usual == "train"):
+    # Among files of no split, a name such as training-notes.txt may mean nothing.
+    if wanted in found and (asked or None not in found):
         return {wanted}
     names = ", ".join(sorted(filter(None, found))) or "no split"
     others = ", and others" if None in found and len(found) > 1 else ""
