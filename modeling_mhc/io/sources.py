@@ -57,8 +57,8 @@ class ModelSource:
         tokenizer, model = self.load_tokenizer(), load_model(self.base, needs_head=needs_head, dtype=dtype)
         if needs_head:
             model.generation_config = _plain_generation(model.generation_config, tokenizer)
-        if getattr(tokenizer, "add_eos_token", False):  # It would end every prompt.
-            tokenizer.add_eos_token = False
+        if (ids := tokenizer("a").input_ids)[-1:] == [tokenizer.eos_token_id]:  # It would end every prompt.
+            tokenizer.add_bos_token, tokenizer.add_eos_token = ids[0] == tokenizer.bos_token_id, False
         if self.adapter:
             from peft import PeftModel
 

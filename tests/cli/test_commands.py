@@ -167,3 +167,15 @@ def test_a_prompt_that_is_not_utf8(refusal, checkpoint):
 def test_a_repeated_list_flag_adds_up():
     args = build_parser().parse_args(["eval", "m", "--output-dir", "o", "--tasks", "a,b", "--tasks", "c"])
     assert args.tasks == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("prompt", ["", "We"])
+def test_a_prompt_gets_one_bos_token_and_no_end(tmp_path, prompt):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.add_bos_token = tokenizer.add_eos_token = True
+    for part in (tokenizer, stirred_model(vocab_size=258)):
+        part.save_pretrained(tmp_path)
+    with mock.patch(GENERATE) as generate:
+        assert main(["generate", str(tmp_path), "--prompt", prompt]) == 0
+    assert tokenizer.decode(generate.call_args.kwargs["input_ids"][0]) == f"<s>{prompt}"
