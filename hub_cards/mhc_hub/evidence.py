@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modeling_mhc.io.storage import read_versioned
+from modeling_mhc.io.storage import is_versioned, read_versioned
 from modeling_mhc.io.weights import find_shards
 
 _logger = logging.getLogger("mhc_hub")
@@ -74,9 +74,7 @@ def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
 
 def _candidates(name: str, given: Path | None, folder: Path) -> list[Path]:
     if given is None:
-        # Other tools write files of these names too.
-        found = sorted([*folder.glob(name), *folder.glob(f"*/{name}")])
-        return [path for path in found if b'"format_version"' in path.read_bytes()[:100]]
+        return list(filter(is_versioned, sorted([*folder.glob(name), *folder.glob(f"*/{name}")])))
     if not (path := given / name if given.is_dir() else given).is_file():
         raise FileNotFoundError(f"{given} has no {name}.")
     return [path]

@@ -47,6 +47,11 @@ def write_json(path: Path, content: object) -> None:
     write_whole(path, json.dumps(content, indent=2) + "\n")
 
 
+def is_versioned(path: Path) -> bool:
+    """Whether it starts as our JSON files do. Other tools write files of the same names."""
+    return path.is_file() and b'"format_version"' in path.read_bytes()[:100]
+
+
 def read_versioned(path: Path, newest: int, sections: Iterable[str]) -> dict[str, Any]:
     """A JSON file of ours, with a `format_version` up to `newest`."""
     try:

@@ -144,9 +144,10 @@ def _sequence_loss(logits: Tensor, counts: Tensor, is_token: Tensor) -> Tensor:
 class ExpertBalancingCallback(TrainerCallback):
     """Runs an `ExpertBalancer`, with these arguments, in Transformers' `Trainer`."""
 
+    _counts_routed = False
+
     def __init__(self, rate: float = 0.001, sequence_loss_weight: float = 1e-4) -> None:
         self._arguments = rate, sequence_loss_weight
-        self._counts_routed = False
         self.balancer: ExpertBalancer | None = None
 
     def on_train_begin(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
@@ -168,9 +169,7 @@ class ExpertBalancingCallback(TrainerCallback):
 class Format1Balancing(ExpertBalancingCallback):
     """For runs that began with a sequence-wise loss that counted the experts as they were chosen, with the bias."""
 
-    def __init__(self, rate: float, sequence_loss_weight: float) -> None:
-        super().__init__(rate, sequence_loss_weight)
-        self._counts_routed = True
+    _counts_routed = True
 
 
 def check_label_smoothing(args: TrainingArguments, sequence_loss_weight: float) -> None:

@@ -15,6 +15,7 @@ from accelerate import PartialState
 from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
 from modeling_mhc.io.fingerprints import fingerprint
 from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.precision import dtype_name
 
 from .catalog import Catalog, LoadedTask, resolve_names
 from .harness import Harness
@@ -120,5 +121,5 @@ def _score(harness: Harness, name: str, loaded: LoadedTask | None, request: Requ
     entry["limited"] = request.limit is not None and entry["samples"] < entry["available_samples"]
     entry["local"] = loaded is not None and request.data_dir is not None
     entry["context"] = harness.max_length
-    entry["dtype"] = str(harness.model.dtype).removeprefix("torch.")
+    entry["dtype"] = dtype_name(harness.model.dtype)
     return entry, samples

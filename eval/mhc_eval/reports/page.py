@@ -10,6 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from modeling_mhc.io.output_folder import OutputFolder
+from modeling_mhc.io.storage import is_versioned
 
 Table = list[list[str]]  # The first row is the header.
 
@@ -24,12 +25,7 @@ class Section(NamedTuple):
 def report_folder(path: Path, owner: str, numbers: str, figures: Iterable[str]) -> OutputFolder:
     """`numbers` is the report's JSON file. It refuses at once if a file of the user's is in the way."""
     names = [numbers, "report.html", *(f"{name}.png" for name in figures)]
-
-    def before_records() -> list[str]:
-        is_ours = (path / numbers).is_file() and b'"format_version"' in (path / numbers).read_bytes()[:100]
-        return names if is_ours else []
-
-    folder = OutputFolder(path, owner, before_records)
+    folder = OutputFolder(path, owner, lambda: names if is_versioned(path / numbers) else [])
     folder.check_free(names)
     return folder
 

@@ -73,7 +73,8 @@ class LocalFiles(Source):
         super().__init__()
         self.name, self.options = data, options
         files, self.left_out = find_files(data, output_dir)
-        splits = [split_of(Path(str(file)).relative_to(root_of(data))) for file in files]
+        root = root_of(data)
+        splits = [split_of(Path(str(file)).relative_to(root)) for file in files]
         chosen = choose_split(data, splits, "all" if options.began_in_format == 1 else options.split, usual_split)
         self.files = [file for file, split in zip(files, splits, strict=True) if split in chosen]
         self.of_other_splits = [file for file, split in zip(files, splits, strict=True) if split not in chosen]

@@ -19,6 +19,11 @@ class Manifest(NamedTuple):
     sizes: dict[str, int]
     sha256: dict[str, str]  # Empty in format 1.
 
+    @property
+    def names(self) -> list[str]:
+        """Its own is the last."""
+        return [*self.sizes, MANIFEST]
+
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
@@ -76,10 +81,10 @@ def seal(checkpoint: Path) -> None:
 
 def added_files(checkpoint: Path) -> list[Path]:
     """Those that the user has put into a sealed one."""
-    ours = (
-        {checkpoint / name for name in (*manifest.sizes, MANIFEST)} if (manifest := read_manifest(checkpoint)) else None
-    )
-    return [path for path in sorted(checkpoint.rglob("*")) if ours and path not in ours and not path.is_dir()]
+    if (manifest := read_manifest(checkpoint)) is None:
+        return []
+    ours = {checkpoint / name for name in manifest.names}
+    return [path for path in sorted(checkpoint.rglob("*")) if path not in ours and not path.is_dir()]
 
 
 def discard(checkpoint: Path) -> None:
@@ -89,10 +94,9 @@ def discard(checkpoint: Path) -> None:
     elif (manifest := read_manifest(checkpoint)) is None:
         shutil.rmtree(checkpoint, ignore_errors=True)
     else:
-        for name in (*manifest.sizes, MANIFEST):
+        for name in manifest.names:
             (checkpoint / name).unlink(missing_ok=True)
-        for folder in sorted(
-            {checkpoint / parent for name in (*manifest.sizes, MANIFEST) for parent in Path(name).parents}, reverse=True
-        ):
+        folders = {checkpoint / parent for name in manifest.names for parent in Path(name).parents}
+        for folder in sorted(folders, reverse=True):
             with suppress(OSError):  # It holds a file of the user's.
                 folder.rmdir()
