@@ -4,11 +4,12 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # A new folder each time, since `mhc train` never overwrites a run.
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO_DIR := $(DEMO_DIR)
+SEED ?= 0
 
 .PHONY: demo test lint bench cards install
 
 demo: install
-	$(BIN)/mhc train --preset tiny --output-dir "$(DEMO_DIR)"
+	$(BIN)/mhc train --preset tiny --seed $(SEED) --output-dir "$(DEMO_DIR)"
 	$(BIN)/mhc generate "$(DEMO_DIR)" --prompt "The state of our Union" --seed 0
 
 test: install

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +32,9 @@ length = _bounded(int, 2, math.inf, "a whole number, at least 2")
 whole = _bounded(int, 0, 2**63, "a whole number, at least 0")
 seed = _bounded(int, 0, 2**32, f"a whole number from 0 to {2**32 - 1}")
 non_negative = _bounded(float, 0, math.inf, "a number, at least 0")
+positive = _bounded(float, math.ulp(0), math.inf, "a number above 0")
 
+_RATES = ("learning_rate", "embedding_lr_scale", "hc_lr_scale")
 
 DATA_HELP = "a file, folder, glob or Hub dataset; several are read in turn (default: the State of the Union addresses)"
 
@@ -45,6 +48,26 @@ class Repeatable(argparse.Action):
                 dict.fromkeys(item for each in (earlier, value) for item in ([each] if isinstance(each, str) else each))
             )
         setattr(namespace, self.dest, value)
+
+
+class Once(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, *_: object) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "is given twice")
+        setattr(namespace, self.dest, value)
+
+
+def several(convert: Callable[[str], _Number]) -> Callable[[str], list[_Number]]:
+    """Numbers between commas, in rising order."""
+
+    def convert_all(text: str) -> list[_Number]:
+        values = sorted(map(convert, text.replace(",", " ").split() or [text]))
+        for value, following in itertools.pairwise(values):
+            if value == following:
+                raise argparse.ArgumentTypeError(f"has {value:g} twice")
+        return values
+
+    return convert_all
 
 
 def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train") -> None:
@@ -103,6 +126,10 @@ def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dic
     from mhc_training.config.settings import parse_setting, read_settings
 
     settings = read_settings(args.config) if args.config else {}
-    settings |= dict(parse_setting(name, text) for name, text in other_flags)
+    typed = [parse_setting(name, text) for name, text in other_flags]
+    for key in _RATES:
+        if sum(name == key for name, _ in typed) + (getattr(args, key, None) is not None) > 1:
+            raise ValueError(f"{key} is given twice. To try several rates, use mhc compare --learning-rates.")
+    settings |= dict(typed)
     skipped = ("command", "run", "plugin", "debug", "other_flags", "config", *actions)
     return settings | {key: value for key, value in vars(args).items() if key not in skipped and value is not None}

@@ -1,4 +1,4 @@
-"""Train a model with the paper's recipe."""
+"""Train a model from random weights, or tune a trained one."""
 
 import argparse
 from pathlib import Path
@@ -19,12 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), hc, lite, identity or your own")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's, or else one is trained)")
-    add("--model", metavar="M", help="start from this checkpoint's weights")
+    add("--model", metavar="M", help="fine-tune this checkpoint: one pass at a low rate, unless --preset is given")
     add(
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
     )
     add("--save-steps", type=options.count, metavar="N", help="steps between checkpoints (default: preset's)")
     add("--seed", type=options.seed, metavar="S", help="of weights and data order (default: 0)")
+    add("--optim", metavar="O", help="muon, or one of Trainer's optimizers (default: AdamW)")
+    for flag, weights in (("--embedding-lr-scale", "embedding"), ("--hc-lr-scale", "connections")):
+        about = f"multiplies the learning rate of the {weights} (default: the recipe's)"
+        add(flag, type=options.non_negative, action=options.Once, metavar="X", help=about)
     add("--hc-stream-dtype", metavar="T", help="bfloat16 (default with --bf16), float32 (default otherwise) or float16")
     add("--stream-recompute", action="store_const", const=True, help="rebuild the streams in the backward pass")
     add("--dry-run", action="store_true", help="print parameters, tokens, FLOPs and memory, and train nothing")

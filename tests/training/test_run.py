@@ -21,7 +21,7 @@ BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 def test_it_learns_and_records(tmp_path, kind):
     folder = train(tmp_path, hc_kind=kind, max_steps=30, warmup_steps=4, save_steps=10)
     rates = {row["step"]: row["learning_rate"] for row in rows(folder)}
-    assert rates == pytest.approx({1: 0.0025, 10: 0.01, 20: 0.01, 30: 0.001})
+    assert rates == pytest.approx({1: 0.0025, 10: 0.01, 20: 0.01, 30: 0.01 / 9})  # It falls over the last 9.
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     assert set(last) == {
         "step",
@@ -65,14 +65,14 @@ def test_the_seed_alone_decides_the_weights(tmp_path):
 
 def test_flags_override_the_file_and_reach_the_model_the_optimizer_and_the_record(tmp_path):
     flags = "--hidden_size=48", "--learning-rate", "2e-3", "--per-device-train-batch-size", 1, "--rope-theta", 500
-    folder = train(tmp_path, "run", *flags, "--bf16", "--report-to", "tensorboard", max_steps=2, adam_beta1=0.8)
+    folder = train(tmp_path, "run", *flags, "--bf16", "--report-to", "tensorboard", max_steps=2, adam_beta1=0.7)
 
     config = json.loads((folder / "config.json").read_text())
     assert (config["hidden_size"], config["rope_parameters"]["rope_theta"]) == (48, 500)
     assert {tensor.dtype for tensor in weights(folder).values()} == {torch.float32}
     groups = torch.load(folder / "checkpoint-2/optimizer.pt")["param_groups"]
     settings = [(group["initial_lr"], tuple(group["betas"]), group["eps"], group["weight_decay"]) for group in groups]
-    assert settings == [(2e-3, (0.8, 0.95), 1e-20, 0.1), (2e-3, (0.8, 0.95), 1e-20, 0)]
+    assert settings == [(rate, (0.7, 0.99), 1e-20, decay) for rate, decay in ((2e-3, 0.02), (2e-3, 0), (0.04, 0.02))]
     resolved = record(folder)["training_arguments"]
     assert (resolved["learning_rate"], resolved["gradient_accumulation_steps"], resolved["bf16"]) == (2e-3, 4, True)
     [events] = folder.rglob("*tfevents*")

@@ -4,9 +4,26 @@ import os
 
 import torch
 from transformers import TrainingArguments
+from transformers.training_args import OptimizerNames
+
+MUON = "muon"
 
 
 class RunArguments(TrainingArguments):
+    optim: str
+
+    def __post_init__(self) -> None:
+        """Trainer has no name for Muon."""
+        if (name := self.optim) not in (names := [MUON, *(each.value for each in OptimizerNames)]):
+            raise ValueError(f"optim must be one of {', '.join(names)}; got {name!r}.")
+        self.optim = OptimizerNames.ADAMW_TORCH if name == MUON else name
+        super().__post_init__()
+        self.optim = name if name == MUON else self.optim
+
+    @property
+    def optimizer_groups_itself(self) -> bool:
+        return any(name in self.optim for name in ("galore", "apollo", "lomo"))
+
     @property
     def autocast_dtype(self) -> torch.dtype | None:
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)

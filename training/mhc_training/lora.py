@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from modeling_mhc.connections.base import CONNECTION_NAMES, is_connection_weight
 
+from .arguments import MUON, RunArguments
+
 _RANK = 16
 
 
@@ -44,7 +46,7 @@ class Tuning:
     connections_only: bool = False
     freeze_connections: bool = False
 
-    def check_tuning(self, is_pretrained: bool, hc_kind: str, is_sharded: bool) -> None:
+    def check_tuning(self, is_pretrained: bool, hc_kind: str, args: RunArguments) -> None:
         lora, only, frozen = self.lora, self.connections_only, self.freeze_connections
         if (lora or only or frozen) and not is_pretrained:
             raise ValueError("--lora, --connections-only and --freeze-connections tune a trained model. Pass --model.")
@@ -54,7 +56,9 @@ class Tuning:
             raise ValueError("--connections-only has nothing to train in a residual model.")
         if self.lora_rank is not None and not (lora and self.lora_rank > 0):
             raise ValueError("lora_rank must be above 0, and needs --lora.")
-        if lora and is_sharded:
+        if (lora or only) and args.optim == MUON:
+            raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
+        if lora and args.is_sharded:
             raise ValueError("--lora runs on one process or on DDP, and not on FSDP2.")
 
     def apply_tuning(self, model: PreTrainedModel) -> Any:

@@ -15,6 +15,10 @@ class Recipe:
     warmup_steps: float  # Below 1, a share of the steps.
     save_steps: float
     learning_rate: float
+    # The defaults are the paper's, which is also what a run has if its record lacks the field.
+    embedding_lr_scale: float = 1.0
+    hc_lr_scale: float = 1.0
+    decay_share: float = 0.0  # The last share of the steps, in which the rate falls to 0. At 0, the paper's two steps.
     adam_beta1: float = 0.9
     adam_beta2: float = 0.95
     adam_epsilon: float = 1e-20
@@ -29,6 +33,8 @@ class Recipe:
             if not low <= value < high:
                 limit = "finite" if high == math.inf else f"below {high}"
                 raise ValueError(f"{name} must be at least {low} and {limit}; got {value}.")
+        if self.decay_share > 1:
+            raise ValueError(f"decay_share must be from 0 to 1; got {self.decay_share}.")
 
     def overridden(self, **changes: Any) -> Self:
         """A shorter run warms up for the same share of its steps, unless it is told otherwise."""
@@ -69,14 +75,60 @@ def _table_5(global_batch_size: int, max_steps: int, learning_rate: float) -> Re
     return Recipe(4096, global_batch_size, 1, max_steps, warmup_steps=2000, save_steps=250, learning_rate=learning_rate)
 
 
+# Tuned on `tiny`. In so short a run a token's embedding gets few updates, so it needs a far higher rate.
+_TINY = Recipe(
+    sequence_length=256,
+    global_batch_size=8,
+    max_micro_batch_size=8,
+    max_steps=360,
+    warmup_steps=72,
+    save_steps=100,
+    learning_rate=4e-3,
+    embedding_lr_scale=20.0,
+    decay_share=0.3,
+    adam_beta1=0.8,
+    adam_beta2=0.99,
+    weight_decay=0.02,
+)
+
 RECIPES = {
-    "tiny": Recipe(256, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
-    "deep": Recipe(128, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
+    "tiny": _TINY,
+    "deep": dataclasses.replace(_TINY, sequence_length=128, learning_rate=3e-3),
     "small": Recipe(
-        1024, 16, max_micro_batch_size=4, max_steps=600, warmup_steps=60, save_steps=50, learning_rate=1e-3
+        sequence_length=1024,
+        global_batch_size=16,
+        max_micro_batch_size=4,
+        max_steps=600,
+        warmup_steps=120,
+        save_steps=50,
+        learning_rate=1e-3,
+        embedding_lr_scale=40.0,
+        decay_share=0.3,
     ),
     "3b": _table_5(global_batch_size=320, max_steps=30_000, learning_rate=8.6e-4),
     "9b": _table_5(global_batch_size=512, max_steps=50_000, learning_rate=5.9e-4),
     "27b": _table_5(global_batch_size=1280, max_steps=50_000, learning_rate=4.0e-4),
     "3b-1t": _table_5(global_batch_size=2560, max_steps=100_000, learning_rate=9.0e-4),
 }
+
+FINE_TUNING = "fine-tuning"
+
+
+def fine_tuning_recipe(hidden_size: int, trains_all: bool, batch_multiple: int) -> Recipe:
+    """For a trained model. Its steps are for a stream: any other data is read once."""
+    # Adam's best rate falls with the width. This gives the usual 2e-5 at a width of 4096.
+    full_rate = min(3e-4, float(f"{0.08 / hidden_size:.1e}"))
+    return Recipe(
+        sequence_length=1024,
+        global_batch_size=math.ceil(8 / batch_multiple) * batch_multiple,
+        max_micro_batch_size=1,
+        max_steps=1000,
+        warmup_steps=0.05,
+        save_steps=100,
+        learning_rate=full_rate if trains_all else 3e-4,
+        hc_lr_scale=10.0,  # They start from nothing, where the other weights are trained.
+        decay_share=0.5,
+        adam_beta2=0.999,
+        adam_epsilon=1e-8,
+        weight_decay=0.0,
+    )

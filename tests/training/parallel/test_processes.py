@@ -25,7 +25,8 @@ INERT = ("layers.0.attn_hc.", "layers.2.ffn_hc.")
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     torch.manual_seed(2)  # No token is then near a tie between two experts, which rounding would decide.
-    return SETTINGS | {"model": str(saved(stirred_model(vocab_size=290), tmp_path_factory.mktemp("start")))}
+    start = saved(stirred_model(vocab_size=290), tmp_path_factory.mktemp("start"))
+    return SETTINGS | {"model": str(start), "preset": "3b"}
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,17 @@ def test_a_signal_to_one_process_saves_all_and_the_run_resumes(tmp_path, setting
         assert main(command) == 0  # On another number of processes.
         assert record(tmp_path / "run")["processes"] == 1
     assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.mark.parametrize("environment", [{}, FSDP2], ids=["DDP", "FSDP2"])
+def test_muon_gives_one_processs_run_across_a_stop(tmp_path, settings, environment):
+    settings = settings | {"optim": "muon", "embedding_lr_scale": 3}
+    command = [*train_command(tmp_path, **settings), "--resume"]
+    terminate = partial(signal_at, SIGTERM, "transformers.Trainer.training_step", call=5)
+    for preparations, status in (((None, terminate), 128 + SIGTERM), ((), 0)):
+        statuses, log = in_children(command, *preparations, environments=two_ranks(**environment))
+        assert statuses == [status] * 2, log
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings))
 
 
 def test_users_own_parallelism(tmp_path):

@@ -12,7 +12,7 @@ from mhc_configuration.hc_fields import ModelConfig
 from mhc_kernels.recompute import best_block_size
 from modeling_mhc.io.sizes import count_parameters, skeleton
 
-from .peak_memory import peak_tensor_bytes
+from .peak_memory import optimizer_moments, peak_tensor_bytes
 from .plan import Plan
 
 LESS_MEMORY = (
@@ -29,7 +29,7 @@ class Estimates:
     active_parameters: int  # Those that one token is multiplied by, as Table 5 counts them.
     tokens: int
     flops: float
-    state_bytes: int  # On each process: weights, gradients and AdamW's two moments, in float32.
+    state_bytes: int  # On each process: weights, gradients and the optimizer's moments, in float32.
     gradient_bytes: int
     checkpoint_bytes: int
     activation_bytes: int
@@ -42,9 +42,10 @@ class Estimates:
 
 def estimate(plan: Plan) -> Estimates:
     config, recipe, args = plan.config, plan.recipe, plan.args
-    total, active, connections = count_parameters(skeleton(config))
+    total, active, connections = count_parameters(model := skeleton(config))
     is_frozen = plan.options.lora or plan.options.connections_only
     trained, shards = connections if is_frozen else total, args.world_size if args.is_sharded else 1
+    moments = optimizer_moments(plan, model, trained)
 
     # Causal attention meets half of the sequence. The backward pass costs twice the forward one, or as much if frozen.
     attention = config.num_hidden_layers * config.num_attention_heads * _head_sizes(config) * recipe.sequence_length / 2
@@ -61,9 +62,9 @@ def estimate(plan: Plan) -> Estimates:
         active_parameters=active,
         tokens=tokens,
         flops=((4 if is_frozen else 6) * active + 6 * attention) * tokens,
-        state_bytes=(4 * total + 12 * trained) // shards,
+        state_bytes=4 * (total + trained + moments) // shards,
         gradient_bytes=4 * trained // shards,
-        checkpoint_bytes=4 * (trained if plan.options.lora else total) + 8 * trained,
+        checkpoint_bytes=4 * (trained if plan.options.lora else total) + 4 * moments,
         activation_bytes=per_token * args.per_device_train_batch_size * recipe.sequence_length,
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..arguments import RunArguments
+from ..arguments import MUON, RunArguments
 from .settings import Settings
 
 # Why each of these does nothing, and the values that only say what happens anyway.
@@ -32,6 +32,7 @@ _ALWAYS: dict[str, Settings] = {
         "hub_always_push": False,
     },
 }
+_NEUTRAL = {"embedding_lr_scale": 1, "hc_lr_scale": 1}
 _WITHOUT_MOMENTS = ("sgd", "adagrad", "adafactor", "rmsprop")
 
 
@@ -45,7 +46,7 @@ def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Ite
         yield from (
             f"{key} would have no effect: {reason}."
             for key in keys
-            if settings.get(key) and settings[key] != base.get(key)
+            if settings.get(key) and settings[key] != (_NEUTRAL | base).get(key)
         )
 
 
@@ -55,10 +56,19 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
         settings.get("lr_scheduler_type"),
     )
     is_deepseek = base.get("model_type", "mhc_deepseek_v3") == "mhc_deepseek_v3"
+    is_partial = bool(settings.get("lora") or settings.get("connections_only"))
     cases = [
-        (not schedule, "the paper's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
+        (not schedule, "the recipe's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
         (schedule in ("constant", "reduce_lr_on_plateau", "greedy"), f"{schedule} has no warm-up", "warmup_steps"),
-        (optimizer.startswith("adamw_torch"), f"{optimizer} does not read it", "optim_args optim_target_modules"),
+        (bool(schedule), "lr_scheduler_type decides", "decay_share"),
+        (args.optimizer_groups_itself, f"{optimizer} makes its own groups", "embedding_lr_scale hc_lr_scale"),
+        (is_partial, "the embedding is frozen", "embedding_lr_scale"),
+        (bool(settings.get("freeze_connections")), "the connections are frozen", "hc_lr_scale"),
+        (
+            optimizer.startswith(("adamw_torch", MUON)),
+            f"{optimizer} does not read it",
+            "optim_args optim_target_modules",
+        ),
         (optimizer.startswith(_WITHOUT_MOMENTS), f"{optimizer} is not Adam", "adam_beta1 adam_beta2 adam_epsilon"),
         (
             not args.activation_checkpointing,
@@ -78,7 +88,7 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
             "use_sliding_window max_window_layers",
         ),
         (not is_deepseek, "it is for DeepSeek-V3's routers", "bias_update_rate sequence_loss_weight"),
-        (bool(settings.get("lora") or settings.get("connections_only")), "the routers are frozen", "bias_update_rate"),
+        (is_partial, "the routers are frozen", "bias_update_rate"),
         (not (base | settings).get("output_router_logits"), "it needs output_router_logits", "router_aux_loss_coef"),
     ]
     return {reason: keys.split() for holds, reason, keys in cases if holds}

@@ -16,6 +16,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from modeling_mhc.connections.base import backend_or_default
 
+from ..arguments import MUON
+from ..muon import hidden_matrices
 from .plan import Plan
 
 
@@ -99,8 +101,13 @@ def _step_bytes(plan: Plan, model: Any) -> int:
     return int(live.peak)
 
 
+def optimizer_moments(plan: Plan, model: Any, trained: int) -> int:
+    """How many numbers the optimizer keeps: Muon one for a weight, and any other is taken to keep AdamW's two."""
+    return 2 * trained - (sum(map(torch.numel, hidden_matrices(model))) if plan.args.optim == MUON else 0)
+
+
 def peak_tensor_bytes(plan: Plan) -> int:
-    """On each process, with AdamW."""
+    """On each process."""
     args = plan.args
     with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         model = _model_for(plan)
@@ -113,7 +120,7 @@ def peak_tensor_bytes(plan: Plan) -> int:
 
     total, trained_count = model.num_parameters(), sum(weight.numel() for weight in trained)
     accumulates = args.gradient_accumulation_steps > 1
-    state = 4 * (total + (2 + accumulates) * trained_count)
+    state = 4 * (total + accumulates * trained_count + optimizer_moments(plan, model, trained_count))
     if not args.is_sharded:
         buckets = 4 * trained_count * (args.world_size > 1)  # DDP's copy of the gradients.
         return int(state + buckets + step)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -22,10 +22,10 @@ from ..balancing import check_label_smoothing
 from ..data.files import is_pattern
 from ..data.sources import DataOptions, Source, open_source
 from ..data.tokenizer import MIN_VOCABULARY, tokenizer_digest
-from ..recipe import RECIPES, Recipe
+from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
 from .idle_settings import idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
-from .trainer_arguments import apply_recipe, build_arguments, implied_global_batch
+from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, implied_global_batch
 
 _PATHS = ("data", "model", "tokenizer")
 _STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -88,12 +88,14 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
         preset, base = options.preset or earlier["preset"], earlier["model"]
     elif start:
         base = _config_of(start)
-        preset = options.preset or _nearest_preset(base["hidden_size"])
+        preset = options.preset or FINE_TUNING
     else:
         preset = options.preset or "tiny"
         base = PRESETS.get(preset, {})
-    if preset not in PRESETS:
+    if options.preset not in (None, *PRESETS):
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {preset!r}.")
+    if preset == FINE_TUNING and not (earlier or settings.get("stream") or _LENGTHS & set(settings)):
+        settings["num_train_epochs"] = 1.0
 
     source = open_source(DataOptions(**among(settings, DATA)), output_dir)
     args = build_arguments(settings, output_dir)
@@ -101,7 +103,7 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
         if options.began_in_format > 1:
             raise ValueError(sentence)
         logging.getLogger("mhc_training").warning(sentence)
-    recipe = Recipe(**earlier["recipe"]) if earlier else RECIPES[preset]
+    recipe = Recipe(**earlier["recipe"]) if earlier else _new_recipe(preset, base, settings, args)
     changes = among(given, RECIPE) | implied_global_batch(given, args)
     overrides = among(settings, MODEL)
     context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
@@ -143,11 +145,13 @@ def _config_of(name: str) -> Settings:
     return dict(config.to_dict()) | {"dtype": "float32"}
 
 
-def _nearest_preset(hidden_size: int) -> str:
-    return min(
-        (name for name in PRESETS if name != "deep"),
-        key=lambda name: abs(math.log(PRESETS[name]["hidden_size"] / hidden_size)),
-    )
+def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArguments) -> Recipe:
+    if preset == FINE_TUNING:
+        trains_all = not (settings.get("lora") or settings.get("connections_only"))
+        recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, args))
+    else:
+        recipe = RECIPES[preset]
+    return replace(recipe, embedding_lr_scale=1.0, hc_lr_scale=1.0) if args.optimizer_groups_itself else recipe
 
 
 def _find_tokenizer(
@@ -203,7 +207,7 @@ def _check_fit(plan: Plan) -> None:
             f"sequence_length ({recipe.sequence_length}) is above max_position_embeddings "
             f"({config.max_position_embeddings})."
         )
-    plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.is_sharded)
+    plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args)
     if (rope := config.rope_parameters.get("rope_type", "default")) not in ("default", *ROPE_INIT_FUNCTIONS):
         raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
     if config.model_type == MHCDeepseekV3Config.model_type:

@@ -1,6 +1,7 @@
 """Turns a recipe and the user's settings into `TrainingArguments` for the processes that were launched."""
 
 import dataclasses
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -84,11 +85,16 @@ def _check_trackers(names: list[str]) -> None:
             raise ValueError(f"report_to names {name}, which is not installed or not set up.")
 
 
+def batch_multiple(settings: Settings, args: RunArguments) -> int:
+    """What the processes, and any factors that were given, make the global batch a multiple of."""
+    return int(args.world_size * math.prod(settings.get(key, 1) for key in _BATCH_SIZES))
+
+
 def implied_global_batch(settings: Settings, args: RunArguments) -> Settings:
     """Giving both of its factors gives the global batch, as it does in any `Trainer`."""
     if "global_batch_size" in settings or not all(key in settings for key in _BATCH_SIZES):
         return {}
-    return {"global_batch_size": args.world_size * args.per_device_train_batch_size * args.gradient_accumulation_steps}
+    return {"global_batch_size": batch_multiple(settings, args)}
 
 
 def apply_recipe(args: RunArguments, recipe: Recipe, settings: Settings) -> None:

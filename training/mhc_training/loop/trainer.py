@@ -28,10 +28,12 @@ from transformers.trainer_utils import EvalLoopOutput
 from modeling_mhc.connections.gains import amax_gains
 from modeling_mhc.io.adapters import AdapterBase
 
+from ..arguments import MUON
 from ..balancing import ExpertBalancingCallback, Format1Balancing
 from ..config.plan import Plan
 from ..data.corpus import Sequences
-from ..optimization import decays, step_schedule
+from ..muon import Muon, with_muon_groups
+from ..optimization import parameter_groups, step_schedule
 from ..parallel.sharding import shard_model
 from ..run_dir.folder import RunFolder
 from .guards import StopOnDivergence, StopOnSignal
@@ -46,11 +48,12 @@ class _ApplyChangedSettings(TrainerCallback):
         state.compute_steps(args, state.max_steps)
         schedule = kwargs["lr_scheduler"]
         if state.global_step and isinstance(schedule, LambdaLR):
-            rates = [args.learning_rate * factor(schedule.last_epoch) for factor in schedule.lr_lambdas]
-            schedule.base_lrs = [args.learning_rate] * len(rates)
-            schedule.get_last_lr()[:] = rates
-            for group, rate in zip(schedule.optimizer.param_groups, rates, strict=True):
-                group["initial_lr"], group["lr"] = args.learning_rate, rate
+            groups = schedule.optimizer.param_groups
+            for group, factor in zip(groups, schedule.lr_lambdas, strict=True):
+                group["initial_lr"] = group.get("lr_scale", 1) * args.learning_rate
+                group["lr"] = group["initial_lr"] * factor(schedule.last_epoch)
+            schedule.base_lrs = [group["initial_lr"] for group in groups]
+            schedule.get_last_lr()[:] = [group["lr"] for group in groups]
 
 
 class RecipeTrainer(Trainer):
@@ -110,15 +113,25 @@ class RecipeTrainer(Trainer):
             offload_policy=plugin.cpu_offload or OffloadPolicy(),
         )
 
-    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        return [name for name, parameter in model.named_parameters() if decays(parameter)]
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        model, recipe = self.model if model is None else model, self.plan.recipe
+        rates = {key: getattr(recipe, key) for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale")}
+        groups = parameter_groups(model, recipe.weight_decay, **rates)
+        if self.args.optim == MUON:
+            adam = {"betas": (recipe.adam_beta1, recipe.adam_beta2), "eps": recipe.adam_epsilon}
+            kind, options = Muon, {"params": with_muon_groups(groups, model), "lr": recipe.learning_rate, **adam}
+        else:
+            kind, options = self.get_optimizer_cls_and_kwargs(self.args, model)
+        self.optimizer_cls_and_kwargs = kind, {"params": groups} | options
+        return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
         if self.plan.is_given("lr_scheduler_type"):
             return super().create_scheduler(num_training_steps, optimizer)
         optimizer = optimizer or self.optimizer
         assert optimizer is not None
-        self.lr_scheduler = step_schedule(optimizer, self.args.get_warmup_steps(num_training_steps), num_training_steps)
+        warmup_steps, decay_share = self.args.get_warmup_steps(num_training_steps), self.plan.recipe.decay_share
+        self.lr_scheduler = step_schedule(optimizer, warmup_steps, num_training_steps, decay_share=decay_share)
         return self.lr_scheduler
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:

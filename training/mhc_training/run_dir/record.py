@@ -12,6 +12,7 @@ from modeling_mhc.precision import dtype_name
 from ..config.plan import Plan, Record, build_config, recorded_stream_dtype
 from ..config.settings import Settings, stored_settings
 from ..data.corpus import Corpus
+from ..recipe import Recipe
 
 FORMAT_VERSION = 2
 
@@ -27,7 +28,10 @@ _FIXED = {
         "connections_only",
         "freeze_connections",
     ),
-    "recipe": ("sequence_length", "global_batch_size", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
+    "recipe": (
+        *("sequence_length", "global_batch_size", "embedding_lr_scale", "hc_lr_scale"),
+        *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
+    ),
     "training_arguments": ("seed", "data_seed", "optim", "optim_args", "lr_scheduler_type"),
 }
 _ADVICE = "To start a new run from its weights, pass it as --model with another --output-dir."
@@ -61,7 +65,12 @@ def describe_data(corpus: Corpus) -> Settings:
 
 def read_record(path: Path) -> Record:
     record = read_versioned(path, FORMAT_VERSION, _SECTIONS)
-    return cast(Record, record | {"settings": stored_settings(record, path)})
+    settings = stored_settings(record, path)
+    try:
+        recipe = dataclasses.asdict(Recipe(**record["recipe"]))  # With any field that its release lacked.
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a damaged recipe: {error}") from None
+    return cast(Record, record | {"settings": settings, "recipe": recipe})
 
 
 def check_same_plan(earlier: Record, plan: Plan) -> None:
