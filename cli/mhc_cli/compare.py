@@ -5,18 +5,21 @@ from pathlib import Path
 
 from . import options
 
-_GRID = ("kinds", "presets", "seeds")
+_GRID = ("kinds", "presets", "seeds", "learning_rates", "max_steps")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The settings of mhc train are flags here too, and reach every run: --learning-rate 1e-2"
+    parser.epilog = "The settings of mhc train are flags here too, and reach every run: --optim muon"
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
     add("--output-dir", required=True, metavar="O", help="for the runs, summary.json and report.html")
     add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help="(default: residual,hc,mhc)")
     add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="(default: tiny)")
     add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
-    add("--max-steps", type=options.count, metavar="N", help="(default: 150 for tiny and deep, else the preset's)")
+    rates = "run each kind at each, and compare them each at its best (default: the recipe's one rate)"
+    add("--learning-rates", type=options.several(options.positive), action=options.Once, metavar="R,...", help=rates)
+    steps = "several make a ladder of token budgets (default: 150 for tiny and deep, else the preset's)"
+    add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
     add("--resume", action="store_true", help="changes nothing: a study always resumes")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)

@@ -2,14 +2,18 @@
 
 import json
 import signal
+from functools import partial
 
 import pytest
 import torch
 
 from mhc_cli.main import main
+from mhc_configuration.presets import PRESETS
 from mhc_training.loop.trainer import RecipeTrainer
+from mhc_training.recipe import RECIPES, Recipe
+from support.faults import signal_at
 from support.processes import ROOT
-from support.runs import rows, snapshot, train_command
+from support.runs import in_children, record, rows, snapshot, train_command
 
 
 def compare_command(folder, *flags, **settings):
@@ -52,6 +56,43 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
     assert "has max_steps = 4, not 5" in refusal(*command, "--max-steps", 5)
 
 
+def test_each_kind_is_compared_at_its_best_rate_on_each_budget_across_a_kill(tmp_path, capsys):
+    grid = "--kinds", "residual,mhc", "--seeds", 1, "--learning-rates", "1e-2,1e-5", "--max-steps", "2,4"
+    command, runs = compare_command(tmp_path, *grid, learning_rate=None), tmp_path / "study/runs"
+    kill = partial(signal_at, signal.SIGKILL, "transformers.Trainer.training_step", call=11)
+    assert in_children(command, kill)[0] == [-signal.SIGKILL]
+    finished = snapshot(runs / "tiny-mhc-steps2-lr0.01-seed0")
+    assert main(["compare", "--output-dir", str(runs.parent)]) == 0
+    assert snapshot(runs / "tiny-mhc-steps2-lr0.01-seed0") == finished != {}
+    assert len(list(runs.iterdir())) == 8
+
+    results = summary_of(tmp_path)["presets"]["tiny"]
+    for steps, budget in ((2, results["smaller_budgets"][0]), (4, results)):
+        mhc, residual = (rows(runs / f"tiny-{kind}-steps{steps}-lr0.01-seed0")[-1] for kind in ("mhc", "residual"))
+        entry = budget["kinds"]["mhc"]
+        assert (mhc["step"], entry["learning_rate"], len(entry["by_learning_rate"])) == (steps, 0.01, 2)
+        assert entry["gap_at_equal_tokens"]["mean"] == mhc["eval_loss"] - residual["eval_loss"]
+    said = "tiny at 256 tokens, mhc: its best rate, 0.01, is at the edge of the grid. Add higher"
+    assert said in capsys.readouterr().out
+    for name in ("ladder", "rates", "gains"):
+        assert b"<svg" in (runs.parent / f"{name}.svg").read_bytes()
+        assert b"/CIDFontType2" in (runs.parent / f"{name}.pdf").read_bytes()
+
+
+def test_a_study_grows_with_the_recipe_that_it_began_with(tmp_path, monkeypatch):
+    unset = dict.fromkeys(["learning_rate", "warmup_steps", "initializer_range"])
+    command = compare_command(tmp_path, "--kinds", "residual,mhc", "--seeds", 1, **unset)
+    with monkeypatch.context() as before_retuning:
+        before_retuning.setitem(RECIPES, "tiny", Recipe(256, 8, 8, 360, 200, 100, learning_rate=0.02))
+        before_retuning.setitem(PRESETS, "tiny", PRESETS["tiny"] | {"initializer_range": 0.07})
+        assert main(command) == 0
+    assert main([*command, "--learning-rates", "0.02,0.03"]) == 0
+    runs = {path.name: record(path) for path in (tmp_path / "study/runs").iterdir()}
+    assert runs.keys() == {f"tiny-{kind}{rate}-seed0" for kind in ("residual", "mhc") for rate in ("", "-lr0.03")}
+    first, later = runs["tiny-mhc-seed0"], runs["tiny-mhc-lr0.03-seed0"]
+    assert (later["recipe"], later["model"]) == (first["recipe"] | {"learning_rate": 0.03}, first["model"])
+
+
 @pytest.mark.usefixtures("only_built_in_kinds")
 def test_a_plugins_kind_that_diverges_is_a_result(tmp_path, capsys):
     plugin = tmp_path / "wild.py"
@@ -70,6 +111,13 @@ def test_a_plugins_kind_that_diverges_is_a_result(tmp_path, capsys):
         (["--kinds", "mhc"], "at least two"),
         (["--kinds", "mhc,nonesuch"], "hc_kind must be one of"),
         (["--presets", "tiny,huge"], "preset must be one of"),
+        (["--learning-rates", "1e-3,0.001"], "--learning-rates: has 0.001 twice"),
+        (["--learning-rates=1e-3,-1e-3"], "--learning-rates: must be a number above 0; got '-1e-3'"),
+        (["--learning-rates", "1e-3,nan"], "got 'nan'"),
+        (["--learning-rates", ","], "--learning-rates: must be a number"),
+        (["--learning-rates", "1e-3", "--learning-rates", "1e-2"], "--learning-rates: is given twice"),
+        (["--learning-rates", "1e-3,1e-2", "--learning-rate", "1e-3"], "not both"),
+        (["--max-steps", "4,4"], "--max-steps: has 4 twice"),
         (["--hc-kind", "hc"], "use --kinds"),
         (["--kinds", "mhc,lite", "--hc-mult", 8], "at most 6"),
     ],

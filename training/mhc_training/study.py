@@ -1,5 +1,6 @@
 """Trains several kinds alike: a seed gives each the same data order, and the same weights wherever they share one."""
 
+import dataclasses
 import gc
 import itertools
 import json
@@ -8,17 +9,19 @@ import math
 import signal
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.utils import wait_for_everyone
 
+from mhc_configuration.presets import PRESETS
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import read_versioned
 
 from .config.estimates import estimate, memory_shortage
-from .config.plan import anchored, make_plan, recorded_stream_dtype
+from .config.plan import Plan, Record, anchored, make_plan, recorded_stream_dtype
 from .config.settings import Settings, stored_settings
-from .recipe import RECIPES
+from .optimization import PAPERS_FULL_RATE_SHARE
+from .recipe import RECIPES, Recipe
 from .run import train
 from .run_dir.folder import RunFolder
 from .run_dir.record import read_record
@@ -27,6 +30,7 @@ FORMAT_VERSION = 2
 _logger = logging.getLogger("mhc_training")
 
 _DEFAULTS = {"kinds": ["residual", "hc", "mhc"], "presets": ["tiny"], "seeds": 3}
+_SWEEPS = ("learning_rates", "budgets")  # None, if the study has one rate or one length.
 _SHORTER_RUNS = {"tiny": 150, "deep": 150}  # Steps, so that nine runs suit a laptop.
 _EVALUATIONS = 10
 _ENDINGS = ("config.json", "diverged.txt")
@@ -42,10 +46,19 @@ _REFUSED = {
 }
 
 
-class Study:
-    """What an earlier study in the folder had is the default. Kinds, presets and seeds may change; settings may not."""
+class _Variant(NamedTuple):
+    """What the seeds repeat. None is the study's one value."""
 
-    def __init__(self, folder: Path, settings: Settings, **grid: Any) -> None:
+    preset: str
+    kind: str
+    max_steps: int | None
+    learning_rate: float | None
+
+
+class Study:
+    """What an earlier study in the folder had is the default. The grid may change; settings may not."""
+
+    def __init__(self, folder: Path, settings: Settings, max_steps: list[int] | None = None, **grid: Any) -> None:
         self.output = OutputFolder(folder, "study", lambda: ["study.json"])
         for key in _REFUSED.keys() & settings.keys():
             raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
@@ -54,13 +67,20 @@ class Study:
         earlier: dict[str, Any] = _DEFAULTS
         if self.path.exists():
             earlier = read_versioned(self.path, FORMAT_VERSION, ["settings", *_DEFAULTS])
-            self._take_settings(stored_settings(earlier, self.path))
         elif (folder / "run.json").exists():
             raise FileExistsError(f"{folder} has a run.json that is no study's. Choose another --output-dir.")
-        self.grid: dict[str, Any] = {key: grid.get(key) or earlier[key] for key in _DEFAULTS}
+        if max_steps and (len(max_steps) > 1 or earlier.get("budgets")):
+            grid["budgets"] = max_steps
+        elif max_steps:
+            self.settings["max_steps"] = max_steps[0]
+        if grid.get("learning_rates") and "learning_rate" in settings:
+            raise ValueError("Give learning_rate or --learning-rates, not both.")
+        if self.path.exists():
+            self._take_settings(stored_settings(earlier, self.path))
+        self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
         if len(self.grid["kinds"]) < 2:
             raise ValueError("--kinds must name at least two kinds to compare.")
-        self._as_begun: Settings = {}
+        self._begun = {preset: self._first_record(preset) for preset in self.grid["presets"]}
         self._check_every_plan()
 
     def _take_settings(self, earlier: Any) -> None:
@@ -70,33 +90,67 @@ class Study:
                 raise ValueError(f"The study in {self.folder} has {had}, not {value!r}. Choose another --output-dir.")
         self.settings = earlier
 
+    def _first_record(self, preset: str) -> Record | None:
+        paths = sorted(self.folder.glob("runs/*-*-seed*/run.json"), key=lambda path: (len(str(path)), path))
+        records = (read_record(path) for path in paths if path.parent.name.startswith(f"{preset}-"))
+        return next((record for record in records if record["preset"] == preset), None)
+
     def _check_every_plan(self) -> None:
-        self._costs: dict[tuple[str, str], dict[str, float]] = {}
-        for preset, kind in itertools.product(self.grid["presets"], self.grid["kinds"]):
-            plan = make_plan(self._settings_of(preset, kind, seed=0), self.folder)
+        axes = [self.grid[key] or [None] for key in ("presets", "budgets", "learning_rates", "kinds")]
+        self._facts: dict[_Variant, dict[str, Any]] = {}
+        for preset, steps, rate, kind in itertools.product(*axes):
+            variant = _Variant(preset, kind, steps, rate)
+            plan = make_plan(self._settings_of(variant, seed=0), self.folder)
             cost = estimate(plan)
             if shortage := memory_shortage(plan, cost):
                 raise MemoryError(shortage)
-            self._costs[preset, kind] = {"steps": plan.recipe.max_steps, "tokens": cost.tokens, "flops": cost.flops}
+            self._facts[variant] = {
+                **{"preset": preset, "kind": kind, "steps": plan.recipe.max_steps, "tokens": cost.tokens},
+                **{"learning_rate": plan.recipe.learning_rate, "is_swept": rate is not None},
+                **{"flops": cost.flops, "full_rate_share": _full_rate_share(plan)},
+            }
         self.is_main_process = plan.args.should_save
+        self._stream_dtype: Settings = {}
         if begun := next(self.folder.glob("runs/*-*-seed*/run.json"), None):  # Further runs must be comparable with it.
-            self._as_begun["hc_stream_dtype"] = recorded_stream_dtype(read_record(begun), plan.args)
+            self._stream_dtype["hc_stream_dtype"] = recorded_stream_dtype(read_record(begun), plan.args)
+        # Kinds take turns, so that a drift in the machine's speed reaches them alike.
+        grid = itertools.product(range(self.grid["seeds"]), self._facts)
+        self._runs = [(variant, seed, self._folder_of(variant, seed)) for seed, variant in grid]
 
-    def _settings_of(self, preset: str, kind: str, seed: int) -> Settings:
+    def _settings_of(self, variant: _Variant, seed: int) -> Settings:
+        preset, begun = variant.preset, self._begun[variant.preset]
         recipe = RECIPES.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
-        steps = self.settings.get("max_steps", _SHORTER_RUNS.get(preset, recipe.max_steps))
+        usual_steps = begun["recipe"]["max_steps"] if begun else _SHORTER_RUNS.get(preset, recipe.max_steps)
+        steps = variant.max_steps or self.settings.get("max_steps", usual_steps)
+        has_curves = steps == max(self.grid["budgets"] or [steps])
         defaults: Settings = {
-            "max_steps": steps,
-            "eval_steps": math.ceil(steps / _EVALUATIONS),
+            "eval_steps": math.ceil(steps / _EVALUATIONS) if has_curves else steps,
             "max_eval_sequences": 64,
             "save_total_limit": 1,
         }
-        return defaults | self._as_begun | self.settings | {"preset": preset, "hc_kind": kind, "seed": seed}
+        own = {"preset": preset, "hc_kind": variant.kind, "seed": seed, "max_steps": steps}
+        rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
+        return defaults | (_as_begun(begun, steps) if begun else {}) | self.settings | own | rate
 
-    def _runs(self) -> list[tuple[str, str, int, Path]]:
-        # Kinds take turns, so that a drift in the machine's speed reaches them alike.
-        grid = itertools.product(range(self.grid["seeds"]), self.grid["presets"], self.grid["kinds"])
-        return [(preset, kind, seed, self.folder / f"runs/{preset}-{kind}-seed{seed}") for seed, preset, kind in grid]
+    def _folder_of(self, variant: _Variant, seed: int) -> Path:
+        """A run from before the study had several budgets or rates keeps its shorter name."""
+        facts = self._facts[variant]
+        labels = [
+            f"-steps{facts['steps']}" * bool(variant.max_steps),
+            f"-lr{facts['learning_rate']}" * facts["is_swept"],
+        ]
+        paths = [
+            self.folder / f"runs/{variant.preset}-{variant.kind}{steps}{rate}-seed{seed}"
+            for steps, rate in itertools.product(*([label, ""] for label in labels))
+        ]
+        for path in paths:
+            if (path / "run.json").exists():
+                recipe = read_record(path / "run.json")["recipe"]
+                if (recipe["max_steps"], recipe["learning_rate"]) == (facts["steps"], facts["learning_rate"]):
+                    return path
+        if (paths[0] / "run.json").exists():
+            raise ValueError(f"{paths[0]} has another length or learning rate than its study. Move it out of there.")
+        return paths[0]
 
     def train(self) -> signal.Signals | None:
         """Takes each run to its end, or to where it diverges. Returns the signal that stopped it early."""
@@ -106,10 +160,11 @@ class Study:
                 self.output.write_json(
                     self.path.name, {"format_version": FORMAT_VERSION, **self.grid, "settings": self.settings}
                 )
-            for number, (preset, kind, seed, path) in enumerate(runs := self._runs(), start=1):
+            for number, (variant, seed, path) in enumerate(self._runs, start=1):
                 is_over = (path / "run.json").exists() and any((path / name).exists() for name in _ENDINGS)
-                _logger.info(f"Run {number} of {len(runs)}: {path.name}" + ", kept from before" * is_over)
-                if not is_over and (stopped_by := self._train(self._settings_of(preset, kind, seed), path)):
+                _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_over)
+                settings = self._stream_dtype | self._settings_of(variant, seed)
+                if not is_over and (stopped_by := self._train(settings, path)):
                     return stopped_by
         return None
 
@@ -125,8 +180,26 @@ class Study:
 
     def results(self) -> list[dict[str, Any]]:
         return [
-            {"preset": preset, "kind": kind, "seed": seed, "folder": path, "rows": RunFolder(path).rows()}
-            | self._costs[preset, kind]
+            self._facts[variant]
+            | {"seed": seed, "folder": path, "rows": RunFolder(path).rows()}
             | {"diverged": note.read_text(encoding="utf-8") if (note := path / "diverged.txt").exists() else None}
-            for preset, kind, seed, path in self._runs()
+            for variant, seed, path in self._runs
         ]
+
+
+def _as_begun(record: Record, steps: int) -> Settings:
+    """The settings that undo any change to a preset since this run of it began."""
+    preset = record["preset"]
+    then, now = (
+        dataclasses.asdict(recipe.overridden(max_steps=steps))
+        for recipe in (Recipe(**record["recipe"]), RECIPES[preset])
+    )
+    then, now = then | record["model"], now | PRESETS[preset]
+    return {key: then[key] for key in now if then.get(key, now[key]) != now[key]}
+
+
+def _full_rate_share(plan: Plan) -> float:
+    """Of the steps, before the schedule lowers the rate."""
+    if plan.is_given("lr_scheduler_type"):
+        return float(plan.args.lr_scheduler_type.startswith("constant"))
+    return 1 - plan.recipe.decay_share if plan.recipe.decay_share else PAPERS_FULL_RATE_SHARE

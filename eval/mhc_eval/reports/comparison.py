@@ -7,8 +7,8 @@ from typing import Any
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
 
-from ..stability.gaps import Run, Spread, summarize_kind
-from .comparison_figures import FIGURES, comparison_sections
+from ..stability.gaps import Ladder, Run, Spread, over_seeds, summarize_kind, tune
+from .comparison_figures import FIGURES, comparison_sections, has_ladder
 from .inspection import measure
 from .page import Table, report_folder, write_page
 
@@ -17,8 +17,10 @@ _INSPECTED_TOKENS = 2048
 _METHOD = (
     "A gap is a kind's held-out loss minus the baseline's, in nats, so below 0 is better. It is taken within each "
     "seed, and given as the mean ± the standard deviation over seeds. It is within noise if its 95% interval includes "
-    "0. Equal time is when the faster of the two has done 80% of its steps, before the schedule lowers the rate."
+    "0. Each kind is shown at the learning rate, of those tried, with its lowest mean loss."
 )
+_TIME_ON_A_LADDER = "At equal time, the loss of a run of that length is interpolated between the budgets' final losses."
+_TIME_IN_A_RUN = "Equal time is when the faster of the two takes its last step before the schedule lowers the rate."
 
 
 def comparison_folder(path: Path) -> OutputFolder:
@@ -26,32 +28,60 @@ def comparison_folder(path: Path) -> OutputFolder:
 
 
 def write_comparison(runs: list[Run], documents: Callable[[], Iterable[str]], folder: OutputFolder) -> str:
-    """Returns the verdicts."""
+    """Returns the table and the verdicts."""
     summary = _summarize(runs, documents)
-    verdicts = list(_verdicts(summary))
+    verdicts, table = list(_verdicts(summary)), _table(summary)
     title = f"{', '.join(summary['kinds'])}: {summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
+    notes = [_METHOD, _TIME_ON_A_LADDER if has_ladder(summary) else _TIME_IN_A_RUN]
     with folder.locked():
         folder.write_json("summary.json", summary)
-        write_page(folder, title, [*verdicts, _METHOD], _table(summary), comparison_sections(summary))
-    return "\n".join([*verdicts, f"Report: {folder.path / 'report.html'}"])
+        write_page(folder, title, [*verdicts, *notes], table, comparison_sections(summary))
+    return "\n".join([*_as_markdown(table), "", *verdicts, f"Report: {folder.path / 'report.html'}"])
 
 
 def _summarize(runs: list[Run], documents: Callable[[], Iterable[str]]) -> dict[str, Any]:
-    grid: dict[str, dict[str, list[Run]]] = {}
+    grid: dict[str, dict[str, Ladder]] = {}
     for run in runs:
-        grid.setdefault(run["preset"], {}).setdefault(run["kind"], []).append(run)
+        grid.setdefault(run["preset"], {}).setdefault(run["kind"], {}).setdefault(run["steps"], []).append(run)
     kinds = list(grid[runs[0]["preset"]])
-    baseline, presets = "residual" if "residual" in kinds else kinds[0], {}
-    for preset, by_kind in grid.items():
-        entries = {kind: summarize_kind(own, by_kind[baseline]) for kind, own in by_kind.items()}
-        for kind, entry in entries.items():
-            entry["stability"] = None
-            if run := next((run for run in by_kind[kind] if not run["diverged"]), {}):
-                source = ModelSource(str(run["folder"]), adapter=None)
-                entry["stability"] = {"seed": run["seed"]} | measure(source, documents(), _INSPECTED_TOKENS)
-        presets[preset] = {key: by_kind[baseline][0][key] for key in ("steps", "tokens")} | {"kinds": entries}
+    baseline = "residual" if "residual" in kinds else kinds[0]
+    presets = {preset: _summarize_preset(by_kind, baseline, documents) for preset, by_kind in grid.items()}
     seeds = len({run["seed"] for run in runs})
     return {"format_version": FORMAT_VERSION, "baseline": baseline, "kinds": kinds, "seeds": seeds, "presets": presets}
+
+
+def _summarize_preset(
+    by_kind: dict[str, Ladder], baseline: str, documents: Callable[[], Iterable[str]]
+) -> dict[str, Any]:
+    """The largest budget's results, with the others' beside them."""
+    tuned = {kind: {steps: tune(runs) for steps, runs in own.items()} for kind, own in by_kind.items()}
+    best = {kind: {steps: runs for steps, (runs, _) in own.items()} for kind, own in tuned.items()}
+    *smaller, largest = (
+        {
+            "steps": steps,
+            "tokens": runs[0]["tokens"],
+            "kinds": {kind: tuned[kind][steps][1] | summarize_kind(best[kind], best[baseline], steps) for kind in best},
+        }
+        for steps, runs in best[baseline].items()
+    )
+    for kind, entry in largest["kinds"].items():
+        reports = [
+            {"seed": run["seed"]}
+            | measure(ModelSource(str(run["folder"]), adapter=None), documents(), _INSPECTED_TOKENS)
+            for run in best[kind][largest["steps"]]
+            if not run["diverged"]
+        ]
+        entry["stability"] = reports[0] if reports else None
+        for key in ("composite_gain_forward", "composite_gain_backward"):
+            entry["curves"][key] = over_seeds([dict(enumerate(report[key])) for report in reports])
+    return largest | {"smaller_budgets": smaller}
+
+
+def _entries(summary: dict[str, Any]) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
+    """Each with its preset, tokens and kind."""
+    for preset, results in summary["presets"].items():
+        for budget in (*results["smaller_budgets"], results):
+            yield from ((preset, budget["tokens"], kind, entry) for kind, entry in budget["kinds"].items())
 
 
 def _figure(spread: Spread | None, form: str, factor: float = 1) -> str:
@@ -75,27 +105,44 @@ def _verdict(gap: Spread | None) -> str:
 
 
 def _verdicts(summary: dict[str, Any]) -> Iterator[str]:
-    for preset, results in summary["presets"].items():
-        for kind, entry in results["kinds"].items():
-            if kind != summary["baseline"]:
-                tokens, time = (_verdict(entry[f"gap_at_equal_{measure}"]) for measure in ("tokens", "time"))
-                yield f"{preset}, {kind} against {summary['baseline']}: {tokens} at equal tokens, {time} at equal time."
-            for seed, cause in entry["diverged"].items():
-                yield f"{preset}, {kind}, seed {seed} is in no final figure. {cause}"
+    for preset, tokens, kind, entry in _entries(summary):
+        name = f"{preset}{f' at {tokens:,} tokens' * has_ladder(summary)}, {kind}"
+        if kind != summary["baseline"]:
+            by_tokens, by_time = (_verdict(entry[f"gap_at_equal_{measure}"]) for measure in ("tokens", "time"))
+            yield f"{name} against {summary['baseline']}: {by_tokens} at equal tokens, {by_time} at equal time."
+        rate, trials = entry["learning_rate"], entry["by_learning_rate"]
+        if entry["rate_at_edge"]:
+            way = "other" if len(trials) == 1 else "lower" if rate == trials[0]["learning_rate"] else "higher"
+            yield f"{name}: its best rate, {rate:g}, is at the edge of the grid. Add {way} ones to --learning-rates."
+        for trial in trials:
+            if trial["diverged"] and trial["learning_rate"] != rate:
+                yield f"{name}: {trial['diverged']} of {summary['seeds']} seeds diverged at {trial['learning_rate']:g}."
+        for seed, cause in entry["diverged"].items():
+            yield f"{name}, seed {seed} is in no final figure. {cause}"
 
 
 def _table(summary: dict[str, Any]) -> Table:
-    header = ["Preset", "Kind", "Tokens", "Held-out loss", "Gap at equal tokens", "Gap at equal time", "ms per step"]
-    table = [[*header, "Peak gain, forward", "Peak gain, backward"]]
-    for preset, results in summary["presets"].items():
-        for kind, entry in results["kinds"].items():
-            gaps = [entry["gap_at_equal_tokens"], entry["gap_at_equal_time"]]
-            table.append(
-                [
-                    *(preset, kind, f"{results['tokens']:,}", _figure(entry["eval_loss"], ".3f")),
-                    *("baseline" if kind == summary["baseline"] else _figure(gap, "+.3f") for gap in gaps),
-                    _figure(entry["seconds_per_step"], ".0f", factor=1000),
-                    *(_gain(entry[key]) for key in ("gain_forward", "gain_backward")),
-                ]
-            )
+    header = ["Preset", "Kind", "Tokens", "Rate", "Held-out loss", "Gap at equal tokens", "Gap at equal time"]
+    table = [[*header, "ms per step", "Peak gain, forward", "Peak gain, backward"]]
+    for preset, tokens, kind, entry in _entries(summary):
+        gaps = [entry["gap_at_equal_tokens"], entry["gap_at_equal_time"]]
+        table.append(
+            [
+                *(preset, kind, f"{tokens:,}", f"{entry['learning_rate']:g}" + " (edge)" * entry["rate_at_edge"]),
+                _figure(entry["eval_loss"], ".3f"),
+                *("baseline" if kind == summary["baseline"] else _gap_cell(gap) for gap in gaps),
+                _figure(entry["seconds_per_step"], ".0f", factor=1000),
+                *(_gain(entry[key]) for key in ("gain_forward", "gain_backward")),
+            ]
+        )
     return table
+
+
+def _gap_cell(gap: Spread | None) -> str:
+    return _figure(gap, "+.3f") + " (noise)" * bool(gap and gap["within_noise"])
+
+
+def _as_markdown(table: Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rows = [table[0], ["-" * width for width in widths], *table[1:]]
+    return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]

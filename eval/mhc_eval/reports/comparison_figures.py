@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from mhc_configuration.presets import PRESETS
 
+from ..stability.gaps import Spread
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
 from .inspection import GAINS_CAPTION, HEAT_MAPS_CAPTION
 from .page import Section
@@ -17,8 +18,13 @@ from .page import Section
 Summary = dict[str, Any]
 _Draw = Callable[[Any, str, dict[str, Any], dict[str, Any], int], None]  # axes, key, entry, style, steps
 
-FIGURES = ["training", "flops", "sizes", "gains_by_step", "gains", *(f"heat_maps_{preset}" for preset in PRESETS)]
+FIGURES = ["ladder", "rates", "training", "flops", "sizes", "gains_by_step", "gains"]
+FIGURES += [f"heat_maps_{preset}" for preset in PRESETS]
 _BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
+
+
+def has_ladder(summary: Summary) -> bool:
+    return any(results["smaller_budgets"] for results in summary["presets"].values())
 
 
 def comparison_sections(summary: Summary) -> list[Section]:
@@ -29,12 +35,20 @@ def comparison_sections(summary: Summary) -> list[Section]:
     peaks = {f"gain_{way}": (f"peak composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
     depth = {f"composite_gain_{way}": (f"composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
     first_seed = " Each kind is shown at the end of its first seed that finished."
-    sections = [
+    sections = []
+    if has_ladder(summary):
+        caption = "Each point is a finished run at its kind's best rate. " + _BANDS
+        sections.append(Section("ladder", "The gap across token budgets", caption, _ladder(summary)))
+    entries = [entry for results in summary["presets"].values() for entry in results["kinds"].values()]
+    if len(entries[0]["by_learning_rate"]) > 1:
+        caption = "A rate at which every seed diverged has no point. " + _BANDS
+        sections.append(Section("rates", "Loss by learning rate", caption, _rates(summary)))
+    sections += [
         Section("training", "Loss gap and gradient norm", _BANDS, grid(training, "Step", _by_step)),
         Section("flops", "The gap along a run", _BANDS, grid(held_out, "Training FLOPs", _by_flops)),
         Section("sizes", "The gap across sizes", "Each preset's final gap, with its 95% interval.", _sizes(summary)),
         Section("gains_by_step", "Gains in training", _BANDS, grid(peaks, "Step", _by_step)),
-        Section("gains", "Gains by depth", GAINS_CAPTION + first_seed, grid(depth, "Sublayer", _by_depth)),
+        Section("gains", "Gains by depth", f"{GAINS_CAPTION} {_BANDS}", grid(depth, "Sublayer", _by_step)),
     ]
     for preset, results in summary["presets"].items():
         reports = {kind: entry["stability"] for kind, entry in results["kinds"].items() if entry["stability"]}
@@ -71,9 +85,53 @@ def _by_flops(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any],
     _band(axes, entry["curves"][key], look, per_step=entry["flops"] / steps)
 
 
-def _by_depth(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
-    if entry["stability"]:
-        axes.plot(gains := entry["stability"][key], markevery=max(1, len(gains) // 16), **look)
+def _budgets(results: dict[str, Any]) -> list[dict[str, Any]]:
+    return [*results["smaller_budgets"], results]
+
+
+def _spreads(axes: Axes, points: dict[float, Spread | None], look: dict[str, Any], form: str) -> None:
+    """On a log axis with a tick at each point."""
+    found = {x: spread for x, spread in points.items() if spread}
+    curve = {"step": list(found), "mean": [spread["mean"] for spread in found.values()]}
+    _band(
+        axes, curve | {end.__name__: [end(at["by_seed"].values()) for at in found.values()] for end in (min, max)}, look
+    )
+    axes.set_xlim(min(points) / 1.15, max(points) * 1.15)
+    axes.set_xscale("log")
+    axes.set_xticks([], minor=True)
+    axes.set_xticks(list(points), [f"{x:{form}}" for x in points])
+
+
+def _ladder(summary: Summary) -> Figure:
+    gap = f"Loss - {summary['baseline']}'s (nats)"
+    columns = {
+        "eval_loss": ("held-out loss", "Nats"),
+        "gap_at_equal_tokens": ("gap at equal tokens", gap),
+        "gap_at_equal_time": ("gap at equal time", gap),
+    }
+    figure, grid = panels(len(summary["presets"]), len(columns))
+    for row, (preset, results) in zip(grid, summary["presets"].items(), strict=True):
+        row[2].sharey(row[1])
+        for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
+            for index, kind in enumerate(summary["kinds"]):
+                points = {budget["tokens"]: budget["kinds"][kind][key] for budget in _budgets(results)}
+                _spreads(axes, points, style(index) | {"label": kind}, ",")
+            label(axes, f"{preset}: {title}", "Training tokens (log scale)", y)
+            add_legend(axes)
+    return figure
+
+
+def _rates(summary: Summary) -> Figure:
+    presets = summary["presets"]
+    figure, grid = panels(len(presets), len(_budgets(next(iter(presets.values())))))
+    for row, (preset, results) in zip(grid, presets.items(), strict=True):
+        for axes, budget in zip(row, _budgets(results), strict=True):
+            for index, (kind, entry) in enumerate(budget["kinds"].items()):
+                points = {trial["learning_rate"]: trial["eval_loss"] for trial in entry["by_learning_rate"]}
+                _spreads(axes, points, style(index) | {"label": kind}, "g")
+            label(axes, f"{preset}: {budget['tokens']:,} tokens", "Learning rate (log scale)", "Held-out loss (nats)")
+            add_legend(axes)
+    return figure
 
 
 def _sizes(summary: Summary) -> Figure:

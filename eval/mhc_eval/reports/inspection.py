@@ -15,6 +15,7 @@ from modeling_mhc.io.sources import ModelSource
 
 from ..stability.findings import readable
 from ..stability.measuring import Stability, inspect_model
+from ..stability.movement import MAPS
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
 from .page import Section, Table, report_folder, write_page
 
@@ -27,6 +28,14 @@ GAINS_CAPTION = (
 HEAT_MAPS_CAPTION = (
     "H_res and its products, averaged over tokens. Row j, column i is old stream i's share of new stream j. "
     "The axes give the sums, which are 1 in a doubly stochastic matrix."
+)
+_MOVEMENT = {
+    "moved": ("Distance from the start", "Largest |mean - start|"),
+    "variation": ("Variation by token", "Largest standard deviation"),
+}
+_MAPS_CAPTION = (
+    "Over the entries of each map. H_pre is taken as shares of its sum, since the sublayer's norm undoes its size. "
+    "A map that is 0 in both panels has learned nothing."
 )
 _SEQUENCE_LENGTH = 512
 _CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document is not tokenised whole.
@@ -51,7 +60,7 @@ def _sequences(
 
 def write_inspection(model: str, documents: Iterable[str], data_name: str, max_tokens: int, folder: Path) -> str:
     """Returns the findings."""
-    output = report_folder(folder, "inspect", "stability.json", ["gains", "heat_maps", "streams", "experts"])
+    output = report_folder(folder, "inspect", "stability.json", ["gains", "heat_maps", "streams", "maps", "experts"])
     source = ModelSource.find(model, adapter=None)
     report = measure(source, documents, max_tokens)
     about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.fingerprint(), "data": data_name}
@@ -71,7 +80,9 @@ def _table(report: Stability) -> Table:
         "sinkhorn_error": "Distance of a row or column sum from 1",
         "stream_spread": "Spread of the streams",
     }
-    rows = [[name, readable(max(report[key])), str(np.argmax(report[key]))] for key, name in names.items()]
+    names |= {f"{name}_{key}": f"H_{name}: {title.lower()}" for key, (title, _) in _MOVEMENT.items() for name in MAPS}
+    known = {name: report[key] for key, name in names.items() if report[key]}
+    rows = [[name, readable(max(values)), str(np.argmax(values))] for name, values in known.items()]
     return [["Mean over tokens", "Peak", "At sublayer"], *rows]
 
 
@@ -85,6 +96,7 @@ def _sections(report: Stability) -> list[Section]:
         Section("gains", "Gains by depth", GAINS_CAPTION, _gains(report)),
         Section("heat_maps", "Mixing matrices", HEAT_MAPS_CAPTION, heat_maps({"": report["heat_maps"]})),
         Section("streams", "Streams", streams, _streams(report)),
+        Section("maps", "What the maps have learned", _MAPS_CAPTION, _maps(report)),
     ]
     if report["expert_load"]:
         caption = "The tokens that each routed expert took, over the mean of its layer."
@@ -123,6 +135,18 @@ def _streams(report: Stability) -> Figure:
         figure.colorbar(image, label="Share")
         axes.set_yticks(range(report["streams"]))
         label(axes, title, "Sublayer", "Stream")
+    return figure
+
+
+def _maps(report: Stability) -> Figure:
+    figure, grid = panels(1, 2)
+    for axes, (key, (title, y)) in zip(grid.flat, _MOVEMENT.items(), strict=True):
+        for index, name in enumerate(MAPS):
+            if values := report[f"{name}_{key}"]:
+                axes.plot(values, label=f"H_{name}", **style(index))
+        axes.set_ylim(0, max(0.01, axes.get_ylim()[1]))  # Rounding errors would fill the panel.
+        label(axes, title if axes.lines else f"{title}: not known", "Sublayer", y)
+        add_legend(axes)
     return figure
 
 

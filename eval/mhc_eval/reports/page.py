@@ -1,18 +1,23 @@
-"""Writes a report: one HTML file that needs nothing else, and each of its figures as an image."""
+"""Writes a report: one HTML file that needs nothing else, and each of its figures as PNG, PDF and SVG."""
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
+import matplotlib
 from matplotlib.figure import Figure
 
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import is_versioned
 
 Table = list[list[str]]  # The first row is the header.
+# With no date, so that the same numbers give the same files.
+_METADATA: dict[str, dict[str, None]] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+_FOR_PAPERS: Any = {"pdf.fonttype": 42, "svg.hashsalt": "mhc"}  # Publishers refuse the default Type 3 fonts.
+_NEWER_FIGURES = ("ladder", "rates", "maps")  # In a report of format 1, a file of such a name is the user's.
 
 
 class Section(NamedTuple):
@@ -22,25 +27,29 @@ class Section(NamedTuple):
     figure: Figure
 
 
-def report_folder(path: Path, owner: str, numbers: str, figures: Iterable[str]) -> OutputFolder:
+def report_folder(path: Path, owner: str, numbers: str, figures: Sequence[str]) -> OutputFolder:
     """`numbers` is the report's JSON file. It refuses at once if a file of the user's is in the way."""
-    names = [numbers, "report.html", *(f"{name}.png" for name in figures)]
-    folder = OutputFolder(path, owner, lambda: names if is_versioned(path / numbers) else [])
-    folder.check_free(names)
+    of_format_1 = [numbers, "report.html", *(f"{name}.png" for name in figures if name not in _NEWER_FIGURES)]
+    folder = OutputFolder(path, owner, lambda: of_format_1 if is_versioned(path / numbers) else [])
+    folder.check_free([numbers, "report.html", *(f"{name}.{form}" for name in figures for form in _METADATA)])
     return folder
 
 
 def write_page(
     folder: OutputFolder, title: str, lines: Sequence[str], table: Table, sections: Sequence[Section]
 ) -> None:
-    images = {}
-    folder.remove(
-        *(name for name in folder.files if name.endswith(".png") and name[:-4] not in [each.name for each in sections])
-    )
-    for section in sections:
-        section.figure.savefig(png := io.BytesIO(), format="png", dpi=130)
-        folder.write(f"{section.name}.png", png.getvalue())
-        images[section.name] = base64.b64encode(png.getvalue()).decode()
+    drawn = {(each.name, form): _draw(each.figure, form) for each in sections for form in _METADATA}
+    figures = {name: name.rpartition(".")[::2] for name in folder.files if name.rpartition(".")[2] in _METADATA}
+    folder.remove(*(name for name, parts in figures.items() if parts not in drawn))
+    for parts, content in drawn.items():
+        folder.write(".".join(parts), content)
+    images = {each.name: base64.b64encode(drawn[each.name, "png"]).decode() for each in sections}
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(title=title, lines=lines, table=table, sections=sections, images=images)
     folder.write("report.html", page.encode(errors="replace"))  # A file's name need not be Unicode.
+
+
+def _draw(figure: Figure, form: str) -> bytes:
+    with matplotlib.rc_context(_FOR_PAPERS):
+        figure.savefig(content := io.BytesIO(), format=form, dpi=130, metadata=_METADATA[form])
+    return content.getvalue()

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from .movement import MAPS
+
 _GROWING, _RUNAWAY, _FADING = 2, 10, 0.1  # The paper's 27B models peak near 1.6 with mHC, and 3000 with HC.
 _COLLAPSED_COSINE = 0.9999  # By direction, since a sublayer's norm undoes any difference in size.
 _DOMINANT_SHARE = 0.9
 _UNCONVERGED_ERROR = 0.05
 _IDLE_LOAD = 0.05
+_NOTICEABLE = 0.01  # In an entry of a map, which starts between 0 and 1.
 
 
 def readable(value: float) -> str:
@@ -16,7 +19,7 @@ def readable(value: float) -> str:
 
 
 def find_trouble(report: dict[str, Any]) -> list[str]:
-    return [*_of_gains(report), *_of_streams(report), *_of_experts(report)]
+    return [*_of_gains(report), *_of_streams(report), *_of_maps(report), *_of_experts(report)]
 
 
 def _of_gains(report: dict[str, Any]) -> Iterator[str]:
@@ -54,6 +57,20 @@ def _of_streams(report: dict[str, Any]) -> Iterator[str]:
         for stream, share in enumerate(map(fmean, zip(*report[key], strict=True))):
             if share > _DOMINANT_SHARE:
                 yield f"Stream {stream} takes {share:.0%} of all {work}, so the others are hardly used."
+
+
+def _of_maps(report: dict[str, Any]) -> Iterator[str]:
+    if report["streams"] == 1:
+        return
+    for name in MAPS:
+        moved, variation = report[f"{name}_moved"], max(report[f"{name}_variation"])
+        varies = f"varies by token by up to {variation:.2g}" if variation >= _NOTICEABLE else "hardly varies by token"
+        if moved is None:
+            yield f"H_{name} {varies}. Its start is not known."
+        elif max(*moved, variation) < _NOTICEABLE:
+            yield f"H_{name} has learned next to nothing: it is within {_NOTICEABLE} of its start, and {varies}."
+        else:
+            yield f"H_{name} has moved up to {max(moved):.2g} from its start, and {varies}."
 
 
 def _of_experts(report: dict[str, Any]) -> Iterator[str]:

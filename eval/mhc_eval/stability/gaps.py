@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-Run = dict[str, Any]  # preset, kind, seed, steps, tokens, flops, diverged, and the rows of metrics.jsonl.
+Run = dict[str, Any]  # One of `Study.results`: what the run was, whether it diverged, and the rows of metrics.jsonl.
 Spread = dict[str, Any]
-
-_FULL_RATE_SHARE = 0.8  # After it the rate falls, and a run's loss drops for that reason alone.
+Ladder = dict[int, list[Run]]  # By steps, in rising order: one run for each seed.
 
 
 def spread(by_seed: dict[int, float]) -> Spread | None:
@@ -48,16 +47,34 @@ def _seconds_per_step(run: Run) -> float:
     return float(run["tokens"] / run["steps"] / statistics.median(speeds[1:] or speeds))
 
 
-def _gap_at_equal_time(run: Run, baseline: Run) -> float | None:
-    """When the faster of the two is at its last step at the full rate. Between evaluations, linear in log steps."""
-    budget = _FULL_RATE_SHARE * run["steps"] * min(map(_seconds_per_step, (run, baseline)))
+def _gap_at(seconds: float, pair: tuple[Run, Run], curves: list[dict[int, float]]) -> float | None:
+    """Each curve has losses by steps. Between them a loss is linear in log steps, and outside them unknown."""
     losses = []
-    for each in (run, baseline):
-        curve = {step: loss for step, loss in _series(each, "eval_loss").items() if step}
-        if (step := budget / _seconds_per_step(each)) < min(curve):
+    for run, curve in zip(pair, curves, strict=True):
+        step = round(seconds / _seconds_per_step(run), 6)
+        if not min(curve) <= step <= max(curve):
             return None
         losses.append(np.interp(math.log(step), np.log(list(curve)), list(curve.values())))
     return float(losses[0] - losses[1])
+
+
+def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) -> float | None:
+    """Between finished runs of several lengths, or else within the two runs, before the schedule lowers the rate."""
+    seed, (faster, slower) = pair[0]["seed"], sorted(run["steps"] * _seconds_per_step(run) for run in pair)
+    if len(ladders[0]) == 1:
+        curves = [{step: loss for step, loss in _series(run, "eval_loss").items() if step} for run in pair]
+        return _gap_at(pair[0]["full_rate_share"] * faster, pair, curves)
+    curves = [
+        {
+            steps: _final_loss(run)
+            for steps, runs in ladder.items()
+            for run in runs
+            if run["seed"] == seed and not run["diverged"]
+        }
+        for ladder in ladders
+    ]
+    # On the lowest rung the slower kind has no shorter run, so the faster one gets more steps.
+    return _gap_at(slower if pair[0]["steps"] == min(ladders[0]) else faster, pair, curves)
 
 
 def _training_gap(run: Run, baseline: Run) -> dict[int, float]:
@@ -70,7 +87,7 @@ def _training_gap(run: Run, baseline: Run) -> dict[int, float]:
     return dict(zip(steps, (sums[0] - sums[1]) / np.diff([0, *steps]), strict=True))
 
 
-def _over_seeds(curves: list[dict[int, float]]) -> dict[str, Any]:
+def over_seeds(curves: list[dict[int, float]]) -> dict[str, Any]:
     """At the steps that all seeds have, or that one had before the others diverged."""
     ends = [(curve, max(curve)) for curve in curves if curve]
     steps = [step for step in sorted(set().union(*curves)) if all(step in curve or step > end for curve, end in ends)]
@@ -79,12 +96,31 @@ def _over_seeds(curves: list[dict[int, float]]) -> dict[str, Any]:
     return {"step": steps} | {name: list(map(reduction, values)) for name, reduction in reductions.items()}
 
 
-def summarize_kind(runs: list[Run], baselines: list[Run]) -> dict[str, Any]:
-    """Both lists have one run for each seed, in order. A diverged run is in the curves, and in no final figure."""
-    pairs = list(zip(runs, baselines, strict=True))
+def tune(runs: list[Run]) -> tuple[list[Run], dict[str, Any]]:
+    """Of one kind's runs of one length, those at its best rate: the fewest diverged, then the lowest mean loss."""
+    rates = sorted({run["learning_rate"] for run in runs})
+    by_rate = {rate: [run for run in runs if run["learning_rate"] == rate] for rate in rates}
+    trials: list[dict[str, Any]] = [
+        {
+            "learning_rate": rate,
+            "diverged": sum(bool(run["diverged"]) for run in own),
+            "eval_loss": spread({run["seed"]: _final_loss(run) for run in own if not run["diverged"]}),
+        }
+        for rate, own in by_rate.items()
+    ]
+    best = min(trials, key=lambda each: (each["diverged"], (each["eval_loss"] and each["eval_loss"]["mean"]) or 0))
+    rate = best["learning_rate"]
+    is_at_edge = runs[0]["is_swept"] and rate in (rates[0], rates[-1])
+    return by_rate[rate], {"learning_rate": rate, "rate_at_edge": is_at_edge, "by_learning_rate": trials}
+
+
+def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, Any]:
+    """At one budget. A diverged run is in the curves, and in no final figure."""
+    runs = ladder[steps]
+    pairs = list(zip(runs, baselines[steps], strict=True))
     finished = {run["seed"]: run for run in runs if not run["diverged"]}
     whole = {run["seed"]: (run, base) for run, base in pairs if not (run["diverged"] or base["diverged"])}
-    timed = {seed: gap for seed, pair in whole.items() if (gap := _gap_at_equal_time(*pair)) is not None}
+    timed = {seed: _gap_at_equal_time(pair, (ladder, baselines)) for seed, pair in whole.items()}
     held_out = [(_series(run, "eval_loss"), _series(base, "eval_loss")) for run, base in pairs]
     shared = [[(step, own[step], base[step]) for step in own if step in base] for own, base in held_out]
     curves = {key: [_series(run, key) for run in runs] for key in ("grad_norm", "gain_forward", "gain_backward")} | {
@@ -99,12 +135,12 @@ def summarize_kind(runs: list[Run], baselines: list[Run]) -> dict[str, Any]:
         "gap_at_equal_tokens": _gap(
             {seed: _final_loss(run) - _final_loss(base) for seed, (run, base) in whole.items()}
         ),
-        "gap_at_equal_time": _gap(timed),
+        "gap_at_equal_time": _gap({seed: gap for seed, gap in timed.items() if gap is not None}),
         "loss_ratio": spread({seed: _final_loss(run) / _final_loss(base) for seed, (run, base) in whole.items()}),
         "seconds_per_step": spread({seed: _seconds_per_step(run) for seed, run in finished.items()}),
         **{
             key: spread({seed: run["rows"][-1][key] for seed, run in finished.items() if key in run["rows"][-1]})
             for key in ("gain_forward", "gain_backward")
         },
-        "curves": {key: _over_seeds(each) for key, each in curves.items()},
+        "curves": {key: over_seeds(each) for key, each in curves.items()},
     }

@@ -13,6 +13,7 @@ from modeling_mhc.connections.discovery import is_connection, maps_for, uses_sin
 from modeling_mhc.connections.gains import GAINS, amax_gains
 
 from .findings import find_trouble
+from .movement import Movement, initial_maps
 
 Stability = dict[str, Any]
 
@@ -25,7 +26,7 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
     """
     if not (connections := list(filter(is_connection, model.modules()))):
         raise ValueError(f"{type(model).__name__} has no hyper-connections to inspect. `mhc upgrade` can add them.")
-    recorder, device = _Recorder(), next(model.parameters()).device
+    recorder, device = _Recorder({each: initial_maps(each) for each in connections}), next(model.parameters()).device
     with ExitStack() as stack:
         for name, module in model.named_modules():
             stack.callback(setattr, module, "training", module.training)
@@ -47,7 +48,9 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
 class _Recorder:
     """Keeps one sequence's maps at a time, and sums over the tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, starts: dict[nn.Module, StreamMaps | None]) -> None:
+        self._starts, self._movement = starts, Movement()
+        self._in_order: dict[nn.Module, None] = {}  # Those that run: under PEFT each has an idle twin.
         self._maps: list[StreamMaps] = []
         self._likeness: list[tuple[Tensor, Tensor]] = []
         self._sums: dict[str, Tensor] = {}
@@ -61,6 +64,7 @@ class _Recorder:
                 f"The streams are not finite at sublayer {len(self._maps)}: the signal overflowed."
             )
         self._maps.append(StreamMaps(*(each[0].cpu().double() for each in maps_for(connection, streams))))
+        self._in_order[connection] = None
         self._likeness.append(_likeness(streams[0].cpu().double()))
 
     def see_routing(self, name: str, count: int, experts: nn.Module, args: tuple[Any, ...]) -> None:
@@ -69,6 +73,7 @@ class _Recorder:
     def end_sequence(self) -> None:
         pre, post, res = (torch.stack(each, dim=1) for each in zip(*self._maps, strict=True))  # [seq, sublayer, ...]
         spread, cosine = (torch.stack(each, dim=1) for each in zip(*self._likeness, strict=True))
+        self._movement.add_sequence(self._maps)
         self._maps, self._likeness = [], []
         error = (torch.cat([res.sum(-1), res.sum(-2)], dim=-1) - 1).abs().amax(-1)
         products = [reduce(torch.matmul, res[:, span].flip(1).unbind(1)) for span in _spans(res.shape[1]).values()]
@@ -102,6 +107,7 @@ class _Recorder:
             "tokens": self._tokens,
             "streams": streams,
             **{key: values.tolist() for key, values in means.items()},
+            **self._movement.report([self._starts[each] for each in self._in_order]),
             "worst_sinkhorn_error": self._worst_error.tolist(),
             "heat_maps": heat_maps,
             "expert_load": {name: (load / load.double().mean()).tolist() for name, load in self._loads.items()},

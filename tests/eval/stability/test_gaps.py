@@ -4,17 +4,22 @@ import math
 
 import pytest
 
-from mhc_eval.stability.gaps import summarize_kind
+from mhc_eval.stability import gaps
 
 
-def run(seed, offset=0.0, speed=100.0, diverged=None):
+def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0):
     """Its held-out loss is 10 - log(step) + offset, and a step of 10 tokens takes 10 / speed seconds."""
     rows = [
         {"step": step, "loss": 5 + offset, "eval_loss": 10 - math.log(step) + offset, "grad_norm": 1.0}
         | {"tokens_per_second": 1.0 if step == 10 else speed, "gain_forward": 1.0, "gain_backward": 2.0}
-        for step in range(10, 31 if diverged else 101, 10)
+        for step in range(10, 31 if diverged else steps + 1, 10)
     ]
-    return {"seed": seed, "steps": 100, "tokens": 1000, "flops": 1e9, "rows": rows, "diverged": diverged}
+    about = {"seed": seed, "steps": steps, "tokens": 10 * steps, "learning_rate": rate, "is_swept": True}
+    return about | {"full_rate_share": 0.8, "flops": 1e9, "rows": rows, "diverged": diverged}
+
+
+def summarize_kind(runs, baselines):
+    return gaps.summarize_kind({100: runs}, {100: baselines}, 100)
 
 
 def test_a_better_but_slower_kind():
@@ -44,3 +49,36 @@ def test_the_extra_row_of_a_stopped_run_does_not_move_the_gap():
     stopped["rows"][1]["loss"] = 4.0
     stopped["rows"].insert(1, {"step": 12, "loss": 9.0})  # 2 steps at 9 and 8 at 4 have a mean of 5.
     assert summarize_kind([stopped], [run(0)])["curves"]["loss_gap"]["mean"] == [0] * 10
+
+
+def test_on_a_ladder_equal_time_is_between_finished_runs():
+    """Each doubling gains 1 more than the curve within a run shows."""
+    slower = {steps: [run(0, -0.1 - math.log2(steps), speed=80, steps=steps)] for steps in (50, 100, 200)}
+    baseline = {steps: [run(0, -math.log2(steps), steps=steps)] for steps in slower}
+    found = [gaps.summarize_kind(slower, baseline, steps)["gap_at_equal_time"]["mean"] for steps in slower]
+    assert found == pytest.approx([-0.1 + math.log(100 / 80) + math.log2(100 / 80)] * 3)
+
+
+def test_no_loss_is_guessed_beyond_the_ladder():
+    slower, baseline = ({steps: [run(0, speed=speed, steps=steps)] for steps in (50, 100)} for speed in (30, 100))
+    assert [gaps.summarize_kind(slower, baseline, steps)["gap_at_equal_time"] for steps in slower] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("offsets", "best", "is_at_edge"),
+    [
+        ({1: (0.3, 0.3), 2: (0.1, 0.2), 4: (0.0, 0.4)}, 2, False),  # By the mean, and not by the best seed.
+        ({1: (0.3, 0.3), 2: (0.2, 0.2), 4: (0.1, 0.1)}, 4, True),
+        ({1: (0.1, 0.1), 2: (0.2, 0.2), 4: (None, -5)}, 1, True),  # A lucky survivor does not make a rate the best.
+        ({1: (None, None), 2: (None, 0.2), 4: (None, None)}, 2, False),
+    ],
+)
+def test_the_best_rate(offsets, best, is_at_edge):
+    runs = [
+        run(seed, offset or 0, rate=rate, diverged="yes" if offset is None else None)
+        for rate, by_seed in offsets.items()
+        for seed, offset in enumerate(by_seed)
+    ]
+    chosen, about = gaps.tune(runs)
+    assert [(each["learning_rate"], each["seed"]) for each in chosen] == [(best, 0), (best, 1)]
+    assert about["rate_at_edge"] == is_at_edge

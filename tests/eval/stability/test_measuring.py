@@ -8,9 +8,10 @@ import torch
 
 from mhc_cli.main import main
 from mhc_eval import inspect_model
+from modeling_mhc import add_hyper_connections
 from support.runs import sentences, write_json_lines
 from support.small_models import fresh_model, random_ids, stirred_model, stock_model
-from support.stock_models import saved
+from support.stock_models import saved, stock
 
 A, B, C = [[1.0, 2], [0, 1]], [[3.0, 0], [-1, 2]], [[0.0, -4], [1, -1]]
 IDENTITY = [[1.0, 0], [0, 1]]
@@ -35,6 +36,31 @@ def test_a_model_of_matrices_that_do_not_commute():
     assert matrices == [A, C, IDENTITY, [[3, 6], [-1, 0]], C, [[4, 0], [4, 6]]]
     assert (report["heat_maps"][-1]["row_sums"], report["heat_maps"][-1]["column_sums"]) == ([4, 10], [8, 6])
     assert report["read_share"][0] + report["write_share"][0] == pytest.approx([0.75, 0.25, 0.2, 0.8])
+
+
+def test_how_far_the_maps_have_moved():
+    report = inspect_model(model_with(A, B, C, IDENTITY), random_ids())
+    assert report["res_moved"] == [2, 2, 4, 0]
+    assert report["post_moved"] == [3] * 4  # From (1, 1) to (1, 4).
+    assert report["pre_moved"] == [0.25, 1.25] * 2  # From one stream and then the other, to shares of (0.75, -0.25).
+    assert {value for name in ("pre", "post", "res") for value in report[f"{name}_variation"]} == {0}
+
+
+def test_how_much_the_maps_vary_by_token():
+    model, ids = stirred_model(), random_ids()
+    report, maps = inspect_model(model, ids), model(ids, output_hc_maps=True).hc_maps[3]
+    for name, values in maps._replace(pre=maps.pre / maps.pre.sum(-1, keepdim=True))._asdict().items():
+        expected = float(values.detach().flatten(0, 1).std(0, correction=0).max())
+        assert report[f"{name}_variation"][3] == pytest.approx(expected, rel=1e-3)
+        assert expected > 0
+
+
+@pytest.mark.parametrize("kind", ["mhc", "hc", "lite", "identity", "upgraded"])
+def test_new_connections_have_not_moved(kind):
+    model = add_hyper_connections(stock("llama")) if kind == "upgraded" else fresh_model(hc_kind=kind)
+    report = inspect_model(model, random_ids())
+    assert max(max(values) for key, values in report.items() if key.endswith(("_moved", "_variation"))) < 1e-4
+    assert " ".join(report["findings"]).count("learned next to nothing") == 3
 
 
 def test_streams_and_experts_match_the_models_own_outputs():
@@ -92,15 +118,15 @@ def test_the_command_writes_a_page_in_which_names_stay_text(tmp_path, capsys):
     assert report["findings"][0] in capsys.readouterr().out
     assert "&lt;script&gt;$\\x{{7*7}}$" in page
     assert not re.search("<script|<b>|href=", page)
-    assert re.findall('src="(.{10})', page) == ["data:image"] * len(list(out.glob("*.png"))) == ["data:image"] * 4
+    assert re.findall('src="(.{10})', page) == ["data:image"] * len(list(out.glob("*.png"))) == ["data:image"] * 5
 
 
 def test_refusals(tmp_path, refusal):
-    stock = saved(stock_model(fresh_model(vocab_size=257).config), tmp_path / "stock")
+    plain = saved(stock_model(fresh_model(vocab_size=257).config), tmp_path / "stock")
     data = write_json_lines(tmp_path / "empty.jsonl", [" "])
     command = "inspect", "--data", data, "--output-dir", tmp_path / "out"
-    assert "no hyper-connections" in refusal(*command, stock)
+    assert "no hyper-connections" in refusal(*command, plain)
     assert "no text" in refusal(*command, saved(fresh_model(vocab_size=257), tmp_path / "ours"))
     assert not (tmp_path / "out").exists()
     (tmp_path / "report.html").write_text("mine")
-    assert "holds report.html, which this command did not write" in refusal("inspect", stock, "--output-dir", tmp_path)
+    assert "holds report.html, which this command did not write" in refusal("inspect", plain, "--output-dir", tmp_path)
