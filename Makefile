@@ -6,11 +6,18 @@ DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO_DIR := $(DEMO_DIR)
 SEED ?= 0
 
-.PHONY: demo test lint bench cards install
+STUDY_DIR ?= runs/results
+
+.PHONY: demo study test lint bench cards install
 
 demo: install
 	$(BIN)/mhc train --preset tiny --seed $(SEED) --output-dir "$(DEMO_DIR)"
 	$(BIN)/mhc generate "$(DEMO_DIR)" --prompt "The state of our Union" --seed 0
+
+study: install
+	$(BIN)/mhc compare --learning-rates 2e-3,4e-3,8e-3 --max-steps 45,90,180 --eval-steps 45 \
+		--output-dir "$(STUDY_DIR)/losses"
+	$(BIN)/mhc compare --presets deep --kinds hc,mhc --output-dir "$(STUDY_DIR)/gains"
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

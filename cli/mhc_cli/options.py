@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import itertools
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -34,7 +35,6 @@ seed = _bounded(int, 0, 2**32, f"a whole number from 0 to {2**32 - 1}")
 non_negative = _bounded(float, 0, math.inf, "a number, at least 0")
 positive = _bounded(float, math.ulp(0), math.inf, "a number above 0")
 
-_RATES = ("learning_rate", "embedding_lr_scale", "hc_lr_scale")
 
 DATA_HELP = "a file, folder, glob or Hub dataset; several are read in turn (default: the State of the Union addresses)"
 
@@ -119,6 +119,16 @@ def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
         yield match[1], value
 
 
+def _check_repeats(keys: list[str]) -> None:
+    for key in ("embedding_lr_scale", "hc_lr_scale"):
+        if keys.count(key) > 1:
+            raise ValueError(f"{key} is given twice.")
+    if keys.count("learning_rate") > 1:  # Released scripts may override it so.
+        logging.getLogger("mhc_training").warning(
+            "learning_rate is given twice, and the last counts. mhc compare --learning-rates tries several."
+        )
+
+
 def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dict[str, Any]:
     """Those of --config, overridden by every flag that is not among the command's own `actions`."""
     other_flags = [*_pairs(args.other_flags), *[("debug", args.debug)] * isinstance(args.debug, str)]
@@ -126,10 +136,10 @@ def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dic
     from mhc_training.config.settings import parse_setting, read_settings
 
     settings = read_settings(args.config) if args.config else {}
+    if getattr(args, "learning_rates", None):
+        settings.pop("learning_rate", None)
     typed = [parse_setting(name, text) for name, text in other_flags]
-    for key in _RATES:
-        if sum(name == key for name, _ in typed) + (getattr(args, key, None) is not None) > 1:
-            raise ValueError(f"{key} is given twice. To try several rates, use mhc compare --learning-rates.")
+    _check_repeats([*(key for key, _ in typed), *(key for key, value in vars(args).items() if value is not None)])
     settings |= dict(typed)
     skipped = ("command", "run", "plugin", "debug", "other_flags", "config", *actions)
     return settings | {key: value for key, value in vars(args).items() if key not in skipped and value is not None}

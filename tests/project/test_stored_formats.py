@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import signal
 
 import torch
 from peft import PeftModel
@@ -10,6 +11,8 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 
 from mhc_cli.main import main
 from mhc_eval.benchmarks.results import Results
+from mhc_training.config.plan import make_plan
+from mhc_training.recipe import Recipe
 from mhc_training.study import Study
 from modeling_mhc.io.adapters import find_base
 from support.processes import ROOT
@@ -36,6 +39,20 @@ def test_a_study_keeps_its_grid_and_settings(tmp_path):
     study = Study(shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study"), {})
     runs = [(run["folder"].name, run["steps"]) for run in study.results()]
     assert (len(runs), runs[-1]) == (18, ("deep-mhc-seed2", 300))
+
+
+def test_a_study_of_format_1_keeps_the_recipe_of_its_release(tmp_path, monkeypatch):
+    recipes = []
+
+    def plan_only(settings, path, resume):
+        recipes.append(make_plan(settings, path).recipe)
+        return signal.SIGTERM
+
+    monkeypatch.setattr("mhc_training.study.train", plan_only)
+    folder = shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study")
+    for _ in range(2):  # The second reads the file as the first wrote it anew.
+        Study(folder, {}).train()
+    assert recipes == [Recipe(256, 8, 8, max_steps=300, warmup_steps=34, save_steps=100, learning_rate=3e-3)] * 2
 
 
 def test_the_class_that_a_checkpoints_training_args_pickle_names_is_still_there():

@@ -101,15 +101,15 @@ def test_a_trained_model_gets_one_pass_at_a_low_rate(tmp_path):
     unset = dict.fromkeys(["learning_rate", "warmup_steps", "max_steps", "global_batch_size", "save_steps"])
     run = record(train(tmp_path, model=str(start), **unset, sequence_length=64, per_device_train_batch_size=3))
     recipe = run["recipe"]
-    assert (run["preset"], recipe["learning_rate"], recipe["global_batch_size"]) == ("fine-tuning", 3e-4, 9)
+    assert (run["preset"], recipe["learning_rate"], recipe["global_batch_size"]) == ("fine-tuning", 1e-4, 9)
     assert (recipe["weight_decay"], recipe["adam_epsilon"], recipe["embedding_lr_scale"]) == (0, 1e-8, 1)
     characters = sum(len(json.loads(line)["text"]) + 1 for line in (tmp_path / "corpus.jsonl").open())
     assert recipe["max_steps"] == pytest.approx(0.95 * characters / (9 * 64), abs=1)  # A token is a byte.
 
 
 def test_a_wider_model_is_tuned_at_a_lower_rate():
-    rates = [fine_tuning_recipe(width, trains_all=True, batch_multiple=1).learning_rate for width in (576, 4096)]
-    assert rates == [1.4e-4, 2e-5]
+    rates = [fine_tuning_recipe(width, whole, 1).learning_rate for width in (576, 4096) for whole in (True, False)]
+    assert rates == [1e-4, 1e-3, 2e-5, 2e-4]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,6 @@ def test_a_wider_model_is_tuned_at_a_lower_rate():
         ("--hc_lr_scale=-2", "hc_lr_scale must be at least 0"),
         ("--hc-lr-scale 2 --hc-lr-scale 3", "--hc-lr-scale: is given twice"),
         ("--hc-lr-scale 2 --hc_lr_scale 3", "hc_lr_scale is given twice"),
-        ("--learning-rate 1e-3 --learning-rate 3e-3", "learning_rate is given twice"),
         ("--learning-rate .nan", "learning_rate must be at least 0"),
         ("--decay-share 1.5", "decay_share must be from 0 to 1"),
         ("--decay-share 0.5 --lr-scheduler-type cosine", "decay_share would have no effect"),
@@ -132,6 +131,12 @@ def test_a_wider_model_is_tuned_at_a_lower_rate():
 def test_a_bad_rate_is_refused_by_name(tmp_path, refusal, flags, message):
     assert message in refusal(*train_command(tmp_path), *flags.split())
     assert not (tmp_path / "run").exists()
+
+
+def test_the_last_learning_rate_counts_and_is_named(tmp_path, capsys):
+    run = train(tmp_path, "run", "--learning-rate", 1, "--learning-rate", 0.002, max_steps=1)
+    assert record(run)["recipe"]["learning_rate"] == 0.002
+    assert "learning_rate is given twice" in capsys.readouterr().err
 
 
 def test_a_scale_needs_its_rate():

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from mhc_cli.main import main
-from mhc_configuration.presets import PRESETS
 from mhc_training.loop.trainer import RecipeTrainer
 from mhc_training.recipe import RECIPES, Recipe
 from support.faults import signal_at
@@ -58,7 +57,7 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
 
 def test_each_kind_is_compared_at_its_best_rate_on_each_budget_across_a_kill(tmp_path, capsys):
     grid = "--kinds", "residual,mhc", "--seeds", 1, "--learning-rates", "1e-2,1e-5", "--max-steps", "2,4"
-    command, runs = compare_command(tmp_path, *grid, learning_rate=None), tmp_path / "study/runs"
+    command, runs = compare_command(tmp_path, *grid, learning_rate=0.5), tmp_path / "study/runs"
     kill = partial(signal_at, signal.SIGKILL, "transformers.Trainer.training_step", call=11)
     assert in_children(command, kill)[0] == [-signal.SIGKILL]
     finished = snapshot(runs / "tiny-mhc-steps2-lr0.01-seed0")
@@ -80,17 +79,17 @@ def test_each_kind_is_compared_at_its_best_rate_on_each_budget_across_a_kill(tmp
 
 
 def test_a_study_grows_with_the_recipe_that_it_began_with(tmp_path, monkeypatch):
-    unset = dict.fromkeys(["learning_rate", "warmup_steps", "initializer_range"])
-    command = compare_command(tmp_path, "--kinds", "residual,mhc", "--seeds", 1, **unset)
+    command = compare_command(tmp_path, "--kinds", "residual,mhc", "--seeds", 1, learning_rate=None, warmup_steps=None)
     with monkeypatch.context() as before_retuning:
-        before_retuning.setitem(RECIPES, "tiny", Recipe(256, 8, 8, 360, 200, 100, learning_rate=0.02))
-        before_retuning.setitem(PRESETS, "tiny", PRESETS["tiny"] | {"initializer_range": 0.07})
+        before_retuning.setitem(RECIPES, "tiny", Recipe(256, 8, 8, 360, 180, 100, learning_rate=0.02))
         assert main(command) == 0
-    assert main([*command, "--learning-rates", "0.02,0.03"]) == 0
-    runs = {path.name: record(path) for path in (tmp_path / "study/runs").iterdir()}
-    assert runs.keys() == {f"tiny-{kind}{rate}-seed0" for kind in ("residual", "mhc") for rate in ("", "-lr0.03")}
-    first, later = runs["tiny-mhc-seed0"], runs["tiny-mhc-lr0.03-seed0"]
-    assert (later["recipe"], later["model"]) == (first["recipe"] | {"learning_rate": 0.03}, first["model"])
+    assert main([*command, "--learning-rates", "0.02", "--max-steps", "4,6"]) == 0
+    recipes = {path.name: record(path)["recipe"] for path in (tmp_path / "study/runs").glob("tiny-mhc-*")}
+    first = recipes["tiny-mhc-seed0"]
+    assert recipes == {
+        "tiny-mhc-seed0": first,
+        "tiny-mhc-steps6-lr0.02-seed0": first | {"max_steps": 6, "warmup_steps": 3},
+    }
 
 
 @pytest.mark.usefixtures("only_built_in_kinds")

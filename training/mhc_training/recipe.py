@@ -111,13 +111,20 @@ RECIPES = {
     "3b-1t": _table_5(global_batch_size=2560, max_steps=100_000, learning_rate=9.0e-4),
 }
 
+# A study of format 1 did not record its recipes.
+FORMAT_1_RECIPES = {
+    "tiny": Recipe(256, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
+    "deep": Recipe(128, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
+    "small": Recipe(1024, 16, 4, max_steps=600, warmup_steps=60, save_steps=50, learning_rate=1e-3),
+}
+
 FINE_TUNING = "fine-tuning"
 
 
 def fine_tuning_recipe(hidden_size: int, trains_all: bool, batch_multiple: int) -> Recipe:
     """For a trained model. Its steps are for a stream: any other data is read once."""
-    # Adam's best rate falls with the width. This gives the usual 2e-5 at a width of 4096.
-    full_rate = min(3e-4, float(f"{0.08 / hidden_size:.1e}"))
+    # Adam's best rate falls with the width. At 4096 this gives the usual 2e-5, and 2e-4 for LoRA.
+    rate = min(1e-4, 0.08 / hidden_size) * (1 if trains_all else 10)
     return Recipe(
         sequence_length=1024,
         global_batch_size=math.ceil(8 / batch_multiple) * batch_multiple,
@@ -125,8 +132,7 @@ def fine_tuning_recipe(hidden_size: int, trains_all: bool, batch_multiple: int) 
         max_steps=1000,
         warmup_steps=0.05,
         save_steps=100,
-        learning_rate=full_rate if trains_all else 3e-4,
-        hc_lr_scale=10.0,  # They start from nothing, where the other weights are trained.
+        learning_rate=float(f"{rate:.1e}"),
         decay_share=0.5,
         adam_beta2=0.999,
         adam_epsilon=1e-8,

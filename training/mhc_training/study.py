@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 
 from accelerate.utils import wait_for_everyone
 
-from mhc_configuration.presets import PRESETS
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import read_versioned
 
 from .config.estimates import estimate, memory_shortage
-from .config.plan import Plan, Record, anchored, make_plan, recorded_stream_dtype
+from .config.plan import Plan, anchored, make_plan, recorded_stream_dtype
 from .config.settings import Settings, stored_settings
 from .optimization import PAPERS_FULL_RATE_SHARE
-from .recipe import RECIPES, Recipe
+from .recipe import FORMAT_1_RECIPES, RECIPES, Recipe
 from .run import train
 from .run_dir.folder import RunFolder
 from .run_dir.record import read_record
@@ -80,7 +79,7 @@ class Study:
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
         if len(self.grid["kinds"]) < 2:
             raise ValueError("--kinds must name at least two kinds to compare.")
-        self._begun = {preset: self._first_record(preset) for preset in self.grid["presets"]}
+        self._recipes = self._recipes_as_begun(earlier)
         self._check_every_plan()
 
     def _take_settings(self, earlier: Any) -> None:
@@ -90,10 +89,13 @@ class Study:
                 raise ValueError(f"The study in {self.folder} has {had}, not {value!r}. Choose another --output-dir.")
         self.settings = earlier
 
-    def _first_record(self, preset: str) -> Record | None:
-        paths = sorted(self.folder.glob("runs/*-*-seed*/run.json"), key=lambda path: (len(str(path)), path))
-        records = (read_record(path) for path in paths if path.parent.name.startswith(f"{preset}-"))
-        return next((record for record in records if record["preset"] == preset), None)
+    def _recipes_as_begun(self, earlier: dict[str, Any]) -> dict[str, Recipe]:
+        """So that runs which a later release adds are comparable with those that are there."""
+        recipes = RECIPES | (FORMAT_1_RECIPES if "settings" in earlier and "recipes" not in earlier else {})
+        try:
+            return recipes | {preset: Recipe(**fields) for preset, fields in earlier.get("recipes", {}).items()}
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"{self.path} has a damaged recipe: {error}") from None
 
     def _check_every_plan(self) -> None:
         axes = [self.grid[key] or [None] for key in ("presets", "budgets", "learning_rates", "kinds")]
@@ -118,10 +120,10 @@ class Study:
         self._runs = [(variant, seed, self._folder_of(variant, seed)) for seed, variant in grid]
 
     def _settings_of(self, variant: _Variant, seed: int) -> Settings:
-        preset, begun = variant.preset, self._begun[variant.preset]
-        recipe = RECIPES.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
-        usual_steps = begun["recipe"]["max_steps"] if begun else _SHORTER_RUNS.get(preset, recipe.max_steps)
-        steps = variant.max_steps or self.settings.get("max_steps", usual_steps)
+        preset = variant.preset
+        # `make_plan` refuses an unknown preset.
+        recipe, todays = (recipes.get(preset, RECIPES["tiny"]) for recipes in (self._recipes, RECIPES))
+        steps = variant.max_steps or self.settings.get("max_steps", _SHORTER_RUNS.get(preset, recipe.max_steps))
         has_curves = steps == max(self.grid["budgets"] or [steps])
         defaults: Settings = {
             "eval_steps": math.ceil(steps / _EVALUATIONS) if has_curves else steps,
@@ -130,7 +132,7 @@ class Study:
         }
         own = {"preset": preset, "hc_kind": variant.kind, "seed": seed, "max_steps": steps}
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
-        return defaults | (_as_begun(begun, steps) if begun else {}) | self.settings | own | rate
+        return defaults | _differences(recipe, todays, steps) | self.settings | own | rate
 
     def _folder_of(self, variant: _Variant, seed: int) -> Path:
         """A run from before the study had several budgets or rates keeps its shorter name."""
@@ -157,9 +159,9 @@ class Study:
         wait_for_everyone()
         with self.output.locked() if self.is_main_process else nullcontext():
             if self.is_main_process:
-                self.output.write_json(
-                    self.path.name, {"format_version": FORMAT_VERSION, **self.grid, "settings": self.settings}
-                )
+                recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self._recipes.items()}
+                stored = {"format_version": FORMAT_VERSION, **self.grid, "settings": self.settings, "recipes": recipes}
+                self.output.write_json(self.path.name, stored)
             for number, (variant, seed, path) in enumerate(self._runs, start=1):
                 is_over = (path / "run.json").exists() and any((path / name).exists() for name in _ENDINGS)
                 _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_over)
@@ -187,15 +189,10 @@ class Study:
         ]
 
 
-def _as_begun(record: Record, steps: int) -> Settings:
-    """The settings that undo any change to a preset since this run of it began."""
-    preset = record["preset"]
-    then, now = (
-        dataclasses.asdict(recipe.overridden(max_steps=steps))
-        for recipe in (Recipe(**record["recipe"]), RECIPES[preset])
-    )
-    then, now = then | record["model"], now | PRESETS[preset]
-    return {key: then[key] for key in now if then.get(key, now[key]) != now[key]}
+def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:
+    """The settings that turn `usual` into `recipe`, in a run of this length."""
+    own, other = (dataclasses.asdict(each.overridden(max_steps=steps)) for each in (recipe, usual))
+    return {key: value for key, value in own.items() if value != other[key]}
 
 
 def _full_rate_share(plan: Plan) -> float:
