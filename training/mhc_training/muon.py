@@ -75,7 +75,8 @@ class Muon(Optimizer):
                 )
         means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
         gradients, (beta1, beta2) = [weight.grad for weight in weights], group["betas"]
-        options = {key: group[key] for key in ("lr", "eps", "weight_decay")} | {"amsgrad": False, "maximize": False}
+        options: Group = {key: group[key] for key in ("lr", "eps", "weight_decay")}
+        options |= {"amsgrad": False, "maximize": False}
         adamw(weights, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
@@ -96,7 +97,7 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     """`[count, rows, columns]`, with each one's singular values brought near 1."""
     if matrices.shape[1] > matrices.shape[2]:  # The products are cheaper the wide way round.
         return _orthogonalised(matrices.mT).mT
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    x: Tensor = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     x = x.bfloat16() if x.is_cuda else x  # Most CPUs are slower in it.
     linear, cubic, quintic = _NEWTON_SCHULZ
     for _ in range(_ROUNDS):

@@ -7,7 +7,7 @@ from typing import Any
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
 
-from ..stability.gaps import Ladder, Run, Spread, over_seeds, summarize_kind, tune
+from ..stability.gaps import Ladder, Run, Spread, over_seeds, summarize_kind, tune, with_step_times
 from .comparison_figures import FIGURES, comparison_sections, has_ladder
 from .inspection import measure
 from .page import Table, report_folder, write_page
@@ -41,8 +41,9 @@ def write_comparison(runs: list[Run], documents: Callable[[], Iterable[str]], fo
 
 def _summarize(runs: list[Run], documents: Callable[[], Iterable[str]]) -> dict[str, Any]:
     grid: dict[str, dict[str, Ladder]] = {}
-    for run in runs:
-        grid.setdefault(run["preset"], {}).setdefault(run["kind"], {}).setdefault(run["steps"], []).append(run)
+    for preset, kind in dict.fromkeys((run["preset"], run["kind"]) for run in runs):
+        for run in with_step_times([run for run in runs if (run["preset"], run["kind"]) == (preset, kind)]):
+            grid.setdefault(preset, {}).setdefault(kind, {}).setdefault(run["steps"], []).append(run)
     kinds = list(grid[runs[0]["preset"]])
     baseline = "residual" if "residual" in kinds else kinds[0]
     presets = {preset: _summarize_preset(by_kind, baseline, documents) for preset, by_kind in grid.items()}

@@ -41,17 +41,21 @@ def _final_loss(run: Run) -> float:
     return _series(run, "eval_loss")[run["steps"]]
 
 
-def _seconds_per_step(run: Run) -> float:
-    """The median row's, without the first, in which the kernels compile."""
-    speeds = list(_series(run, "tokens_per_second").values())
-    return float(run["tokens"] / run["steps"] / statistics.median(speeds[1:] or speeds))
+def with_step_times(runs: list[Run]) -> list[Run]:
+    """Of one kind. A step costs the same at any rate and budget, so a seed's runs share one median."""
+    times: dict[int, list[float]] = {}
+    for run in runs:
+        speeds = list(_series(run, "tokens_per_second").values())
+        # In the first row the kernels compile.
+        times.setdefault(run["seed"], []).extend(run["tokens"] / run["steps"] / each for each in speeds[1:] or speeds)
+    return [run | {"seconds_per_step": statistics.median(times[run["seed"]] or [math.nan])} for run in runs]
 
 
 def _gap_at(seconds: float, pair: tuple[Run, Run], curves: list[dict[int, float]]) -> float | None:
     """Each curve has losses by steps. Between them a loss is linear in log steps, and outside them unknown."""
     losses = []
     for run, curve in zip(pair, curves, strict=True):
-        step = round(seconds / _seconds_per_step(run), 6)
+        step = round(seconds / run["seconds_per_step"], 6)
         if not min(curve) <= step <= max(curve):
             return None
         losses.append(np.interp(math.log(step), np.log(list(curve)), list(curve.values())))
@@ -60,7 +64,7 @@ def _gap_at(seconds: float, pair: tuple[Run, Run], curves: list[dict[int, float]
 
 def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) -> float | None:
     """Between finished runs of several lengths, or else within the two runs, before the schedule lowers the rate."""
-    seed, (faster, slower) = pair[0]["seed"], sorted(run["steps"] * _seconds_per_step(run) for run in pair)
+    seed, (faster, slower) = pair[0]["seed"], sorted(run["steps"] * run["seconds_per_step"] for run in pair)
     if len(ladders[0]) == 1:
         curves = [{step: loss for step, loss in _series(run, "eval_loss").items() if step} for run in pair]
         return _gap_at(pair[0]["full_rate_share"] * faster, pair, curves)
@@ -137,7 +141,7 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
         ),
         "gap_at_equal_time": _gap({seed: gap for seed, gap in timed.items() if gap is not None}),
         "loss_ratio": spread({seed: _final_loss(run) / _final_loss(base) for seed, (run, base) in whole.items()}),
-        "seconds_per_step": spread({seed: _seconds_per_step(run) for seed, run in finished.items()}),
+        "seconds_per_step": spread({seed: run["seconds_per_step"] for seed, run in finished.items()}),
         **{
             key: spread({seed: run["rows"][-1][key] for seed, run in finished.items() if key in run["rows"][-1]})
             for key in ("gain_forward", "gain_backward")

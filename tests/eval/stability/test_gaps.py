@@ -15,7 +15,7 @@ def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0):
         for step in range(10, 31 if diverged else steps + 1, 10)
     ]
     about = {"seed": seed, "steps": steps, "tokens": 10 * steps, "learning_rate": rate, "is_swept": True}
-    return about | {"full_rate_share": 0.8, "flops": 1e9, "rows": rows, "diverged": diverged}
+    return gaps.with_step_times([about | {"full_rate_share": 0.8, "flops": 1e9, "rows": rows, "diverged": diverged}])[0]
 
 
 def summarize_kind(runs, baselines):
@@ -57,6 +57,11 @@ def test_on_a_ladder_equal_time_is_between_finished_runs():
     baseline = {steps: [run(0, -math.log2(steps), steps=steps)] for steps in slower}
     found = [gaps.summarize_kind(slower, baseline, steps)["gap_at_equal_time"]["mean"] for steps in slower]
     assert found == pytest.approx([-0.1 + math.log(100 / 80) + math.log2(100 / 80)] * 3)
+
+
+def test_a_seeds_runs_share_their_step_time():
+    runs = [run(0, speed=100), run(0, speed=100, rate=2), run(0, speed=20, rate=4), run(1, speed=50)]
+    assert [each["seconds_per_step"] for each in gaps.with_step_times(runs)] == [0.1, 0.1, 0.1, 0.2]
 
 
 def test_no_loss_is_guessed_beyond_the_ladder():
