@@ -11,13 +11,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from . import compare, data, evaluate, generate, inspect, push, train, upgrade
+from . import compare, data, evaluate, generate, inspect, push, tokenize, train, upgrade
 from .out_of_memory import explaining_out_of_memory
 
 _DEBUG_HELP = "show the traceback of an error"
 _COMMANDS = {
     "train": train,
     "data": data,
+    "tokenize": tokenize,
     "generate": generate,
     "eval": evaluate,
     "inspect": inspect,

@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", metavar="P", help="model and recipe: tiny (default), deep, small, 3b, 9b, 27b or 3b-1t")
     add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), hc, lite, identity or your own")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
-    add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's, or else one is trained)")
+    add("--data-weights", action=options.Once, metavar="W,...", help="mix the --data in these proportions, as in 3,1")
+    add("--eval-data", action=options.Once, metavar="D", help="the held-out text (default: a part of --data)")
+    add("--document-masking", action="store_const", const=True, help="stop attention at the documents' boundaries")
+    add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's or the shards', or a new one)")
     add("--model", metavar="M", help="fine-tune this checkpoint: one pass at a low rate, unless --preset is given")
     add(
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"

@@ -1,6 +1,6 @@
 mhc: ['*--version', '*--plugin', '*--debug']
-mhc compare: ['*--output-dir', '*--kinds', '*--presets', '*--seeds', '*--max-steps', '*--resume', '*--config', '*--data',
-  '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--stream', '*--debug']
+mhc compare: ['*--output-dir', '*--kinds', '*--presets', '*--seeds', '*--learning-rates', '*--max-steps', '*--resume',
+  '*--config', '*--data', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--stream', '*--debug']
 mhc data: ['*--show', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--stream', '*--debug']
 mhc eval: ['*--output-dir', '*--tasks', '*--text', '*--data-dir', '*--limit', '*--batch-size', '*--max-length', '*--device',
   '*--dtype', '*--peft', '*--overwrite', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--debug']
@@ -8,10 +8,12 @@ mhc generate: ['*--prompt', '*--max-new-tokens', '*--temperature', '*--seed', '*
 mhc inspect: ['*--output-dir', '*--data', '*--max-tokens', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset',
   '*--stream', '*--debug']
 mhc push: ['*--private', '*--dry-run', '*--results', '*--stability', '*--new-card', '*--debug']
-mhc train: ['*--output-dir', '*--config', '*--preset', '*--hc-kind', '*--data', '*--tokenizer', '*--model', '*--max-steps',
-  '*--save-steps', '*--seed', '*--hc-stream-dtype', '*--stream-recompute', '*--dry-run', '*--resume', '*--overwrite',
-  '*--lora', '*--lora-rank', '*--connections-only', '*--freeze-connections', '*--text-field', '*--encoding', '*--quoting',
-  '*--split', '*--subset', '*--stream', '*--debug']
+mhc tokenize: ['*--tokenizer', '*--output-dir', '*--workers', '*--text-field', '*--encoding', '*--quoting', '*--split',
+  '*--subset', '*--stream', '*--debug']
+mhc train: ['*--output-dir', '*--config', '*--preset', '*--hc-kind', '*--data', '*--data-weights', '*--eval-data', '*--document-masking',
+  '*--tokenizer', '*--model', '*--max-steps', '*--save-steps', '*--seed', '*--optim', '*--embedding-lr-scale', '*--hc-lr-scale',
+  '*--hc-stream-dtype', '*--stream-recompute', '*--dry-run', '*--resume', '*--overwrite', '*--lora', '*--lora-rank', '*--connections-only',
+  '*--freeze-connections', '*--text-field', '*--encoding', '*--quoting', '*--split', '*--subset', '*--stream', '*--debug']
 mhc upgrade: ['*--output-dir', '*--hc-kind', '*--hc-mult', '*--debug']
 mhc_configuration.MHCDeepseekV3Config: ['*hc_kind=''mhc''', '*hc_mult=4', '*hc_sinkhorn_iters=20', '*hc_eps=1e-06', '*hc_scale_init=0.01',
   '*hc_collapse=''mean''', '*mhc_format_version=1']
@@ -25,9 +27,9 @@ mhc_training.ExpertBalancer.remove: []
 mhc_training.ExpertBalancer.step: []
 mhc_training.ExpertBalancingCallback: [rate=0.001, sequence_loss_weight=0.0001]
 mhc_training.lora_config: [model, rank=16, '*train_connections=True', '*options']
-mhc_training.parameter_groups: [model, weight_decay=0.1]
+mhc_training.parameter_groups: [model, weight_decay=0.1, '*learning_rate=None', '*embedding_lr_scale=1.0', '*hc_lr_scale=1.0']
 mhc_training.shard_model: [model, param_dtype=None, '*options']
-mhc_training.step_schedule: [optimizer, warmup_steps, total_steps]
+mhc_training.step_schedule: [optimizer, warmup_steps, total_steps, '*decay_share=0.0']
 modeling_mhc (Llama): ['*MHCLlamaConfig', '*MHCLlamaModel', '*MHCLlamaForCausalLM', '*MHCLlamaForSequenceClassification']
 modeling_mhc (Mistral): ['*MHCMistralConfig', '*MHCMistralModel', '*MHCMistralForCausalLM', '*MHCMistralForSequenceClassification']
 modeling_mhc (Qwen2): ['*MHCQwen2Config', '*MHCQwen2Model', '*MHCQwen2ForCausalLM', '*MHCQwen2ForSequenceClassification']

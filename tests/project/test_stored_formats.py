@@ -16,6 +16,7 @@ from mhc_training.recipe import Recipe
 from mhc_training.study import Study
 from modeling_mhc.io.adapters import find_base
 from support.processes import ROOT
+from support.runs import sentences
 from support.small_models import assert_same
 
 UPGRADED = ROOT / "tests/data/upgraded_format_1"
@@ -65,3 +66,8 @@ def test_an_adapter_of_format_2_finds_its_base_and_its_results_are_its_own():
     results = Results(sample / "scores")
     results.check_room({"model": ["text"]})
     assert results.entries["model"]["text"]["samples"] == 1
+
+
+def test_shards_of_format_1_give_their_text(capsys):
+    assert main(["data", str(ROOT / "tests/data/shards_format_1"), "--show", "99"]) == 0
+    assert sorted(map(json.loads, capsys.readouterr().out.splitlines())) == sentences(30)

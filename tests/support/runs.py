@@ -61,9 +61,9 @@ def train(folder, name="run", *flags, **settings):
 
 
 def rows(run):
-    """Without the speed, which alone differs from one run to the next."""
+    """Without speed and memory, which alone differ from one run to the next."""
     parsed = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in parsed]
+    return [{key: value for key, value in row.items() if not key.endswith(("_per_second", "_bytes"))} for row in parsed]
 
 
 def record(run):

@@ -30,6 +30,8 @@ def test_it_learns_and_records(tmp_path, kind):
         "grad_norm",
         "learning_rate",
         "tokens_per_second",
+        "flops_per_second",
+        "peak_memory_bytes",
         "expert_max_violation",
         "gain_forward",
         "gain_backward",
@@ -45,8 +47,8 @@ def test_it_learns_and_records(tmp_path, kind):
 def test_the_held_out_loss_is_the_models_own_on_the_held_out_text(tmp_path):
     folder = train(tmp_path, max_steps=2, per_device_eval_batch_size=3)
     corpus = Corpus(open_source(DataOptions(str(tmp_path / "corpus.jsonl"))))
-    ids = torch.stack(
-        [item["input_ids"] for item in corpus.tokenise(AutoTokenizer.from_pretrained(folder), 16).held_out]
+    ids = torch.tensor(
+        [tokens.tolist() for tokens in corpus.tokenise(AutoTokenizer.from_pretrained(folder), 16).held_out]
     )
     loss = AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
     assert len(ids) % 3

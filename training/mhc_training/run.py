@@ -15,7 +15,7 @@ from modeling_mhc.io.sources import ModelSource
 from .config.estimates import describe, estimate, memory_shortage
 from .config.plan import Plan, Record, make_plan
 from .config.settings import Settings
-from .data.corpus import Sequences
+from .data.sources import TokenShards
 from .loop.failures import explaining_failures
 from .loop.preparation import build_model, prepare_data
 from .loop.saving import TakeOverFolder
@@ -28,10 +28,10 @@ _logger = logging.getLogger("mhc_training")
 
 
 def dry_run(settings: Settings, output_dir: Path | None, *, resume: bool = False) -> str:
-    """What `train` would take. It reads the data only if the number of steps depends on it."""
+    """What `train` would take. It reads text only if the number of steps depends on it."""
     earlier = RunFolder(output_dir).find_run() if resume and output_dir else None
     plan = _plan(settings, output_dir or Path(), earlier)
-    if plan.is_given("num_train_epochs"):
+    if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
         prepare_data(plan, earlier)
     return describe(plan, estimate(plan))
 
@@ -53,15 +53,17 @@ def train(
     if shortage := memory_shortage(plan, estimate(plan)):
         raise MemoryError(shortage)
 
-    sequences = prepare_data(plan, earlier)
-    model = build_model(plan, sequences.tokenizer, resuming=checkpoint is not None)
+    data = prepare_data(plan, earlier)
+    model = build_model(plan, data.tokenizer, resuming=checkpoint is not None)
     record = describe_plan(plan)
-    record["data"] = describe_data(sequences.corpus)
+    record["data"] = describe_data(
+        [part.corpus for part in data.parts], plan.shares, data.own_held_out.corpus if data.own_held_out else None
+    )
     if checkpoint:
         plan.args.eval_on_start = False
 
     def save_inputs(path: Path) -> None:
-        sequences.tokenizer.save_pretrained(path)
+        data.tokenizer.save_pretrained(path)
         if trainer.base:
             trainer.base.save_beside(path, as_if_in=output_dir)
 
@@ -75,7 +77,7 @@ def train(
 
     holds_a_run = bool(folder.files)
     wait_for_everyone()  # All have looked at the folder before one changes it.
-    trainer = RecipeTrainer(model, plan, sequences, folder, take_over := TakeOverFolder(prepare_folder))
+    trainer = RecipeTrainer(model, plan, data, folder, take_over := TakeOverFolder(prepare_folder))
     with folder.locked() if plan.args.should_save else nullcontext():
         if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
             if not (resume or overwrite):
@@ -91,7 +93,7 @@ def train(
                 take_over.now(plan.args)  # If no step was left.
                 if not trainer.signals.stopped_by:
                     _save_model(trainer, folder, record)
-        _report(trainer, folder, sequences)
+        _report(trainer, folder)
     return trainer.signals.stopped_by
 
 
@@ -155,7 +157,7 @@ def _outcome(trainer: RecipeTrainer, folder: RunFolder) -> Settings:
     return {"step": step} | ({"eval_loss": last["eval_loss"]} if last else {})
 
 
-def _report(trainer: RecipeTrainer, folder: RunFolder, sequences: Sequences) -> None:
+def _report(trainer: RecipeTrainer, folder: RunFolder) -> None:
     if not trainer.args.should_save:
         return
     step = trainer.state.global_step
@@ -163,5 +165,6 @@ def _report(trainer: RecipeTrainer, folder: RunFolder, sequences: Sequences) -> 
         _logger.warning(f"Stopped by {stopped_by.name} and saved at step {step}. Pass --resume to continue.")
         return
     if (loss := _outcome(trainer, folder).get("eval_loss")) is not None:
-        _logger.info(f"Held-out loss: {loss:.3f} nats (unigram model: {sequences.unigram_loss():.3f})")
+        unigram_loss = trainer.data.unigram_loss(trainer.held_out.sequences)
+        _logger.info(f"Held-out loss: {loss:.3f} nats (unigram model: {unigram_loss:.3f})")
     _logger.info(f"Saved to {folder.path}")

@@ -108,7 +108,7 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--tokenizer ./missing", "has no tokenizer"),
         ("--model ./missing", "is not a model folder"),
         ("--data a.txt b.txt", "Put quotes around a glob"),
-        ("--sequence-length 4000", "tokens to train on, fewer than one sequence of 4,000"),
+        ("--sequence-length 4000", "tokens to train or evaluate on, fewer than one sequence of 4,000"),
     ],
 )
 def test_train_refuses_and_writes_nothing(refusal, tmp_path, flags, cause):

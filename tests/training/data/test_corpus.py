@@ -1,4 +1,4 @@
-"""Holding out, tokenising, packing and the order of the sequences."""
+"""Holding out, tokenising and packing."""
 
 import math
 import os
@@ -11,8 +11,9 @@ import torch
 from tokenizers.processors import TemplateProcessing
 
 from mhc_training.config.plan import make_plan
-from mhc_training.data.corpus import Corpus
-from mhc_training.data.sequences import InOrder, Shuffled, pack, unigram_loss
+from mhc_training.data.corpus import Corpus, train_tokenizer
+from mhc_training.data.mixture import Mixture
+from mhc_training.data.sequences import pack, unigram_loss
 from mhc_training.data.sources import DataOptions, open_source
 from mhc_training.data.tokenizer import bpe_tokenizer, train_bpe
 from mhc_training.loop.preparation import prepare_data
@@ -66,21 +67,6 @@ def test_a_long_document_is_tokenised_as_if_in_one_piece():
     assert packed.tolist() == [*tokenizer(document).input_ids, tokenizer.eos_token_id]
 
 
-def test_each_pass_has_every_sequence_once_in_an_order_of_its_own():
-    def order(seed):
-        return [int(item["input_ids"]) for item in Shuffled([{"input_ids": [i]} for i in range(20)], 50, seed)]
-
-    first = order(0)
-    assert sorted(first[:20]) == sorted(first[20:40]) == list(range(20))
-    assert first[:20] != first[20:40]
-    assert first == order(0) != order(1)
-    assert order(7)[20:40] == np.random.RandomState([7, 1]).permutation(20).tolist()  # Stored runs depend on it.
-
-
-def test_a_few_held_out_sequences_span_them_all():
-    assert InOrder(list(range(10))).thinned_to(4).sequences == [0, 2, 5, 7]
-
-
 def test_a_large_corpus_holds_out_two_million_characters(tmp_path):
     corpus = corpus_of(tmp_path / "a.jsonl", [f"{index:03}" + "x" * 499_997 for index in range(100)])
     assert len("".join(sides(corpus)[1])) == 2_000_000
@@ -88,7 +74,7 @@ def test_a_large_corpus_holds_out_two_million_characters(tmp_path):
 
 def test_the_cache_tells_lengths_and_tokenizers_apart(tmp_path):
     corpus = corpus_of(tmp_path / "a.jsonl", sentences(100))
-    small, large = (corpus.train_tokenizer(size, 16) for size in (260, 280))
+    small, large = (train_tokenizer([corpus], size, 16) for size in (260, 280))
     assert (len(small), len(large)) == (260, 280)
     assert [len(corpus.tokenise(small, length).rows[0]["input_ids"]) for length in (8, 16)] == [8, 16]
     assert len(corpus.tokenise(large, 16).rows) < len(corpus.tokenise(small, 16).rows)
@@ -105,7 +91,7 @@ def test_a_second_run_reads_nothing_until_the_file_changes(tmp_path, monkeypatch
 
     def prepare():
         corpus = Corpus(open_source(DataOptions(str(path))))
-        return corpus.tokenise(corpus.train_tokenizer(270, 16), 16).rows["input_ids"][:].tolist()
+        return corpus.tokenise(train_tokenizer([corpus], 270, 16), 16).rows["input_ids"][:].tolist()
 
     write_json_lines(path, sentences(100))
     first, stamp = prepare(), path.stat()
@@ -141,7 +127,7 @@ def test_a_stream_is_shuffled_by_seed_and_skips_what_is_held_out(hub, monkeypatc
     for module in ("survey", "corpus"):
         monkeypatch.setattr(f"mhc_training.data.{module}.STREAM_HEAD", 2000)
     corpus, tokenizer = Corpus(open_source(DataOptions(hub, stream=True))), byte_tokenizer()
-    sequences = corpus.tokenise(tokenizer, 16)
+    sequences = Mixture([corpus.tokenise(tokenizer, 16)], None, None, tokenizer, 16)
 
     def documents(seed):
         ids = torch.cat([item["input_ids"] for item in sequences.for_training(600, seed)])
@@ -185,8 +171,10 @@ def test_documents_start_as_the_tokenizer_starts_a_text(tmp_path, began_in_forma
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
     tokenizer.save_pretrained(tmp_path / "bos")
     settings = {"data": str(write_json_lines(tmp_path / "a.jsonl", sentences(100))), "tokenizer": str(tmp_path / "bos")}
-    sequences = prepare_data(make_plan(settings | {"began_in_format": began_in_format}, tmp_path / "run"), None)
-    for ids in (sequences.rows[0]["input_ids"], sequences.held_out.sequences[0]):
+    sequences = prepare_data(make_plan(settings | {"began_in_format": began_in_format}, tmp_path / "run"), None).parts[
+        0
+    ]
+    for ids in (sequences.rows[0]["input_ids"], sequences.held_out[0]):
         documents = tokenizer.decode(ids).split(tokenizer.eos_token)[:-1]
         assert {document.partition("In ")[0] for document in documents} == {start}
 

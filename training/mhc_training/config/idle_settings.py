@@ -75,6 +75,7 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
             "checkpointing is off",
             "activation_checkpointing_kwargs gradient_checkpointing_kwargs",
         ),
+        (args.eval_strategy == "no", "eval_strategy is no", "eval_data"),
         (not args.fsdp, "it needs fsdp", "fsdp_config"),
         (
             "trackio" not in (args.report_to or ()),

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -20,14 +21,15 @@ from modeling_mhc.precision import check_float16, dtype_name
 from ..arguments import RunArguments
 from ..balancing import check_label_smoothing
 from ..data.files import is_pattern
-from ..data.sources import DataOptions, Source, open_source
-from ..data.tokenizer import MIN_VOCABULARY, tokenizer_digest
+from ..data.mixture import mixed_sources
+from ..data.sources import DataOptions, Source, TokenShards, open_eval_source, open_source
+from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_digest
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
 from .idle_settings import idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
 from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, implied_global_batch
 
-_PATHS = ("data", "model", "tokenizer")
+_PATHS = ("data", "eval_data", "model", "tokenizer")
 _STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LENGTHS = {"max_steps", "num_train_epochs"}
 
@@ -58,7 +60,9 @@ class Plan:
     config: ModelConfig
     recipe: Recipe
     args: RunArguments
-    source: Source
+    sources: list[Source]  # Several, if they are a mixture.
+    shares: list[Fraction] | None  # Of the sequences. None goes by the sources' sizes.
+    eval_source: Source | None
     tokenizer: PreTrainedTokenizerBase | None  # None if one is to be trained.
     stream_dtype: torch.dtype
 
@@ -97,7 +101,9 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
     if preset == FINE_TUNING and not (earlier or settings.get("stream") or _LENGTHS & set(settings)):
         settings["num_train_epochs"] = 1.0
 
-    source = open_source(DataOptions(**among(settings, DATA)), output_dir)
+    reading = DataOptions(**among(settings, DATA))
+    sources, shares = mixed_sources(open_source(reading, output_dir), options.data_weights)
+    eval_source = None if options.eval_data is None else open_eval_source(options.eval_data, reading, output_dir)
     args = build_arguments(settings, output_dir)
     for sentence in idle_settings(settings, args, base):
         if options.began_in_format > 1:
@@ -112,7 +118,8 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
     recipe = recipe.overridden(**changes)
     apply_recipe(args, recipe, settings)
 
-    tokenizer = _find_tokenizer(options, inherited.get("tokenizer"), output_dir if has_tokenizer else None)
+    shards = next((each.name for each in (*sources, eval_source) if isinstance(each, TokenShards)), None)
+    tokenizer = _find_tokenizer(options, shards, inherited.get("tokenizer"), output_dir if has_tokenizer else None)
     if not earlier:
         fitted = {"max_position_embeddings": max(recipe.sequence_length, base["max_position_embeddings"])}
         if tokenizer is not None and not start:
@@ -120,7 +127,7 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
         overrides = fitted | overrides
     config = build_config(base, overrides)
     stream_dtype = _stream_dtype(options.hc_stream_dtype or (earlier and recorded_stream_dtype(earlier, args)), args)
-    plan = Plan(settings, options, preset, config, recipe, args, source, tokenizer, stream_dtype)
+    plan = Plan(settings, options, preset, config, recipe, args, sources, shares, eval_source, tokenizer, stream_dtype)
     _check_fit(plan)
     return plan
 
@@ -155,7 +162,7 @@ def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArgume
 
 
 def _find_tokenizer(
-    options: RunOptions, earlier_name: str | None, resumed_folder: Path | None
+    options: RunOptions, shards: str | None, earlier_name: str | None, resumed_folder: Path | None
 ) -> PreTrainedTokenizerBase | None:
     name = options.tokenizer or options.model
     if resumed_folder is not None:
@@ -164,12 +171,8 @@ def _find_tokenizer(
         if is_new and tokenizer_digest(load_tokenizer(str(name))) != tokenizer_digest(own):
             raise ValueError("Cannot resume: the tokenizer is not the run's.")
         return own
-    if name is None:
-        return None
-    tokenizer = load_tokenizer(name)
-    if tokenizer.eos_token_id is None:
-        raise ValueError(f"The tokenizer of {name} has no eos_token to end a document with.")
-    return tokenizer
+    name = name or shards
+    return load_training_tokenizer(name) if name else None
 
 
 def build_config(base: Settings, overrides: Settings) -> ModelConfig:
@@ -197,6 +200,16 @@ def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:
     return _STREAM_DTYPES[name]
 
 
+def _check_masking(plan: Plan) -> None:
+    """In these two cases Transformers would not look for the documents in a sequence."""
+    args = plan.args
+    if args.use_cache:
+        raise ValueError("--document-masking needs use_cache to be false.")
+    at_once = max(args.per_device_train_batch_size, args.per_device_eval_batch_size)
+    if "flash" in plan.settings.get("attn_implementation", "") and at_once > 1:
+        raise ValueError("--document-masking with flash attention needs per-device batches of 1, or another attention.")
+
+
 def _check_fit(plan: Plan) -> None:
     config, recipe, args, tokenizer = plan.config, plan.recipe, plan.args, plan.tokenizer
     needed = MIN_VOCABULARY if tokenizer is None else len(tokenizer)
@@ -208,6 +221,8 @@ def _check_fit(plan: Plan) -> None:
             f"({config.max_position_embeddings})."
         )
     plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args)
+    if plan.options.document_masking:
+        _check_masking(plan)
     if (rope := config.rope_parameters.get("rope_type", "default")) not in ("default", *ROPE_INIT_FUNCTIONS):
         raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
     if config.model_type == MHCDeepseekV3Config.model_type:

@@ -29,11 +29,14 @@ def _types_of(cls: type) -> dict[str, object]:
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions(Tuning):
-    """The settings that belong to neither the model, the recipe, the data nor Trainer."""
+    """The settings that belong to neither the model, the recipe, the reading of text nor Trainer."""
 
     preset: str | None = None
     model: str | None = None
     tokenizer: str | None = None
+    data_weights: str | list[float | int] | None = None
+    eval_data: str | None = None
+    document_masking: bool = False
     stream_recompute: bool = False
     hc_stream_dtype: str | None = None
     max_eval_sequences: int | None = None

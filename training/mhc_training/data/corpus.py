@@ -1,41 +1,51 @@
 """A source's text made ready for a run: surveyed, split, tokenised and packed, with each slow pass cached."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
-from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.storage import file_lock
 
 from . import cache
-from .sequences import InOrder, Shuffled, Streamed, Tokens, pack, unigram_loss
-from .sources import HubDataset, Source
+from .sequences import Tokens, pack
+from .shards import ShardRows, open_shards
+from .sources import Source, TokenShards
 from .survey import STREAM_HEAD, Survey, progress, survey
 from .tokenizer import bpe_tokenizer, opening_tokens, tokenizer_digest, train_bpe
 
-_UNIGRAM_TOKENS = 5_000_000
 _TOKENS_PER_WRITE = 1 << 20
+
+
+@dataclass
+class Sequences:
+    corpus: "Corpus"
+    opening: list[int]
+    rows: Any  # To train on, each with its `input_ids`. Of a stream, only the start.
+    held_out: list[Tokens]
 
 
 class Corpus:
     def __init__(self, source: Source) -> None:
         self.source = source
-        if (signature := source.signature()) is None:
+        if isinstance(source, TokenShards):
+            self._manifest, self._shards = open_shards(source.folder)
+            self.survey = Survey(**self._manifest["survey"])
+        elif (signature := source.signature()) is None:
             self.survey = survey(source)
         else:
             saved = cache.cached_json(lambda: json.dumps(dataclasses.asdict(survey(source))), "survey", signature)
             self.survey = Survey(**json.loads(saved))
 
-    def _training_text(self, task: str) -> Iterator[str]:
+    def training_text(self, task: str) -> Iterator[str]:
         """Of a stream, only the start."""
         documents = progress(self.source.documents(), task, self.survey.characters)
         size = 0
@@ -44,62 +54,71 @@ class Corpus:
             if self.source.is_streamed and (size := size + len(text)) >= STREAM_HEAD:
                 return
 
-    def train_tokenizer(self, vocab_size: int, max_length: int) -> Any:
-        def train() -> str:
-            return train_bpe(self._training_text("Training the tokenizer"), self.survey.characters, vocab_size)
+    def tokenise(
+        self, tokenizer: PreTrainedTokenizerBase, length: int, opens: bool = True, holds_out: bool = True
+    ) -> Sequences:
+        """With `opens`, a document starts as the tokenizer starts any text, as it will when the model is used.
 
-        return bpe_tokenizer(cache.cached_json(train, "tokenizer", self.survey.digest, vocab_size), max_length)
-
-    def tokenise(self, tokenizer: PreTrainedTokenizerBase, length: int, opens: bool = True) -> "Sequences":
-        """With `opens`, a document starts as the tokenizer starts any text, as it will when the model is used."""
+        Without `holds_out`, the text that would be held out comes after the rest.
+        """
         opening = opening_tokens(tokenizer) if opens else []
+        make = self._from_shards if isinstance(self.source, TokenShards) else self._from_text
+        rows, held_out = make(tokenizer, length, opening, holds_out)
+        if holds_out and len(held_out[0]) < 2:
+            raise ValueError(f"{self.source.name} is too short to hold any text out.")
+        return Sequences(self, opening, rows, held_out)
+
+    def _check_fills_a_sequence(self, tokens: int, length: int) -> None:
+        if tokens < length:
+            raise ValueError(
+                f"{self.source.name} has {tokens:,} tokens to train or evaluate on, fewer than one sequence of "
+                f"{length:,}. Add text, or lower --sequence-length."
+            )
+
+    def _from_shards(
+        self, tokenizer: PreTrainedTokenizerBase, length: int, opening: list[int], holds_out: bool
+    ) -> tuple[Any, list[Tokens]]:
+        if (self._manifest["tokenizer_digest"], self._manifest["opening"]) != (tokenizer_digest(tokenizer), opening):
+            raise ValueError(
+                f"{self.source.name} was tokenised with another tokenizer than the run's ({tokenizer.name_or_path}). "
+                "Run mhc tokenize with that one, into another folder."
+            )
+        rows = ShardRows(self._shards[:-1] if holds_out else self._shards, length)
+        self._check_fills_a_sequence(rows.tokens, length)
+        held_out = ShardRows(self._shards[-1:], length)
+        return rows, [held_out[index]["input_ids"] for index in range(max(1, len(held_out)) * holds_out)]
+
+    def _from_text(
+        self, tokenizer: PreTrainedTokenizerBase, length: int, opening: list[int], holds_out: bool
+    ) -> tuple[Any, list[Tokens]]:
+        def held_out_text() -> Iterator[str]:
+            return self.survey.held_out_text(self.source.documents())
 
         def training_sequences() -> Iterator[Tokens]:
-            packed = pack(self._training_text("Tokenising"), tokenizer, length, opening)
-            if (found := len(first := next(packed, np.empty(0, np.int32)))) < length:
-                raise ValueError(
-                    f"{self.source.name} has {found:,} tokens to train on, fewer than one sequence of {length:,}. "
-                    "Add text, or lower --sequence-length."
-                )
+            text = itertools.chain(self.training_text("Tokenising"), () if holds_out else held_out_text())
+            packed = pack(text, tokenizer, length, opening)
+            self._check_fills_a_sequence(len(first := next(packed, np.empty(0, np.int32))), length)
             yield first
             yield from (tokens for tokens in packed if len(tokens) == length)
 
         def held_out_sequences() -> Iterator[Tokens]:
-            packed = list(pack(self.survey.held_out_text(self.source.documents()), tokenizer, length, opening))
+            packed = list(pack(held_out_text(), tokenizer, length, opening))
             return iter([tokens for tokens in packed if len(tokens) == length] or packed)
 
         inputs = self.survey.digest, tokenizer_digest(tokenizer), length, opening, self.source.is_streamed
-        rows = _cached_rows(training_sequences, length, "train", *inputs)
-        held_out = [row["input_ids"] for row in _cached_rows(held_out_sequences, length, "held out", *inputs)]
-        if len(held_out[0]) < 2:
-            raise ValueError(f"{self.source.name} is too short to hold any text out.")
-        return Sequences(self, tokenizer, length, opening, rows, InOrder(held_out))
+        part = "train" if holds_out else "train, then held out" if self.survey.held_out else "as it is"
+        rows = _cached_rows(training_sequences, length, part, *inputs)
+        held_out = _cached_rows(held_out_sequences, length, "held out", *inputs) if holds_out else []
+        return rows, [row["input_ids"] for row in held_out]
 
 
-@dataclass
-class Sequences:
-    corpus: Corpus
-    tokenizer: PreTrainedTokenizerBase
-    length: int
-    opening: list[int]
-    rows: datasets.Dataset  # To train on. Of a stream, only the start.
-    held_out: InOrder
+def train_tokenizer(corpora: list[Corpus], vocab_size: int, max_length: int) -> Any:
+    def train() -> str:
+        text = (each for corpus in corpora for each in corpus.training_text("Training the tokenizer"))
+        return train_bpe(text, sum(corpus.survey.characters for corpus in corpora), vocab_size)
 
-    def for_training(self, count: int, seed: int) -> Dataset[Any]:
-        source, split = self.corpus.source, self.corpus.survey
-        if isinstance(source, HubDataset) and source.is_streamed:
-
-            def documents(seed: int) -> Iterator[str]:
-                return split.training_text(source.shuffled_documents(seed))
-
-            packing = partial(pack, tokenizer=self.tokenizer, length=self.length, opening=self.opening)
-            return Streamed(documents, packing, count, seed)
-        return Shuffled(self.rows, count, seed)
-
-    def unigram_loss(self) -> float:
-        stride = -(-len(self.rows) * self.length // _UNIGRAM_TOKENS)
-        sample = (self.rows[index]["input_ids"] for index in range(0, len(self.rows), stride))
-        return unigram_loss(sample, self.held_out.sequences, len(self.tokenizer))
+    digests = [corpus.survey.digest for corpus in corpora]
+    return bpe_tokenizer(cache.cached_json(train, "tokenizer", *digests, vocab_size), max_length)
 
 
 def _cached_rows(sequences: Callable[[], Iterator[Tokens]], length: int, *inputs: object) -> Any:

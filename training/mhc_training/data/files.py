@@ -37,6 +37,7 @@ _READERS: dict[str, Callable[[Reading], Iterator[str]]] = {
     ".tsv": partial(read_table, usual_delimiter="\t"),
     ".parquet": read_parquet,
 }
+SHARDS_MANIFEST = "mhc-shards.json"
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 _FORMATS = f"The formats are {', '.join(_READERS)}, plain or as {', '.join(_COMPRESSED)} or .zip."
 _DAMAGE = (OSError, EOFError, UnicodeError, RuntimeError, zlib.error, LZMAError, ZstdError, BadZipFile, ArrowException)

@@ -1,34 +1,46 @@
-"""Packs documents into sequences of one length, and serves them in the order that the seed gives."""
+"""Packs documents into sequences of one length, and turns those into batches."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, default_data_collator
 
 from .tokenizer import pieces
 
 Tokens = np.ndarray[Any, np.dtype[np.int32]]
+_Batch = list[tuple[str, bool, bool]]  # Pieces of text, each with whether it starts and whether it ends its document.
 _BATCH = 1 << 18  # Characters that are tokenised at once.
 
 
 def pack(
-    documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int, opening: Sequence[int] = ()
+    documents: Iterable[str],
+    tokenizer: PreTrainedTokenizerBase,
+    length: int,
+    opening: Sequence[int] = (),
+    workers: int = 1,
 ) -> Iterator[Tokens]:
     """The documents end to end, each between `opening` and the end-of-text token. The last sequence may be shorter."""
-    rest = np.empty(0, np.int32)
-    for batch in _batches(documents):
+    end = tokenizer.eos_token_id
+
+    def encode(batch: _Batch) -> Tokens:
         texts = [text for text, *_ in batch]
         encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
         closed = (
-            [*opening] * is_first + ids + [tokenizer.eos_token_id] * is_last
+            [*opening] * is_first + ids + [end] * is_last
             for ids, (_, is_first, is_last) in zip(encoded, batch, strict=True)
         )
-        tokens = np.concatenate([rest, np.fromiter(itertools.chain.from_iterable(closed), np.int32)])
+        return np.fromiter(itertools.chain.from_iterable(closed), np.int32)
+
+    rest, batches = np.empty(0, np.int32), _batches(documents)
+    for encoded in map(encode, batches) if workers == 1 else _map_in_threads(encode, batches, workers):
+        tokens = np.concatenate([rest, encoded])
         whole = len(tokens) // length * length
         yield from tokens[:whole].reshape(-1, length)
         rest = tokens[whole:]
@@ -36,9 +48,20 @@ def pack(
         yield rest
 
 
-def _batches(documents: Iterable[str]) -> Iterator[list[tuple[str, bool, bool]]]:
-    """Pieces of text, each with whether it starts and whether it ends its document."""
-    batch, size = [], 0
+def _map_in_threads(encode: Callable[[_Batch], Tokens], batches: Iterable[_Batch], workers: int) -> Iterator[Tokens]:
+    """In order. `Executor.map` would read the whole corpus first."""
+    with ThreadPoolExecutor(workers) as pool:
+        waiting: deque[Future[Tokens]] = deque()
+        for batch in batches:
+            waiting.append(pool.submit(encode, batch))
+            if len(waiting) > 2 * workers:
+                yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
+
+
+def _batches(documents: Iterable[str]) -> Iterator[_Batch]:
+    batch: _Batch = []
+    size = 0
     for document in documents:
         parts = list(pieces(document))
         for number, piece in enumerate(parts, start=1):
@@ -50,9 +73,20 @@ def _batches(documents: Iterable[str]) -> Iterator[list[tuple[str, bool, bool]]]
         yield batch
 
 
-def _example(tokens: Tokens) -> dict[str, Tensor]:
+def example(tokens: Tokens) -> dict[str, Tensor]:
     ids = torch.tensor(tokens, dtype=torch.long)
     return {"input_ids": ids, "labels": ids}
+
+
+def collate_documents(examples: list[dict[str, Tensor]], end: int, opening: Sequence[int]) -> dict[str, Tensor]:
+    """With positions that start anew in each document, from which Transformers makes a mask that keeps them apart."""
+    batch: dict[str, Tensor] = default_data_collator(examples)
+    ids = batch["input_ids"]
+    starts = (ids == end).roll(1, dims=1)
+    if opening:  # It may be the end-of-text token too, and the text after it is no new document.
+        starts &= ids == opening[0]
+    places = torch.arange(ids.shape[1])
+    return batch | {"position_ids": places - (places * starts).cummax(1).values}
 
 
 class InOrder(Dataset[dict[str, Tensor]]):
@@ -63,37 +97,7 @@ class InOrder(Dataset[dict[str, Tensor]]):
         return len(self.sequences)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return _example(self.sequences[index])
-
-    def thinned_to(self, limit: int) -> "InOrder":
-        """At most so many, evenly spaced."""
-        count = min(limit, len(self))
-        return InOrder([self.sequences[index * len(self) // count] for index in range(count)])
-
-
-class Shuffled(Dataset[dict[str, Tensor]]):
-    """All that a run reads: one shuffled pass over `rows` after another.
-
-    Item i depends on the seed and i alone. So a step's batch is full and the same on any number of processes, and
-    the step is all there is to know of a run's place in its data.
-    """
-
-    def __init__(self, rows: Any, count: int, seed: int) -> None:
-        self._rows, self._count, self._seed = rows, count, seed
-        self._epoch, self._order = -1, np.empty(0, np.uint32)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        if index >= self._count:
-            raise IndexError(index)
-        epoch, place = divmod(index, len(self._rows))
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, np.arange(len(self._rows), dtype=np.uint32)
-            # NumPy promises that this generator's numbers never change, so old runs resume in order.
-            np.random.RandomState([self._seed, epoch]).shuffle(self._order)
-        return _example(self._rows[int(self._order[place])]["input_ids"])
+        return example(self.sequences[index])
 
 
 class Streamed(IterableDataset[dict[str, Tensor]]):
@@ -114,7 +118,7 @@ class Streamed(IterableDataset[dict[str, Tensor]]):
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         endless = (text for epoch in itertools.count() for text in self._documents((self._seed << 32) + epoch))
-        return map(_example, itertools.islice(self._packing(endless), self._count))
+        return map(example, itertools.islice(self._packing(endless), self._count))
 
 
 def unigram_loss(train: Iterable[Tokens], held_out: list[Tokens], vocab_size: int) -> float:

@@ -1,4 +1,4 @@
-"""Where documents come from: local files, a Hub dataset, or the built-in corpus."""
+"""Where documents come from: local files, a Hub dataset, token shards, or the built-in corpus."""
 
 import dataclasses
 import io
@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .files import DataFile, find_files, is_saved_dataset, opened, read_documents, root_of
+from .files import SHARDS_MANIFEST, DataFile, find_files, is_saved_dataset, opened, read_documents, root_of
 from .readers.fields import texts_of
 from .readers.reading import Opener, Reading
 from .splits import choose_split, split_of
@@ -155,6 +155,32 @@ class SavedDataset(HubDataset):
         )
 
 
+class TokenShards(Source):
+    """A folder from `mhc tokenize`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name, self.folder = name, Path(name).expanduser()
+
+    def documents(self) -> Iterator[str]:
+        """Decoded, for the commands that take text. Training reads the tokens themselves."""
+        from modeling_mhc.io.loading import load_tokenizer  # Only now, since they bring torch.
+
+        from .shards import open_shards
+
+        (manifest, shards), tokenizer = open_shards(self.folder), load_tokenizer(str(self.folder))
+        opening = len(manifest["opening"])
+        ids: list[int] = []
+        for shard in shards:
+            for block in shard.read_blocks(range(shard.blocks)):
+                for token in block.tolist():
+                    if token == tokenizer.eos_token_id and len(ids) >= opening:
+                        yield str(tokenizer.decode(ids[opening:]))
+                        ids.clear()
+                    else:
+                        ids.append(token)
+
+
 class Several(Source):
     def __init__(self, sources: list[Source]) -> None:
         super().__init__()
@@ -190,13 +216,26 @@ def open_source(options: DataOptions, output_dir: Path | None = None, usual_spli
         _refuse(options, ("subset", "stream"), "it is only for a dataset on the Hub")
     if not any(isinstance(source, LocalFiles) for source in sources):
         _refuse(options, ("encoding", "quoting"), f"{names[0]} is no file of text here")
+    if all(isinstance(source, TokenShards) for source in sources):
+        _refuse(options, ("text_field", "split"), f"{names[0]} is tokenised already")
     if len(sources) == 1:
         return sources[0]
     _refuse(options, ("stream",), "it takes a single --data")
     return Several(sources)
 
 
+def open_eval_source(name: str, options: DataOptions, output_dir: Path | None) -> Source:
+    """It is read as the training data is, but `split` is not for it, and `subset` only if it is the same dataset."""
+    if not name.strip():
+        raise ValueError("--eval-data is empty.")
+    is_same = name in ([options.data] if isinstance(options.data, str) else options.data or [])
+    own = dataclasses.replace(options, data=name, split=None, stream=False, subset=options.subset if is_same else None)
+    return _open_one(name, own, output_dir, "validation")
+
+
 def _open_one(name: str, options: DataOptions, output_dir: Path | None, usual_split: str) -> Source:
+    if (Path(name).expanduser() / SHARDS_MANIFEST).is_file():
+        return TokenShards(name)
     if is_saved_dataset(Path(name).expanduser()):
         return SavedDataset(name, options, usual_split)
     return (

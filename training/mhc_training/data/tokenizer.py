@@ -7,12 +7,21 @@ from collections.abc import Iterable, Iterator
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from modeling_mhc.io.loading import load_tokenizer
+
 from .readers.prose import cut_point
 
 END_OF_TEXT = "<|endoftext|>"
 MIN_VOCABULARY = 257  # The bytes and the end-of-text token.
 _SAMPLE_PER_TOKEN = 2500  # Characters of training text for each token of the vocabulary.
 _PIECE = 1 << 15  # A tokenizer takes about a hundred times its input in memory.
+
+
+def load_training_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    tokenizer = load_tokenizer(name)
+    if tokenizer.eos_token_id is None:
+        raise ValueError(f"The tokenizer of {name} has no eos_token to end a document with.")
+    return tokenizer
 
 
 def pieces(document: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Makes a plan's data and model, and says what they are."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,32 +14,54 @@ from modeling_mhc.precision import dtype_name
 
 from ..config.estimates import describe_batch
 from ..config.plan import Plan, Record
-from ..data.corpus import Corpus, Sequences
-from ..run_dir.record import check_same_corpus
+from ..data.corpus import Corpus, train_tokenizer
+from ..data.mixture import Mixture
+from ..data.sources import Source
+from ..run_dir.record import check_same_data, describe_data
 
 _logger = logging.getLogger("mhc_training")
 
 
-def prepare_data(plan: Plan, earlier: Record | None) -> Sequences:
-    config, corpus = plan.config, Corpus(plan.source)
-    _logger.info("\n  ".join([f"Data: {plan.source.name}", *corpus.survey.describe()]))
+def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
+    corpora = [_survey(source, holds_out=plan.eval_source is None) for source in plan.sources]
+    evaluated = _survey(plan.eval_source, "Held-out data", holds_out=False) if plan.eval_source else None
+    if evaluated and any(corpus.survey.digest == evaluated.survey.digest for corpus in corpora):
+        raise ValueError(f"--eval-data {evaluated.source.name} is the very text that the run trains on.")
+    if evaluated:
+        evaluated.survey.held_out = {}  # Its text is scored as it stands.
     if earlier:
-        check_same_corpus(earlier, corpus)
-    tokenizer = plan.tokenizer or corpus.train_tokenizer(config.vocab_size, config.max_position_embeddings)
-    sequences = corpus.tokenise(tokenizer, plan.recipe.sequence_length, opens=plan.options.began_in_format > 1)
-    plan.fit_to_epochs(len(sequences.rows))
-    if limit := plan.options.max_eval_sequences:
-        sequences.held_out = sequences.held_out.thinned_to(limit)
+        check_same_data(earlier, describe_data(corpora, plan.shares, evaluated))
 
-    held_out = f"{sum(map(len, sequences.held_out.sequences)):,} held out"
-    if plan.source.is_streamed:
-        _logger.info(f"  Tokens: streamed, {held_out}")
-    else:
-        passes = plan.recipe.max_steps * plan.recipe.global_batch_size / len(sequences.rows)
-        _logger.info(
-            f"  Tokens: {len(sequences.rows) * sequences.length:,} to train on ({passes:.3g} passes), {held_out}"
-        )
-    return sequences
+    config, length, opens = plan.config, plan.recipe.sequence_length, plan.options.began_in_format > 1
+    tokenizer = plan.tokenizer or train_tokenizer(corpora, config.vocab_size, config.max_position_embeddings)
+    parts = [corpus.tokenise(tokenizer, length, opens, holds_out=evaluated is None) for corpus in corpora]
+    own_held_out = evaluated.tokenise(tokenizer, length, opens, holds_out=False) if evaluated else None
+    mixture = Mixture(parts, plan.shares, own_held_out, tokenizer, length)
+    plan.fit_to_epochs(mixture.rows)
+    _logger.info("\n".join(_describe_tokens(plan, mixture)))
+    return mixture
+
+
+def _survey(source: Source, title: str = "Data", *, holds_out: bool) -> Corpus:
+    corpus = Corpus(source)
+    counts, held_out, *notes = corpus.survey.describe()
+    _logger.info("\n  ".join([f"{title}: {source.name}", counts, *[held_out] * holds_out, *notes]))
+    return corpus
+
+
+def _describe_tokens(plan: Plan, mixture: Mixture) -> Iterator[str]:
+    held_out = f"{sum(map(len, mixture.held_out(plan.options.max_eval_sequences).sequences)):,} held out"
+    sequences = plan.recipe.max_steps * plan.recipe.global_batch_size
+    amounts = [
+        f"{len(part.rows) * mixture.length:,} to train on ({float(share * sequences / len(part.rows)):.3g} passes)"
+        for part, share in zip(mixture.parts, mixture.shares, strict=True)
+    ]
+    if len(amounts) == 1:
+        yield f"  Tokens: {'streamed' if plan.sources[0].is_streamed else amounts[0]}, {held_out}"
+        return
+    yield f"Tokens: {held_out}"
+    for source, share, amount in zip(plan.sources, mixture.shares, amounts, strict=True):
+        yield f"  {float(share):.1%} from {source.name}: {amount}"
 
 
 def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) -> Any:

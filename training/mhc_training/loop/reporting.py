@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +18,13 @@ _COLUMNS = (
     "grad_norm",
     "learning_rate",
     "tokens_per_second",
+    "flops_per_second",
+    "mfu",
+    "peak_memory_bytes",
     "expert_max_violation",
     "gain_forward",
     "gain_backward",
 )
-
-
-class Stopwatch(TrainerCallback):
-    """Times the steps alone, without evaluation and saving."""
-
-    def __init__(self) -> None:
-        self._start = 0.0
-        self._durations: list[float] = []
-
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        self._start = time.perf_counter()
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        self._durations.append(time.perf_counter() - self._start)
-
-    def take_steps_per_second(self) -> float:
-        durations, self._durations = self._durations, []
-        return len(durations) / sum(durations)
 
 
 class MetricsFile(TrainerCallback):

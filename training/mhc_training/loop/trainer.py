@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, OffloadPolicy
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR
@@ -31,14 +32,17 @@ from modeling_mhc.io.adapters import AdapterBase
 from ..arguments import MUON
 from ..balancing import ExpertBalancingCallback, Format1Balancing
 from ..config.plan import Plan
-from ..data.corpus import Sequences
+from ..data.mixture import Mixture
+from ..data.order import Shuffled
+from ..data.sequences import collate_documents
 from ..muon import Muon, with_muon_groups
 from ..optimization import parameter_groups, step_schedule
 from ..parallel.sharding import shard_model
 from ..run_dir.folder import RunFolder
 from .guards import StopOnDivergence, StopOnSignal
-from .reporting import MetricsFile, ProgressBar, Stopwatch
+from .reporting import MetricsFile, ProgressBar
 from .saving import TakeOverFolder, WholeCheckpoints
+from .speed import Speedometer
 
 
 class _ApplyChangedSettings(TrainerCallback):
@@ -60,25 +64,27 @@ class RecipeTrainer(Trainer):
     model: Any
 
     def __init__(
-        self, model: PreTrainedModel, plan: Plan, sequences: Sequences, folder: RunFolder, take_over: TakeOverFolder
+        self, model: PreTrainedModel, plan: Plan, data: Mixture, folder: RunFolder, take_over: TakeOverFolder
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
         balancing = Format1Balancing if plan.options.began_in_format == 1 else ExpertBalancingCallback
         self.balancing = balancing(recipe.bias_update_rate, recipe.sequence_loss_weight)
-        self.stopwatch, self.signals, self.divergence = Stopwatch(), StopOnSignal(), StopOnDivergence()
+        self.speedometer, self.signals, self.divergence = Speedometer(plan), StopOnSignal(), StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
         data_seed = args.seed if args.data_seed is None else args.data_seed
+        self.data, self.held_out = data, data.held_out(plan.options.max_eval_sequences)
+        masking = partial(collate_documents, end=data.tokenizer.eos_token_id, opening=data.parts[0].opening)
+        count, is_format_1 = recipe.max_steps * recipe.global_batch_size, plan.options.began_in_format == 1
         super().__init__(
             model,
             args,
-            data_collator=default_data_collator,
-            train_dataset=sequences.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
-            eval_dataset=sequences.held_out,
+            data_collator=masking if plan.options.document_masking else default_data_collator,
+            train_dataset=data.for_training(count, data_seed, always_lists=is_format_1),
+            eval_dataset=self.held_out,
             # In this order: a signal asks for a save, which those after it must see.
-            callbacks=[self.stopwatch, self.signals, self.divergence, take_over, metrics, self.checkpoints],
+            callbacks=[self.speedometer, self.signals, self.divergence, take_over, metrics, self.checkpoints],
         )
-        self.tokenizer_to_save = sequences.tokenizer
         self.base = AdapterBase.of(str(plan.options.model)) if plan.options.lora and args.should_save else None
         for callback in (self.balancing, _ApplyChangedSettings()):
             self.add_callback(callback)
@@ -113,7 +119,7 @@ class RecipeTrainer(Trainer):
             offload_policy=plugin.cpu_offload or OffloadPolicy(),
         )
 
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         model, recipe = self.model if model is None else model, self.plan.recipe
         rates = {key: getattr(recipe, key) for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale")}
         groups = parameter_groups(model, recipe.weight_decay, **rates)
@@ -134,6 +140,13 @@ class RecipeTrainer(Trainer):
         self.lr_scheduler = step_schedule(optimizer, warmup_steps, num_training_steps, decay_share=decay_share)
         return self.lr_scheduler
 
+    def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
+        """Trainer's own would count its way past every sequence so far, which takes minutes late in a large run."""
+        if not isinstance(self.train_dataset, Shuffled):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        self.train_dataset.first = num_batches * self.args.per_device_train_batch_size * self.args.world_size
+        return dataloader
+
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss: Tensor = super().training_step(*args, **kwargs)
         self.divergence.losses.append(loss)
@@ -148,7 +161,7 @@ class RecipeTrainer(Trainer):
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
                 ids = batch["input_ids"]
-                output = self.model.eval()(ids, output_hc_maps=True)
+                output = self.model.eval()(ids, position_ids=batch.get("position_ids"), output_hc_maps=True)
                 logits = output.logits[:, :-1].float()
                 by_token = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
                 gains = amax_gains([maps.res for maps in output.hc_maps]).mean(1).float().to(ids.device)
@@ -163,11 +176,10 @@ class RecipeTrainer(Trainer):
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Here, and not in a callback, so that the trackers get these two as well."""
+        """Here, and not in a callback, so that the trackers get these as well."""
         if "loss" in logs:
-            recipe, balancer = self.plan.recipe, self.balancing.balancer
-            tokens_per_step = recipe.global_batch_size * recipe.sequence_length
-            logs["tokens_per_second"] = tokens_per_step * self.stopwatch.take_steps_per_second()
+            logs |= self.speedometer.take_reading()
+            balancer = self.balancing.balancer
             if balancer is not None and balancer.max_violation is not None:
                 logs["expert_max_violation"] = balancer.max_violation
         super().log(logs, start_time)
@@ -179,7 +191,7 @@ class RecipeTrainer(Trainer):
         with self.as_for_inference():
             super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
-            self.tokenizer_to_save.save_pretrained(output_dir)
+            self.data.tokenizer.save_pretrained(output_dir)
             if self.base:
                 self.base.save_beside(Path(output_dir))
 

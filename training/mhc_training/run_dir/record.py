@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from fractions import Fraction
 from importlib.metadata import version
 from pathlib import Path
 from typing import cast
@@ -22,6 +23,7 @@ _FIXED = {
     "settings": (
         "model",
         "stream",
+        "document_masking",
         "max_eval_sequences",
         "lora",
         "lora_rank",
@@ -53,13 +55,15 @@ def describe_plan(plan: Plan) -> Record:
     return cast(Record, json.loads(json.dumps(record, default=str)))
 
 
-def describe_data(corpus: Corpus) -> Settings:
-    survey = corpus.survey
+def describe_data(corpora: list[Corpus], shares: list[Fraction] | None, evaluated: Corpus | None) -> Settings:
+    surveys = [corpus.survey for corpus in corpora]
     return {
-        "name": corpus.source.name,
-        "documents": survey.documents,
-        "characters": survey.characters,
-        "digest": survey.digest,
+        "name": ", ".join(corpus.source.name for corpus in corpora),
+        "documents": sum(survey.documents for survey in surveys),
+        "characters": sum(survey.characters for survey in surveys),
+        "digest": " ".join(survey.digest for survey in surveys),
+        "shares": shares and list(map(str, shares)),
+        "eval_digest": evaluated and evaluated.survey.digest,
     }
 
 
@@ -88,10 +92,14 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
             raise ValueError(f"Cannot resume: the run has {key} = {old!r}, not {new!r}. {_ADVICE}")
 
 
-def check_same_corpus(earlier: Record, corpus: Corpus) -> None:
+def check_same_data(earlier: Record, now: Settings) -> None:
     data = earlier["data"]
-    if data["digest"] != corpus.survey.digest:
+    if data["digest"] != now["digest"]:
         raise ValueError(
             f"Cannot resume: the corpus is not the run's, which had {data['documents']:,} documents and "
             f"{data['characters']:,} characters from {data['name']}. {_ADVICE}"
         )
+    for key, setting in (("shares", "data_weights"), ("eval_digest", "eval_data")):
+        if data.get(key) != now[key]:
+            had = earlier["settings"].get(setting)
+            raise ValueError(f"Cannot resume: {setting} is not what the run began with ({had!r}). {_ADVICE}")

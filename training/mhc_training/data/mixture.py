@@ -1,0 +1,98 @@
+"""All of a run's data: one source or several, each with its share of the sequences, and the held-out ones."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from torch.utils.data import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from .corpus import Sequences
+from .order import Passes, Shuffled
+from .sequences import InOrder, Streamed, Tokens, pack, unigram_loss
+from .sources import HubDataset, Several, Source, TokenShards
+
+_UNIGRAM_TOKENS = 5_000_000
+
+
+def mixed_sources(source: Source, weights: str | Sequence[float] | None) -> tuple[list[Source], list[Fraction] | None]:
+    """Those that are shuffled apart, and their shares. With no weights, several sources of text are one corpus."""
+    sources = source.sources if isinstance(source, Several) else [source]
+    if weights is None:
+        return sources if any(isinstance(each, TokenShards) for each in sources) else [source], None
+    texts = weights.replace(",", " ").split() if isinstance(weights, str) else list(map(str, weights))
+    try:
+        numbers = list(map(Fraction, texts))
+    except (ValueError, ZeroDivisionError):
+        numbers = []
+    if not numbers or min(numbers) <= 0:
+        raise ValueError(f"data_weights must be numbers above 0, such as 3,1; got {weights!r}.")
+    if len(numbers) != len(sources):
+        raise ValueError(f"data_weights has {len(numbers)} weights, for {len(sources)} different --data.")
+    return sources, [number / sum(numbers) for number in numbers]
+
+
+def _spaced(available: int, count: int) -> Iterator[int]:
+    return (index * available // count for index in range(count))
+
+
+@dataclass
+class Mixture:
+    parts: list[Sequences]
+    given_shares: list[Fraction] | None
+    own_held_out: Sequences | None  # Of --eval-data.
+    tokenizer: PreTrainedTokenizerBase
+    length: int
+
+    @property
+    def rows(self) -> int:
+        return sum(len(part.rows) for part in self.parts)
+
+    @property
+    def shares(self) -> list[Fraction]:
+        return self.given_shares or [Fraction(len(part.rows), self.rows) for part in self.parts]
+
+    def for_training(self, count: int, seed: int, always_lists: bool = False) -> Dataset[Any]:
+        source, split = self.parts[0].corpus.source, self.parts[0].corpus.survey
+        if isinstance(source, HubDataset) and source.is_streamed:
+
+            def documents(seed: int) -> Iterator[str]:
+                shuffled = source.shuffled_documents(seed)
+                return filter(str.strip, shuffled) if self.own_held_out else split.training_text(shuffled)
+
+            packing = partial(pack, tokenizer=self.tokenizer, length=self.length, opening=self.parts[0].opening)
+            return Streamed(documents, packing, count, seed)
+        passes = [Passes(part.rows, seed, number, always_lists) for number, part in enumerate(self.parts)]
+        return Shuffled(passes, self.shares, count)
+
+    def held_out(self, limit: int | None = None) -> InOrder:
+        """At most `limit` sequences, evenly spaced. Those of several sources are in the mixture's own proportions."""
+        if self.own_held_out:
+            rows = self.own_held_out.rows
+            return InOrder(
+                [rows[index]["input_ids"] for index in _spaced(len(rows), min(len(rows), limit or len(rows)))]
+            )
+        pairs = list(zip(self.parts, self.shares, strict=True))
+        total = min(len(part.held_out) / share for part, share in pairs)
+        chosen = [
+            part.held_out[index]
+            for part, share in pairs
+            for index in _spaced(len(part.held_out), math.ceil(share * total))
+        ]
+        shortest = min(chosen, key=len)
+        if len(self.parts) > 1 and len(shortest) < self.length:
+            name = next(part.corpus.source.name for part in self.parts if part.held_out[0] is shortest)
+            raise ValueError(f"{name} is too short to hold a whole sequence out. Pass --eval-data, or add text.")
+        return InOrder([chosen[index] for index in _spaced(len(chosen), min(len(chosen), limit or len(chosen)))])
+
+    def unigram_loss(self, held_out: list[Tokens]) -> float:
+        total = min(self.rows, math.ceil(_UNIGRAM_TOKENS / self.length))
+        sample = (
+            part.rows[index]["input_ids"]
+            for part, share in zip(self.parts, self.shares, strict=True)
+            for index in _spaced(len(part.rows), math.ceil(share * total))
+        )
+        return unigram_loss(sample, held_out, len(self.tokenizer))

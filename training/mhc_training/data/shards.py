@@ -1,0 +1,135 @@
+"""The format of `mhc tokenize`: a manifest, a tokenizer, and files of tokens end to end.
+
+A file is a row of blocks, each of `BLOCK` little-endian tokens and a CRC-32. The last may be shorter. So whatever a run
+reads is checked, and a run need not read everything before it starts.
+"""
+
+import bisect
+import itertools
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modeling_mhc.io.output_folder import is_inside
+from modeling_mhc.io.storage import flush, read_versioned
+
+from .files import SHARDS_MANIFEST
+from .sequences import Tokens
+
+FORMAT_VERSION = 1
+BLOCK = 1024
+HELD_OUT = "held-out.tokens"
+_CHECKSUM_BYTES = 4
+_BLOCKS_CHECKED_AT_START = 8192
+_SECTIONS = ("finished", "tokenizer_digest", "opening", "dtype", "survey", "tokens")
+
+Manifest = dict[str, Any]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    manifest = read_versioned(path := folder / SHARDS_MANIFEST, FORMAT_VERSION, _SECTIONS)
+    if manifest["dtype"] not in ("<u2", "<u4") or not all(map(is_inside, manifest["tokens"])):
+        raise ValueError(f"{path} is damaged: it has an unknown dtype, or names a file outside its folder.")
+    return manifest
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    tokens: int
+    dtype: np.dtype[Any]
+    origin: str  # In every checksum, so that a shard of another corpus or tokenizer fails them.
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, name: str) -> "Shard":
+        origin = f"{manifest['survey']['digest']} {manifest['tokenizer_digest']} {name}"
+        return cls(folder / name, manifest["tokens"].get(name, 0), np.dtype(manifest["dtype"]), origin)
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.tokens / BLOCK)
+
+    def _checksum(self, block: int, content: bytes) -> bytes:
+        return zlib.crc32(content, zlib.crc32(f"{self.origin} {block}".encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+    def _damage(self, cause: str) -> ValueError:
+        return ValueError(
+            f"{self.path} is damaged, or is from another corpus or tokenizer: {cause}. "
+            "The same mhc tokenize command writes it again."
+        )
+
+    def write(self, blocks: Iterable[Tokens]) -> int:
+        """Whole or not at all. Returns the number of tokens."""
+        draft, count = self.path.with_name(f".mhc-draft-{self.path.name}"), 0
+        try:
+            with draft.open("wb") as file:
+                for block, tokens in enumerate(blocks):
+                    content = tokens.astype(self.dtype).tobytes()
+                    file.write(content + self._checksum(block, content))
+                    count += len(tokens)
+            flush(draft)
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return count
+
+    def read_blocks(self, blocks: range) -> Iterator[Tokens]:
+        stride = BLOCK * self.dtype.itemsize + _CHECKSUM_BYTES
+        with self.path.open("rb") as file:
+            for block in blocks:
+                file.seek(block * stride)
+                stored = file.read(stride)
+                if stored[-_CHECKSUM_BYTES:] != self._checksum(block, content := stored[:-_CHECKSUM_BYTES]):
+                    raise self._damage(f"block {block:,} fails its checksum")
+                yield np.frombuffer(content, self.dtype).astype(np.int32)
+
+    def check(self, every: int = 1) -> None:
+        """Its size, and one block in `every`."""
+        expected = self.tokens * self.dtype.itemsize + self.blocks * _CHECKSUM_BYTES
+        if not self.path.is_file():
+            raise self._damage("it is missing")
+        if (size := self.path.stat().st_size) != expected:
+            raise self._damage(f"it has {size:,} bytes, and should have {expected:,}")
+        for _ in self.read_blocks(range(0, self.blocks, every)):
+            pass
+
+
+class ShardRows:
+    """The tokens of several shards, end to end, as rows of one length. A last, partial row is dropped."""
+
+    def __init__(self, shards: list[Shard], length: int) -> None:
+        self._shards, self._length = shards, length
+        self._starts = list(itertools.accumulate((shard.tokens for shard in shards), initial=0))
+        self.tokens = self._starts[-1]
+
+    def __len__(self) -> int:
+        return self.tokens // self._length
+
+    def __getitem__(self, index: int) -> dict[str, Tokens]:
+        place, parts = index * self._length, []
+        end = min(place + self._length, self.tokens)
+        while place < end:
+            number = bisect.bisect_right(self._starts, place) - 1
+            shard, start = self._shards[number], place - self._starts[number]
+            stop = min(shard.tokens, start + end - place)
+            blocks = list(shard.read_blocks(range(start // BLOCK, math.ceil(stop / BLOCK))))
+            parts.append(np.concatenate(blocks)[start % BLOCK :][: stop - start])
+            place += stop - start
+        return {"input_ids": np.concatenate(parts)}
+
+
+def open_shards(folder: Path) -> tuple[Manifest, list[Shard]]:
+    """The held-out shard is the last. Of a large corpus, an even sample of the blocks is checked now."""
+    if not (manifest := read_manifest(folder))["finished"]:
+        raise ValueError(f"{folder} is not finished. The same mhc tokenize command carries on.")
+    names = [*(name for name in manifest["tokens"] if name != HELD_OUT), HELD_OUT]
+    shards = [Shard.of(folder, manifest, name) for name in names]
+    every = math.ceil(sum(shard.blocks for shard in shards) / _BLOCKS_CHECKED_AT_START)
+    for shard in shards:
+        shard.check(max(1, every))
+    return manifest, shards

@@ -1,0 +1,57 @@
+"""How fast a run goes, and how much memory it has needed."""
+
+import sys
+import time
+
+import psutil
+import torch
+from transformers import TrainerCallback
+
+from ..config.estimates import estimate
+from ..config.plan import Plan
+
+# The makers' dense 16-bit TFLOP/s, by words of a card's name. The first that fits counts.
+_PEAKS = {"H100 NVL": 835, "H100 PCIe": 756, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+
+
+def peak_flops(card: str) -> float | None:
+    words = set(card.replace("-", " ").split())
+    return next((1e12 * peak for name, peak in _PEAKS.items() if {*name.split()} <= words and "MIG" not in words), None)
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Of the tensors on a card, or else of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Speedometer(TrainerCallback):
+    """Times the steps alone, without evaluation and saving."""
+
+    def __init__(self, plan: Plan) -> None:
+        cost, args = estimate(plan), plan.args
+        self._device, self._start = args.device, 0.0
+        self._durations: list[float] = []
+        self._per_step = {
+            "tokens_per_second": cost.tokens / plan.recipe.max_steps,
+            "flops_per_second": cost.flops / plan.recipe.max_steps,
+        }
+        if args.device.type == "cuda" and args.autocast_dtype and (peak := peak_flops(torch.cuda.get_device_name())):
+            self._per_step["mfu"] = self._per_step["flops_per_second"] / (args.world_size * peak)
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self._start = time.perf_counter()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self._durations.append(time.perf_counter() - self._start)
+
+    def take_reading(self) -> dict[str, float]:
+        """Since the last one."""
+        durations, self._durations = self._durations, []
+        reading = {key: amount * len(durations) / sum(durations) for key, amount in self._per_step.items()}
+        return reading | {"peak_memory_bytes": _peak_memory(self._device)}
