@@ -88,7 +88,7 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--hub-token secret", "Set HF_TOKEN"),
         ("--report-to tensorbord", "report_to must be among"),
         ("--report-to comet_ml", "not installed"),
-        ("--optim other", "not a valid OptimizerNames"),
+        ("--optim other", "optim must be one of muon, adamw_torch"),
         ("--hidden-size 30", "hidden_size must be a multiple of 4"),
         ("--num-mtp-layers 1", "num_mtp_layers would have no effect: multi-token"),
         ("--use-liger-kernel", "use_liger_kernel would have no effect"),

@@ -12,7 +12,7 @@ from tokenizers.processors import TemplateProcessing
 
 from mhc_training.config.plan import make_plan
 from mhc_training.data.corpus import Corpus, train_tokenizer
-from mhc_training.data.mixture import Mixture
+from mhc_training.data.sampling.mixture import Mixture
 from mhc_training.data.sequences import pack, unigram_loss
 from mhc_training.data.sources import DataOptions, open_source
 from mhc_training.data.tokenizer import bpe_tokenizer, train_bpe

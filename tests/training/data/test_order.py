@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mhc_training.data.order import MOST_LISTED, Passes, Shuffled, permuted, source_and_place
+from mhc_training.data.sampling.order import MOST_LISTED, Passes, Shuffled, permuted, source_and_place
 
 
 class Numbers:
@@ -23,7 +23,7 @@ class Numbers:
 
 @pytest.mark.parametrize("most_listed", [MOST_LISTED, 0])
 def test_each_pass_has_every_sequence_once_in_an_order_of_its_own(monkeypatch, most_listed):
-    monkeypatch.setattr("mhc_training.data.order.MOST_LISTED", most_listed)
+    monkeypatch.setattr("mhc_training.data.sampling.order.MOST_LISTED", most_listed)
 
     def order(seed, source=0):
         return [int(item["input_ids"]) for item in Shuffled([Passes(Numbers(20), seed, source)], [Fraction(1)], 50)]
@@ -38,7 +38,7 @@ def test_stored_runs_keep_their_order(monkeypatch):
     expected = np.random.RandomState([7, 1]).permutation(20).tolist()
     assert [Passes(Numbers(20), 7)[index][0] for index in range(20, 40)] == expected
     assert [Passes(Numbers(10**12), 7)[index][0] for index in range(2)] == [948691756198, 105773056983]
-    monkeypatch.setattr("mhc_training.data.order.MOST_LISTED", 0)  # Format 1 listed any number.
+    monkeypatch.setattr("mhc_training.data.sampling.order.MOST_LISTED", 0)  # Format 1 listed any number.
     assert [Passes(Numbers(20), 7, always_lists=True)[index][0] for index in range(20, 40)] == expected
 
 

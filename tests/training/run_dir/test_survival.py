@@ -137,7 +137,7 @@ def test_divergence_stops_at_its_step_and_replaces_nothing(copy, refusal, monkey
 def test_a_run_can_go_on_for_longer_at_another_rate(copy):
     resume(copy, "--max-steps", "20", "--learning-rate", "1e-3", "--logging-steps", "1", "--save-steps", "7")
     rates = [row["learning_rate"] for row in rows(copy) if row["step"] > 12]
-    assert rates == pytest.approx([1e-3] * 4 + [3.16e-4] * 2 + [1e-4] * 2)
+    assert rates == pytest.approx([1e-3] * 2 + [1e-3 * left / 6 for left in range(6, 0, -1)])
     assert whole(copy) == ["14", "20"]
 
 
@@ -154,7 +154,7 @@ def test_another_model_corpus_or_order_is_refused(copy, refusal, tmp_path):
         (["--tokenizer", tmp_path / "bytes"], "the tokenizer is not the run's"),
         (["--seed", 1], "seed = 0"),
         (["--global-batch-size", 8], "global_batch_size = 16"),
-        (["--weight-decay", 0], "weight_decay = 0.1"),
+        (["--weight-decay", 0], "weight_decay = 0.02"),
         (["--max-steps", 5], "past max_steps"),
     ]:
         assert cause in refusal("train", "--output-dir", copy, "--resume", *flags)

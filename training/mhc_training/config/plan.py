@@ -21,7 +21,7 @@ from modeling_mhc.precision import check_float16, dtype_name
 from ..arguments import RunArguments
 from ..balancing import check_label_smoothing
 from ..data.files import is_pattern
-from ..data.mixture import mixed_sources
+from ..data.sampling.mixture import mixed_sources
 from ..data.sources import DataOptions, Source, TokenShards, open_eval_source, open_source
 from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_digest
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe

@@ -15,7 +15,7 @@ from modeling_mhc.precision import dtype_name
 from ..config.estimates import describe_batch
 from ..config.plan import Plan, Record
 from ..data.corpus import Corpus, train_tokenizer
-from ..data.mixture import Mixture
+from ..data.sampling.mixture import Mixture
 from ..data.sources import Source
 from ..run_dir.record import check_same_data, describe_data
 

@@ -32,8 +32,8 @@ from modeling_mhc.io.adapters import AdapterBase
 from ..arguments import MUON
 from ..balancing import ExpertBalancingCallback, Format1Balancing
 from ..config.plan import Plan
-from ..data.mixture import Mixture
-from ..data.order import Shuffled
+from ..data.sampling.mixture import Mixture
+from ..data.sampling.order import Shuffled
 from ..data.sequences import collate_documents
 from ..muon import Muon, with_muon_groups
 from ..optimization import parameter_groups, step_schedule

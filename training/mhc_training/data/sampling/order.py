@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from .sequences import Tokens, example
+from ..sequences import Tokens, example
 
 MOST_LISTED = 1 << 22  # Rows. A list of the order of more would take each process seconds and gigabytes to make.
 _FEISTEL_ROUNDS = 6

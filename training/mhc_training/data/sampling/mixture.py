@@ -10,10 +10,10 @@ from typing import Any
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from .corpus import Sequences
+from ..corpus import Sequences
+from ..sequences import InOrder, Streamed, Tokens, pack, unigram_loss
+from ..sources import HubDataset, Several, Source, TokenShards
 from .order import Passes, Shuffled
-from .sequences import InOrder, Streamed, Tokens, pack, unigram_loss
-from .sources import HubDataset, Several, Source, TokenShards
 
 _UNIGRAM_TOKENS = 5_000_000
 

@@ -1,0 +1,1 @@
+"""Which sequence a run reads when: the order within a source, and the mixture of several."""
