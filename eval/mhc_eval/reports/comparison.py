@@ -8,7 +8,7 @@ from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
 
 from ..stability.gaps import Ladder, Run, Spread, over_seeds, summarize_kind, tune, with_step_times
-from .comparison_figures import FIGURES, comparison_sections, has_ladder
+from .comparison_figures import FIGURES, budgets_of, comparison_sections, has_ladder
 from .inspection import measure
 from .page import Table, report_folder, write_page
 
@@ -81,7 +81,7 @@ def _summarize_preset(
 def _entries(summary: dict[str, Any]) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
     """Each with its preset, tokens and kind."""
     for preset, results in summary["presets"].items():
-        for budget in (*results["smaller_budgets"], results):
+        for budget in budgets_of(results):
             yield from ((preset, budget["tokens"], kind, entry) for kind, entry in budget["kinds"].items())
 
 

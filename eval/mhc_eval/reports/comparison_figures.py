@@ -85,7 +85,7 @@ def _by_flops(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any],
     _band(axes, entry["curves"][key], look, per_step=entry["flops"] / steps)
 
 
-def _budgets(results: dict[str, Any]) -> list[dict[str, Any]]:
+def budgets_of(results: dict[str, Any]) -> list[dict[str, Any]]:
     return [*results["smaller_budgets"], results]
 
 
@@ -114,7 +114,7 @@ def _ladder(summary: Summary) -> Figure:
         row[2].sharey(row[1])
         for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
             for index, kind in enumerate(summary["kinds"]):
-                points = {budget["tokens"]: budget["kinds"][kind][key] for budget in _budgets(results)}
+                points = {budget["tokens"]: budget["kinds"][kind][key] for budget in budgets_of(results)}
                 _spreads(axes, points, style(index) | {"label": kind}, ",")
             label(axes, f"{preset}: {title}", "Training tokens (log scale)", y)
             add_legend(axes)
@@ -123,9 +123,9 @@ def _ladder(summary: Summary) -> Figure:
 
 def _rates(summary: Summary) -> Figure:
     presets = summary["presets"]
-    figure, grid = panels(len(presets), len(_budgets(next(iter(presets.values())))))
+    figure, grid = panels(len(presets), len(budgets_of(next(iter(presets.values())))))
     for row, (preset, results) in zip(grid, presets.items(), strict=True):
-        for axes, budget in zip(row, _budgets(results), strict=True):
+        for axes, budget in zip(row, budgets_of(results), strict=True):
             for index, (kind, entry) in enumerate(budget["kinds"].items()):
                 points = {trial["learning_rate"]: trial["eval_loss"] for trial in entry["by_learning_rate"]}
                 _spreads(axes, points, style(index) | {"label": kind}, "g")

@@ -39,6 +39,10 @@ def _spaced(available: int, count: int) -> Iterator[int]:
     return (index * available // count for index in range(count))
 
 
+def _at_most(limit: int | None, available: int) -> Iterator[int]:
+    return _spaced(available, min(available, limit or available))
+
+
 @dataclass
 class Mixture:
     parts: list[Sequences]
@@ -72,9 +76,7 @@ class Mixture:
         """At most `limit` sequences, evenly spaced. Those of several sources are in the mixture's own proportions."""
         if self.own_held_out:
             rows = self.own_held_out.rows
-            return InOrder(
-                [rows[index]["input_ids"] for index in _spaced(len(rows), min(len(rows), limit or len(rows)))]
-            )
+            return InOrder([rows[index]["input_ids"] for index in _at_most(limit, len(rows))])
         pairs = list(zip(self.parts, self.shares, strict=True))
         total = min(len(part.held_out) / share for part, share in pairs)
         chosen = [
@@ -86,7 +88,7 @@ class Mixture:
         if len(self.parts) > 1 and len(shortest) < self.length:
             name = next(part.corpus.source.name for part in self.parts if part.held_out[0] is shortest)
             raise ValueError(f"{name} is too short to hold a whole sequence out. Pass --eval-data, or add text.")
-        return InOrder([chosen[index] for index in _spaced(len(chosen), min(len(chosen), limit or len(chosen)))])
+        return InOrder([chosen[index] for index in _at_most(limit, len(chosen))])
 
     def unigram_loss(self, held_out: list[Tokens]) -> float:
         total = min(self.rows, math.ceil(_UNIGRAM_TOKENS / self.length))
