@@ -52,6 +52,7 @@ from .connections import build_connection
 from .connections.base import StreamMaps
 from .connections.collapse import build_collapse
 from .hf_compat import load_experts_as, register_causal_lm
+from .loss import loss_without_logits
 from .moe import MHCDeepseekV3Experts, MHCDeepseekV3TopkRouter, stack_saved_experts
 from .outputs import (
     MHCCausalLMOutput,
@@ -80,6 +81,7 @@ class StreamPass:
         self.trail = StreamTrail(block_size) if block_size and torch.is_grad_enabled() else None
         self.streams: list[Tensor] | None = [] if keeps_streams else None
         self.maps: list[StreamMaps] | None = [] if keeps_maps else None
+        self.last_hidden_state: Tensor | None = None  # Of an upgraded model's decoder, for its head.
 
     def start(self, embeddings: Tensor, n: int) -> Tensor:
         return embeddings.to(self.dtype or embeddings.dtype).unsqueeze(-2).expand(-1, -1, n, -1)
@@ -98,7 +100,7 @@ class StreamPass:
     def finish(self) -> dict[str, Any]:
         """The output's fields. It keeps nothing, since a checkpointed layer holds it and will run again."""
         fields = {"hc_streams": self.streams, "hc_maps": self.maps}
-        self.trail = self.streams = self.maps = None
+        self.trail = self.streams = self.maps = self.last_hidden_state = None
         self.means = None if self.means is None else []
         return {name: tuple(values) for name, values in fields.items() if values is not None}
 
@@ -279,9 +281,14 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        *,
+        skip_logits: bool = False,
         **kwargs: Any,
     ) -> MHCCausalLMOutput:
-        """Takes the arguments of `DeepseekV3ForCausalLM.forward`, and `output_hc_streams` and `output_hc_maps`."""
+        """Takes the arguments of `DeepseekV3ForCausalLM.forward`, and `output_hc_streams` and `output_hc_maps`.
+
+        With `skip_logits` it returns the loss and no logits, in a fraction of the memory.
+        """
         decoded = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -293,7 +300,10 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
             **kwargs,
         )
         fields = dict(decoded.items())
-        logits = self.lm_head(slice_logits_to_keep(fields.pop("last_hidden_state"), logits_to_keep))
+        hidden_states = slice_logits_to_keep(fields.pop("last_hidden_state"), logits_to_keep)
+        if skip_logits:
+            return MHCCausalLMOutput(loss=loss_without_logits(self.lm_head, hidden_states, labels, **kwargs), **fields)
+        logits = self.lm_head(hidden_states)
         if labels is not None:
             fields["loss"] = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         return MHCCausalLMOutput(logits=logits, **fields)

@@ -1,7 +1,7 @@
 """Each upgraded family's classes. A decoder keeps its own forward pass, in which the layers now hand on streams."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from mhc_configuration.upgraded import UPGRADED_CONFIGS
 from ..base import StreamModel
 from ..connections.collapse import mean_of
 from ..hf_compat import change_class, load_experts_as, register_causal_lm
+from ..loss import loss_without_logits
 from ..model import StreamLayer, StreamPass
 from ..moe import MOE_PARTS, FullPrecisionRouter
 from ..outputs import (
@@ -67,6 +68,19 @@ class UpgradedModel(StreamModel):
         self.base_model.declare_connections()
 
 
+def _without_logits(
+    model: Any, run: Callable[..., Any], shared: StreamPass, labels: Tensor | None = None, **kwargs: Any
+) -> MHCCausalLMOutput:
+    """The stock head has to make some logits, so it makes the last token's."""
+    fields = dict(run(**kwargs | {"logits_to_keep": 1}).items())
+    assert shared.last_hidden_state is not None
+    loss = loss_without_logits(model.lm_head, shared.last_hidden_state, labels, **kwargs)
+    if "aux_loss" in fields:
+        loss = loss + model.router_aux_loss_coef * fields["aux_loss"].to(loss.device)
+    del fields["logits"]
+    return MHCCausalLMOutput(loss=loss, **fields)
+
+
 def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
     @wraps(stock_forward)  # Trainer and `generate` read its signature.
     @can_return_tuple
@@ -74,13 +88,19 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
         self: Any, *args: Any, output_hc_streams: bool = False, output_hc_maps: bool = False, **kwargs: Any
     ) -> Any:
         if "stream_pass" in kwargs:  # A head has called its decoder.
-            return stock_forward(self, *args, return_dict=True, **kwargs)
+            decoded = stock_forward(self, *args, return_dict=True, **kwargs)
+            kwargs["stream_pass"].last_hidden_state = decoded.last_hidden_state
+            return decoded
         decoder = self.base_model
         means = list_for_means(self.config, kwargs)
         shared = StreamPass(
             decoder.recompute_block_size, output_hc_streams, output_hc_maps, decoder.stream_dtype, means
         )
-        output = stock_forward(self, *args, stream_pass=shared, return_dict=True, **kwargs)
+        run = partial(stock_forward, self, *args, stream_pass=shared, return_dict=True)
+        if output_class is MHCCausalLMOutput and kwargs.pop("skip_logits", False):
+            output = _without_logits(self, run, shared, **kwargs)
+        else:
+            output = run(**kwargs)
         return output_class(**averaged_hidden_states(output, means), **shared.finish())
 
     return forward
