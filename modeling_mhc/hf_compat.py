@@ -1,11 +1,12 @@
 """Every private name of Transformers and Accelerate that the project relies on.
 
-The tests of loading and upgrading fail if one stops working, and `tests/project` if one is used elsewhere.
+The tests of loading, upgrading and parallelism fail if one stops working, and `tests/project` if one is used elsewhere.
 """
 
+import math
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -22,11 +23,54 @@ class ModelHooks(PreTrainedModel):
         super()._init_weights(module)
         self.init_own_weights(module)
 
+    def initialise(self, module: nn.Module) -> None:
+        """Gives one module's own tensors their first values."""
+        self._init_weights(module)
+
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         # Transformers looks for the answer in the source file of the class, and the experts are in the stock one.
         stock: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
         return bool(stock._can_set_experts_implementation())
+
+
+class TrainerHooks:
+    """Comes before Trainer among the bases. A hook that returns False or None leaves its step to Trainer."""
+
+    def load_weights(self, checkpoint: str) -> bool:
+        return False
+
+    def load_optimizer(self, checkpoint: str) -> bool:
+        """And the schedule."""
+        return False
+
+    def clip_gradients(self, limit: float) -> Tensor | None:
+        """Returns their norm."""
+        return None
+
+    def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self.load_weights(resume_from_checkpoint):
+            _past_hooks(self)._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self: Any) -> None:
+        if not self.load_weights(self.state.best_model_checkpoint):
+            _past_hooks(self)._load_best_model()
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+        if not (checkpoint and self.load_optimizer(checkpoint)):
+            _past_hooks(self)._load_optimizer_and_scheduler(checkpoint)
+
+    def _clip_grad_norm(self: Any, model: Any) -> Any:
+        norm = self.clip_gradients(self.args.max_grad_norm)
+        return _past_hooks(self)._clip_grad_norm(model) if norm is None else norm
+
+    def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
+        norm = self.clip_gradients(math.inf) if grad_norm is None else grad_norm
+        return _past_hooks(self)._get_grad_norm(model, norm)
+
+
+def _past_hooks(trainer: TrainerHooks) -> Any:
+    return super(TrainerHooks, trainer)
 
 
 def declare_modules(model: PreTrainedModel, layers: set[str], in_float32: set[str]) -> None:

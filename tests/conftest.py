@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # One thread for each test process. Tests of threading ask for more themselves.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -9,6 +11,8 @@ os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="mhc-tests-")
 os.environ["HF_MODULES_CACHE"] = os.environ["HF_DATASETS_CACHE"] + "/modules"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("MHC_BACKEND", None)
+# For the processes that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 # Exact comparisons and counts of processes assume a CPU. `make test` runs the tests that suit a card a second time.
 if not os.environ.get("MHC_TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
@@ -23,6 +27,10 @@ from mhc_configuration.kinds import KINDS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Trainer collects garbage, which would go through all that was imported.
 
 
 def pytest_unconfigure():

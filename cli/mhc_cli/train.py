@@ -38,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run in O from its last whole checkpoint")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in O")
+    spread = parser.add_argument_group("many processes").add_argument
+    spread("--expert-parallel-size", type=options.count, metavar="N", help="share out the experts among N processes")
+    spread("--pipeline-parallel-size", type=options.count, metavar="N", help="share out the layers among N processes")
+    spread("--num-processes", type=options.count, metavar="N", help="with --dry-run: plan for N processes")
+    spread("--device-memory", type=options.positive, metavar="GB", help="with --dry-run: plan for cards of this size")
     tune = parser.add_argument_group("tuning a --model").add_argument
     tune("--lora", action="store_const", const=True, help="train LoRA and the connections, and save an adapter")
     tune("--lora-rank", type=options.count, metavar="R", help="(default: 16)")
@@ -47,13 +52,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = options.training_settings(args, actions=("resume", "overwrite", "dry_run"))
+    if (args.num_processes or args.device_memory) and not args.dry_run:
+        raise ValueError("--num-processes and --device-memory are for --dry-run. A launcher starts the processes.")
+    actions = ("resume", "overwrite", "dry_run", "num_processes", "device_memory")
+    settings = options.training_settings(args, actions)
 
+    from mhc_training.config.dry_run import Cluster
     from mhc_training.run import dry_run, train
 
     output_dir = Path(name).expanduser() if (name := settings.pop("output_dir", None)) else None
     if args.dry_run:
-        print(dry_run(settings, output_dir, resume=args.resume))
+        cluster = Cluster(args.num_processes, args.device_memory and args.device_memory * 2**30)
+        print(dry_run(settings, output_dir, resume=args.resume, cluster=cluster))
         return 0
     if output_dir is None:
         raise ValueError("--output-dir is required.")

@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -29,15 +30,21 @@ def free_port():
 
 def torchrun(*arguments, **options):
     launcher = "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_addr", "127.0.0.1"
-    return run(
-        sys.executable, *launcher, "--master_port", free_port(), *arguments, PYTHONPATH=ROOT / "tests", **options
-    )
+    return run(sys.executable, *launcher, "--master_port", free_port(), *arguments, **options)
 
 
-def two_ranks(**environment):
+def ranks(count, **environment):
     """The environments that torchrun would give."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    return [shared | environment | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+    return [shared | environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+two_ranks = partial(ranks, 2)
 
 
 def python_blocks(page):

@@ -1,13 +1,15 @@
 """Whole runs of a very small model on a made-up corpus, in this process or in children."""
 
 import json
-import multiprocessing
+import multiprocessing.connection
 import os
 import random
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+import torch
 import yaml
 from safetensors.torch import load_file
 
@@ -15,9 +17,8 @@ from mhc_cli.main import main
 from mhc_training.data.tokenizer import bpe_tokenizer, train_bpe
 from support.small_models import SIZES
 
-# Children are forked from a server that has done the slow imports once.
 _CHILDREN = multiprocessing.get_context("forkserver")
-_CHILDREN.set_forkserver_preload(["mhc_training.run", "mhc_eval.benchmarks.run", "mhc_kernels.cpu.launch"])
+_CHILDREN.set_forkserver_preload(["support.warm_server", "support.runs"])
 
 
 def byte_tokenizer():
@@ -71,7 +72,7 @@ def record(run):
 
 
 def weights(run):
-    return load_file(run / "model.safetensors")
+    return {name: tensor for path in run.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def snapshot(folder):
@@ -95,7 +96,22 @@ def in_children(argv, *preparations, environments=({},)):
         ]
         for child in children:
             child.start()
+        multiprocessing.connection.wait([child.sentinel for child in children], timeout=180)
         for child in children:
-            child.join(timeout=90)
+            child.join(timeout=20)  # Once one has ended, the others end too, or hang.
             child.kill()
         return [child.exitcode for child in children], Path(log.name).read_text()
+
+
+def assert_same_run(actual, expected, inert):
+    found, wanted = weights(actual), weights(expected)
+    assert wanted
+    assert found.keys() == wanted.keys()
+    for row, expected_row in zip(rows(actual), rows(expected), strict=True):
+        if row["step"]:  # From then on, it measures those very matrices.
+            row.pop("gain_backward", None), expected_row.pop("gain_backward", None)
+        assert row == pytest.approx(expected_row, rel=1e-5), (row, expected_row)
+    for name, tensor in wanted.items():
+        if not any(part in name for part in inert):
+            tolerance = 0 if name.endswith("correction_bias") else 1e-4
+            torch.testing.assert_close(found[name], tensor, rtol=0, atol=tolerance, msg=name)

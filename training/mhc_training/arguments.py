@@ -25,6 +25,11 @@ class RunArguments(TrainingArguments):
         return any(name in self.optim for name in ("galore", "apollo", "lomo"))
 
     @property
+    def optimizer_fits_any_layout(self) -> bool:
+        """Its state is counts, and tensors in the shape of the weights."""
+        return self.optim in (MUON, "adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+
+    @property
     def autocast_dtype(self) -> torch.dtype | None:
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
 
@@ -34,6 +39,5 @@ class RunArguments(TrainingArguments):
         return min(1, int(super().n_gpu))
 
     @property
-    def is_sharded(self) -> bool:
-        launched_for_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        return self.world_size > 1 and (bool(self.fsdp) or launched_for_fsdp)
+    def asks_for_fsdp(self) -> bool:
+        return bool(self.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

@@ -1,6 +1,7 @@
 """DeepSeek-V3's expert balancing (arXiv 2412.19437). Transformers routes by the bias, but never updates it."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,7 @@ class ExpertBalancer:
             )
         self.rate, self.sequence_loss_weight = rate, sequence_loss_weight
         self._counts_routed = False
+        self._group: Any = None  # The processes that have these routers. None is all.
         self._max_violation: Tensor | None = None
         self.sequence_loss: Tensor | float = 0.0
         self._routers = [module for module in model.modules() if isinstance(module, DeepseekV3TopkRouter)]
@@ -99,7 +101,7 @@ class ExpertBalancer:
         loads = torch.stack([load.to(device) for load in self._loads.values()])
         self._loads = {}
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            torch.distributed.all_reduce(loads)
+            torch.distributed.all_reduce(loads, group=self._group)
         totals, experts = loads.sum(-1, keepdim=True), loads.shape[-1]
         # sign(mean load - load), in integers so that a tie is exact.
         for router, direction in zip(routers, torch.sign(totals - experts * loads), strict=True):
@@ -145,6 +147,7 @@ class ExpertBalancingCallback(TrainerCallback):
     """Runs an `ExpertBalancer`, with these arguments, in Transformers' `Trainer`."""
 
     _counts_routed = False
+    _make_balancer: Callable[..., ExpertBalancer] = ExpertBalancer
 
     def __init__(self, rate: float = 0.001, sequence_loss_weight: float = 1e-4) -> None:
         self._arguments = rate, sequence_loss_weight
@@ -152,7 +155,7 @@ class ExpertBalancingCallback(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
         self.on_train_end()  # An earlier `train` may have ended in an error.
-        self.balancer = ExpertBalancer(kwargs["model"], *self._arguments)
+        self.balancer = self._make_balancer(kwargs["model"], *self._arguments)
         self.balancer._counts_routed = self._counts_routed
         if self.balancer._routers:
             check_label_smoothing(args, self.balancer.sequence_loss_weight)

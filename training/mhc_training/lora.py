@@ -58,8 +58,6 @@ class Tuning:
             raise ValueError("lora_rank must be above 0, and needs --lora.")
         if (lora or only) and args.optim == MUON:
             raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
-        if lora and args.is_sharded:
-            raise ValueError("--lora runs on one process or on DDP, and not on FSDP2.")
 
     def apply_tuning(self, model: PreTrainedModel) -> Any:
         """The model, or PEFT's wrapper of it."""

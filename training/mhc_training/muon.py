@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
@@ -82,9 +82,12 @@ class Muon(Optimizer):
 
 def _update(direction: Tensor, joined: int) -> Tensor:
     if isinstance(direction, DTensor):
-        # A shard of a stack holds whole experts. Any other is a part of one matrix, and is gathered.
-        mesh, is_stack = direction.device_mesh, direction.ndim == 3
-        whole = [each if is_stack and each == Shard(0) else Replicate() for each in direction.placements]
+        # Each process takes whole experts of a stack. Any other matrix is gathered.
+        mesh = direction.device_mesh
+        whole: list[Placement] = [Replicate()] * mesh.ndim
+        if direction.ndim == 3:
+            in_place_of_rows = Replicate() if Shard(0) in direction.placements else Shard(0)
+            whole = [in_place_of_rows if each == Shard(1) else each for each in direction.placements]
         local = _update(direction.redistribute(mesh, whole).to_local(), joined)
         update = DTensor.from_local(local, mesh, whole, shape=direction.shape, stride=direction.stride())
         return update.redistribute(mesh, direction.placements)

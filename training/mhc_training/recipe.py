@@ -45,11 +45,13 @@ class Recipe:
             changed, warmup_steps=math.ceil(self.warmup_steps * changed.max_steps / self.max_steps)
         )
 
-    def split_batch(self, processes: int, micro_batch: int | None, accumulation: int | None) -> tuple[int, int]:
+    def split_batch(
+        self, processes: int, micro_batch: int | None, accumulation: int | None, least_accumulation: int = 1
+    ) -> tuple[int, int]:
         """The per-process batch and the accumulation steps that make up the global batch. Either may be fixed."""
         share = self.global_batch_size // processes
         if micro_batch is None and accumulation is None:
-            sizes = range(1, min(self.max_micro_batch_size, share) + 1)
+            sizes = range(1, min(self.max_micro_batch_size, share // least_accumulation) + 1)
             micro_batch = max((size for size in sizes if share % size == 0), default=1)
         micro_batch = micro_batch or max(1, share // (accumulation or 1))
         accumulation = accumulation or max(1, share // micro_batch)
@@ -57,6 +59,11 @@ class Recipe:
             raise ValueError(
                 f"global_batch_size ({self.global_batch_size}) must be the product of the processes ({processes}), "
                 f"per_device_train_batch_size ({micro_batch}) and gradient_accumulation_steps ({accumulation})."
+            )
+        if accumulation < least_accumulation:
+            raise ValueError(
+                f"A pipeline needs gradient_accumulation_steps of at least {least_accumulation}. Raise "
+                f"global_batch_size ({self.global_batch_size}), or lower per_device_train_batch_size ({micro_batch})."
             )
         return micro_batch, accumulation
 

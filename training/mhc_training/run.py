@@ -7,18 +7,21 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from accelerate.utils import broadcast_object_list, wait_for_everyone
 
 from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
 
-from .config.estimates import describe, estimate, memory_shortage
+from .config.dry_run import Cluster, describe
+from .config.estimates import estimate, memory_shortage
 from .config.plan import Plan, Record, make_plan
 from .config.settings import Settings
 from .data.sources import TokenShards
 from .loop.failures import explaining_failures
 from .loop.preparation import build_model, prepare_data
 from .loop.saving import TakeOverFolder
+from .loop.split_trainers import trainer_class
 from .loop.trainer import RecipeTrainer
 from .run_dir.checkpoints import step_of, whole_checkpoints
 from .run_dir.folder import RunFolder
@@ -27,13 +30,18 @@ from .run_dir.record import check_same_plan, describe_data, describe_plan
 _logger = logging.getLogger("mhc_training")
 
 
-def dry_run(settings: Settings, output_dir: Path | None, *, resume: bool = False) -> str:
-    """What `train` would take. It reads text only if the number of steps depends on it."""
+def dry_run(
+    settings: Settings, output_dir: Path | None, *, resume: bool = False, cluster: Cluster | None = None
+) -> str:
+    """What `train` would take, here or on `cluster`. It reads text only if the number of steps depends on it."""
     earlier = RunFolder(output_dir).find_run() if resume and output_dir else None
-    plan = _plan(settings, output_dir or Path(), earlier)
+    cluster = cluster or Cluster()
+    if cluster.device_bytes and not {"bf16", "fp16"} & {*settings, *(earlier["settings"] if earlier else ())}:
+        settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings  # As on a card.
+    plan = _plan(settings, output_dir or Path(), earlier, processes=cluster.processes)
     if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
         prepare_data(plan, earlier)
-    return describe(plan, estimate(plan))
+    return describe(plan, cluster)
 
 
 def train(
@@ -77,7 +85,8 @@ def train(
 
     holds_a_run = bool(folder.files)
     wait_for_everyone()  # All have looked at the folder before one changes it.
-    trainer = RecipeTrainer(model, plan, data, folder, take_over := TakeOverFolder(prepare_folder))
+    trainer = trainer_class(plan)(model, plan, data, folder, take_over := TakeOverFolder(prepare_folder))
+    trainer.place_model(resuming=checkpoint is not None)
     with folder.locked() if plan.args.should_save else nullcontext():
         if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
             if not (resume or overwrite):
@@ -121,10 +130,16 @@ def _check_inputs_survive(settings: Settings, output_dir: Path) -> None:
             raise ValueError(f"--overwrite would remove --{key} {settings[key]}. Choose another --output-dir.")
 
 
-def _plan(settings: Settings, output_dir: Path, earlier: Record | None, has_tokenizer: bool = False) -> Plan:
+def _plan(
+    settings: Settings,
+    output_dir: Path,
+    earlier: Record | None,
+    has_tokenizer: bool = False,
+    processes: int | None = None,
+) -> Plan:
     if earlier and earlier["settings"].get("lora"):
         earlier["settings"]["model"] = find_base(output_dir, earlier["settings"]["model"])
-    plan = make_plan(settings, output_dir, earlier, has_tokenizer)
+    plan = make_plan(settings, output_dir, earlier, has_tokenizer, processes)
     if not plan.args.should_save:
         _logger.setLevel(logging.ERROR)  # The first process speaks for all.
     if earlier:
@@ -133,16 +148,16 @@ def _plan(settings: Settings, output_dir: Path, earlier: Record | None, has_toke
 
 
 def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> None:
-    weights = trainer.accelerator.get_state_dict(trainer.model)  # All processes take part, if it is sharded.
-    if trainer.args.should_save:
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-
-        def save(path: Path) -> None:
-            model.save_pretrained(path, state_dict=weights)
+    def publish(save: Callable[[Path], None]) -> None:
+        def save_without_card(path: Path) -> None:
+            save(path)
             (path / "README.md").unlink(missing_ok=True)  # PEFT's blank form would replace the user's own.
 
-        with trainer.as_for_inference():
-            folder.publish_model(save)
+        folder.publish_model(save_without_card)
+
+    with trainer.as_for_inference():
+        trainer.save_final_model(publish)
+    if trainer.args.should_save:
         # So that a card can tell whether the folder still holds what this run made.
         record["model_stamp"] = ModelSource.find(str(folder.path.absolute()), adapter=None).fingerprint()
         record["outcome"] = _outcome(trainer, folder)

@@ -1,17 +1,16 @@
 """`--dry-run`'s peak against the allocator's own count in a real run, and running out of memory."""
 
-import gc
-import itertools
 from unittest import mock
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from mhc_cli.main import main
-from mhc_training.config.peak_memory import peak_tensor_bytes
+from mhc_training.config.holdings import holdings, tuned_skeleton
+from mhc_training.config.peak_memory import peak_tensor_bytes, rehearse
 from mhc_training.config.plan import make_plan
 from modeling_mhc import Constraint, register_constraint
+from support.memory import peak_bytes
 from support.runs import record, train, train_command
 
 SIZES = {"sequence_length": 64, "max_steps": 2, "max_eval_sequences": 1, "vocab_size": 1024, "hidden_size": 64}
@@ -27,19 +26,19 @@ SIZES = {"sequence_length": 64, "max_steps": 2, "max_eval_sequences": 1, "vocab_
     ids=["plain", "bf16", "accumulated"],
 )
 def test_the_rehearsal_finds_a_real_runs_peak(tmp_path, settings):
-    gc.collect()  # Or freeing an earlier run would count against this one.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        run = train(tmp_path, **SIZES | settings)
-    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
-    measured = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda each: each.start_ns())))
-    assert peak_tensor_bytes(make_plan(record(run)["settings"], run)) == pytest.approx(measured, rel=0.1)
+    measured, run = peak_bytes(lambda: train(tmp_path, **SIZES | settings)), tmp_path / "run"
+    plan = make_plan(record(run)["settings"], run)
+    held = holdings(tuned_skeleton(plan), plan.layout, plan.args.optim)
+    assert peak_tensor_bytes(plan, rehearse(plan, on_a_card=False), held) == pytest.approx(measured, rel=0.1)
 
 
 def test_on_a_card_attention_keeps_no_scores(tmp_path):
     def peak(length, device):
-        plan = make_plan({"sequence_length": length, "v_head_dim": 8, "num_hidden_layers": 1}, tmp_path)
-        with mock.patch.object(type(plan.args), "device", torch.device(device)):
-            return peak_tensor_bytes(plan)
+        plan = make_plan(
+            {"sequence_length": length, "v_head_dim": 8, "num_hidden_layers": 1, "activation_checkpointing": True},
+            tmp_path,
+        )
+        return rehearse(plan, on_a_card=device == "cuda").peak_bytes
 
     assert peak(8192, "cuda") < 2 * peak(4096, "cuda")
     assert peak(8192, "cpu") > 3 * peak(4096, "cpu")

@@ -11,7 +11,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from mhc_cli.main import main
 from support.faults import signal_at
 from support.processes import FSDP2, ROOT, free_port, run, torchrun, two_ranks
-from support.runs import in_children, record, rows, train, train_command, weights
+from support.runs import assert_same_run, in_children, record, rows, train, train_command
 from support.small_models import stirred_model
 from support.stock_models import saved
 
@@ -31,19 +31,9 @@ def settings(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, settings):
-    return train(tmp_path_factory.mktemp("alone"), **settings)
-
-
-def assert_same_run(actual, expected, inert=INERT):
-    assert record(actual)["recipe"]["adam_epsilon"] == 1e-20
-    for row, expected_row in zip(rows(actual), rows(expected), strict=True):
-        if row["step"]:  # From then on, it measures those very matrices.
-            row.pop("gain_backward", None), expected_row.pop("gain_backward", None)
-        assert row == pytest.approx(expected_row, rel=1e-5)
-    for name, tensor in weights(expected).items():
-        if not any(part in name for part in inert):
-            tolerance = 0 if name.endswith("correction_bias") else 1e-4
-            torch.testing.assert_close(weights(actual)[name], tensor, rtol=0, atol=tolerance, msg=name)
+    run = train(tmp_path_factory.mktemp("alone"), **settings)
+    assert record(run)["recipe"]["adam_epsilon"] == 1e-20
+    return run
 
 
 def test_torchrun_gives_one_processs_run_from_fresh_weights(tmp_path):
@@ -57,25 +47,20 @@ def test_the_shipped_fsdp2_config_gives_one_processs_run(tmp_path, settings, alo
     options = "--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()
     run(sys.executable, *launch, *options, "-m", "mhc_cli", *train_command(tmp_path, **settings), "--stream-recompute")
     assert len(list((tmp_path / "run/checkpoint-6/optimizer_0").glob("*.distcp"))) == 2
-    assert_same_run(tmp_path / "run", alone)
+    assert_same_run(tmp_path / "run", alone, INERT)
 
 
 @pytest.mark.parametrize("environment", [{}, FSDP2], ids=["DDP", "FSDP2"])
-def test_a_signal_to_one_process_saves_all_and_the_run_resumes(tmp_path, settings, alone, refusal, environment):
+def test_a_signal_to_one_process_saves_all_and_the_run_resumes(tmp_path, settings, alone, environment):
     command = [*train_command(tmp_path, **settings), "--resume"]
     terminate = partial(signal_at, SIGTERM, "transformers.Trainer.training_step", call=5)
     statuses, log = in_children(command, None, terminate, environments=two_ranks(**environment))
     assert statuses == [128 + SIGTERM] * 2, log
     assert rows(tmp_path / "run")[-1]["step"] == 3
 
-    if environment:
-        assert "sharded = True" in refusal(*command)
-        statuses, log = in_children(command, environments=two_ranks(**environment))
-        assert statuses == [0, 0], log
-    else:
-        assert main(command) == 0  # On another number of processes.
-        assert record(tmp_path / "run")["processes"] == 1
-    assert_same_run(tmp_path / "run", alone)
+    assert main(command) == 0
+    assert record(tmp_path / "run")["processes"] == 1
+    assert_same_run(tmp_path / "run", alone, INERT)
 
 
 @pytest.mark.parametrize("environment", [{}, FSDP2], ids=["DDP", "FSDP2"])
@@ -86,7 +71,7 @@ def test_muon_gives_one_processs_run_across_a_stop(tmp_path, settings, environme
     for preparations, status in (((None, terminate), 128 + SIGTERM), ((), 0)):
         statuses, log = in_children(command, *preparations, environments=two_ranks(**environment))
         assert statuses == [status] * 2, log
-    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings))
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)
 
 
 def test_users_own_parallelism(tmp_path):

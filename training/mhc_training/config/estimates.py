@@ -12,14 +12,14 @@ from mhc_configuration.hc_fields import ModelConfig
 from mhc_kernels.recompute import best_block_size
 from modeling_mhc.io.sizes import count_parameters, skeleton
 
-from .peak_memory import optimizer_moments, peak_tensor_bytes
+from ..parallel.layout import Layout
+from .holdings import holdings, tuned_skeleton
 from .plan import Plan
 
 LESS_MEMORY = (
     "Lower per_device_train_batch_size, or set activation_checkpointing or stream_recompute: these keep the results, "
     "and --resume takes them. Or lower sequence_length, or shard the model with FSDP2."
 )
-_LATER_GROWTH = 2**29  # Typical of what a run adds to the program: the kernels, the data, and holes in the heap.
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -42,10 +42,10 @@ class Estimates:
 
 def estimate(plan: Plan) -> Estimates:
     config, recipe, args = plan.config, plan.recipe, plan.args
-    total, active, connections = count_parameters(model := skeleton(config))
-    is_frozen = plan.options.lora or plan.options.connections_only
-    trained, shards = connections if is_frozen else total, args.world_size if args.is_sharded else 1
-    moments = optimizer_moments(plan, model, trained)
+    total, active, _ = count_parameters(skeleton(config))
+    is_frozen, model = plan.options.lora or plan.options.connections_only, tuned_skeleton(plan)
+    held = max(holdings(model, plan.layout, args.optim), key=lambda row: row.state_bytes)
+    (whole,) = holdings(model, Layout(processes=1), args.optim)
 
     # Causal attention meets half of the sequence. The backward pass costs twice the forward one, or as much if frozen.
     attention = config.num_hidden_layers * config.num_attention_heads * _head_sizes(config) * recipe.sequence_length / 2
@@ -56,15 +56,16 @@ def estimate(plan: Plan) -> Estimates:
         element_size=4 if args.mixed_precision == "no" else 2,
         checkpointing=bool(args.activation_checkpointing),
         stream_recompute=plan.options.stream_recompute,
+        keeps_logits=not plan.loss_options and plan.layout.pipeline_size == 1,
     )
     return Estimates(
         parameters=total,
         active_parameters=active,
         tokens=tokens,
         flops=((4 if is_frozen else 6) * active + 6 * attention) * tokens,
-        state_bytes=4 * (total + trained + moments) // shards,
-        gradient_bytes=4 * trained // shards,
-        checkpoint_bytes=4 * (trained if plan.options.lora else total) + 4 * moments,
+        state_bytes=held.state_bytes,
+        gradient_bytes=int(4 * held.gradients),
+        checkpoint_bytes=int(4 * (whole.moments + (whole.gradients if plan.options.lora else whole.weights))),
         activation_bytes=per_token * args.per_device_train_batch_size * recipe.sequence_length,
     )
 
@@ -77,7 +78,7 @@ def _head_sizes(config: ModelConfig) -> int:
 
 
 def activation_bytes_per_token(
-    config: ModelConfig, element_size: int, checkpointing: bool, stream_recompute: bool
+    config: ModelConfig, element_size: int, checkpointing: bool, stream_recompute: bool, keeps_logits: bool = True
 ) -> int:
     """A lower bound: the large tensors that a forward pass keeps."""
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
@@ -92,10 +93,10 @@ def activation_bytes_per_token(
     kept = dense_layers * dense + (layers - dense_layers) * sparse
     if checkpointing:
         kept = layers * streams * width + kept // layers
-    return int(element_size * kept + 2 * 4 * config.vocab_size)  # The logits and their softmax, in float32.
+    return int(element_size * kept + keeps_logits * 2 * 4 * config.vocab_size)  # With their softmax, in float32.
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     """Each process's share. A container or a batch job may have less than the machine."""
     limits = [psutil.virtual_memory().total]
     for path in _CGROUP_LIMITS:
@@ -107,8 +108,8 @@ def _host_memory() -> int:
 def memory_shortage(plan: Plan, estimates: Estimates) -> str | None:
     """Why the run cannot fit, if that is certain."""
     device = plan.args.device
-    available = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else _host_memory()
-    offloads = plan.args.is_sharded and (
+    available = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_memory()
+    offloads = plan.layout.is_split and (
         os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true"
         or (plan.args.fsdp_plugin_args or {}).get("cpu_offload")
     )
@@ -118,59 +119,23 @@ def memory_shortage(plan: Plan, estimates: Estimates) -> str | None:
         advice = "Choose a smaller model, or shard it over more processes with FSDP2."
         if offloads or estimates.state_bytes < available:
             advice = LESS_MEMORY
-        takes = f"Training {size} takes at least {_gib(needed)} on each process"
-        return f"{takes}, and {device} has {_gib(available)}. {advice}"
-    if 4 * estimates.parameters > _host_memory():
+        takes = f"Training {size} takes at least {gib(needed)} on each process"
+        return f"{takes}, and {device} has {gib(available)}. {advice}"
+    if not plan.layout.is_split and 4 * estimates.parameters > host_memory():
         return (
-            f"Each process builds the {size} in {_gib(4 * estimates.parameters)} of main memory before it moves or "
-            f"shards them, and has {_gib(_host_memory())}. Start fewer processes on each node."
+            f"Each process builds the {size} in {gib(4 * estimates.parameters)} of main memory before it moves them, "
+            f"and has {gib(host_memory())}. Shard the model with FSDP2, or start fewer processes on each node."
         )
     return None
 
 
-def _gib(size: float) -> str:
+def gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
-
-
-def _describe_memory(plan: Plan, estimates: Estimates) -> tuple[str, str]:
-    """The peak, and whether it fits."""
-    device, state = plan.args.device, f"{_gib(estimates.state_bytes)} of weights, gradients and optimizer"
-    # On a CPU, Python and its libraries share the memory.
-    program = psutil.Process().memory_info().rss + _LATER_GROWTH if device.type == "cpu" else 0
-    try:
-        peak = program + peak_tensor_bytes(plan)
-    except RuntimeError as error:  # A user's constraint, or a dynamic RoPE, may read a tensor's values.
-        cause = str(error).partition("\n")[0]
-        floor = f"at least {_gib(estimates.least_bytes)} on each process, with {state}"
-        return floor, f"not known, since this model cannot take a step without data ({cause})"
-    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _host_memory()
-    verdict = (
-        f"yes, on {device}" if peak < available else f"probably not: {device} has {_gib(available)}. {LESS_MEMORY}"
-    )
-    return f"about {_gib(peak)} at the peak on each process, with {state}", verdict
-
-
-def describe(plan: Plan, estimates: Estimates) -> str:
-    recipe, (memory, verdict) = plan.recipe, _describe_memory(plan, estimates)
-    rows = {
-        "Recipe": f"{plan.preset}: {recipe.max_steps:,} steps at a learning rate of {recipe.learning_rate:g}",
-        "Batch": describe_batch(plan),
-        "Parameters": f"{estimates.parameters:,} ({estimates.active_parameters:,} active)",
-        "Tokens": f"{estimates.tokens:,}",
-        "FLOPs": f"about {estimates.flops:.2e}",
-        "Memory": memory,
-        "Checkpoint": f"{_gib(estimates.checkpoint_bytes)} on disk",
-        "Fits here": f"no. {shortage}" if (shortage := memory_shortage(plan, estimates)) else verdict,
-    }
-    return "\n".join(f"{name + ':':12}{value}" for name, value in rows.items())
 
 
 def describe_batch(plan: Plan) -> str:
     args, recipe = plan.args, plan.recipe
-    processes = "1 process"
-    if args.world_size > 1:
-        processes = f"{args.world_size} processes ({'FSDP2' if args.is_sharded else 'DDP'})"
     return (
-        f"{recipe.global_batch_size} sequences of {recipe.sequence_length} tokens = {processes} x "
+        f"{recipe.global_batch_size} sequences of {recipe.sequence_length} tokens = {plan.layout} x "
         f"{args.per_device_train_batch_size} at once x {args.gradient_accumulation_steps} accumulated"
     )

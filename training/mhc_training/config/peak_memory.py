@@ -2,22 +2,19 @@
 
 import copy
 import weakref
-from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 from modeling_mhc.connections.base import backend_or_default
 
-from ..arguments import MUON
-from ..muon import hidden_matrices
+from ..parallel.layout import round_size
+from .holdings import Holding
 from .plan import Plan
 
 
@@ -63,21 +60,24 @@ class _FusedAttention(torch.autograd.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors[:3]))
 
 
-class _AttentionAsOnACard(TorchFunctionMode):
+def _attention_as_on_a_card(
+    _: object, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+) -> Any:
     """A CPU keeps the whole matrix of scores unless queries and values have one size. A card never does."""
-
-    def __torch_function__(self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            return _FusedAttention.apply(*(tensor.to(args[2].dtype) for tensor in args[:3]))
-        return function(*args, **kwargs or {})
+    return _FusedAttention.apply(query.to(value.dtype), key.to(value.dtype), value).transpose(1, 2), None
 
 
-def _model_for(plan: Plan) -> Any:
+AttentionInterface.register(_AS_ON_A_CARD := "mhc_rehearsal", _attention_as_on_a_card)
+
+
+def _model_for(plan: Plan, on_a_card: bool) -> Any:
     options, args = plan.options, plan.args
     # The other implementations need a card or the data's values, and keep much the same tensors.
-    attention = "eager" if plan.settings.get("attn_implementation") == "eager" else "sdpa"
+    attention = (
+        "eager" if plan.settings.get("attn_implementation") == "eager" else _AS_ON_A_CARD if on_a_card else "sdpa"
+    )
     experts = {"experts_implementation": "grouped_mm"} if hasattr(plan.config, "moe_intermediate_size") else {}
-    dtype = (args.is_sharded and args.autocast_dtype) or torch.float32
+    dtype = (plan.layout.is_split and args.autocast_dtype) or torch.float32
     model = AutoModelForCausalLM.from_config(
         copy.deepcopy(plan.config), dtype=dtype, attn_implementation=attention, **experts
     )
@@ -90,45 +90,66 @@ def _model_for(plan: Plan) -> Any:
     return options.apply_tuning(model).train()
 
 
-def _step_bytes(plan: Plan, model: Any) -> int:
-    """The peak of what one forward and backward pass allocates."""
-    args = plan.args
-    ids = torch.zeros(args.per_device_train_batch_size, plan.recipe.sequence_length, dtype=torch.long)
-    with _LiveBytes() as live, nullcontext() if args.device.type == "cpu" else _AttentionAsOnACard():
-        with torch.autocast("cpu", args.autocast_dtype, enabled=args.autocast_dtype is not None):
-            loss = model(ids, labels=ids, use_cache=False).loss
-        loss.backward()
-    return int(live.peak)
+class Step(NamedTuple):
+    """What one micro-batch allocates in the whole model."""
+
+    peak_bytes: int
+    kept_bytes: int  # By the layers, for the backward pass.
 
 
-def optimizer_moments(plan: Plan, model: Any, trained: int) -> int:
-    """How many numbers the optimizer keeps: Muon one for a weight, and any other is taken to keep AdamW's two."""
-    return 2 * trained - (sum(map(torch.numel, hidden_matrices(model))) if plan.args.optim == MUON else 0)
+def _holds_gradients(plan: Plan) -> bool:
+    """Such a run has its gradients all along, and a step's own are added to them and freed at once."""
+    return plan.args.gradient_accumulation_steps > 1 or plan.layout.is_split
 
 
-def peak_tensor_bytes(plan: Plan) -> int:
-    """On each process."""
-    args = plan.args
+def rehearse(plan: Plan, on_a_card: bool) -> Step:
+    args, live, marks = plan.args, _LiveBytes(), []
     with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
-        model = _model_for(plan)
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        # Such a run has its gradients all along, and a step's own are added to them and freed at once.
-        holds_gradients = args.gradient_accumulation_steps > 1 or args.is_sharded
-        for weight in trained if holds_gradients else ():
-            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
-        step = _step_bytes(plan, model)
+        model = _model_for(plan, on_a_card)
+        for weight in model.parameters() if _holds_gradients(plan) else ():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+        model.get_decoder().norm.register_forward_hook(lambda *_: marks.append(live.now))
+        ids = torch.zeros(args.per_device_train_batch_size, plan.recipe.sequence_length, dtype=torch.long)
+        with live:
+            with torch.autocast("cpu", args.autocast_dtype, enabled=args.autocast_dtype is not None):
+                loss = model(ids, labels=ids, use_cache=False, **plan.loss_options).loss
+            loss.backward()
+    return Step(live.peak, marks[0])
 
-    total, trained_count = model.num_parameters(), sum(weight.numel() for weight in trained)
-    accumulates = args.gradient_accumulation_steps > 1
-    state = 4 * (total + accumulates * trained_count + optimizer_moments(plan, model, trained_count))
-    if not args.is_sharded:
-        buckets = 4 * trained_count * (args.world_size > 1)  # DDP's copy of the gradients.
-        return int(state + buckets + step)
-    if not accumulates:  # The gradients' shards then grow as the activations go.
-        step = max(step, 4 * trained_count // args.world_size)
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-    sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
-    second, largest = sorted([0, *sizes])[-2:]
+
+def peak_tensor_bytes(plan: Plan, step: Step, rows: list[Holding]) -> int:
+    """On the fullest process."""
+    return int(max((_peak_in_pipeline if len(rows) > 1 else _peak)(plan, step, row) for row in rows))
+
+
+def _peak(plan: Plan, step: Step, held: Holding) -> float:
+    layout, accumulates = plan.layout, plan.args.gradient_accumulation_steps > 1
+    state = held.state_bytes - (0 if accumulates else 4 * held.gradients)
+    if not layout.is_split:
+        return state + step.peak_bytes + 4 * held.gradients * (layout.processes > 1)  # DDP's copy of the gradients.
+    # With no accumulation, the gradients' shards grow as the activations go.
+    passing = step.peak_bytes if accumulates else max(step.peak_bytes, 4 * held.gradients)
+    second, largest = sorted([0, *(size for layer, size in held.gathered.items() if layer is not None)])[-2:]
     # The root and two layers are gathered at a time. One has its gradients, while another's are reduced in float32.
-    gathered = model.dtype.itemsize * (total - sum(sizes) + 2 * largest + second) + 4 * second
-    return int(state // args.world_size + gathered + step)
+    return state + passing + _weight_bytes(plan) * (held.gathered[None] + 2 * largest + second) + 4 * second
+
+
+def _peak_in_pipeline(plan: Plan, step: Step, held: Holding) -> float:
+    args, config, size = plan.args, plan.config, plan.layout.pipeline_size
+    in_round = round_size(args.gradient_accumulation_steps)
+    # For a round, both stages stay gathered, and so do their gradients in float32. The shards are of earlier rounds.
+    gathered = (_weight_bytes(plan) + 4) * sum(held.gathered.values())
+    state = held.state_bytes - 4 * held.gradients * (in_round == args.gradient_accumulation_steps)
+    # DualPipeV has 2 x size + 1 micro-batches under way on a process, each in one of its stages.
+    stage_share = len(held.gathered.keys() - {None}) / 2 / config.num_hidden_layers
+    activations = (2 * size + 1) * stage_share * step.kept_bytes + step.peak_bytes - step.kept_bytes
+    streams = args.per_device_train_batch_size * plan.recipe.sequence_length * config.hidden_size
+    streams *= (1 if config.hc_kind == "residual" else config.hc_mult) * plan.stream_dtype.itemsize
+    # Each micro-batch has a buffer for what arrives at a boundary, and what left there is kept until the round ends.
+    boundaries = 2 if None in held.gathered else 4
+    return float(state + gathered + activations + 2 * boundaries * size * in_round * streams)
+
+
+def _weight_bytes(plan: Plan) -> int:
+    return (plan.args.autocast_dtype or torch.float32).itemsize

@@ -24,14 +24,16 @@ from ..data.files import is_pattern
 from ..data.sampling.mixture import mixed_sources
 from ..data.sources import DataOptions, Source, TokenShards, open_eval_source, open_source
 from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_digest
+from ..parallel.layout import Layout
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
 from .idle_settings import idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
-from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, implied_global_batch
+from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, build_layout, implied_global_batch
 
 _PATHS = ("data", "eval_data", "model", "tokenizer")
 _STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LENGTHS = {"max_steps", "num_train_epochs"}
+_LARGE_VOCABULARY = 16_384  # Below it the logits are too small to be worth taking in chunks.
 
 
 class Record(TypedDict):
@@ -60,6 +62,7 @@ class Plan:
     config: ModelConfig
     recipe: Recipe
     args: RunArguments
+    layout: Layout
     sources: list[Source]  # Several, if they are a mixture.
     shares: list[Fraction] | None  # Of the sequences. None goes by the sources' sizes.
     eval_source: Source | None
@@ -69,15 +72,30 @@ class Plan:
     def is_given(self, setting: str) -> bool:
         return setting in self.settings
 
+    @property
+    def loss_options(self) -> Settings:
+        """For the model's call. Trainer needs the logits to smooth labels, and fp16 to scale their gradient."""
+        needs_logits = self.args.label_smoothing_factor or self.args.mixed_precision == "fp16"
+        return {"skip_logits": True} if self.config.vocab_size >= _LARGE_VOCABULARY and not needs_logits else {}
+
     def fit_to_epochs(self, sequences: int) -> None:
         if self.is_given("num_train_epochs"):
             steps = math.ceil(self.args.num_train_epochs * sequences / self.recipe.global_batch_size)
             self.recipe = self.recipe.overridden(**among(self.settings, {"warmup_steps": float}), max_steps=steps)
-            apply_recipe(self.args, self.recipe, self.settings)
+            apply_recipe(self.args, self.recipe, self.settings, self.layout)
 
 
-def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, has_tokenizer: bool = False) -> Plan:
-    """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset."""
+def make_plan(
+    given: Settings,
+    output_dir: Path,
+    earlier: Record | None = None,
+    has_tokenizer: bool = False,
+    processes: int | None = None,
+) -> Plan:
+    """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset.
+
+    `processes` stands in for the number that were launched.
+    """
     given = anchored(given)
     if set(given) >= _LENGTHS:
         raise ValueError("Give max_steps or num_train_epochs, not both.")
@@ -105,18 +123,19 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
     sources, shares = mixed_sources(open_source(reading, output_dir), options.data_weights)
     eval_source = None if options.eval_data is None else open_eval_source(options.eval_data, reading, output_dir)
     args = build_arguments(settings, output_dir)
+    layout = build_layout(options, args, processes or args.world_size)
     for sentence in idle_settings(settings, args, base):
         if options.began_in_format > 1:
             raise ValueError(sentence)
         logging.getLogger("mhc_training").warning(sentence)
-    recipe = Recipe(**earlier["recipe"]) if earlier else _new_recipe(preset, base, settings, args)
-    changes = among(given, RECIPE) | implied_global_batch(given, args)
+    recipe = Recipe(**earlier["recipe"]) if earlier else _new_recipe(preset, base, settings, args, layout)
+    changes = among(given, RECIPE) | implied_global_batch(given, layout)
     overrides = among(settings, MODEL)
     context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
     if not earlier and isinstance(context, int) and context > 1:
         changes.setdefault("sequence_length", min(recipe.sequence_length, context))
     recipe = recipe.overridden(**changes)
-    apply_recipe(args, recipe, settings)
+    apply_recipe(args, recipe, settings, layout)
 
     shards = next((each.name for each in (*sources, eval_source) if isinstance(each, TokenShards)), None)
     tokenizer = _find_tokenizer(options, shards, inherited.get("tokenizer"), output_dir if has_tokenizer else None)
@@ -127,7 +146,9 @@ def make_plan(given: Settings, output_dir: Path, earlier: Record | None = None, 
         overrides = fitted | overrides
     config = build_config(base, overrides)
     stream_dtype = _stream_dtype(options.hc_stream_dtype or (earlier and recorded_stream_dtype(earlier, args)), args)
-    plan = Plan(settings, options, preset, config, recipe, args, sources, shares, eval_source, tokenizer, stream_dtype)
+    plan = Plan(
+        settings, options, preset, config, recipe, args, layout, sources, shares, eval_source, tokenizer, stream_dtype
+    )
     _check_fit(plan)
     return plan
 
@@ -152,10 +173,10 @@ def _config_of(name: str) -> Settings:
     return dict(config.to_dict()) | {"dtype": "float32"}
 
 
-def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArguments) -> Recipe:
+def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArguments, layout: Layout) -> Recipe:
     if preset == FINE_TUNING:
         trains_all = not (settings.get("lora") or settings.get("connections_only"))
-        recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, args))
+        recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, layout))
     else:
         recipe = RECIPES[preset]
     return replace(recipe, embedding_lr_scale=1.0, hc_lr_scale=1.0) if args.optimizer_groups_itself else recipe
@@ -221,6 +242,7 @@ def _check_fit(plan: Plan) -> None:
             f"({config.max_position_embeddings})."
         )
     plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args)
+    plan.layout.check_model(config)
     if plan.options.document_masking:
         _check_masking(plan)
     if (rope := config.rope_parameters.get("rope_type", "default")) not in ("default", *ROPE_INIT_FUNCTIONS):

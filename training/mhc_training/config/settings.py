@@ -39,6 +39,8 @@ class RunOptions(Tuning):
     document_masking: bool = False
     stream_recompute: bool = False
     hc_stream_dtype: str | None = None
+    expert_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
     max_eval_sequences: int | None = None
     began_in_format: int = 2  # A run of format 1 keeps its ways of reading, packing and balancing.
 

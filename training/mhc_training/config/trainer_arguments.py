@@ -10,8 +10,9 @@ import torch
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from ..arguments import RunArguments
+from ..parallel.layout import Layout
 from ..recipe import Recipe
-from .settings import TRAINER, Settings, among
+from .settings import TRAINER, RunOptions, Settings, among
 
 _EVALUATIONS = 4
 _BATCH_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -56,10 +57,6 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
     if settings.get("stream") and settings.get("dataloader_num_workers", 0) > 1:
         raise ValueError("dataloader_num_workers must be 0 or 1 with --stream, or each would read the same text.")
 
-    if settings.get("fsdp") and int(os.environ.get("WORLD_SIZE", 1)) < 2:
-        raise ValueError(
-            "--fsdp shards a model over processes, and this is the only one. Use torchrun or accelerate launch."
-        )
     if settings.get("metric_for_best_model") not in (None, "loss", "eval_loss"):
         raise ValueError(f"metric_for_best_model must be eval_loss; got {settings['metric_for_best_model']!r}.")
 
@@ -69,12 +66,43 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
     except (TypeError, ImportError) as error:  # From a nested setting, or one that needs another package.
         raise ValueError(str(error)) from error
     _check_trackers(list(args.report_to or ()))
-    if args.is_sharded:
+    return args
+
+
+def build_layout(options: RunOptions, args: RunArguments, processes: int) -> Layout:
+    if args.fsdp and processes < 2:
+        raise ValueError(
+            "--fsdp shards a model over processes, and this is the only one. Use torchrun or accelerate launch, "
+            "or pass --fsdp false."
+        )
+    uses_fsdp = args.asks_for_fsdp and processes > 1
+    layout = Layout(processes, uses_fsdp, options.expert_parallel_size, options.pipeline_parallel_size)
+    if conflict := find_conflict(layout, options, args):
+        raise ValueError(conflict)
+    if uses_fsdp:
         # Otherwise each process would hold the whole gradient between the steps of an accumulation.
         accelerator_config: Any = args.accelerator_config
-        options = accelerator_config.gradient_accumulation_kwargs or {}
-        accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": True} | options
-    return args
+        given = accelerator_config.gradient_accumulation_kwargs or {}
+        accelerator_config.gradient_accumulation_kwargs = {"sync_each_batch": True} | given
+    return layout
+
+
+def find_conflict(layout: Layout, options: RunOptions, args: RunArguments) -> str | None:
+    """A setting that expert or pipeline parallelism cannot take."""
+    with_either = {
+        "--lora. Use FSDP2": options.lora,
+        "fp16, whose loss scale the processes would each choose alone. Use bf16": args.mixed_precision == "fp16",
+        "this optim. Use AdamW or muon": not args.optimizer_fits_any_layout,
+        "torch_compile": args.torch_compile or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no",
+    }
+    with_stages = {name: getattr(args, name) for name in ("label_smoothing_factor", "neftune_noise_alpha", "use_cache")}
+    for name, size, others in (
+        ("expert_parallel_size", layout.expert_size, with_either),
+        ("pipeline_parallel_size", layout.pipeline_size, with_either | with_stages),
+    ):
+        for other in filter(others.get, others if size > 1 else ()):
+            return f"{name} cannot be used with {other}."
+    return None
 
 
 def _check_trackers(names: list[str]) -> None:
@@ -85,26 +113,31 @@ def _check_trackers(names: list[str]) -> None:
             raise ValueError(f"report_to names {name}, which is not installed or not set up.")
 
 
-def batch_multiple(settings: Settings, args: RunArguments) -> int:
+def batch_multiple(settings: Settings, layout: Layout) -> int:
     """What the processes, and any factors that were given, make the global batch a multiple of."""
-    return int(args.world_size * math.prod(settings.get(key, 1) for key in _BATCH_SIZES))
+    return int(layout.processes * math.prod(map(settings.get, _BATCH_SIZES, (1, layout.least_accumulation))))
 
 
-def implied_global_batch(settings: Settings, args: RunArguments) -> Settings:
+def implied_global_batch(settings: Settings, layout: Layout) -> Settings:
     """Giving both of its factors gives the global batch, as it does in any `Trainer`."""
     if "global_batch_size" in settings or not all(key in settings for key in _BATCH_SIZES):
         return {}
-    return {"global_batch_size": batch_multiple(settings, args)}
+    return {"global_batch_size": batch_multiple(settings, layout)}
 
 
-def apply_recipe(args: RunArguments, recipe: Recipe, settings: Settings) -> None:
+def apply_recipe(args: RunArguments, recipe: Recipe, settings: Settings, layout: Layout) -> None:
     for key, value in among(dataclasses.asdict(recipe), TRAINER).items():
         setattr(args, key, value)
     if args.save_steps >= 1:
         args.save_steps = int(args.save_steps)
-    micro_batch, accumulation = recipe.split_batch(args.world_size, *map(settings.get, _BATCH_SIZES))
+    micro_batch, accumulation = map(settings.get, _BATCH_SIZES)
+    micro_batch, accumulation = recipe.split_batch(
+        layout.processes, micro_batch, accumulation, layout.least_accumulation
+    )
     args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, accumulation
-    args.per_device_eval_batch_size = settings.get("per_device_eval_batch_size", micro_batch)
+    args.per_device_eval_batch_size = (
+        settings.get("per_device_eval_batch_size", micro_batch) * layout.least_accumulation
+    )
     if "eval_steps" not in settings:
         spaced = max(200, recipe.max_steps // _EVALUATIONS)
         args.eval_steps = args.save_steps if args.load_best_model_at_end else spaced

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -71,10 +72,13 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) 
             if not plan.is_given(key):
                 setattr(config, key, getattr(tokenizer, key))
     set_seed(plan.args.seed)
+    is_split = plan.layout.is_split  # Its trainer then gives each process its part.
     if start and (not resuming or plan.options.lora):  # An adapter's checkpoint lacks its base.
-        model = load_model(start, config=config, dtype=torch.float32)
+        placing: dict[str, Any] = {"device_map": "meta", "use_kernels": False} if is_split else {}
+        model = load_model(start, config=config, dtype=torch.float32, **placing)
     else:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        with torch.device("meta") if is_split else nullcontext():
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.set_hc_stream_dtype(plan.stream_dtype)
     if plan.options.stream_recompute:
         model.enable_stream_recompute()

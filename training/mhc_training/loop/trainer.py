@@ -1,18 +1,16 @@
 """Transformers' `Trainer`, set up with a plan's recipe, expert balancing, whole checkpoints and guards."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, OffloadPolicy
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import (
@@ -24,9 +22,11 @@ from transformers import (
     TrainingArguments,
     default_data_collator,
 )
+from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import EvalLoopOutput
 
 from modeling_mhc.connections.gains import amax_gains
+from modeling_mhc.hf_compat import TrainerHooks
 from modeling_mhc.io.adapters import AdapterBase
 
 from ..arguments import MUON
@@ -36,9 +36,9 @@ from ..data.sampling.mixture import Mixture
 from ..data.sampling.order import Shuffled
 from ..data.sequences import collate_documents
 from ..muon import Muon, with_muon_groups
-from ..optimization import parameter_groups, step_schedule
-from ..parallel.sharding import shard_model
+from ..optimization import Group, parameter_groups, step_schedule
 from ..run_dir.folder import RunFolder
+from ..run_dir.resharding import is_from_split_run, read_optimizer, read_weights
 from .guards import StopOnDivergence, StopOnSignal
 from .reporting import MetricsFile, ProgressBar
 from .saving import TakeOverFolder, WholeCheckpoints
@@ -60,7 +60,9 @@ class _ApplyChangedSettings(TrainerCallback):
             schedule.get_last_lr()[:] = [group["lr"] for group in groups]
 
 
-class RecipeTrainer(Trainer):
+class RecipeTrainer(TrainerHooks, Trainer):
+    """For one process, or DDP."""
+
     model: Any
 
     def __init__(
@@ -90,46 +92,63 @@ class RecipeTrainer(Trainer):
             self.add_callback(callback)
         if self.pop_callback(ProgressCallback):
             self.add_callback(self.progress_bar)
-        if plan.args.is_sharded:
-            self._shard(model)
+        self._groups = self._named_groups(model)  # Of the whole model, so that every layout has the same ones.
+
+    @property
+    def unwrapped_model(self) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    def place_model(self, resuming: bool) -> None:
+        """Trainer has put a whole model on its device."""
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         layout = self.accelerator.parallelism_config
         if layout is not None and layout.non_data_parallel_size > 1:
-            raise ValueError("mhc train runs on DDP or FSDP2, with no tensor, context or sequence parallelism.")
-        if self.plan.args.is_sharded and not self.is_fsdp_enabled:
-            # On a CPU, Accelerate would run plain DDP without a word, though FSDP2 works there.
-            self.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args or {})
-            PartialState().distributed_type = self.accelerator.state.distributed_type = DistributedType.FSDP
-            self.is_fsdp_enabled = True
+            raise ValueError("mhc train has no tensor, context or sequence parallelism.")
 
-    def _shard(self, model: PreTrainedModel) -> None:
-        """Accelerate leaves a sharded model as it is. Its own sharding would gather the connections in bf16."""
-        plugin, mesh = self.accelerator.state.fsdp_plugin, self.accelerator.torch_device_mesh
-        if plugin.fsdp_version != 2:
-            raise ValueError("FSDP1 cannot keep the connections in float32. Set fsdp_version to 2.")
-        if plugin.activation_checkpointing:
-            model.activation_checkpointing_enable()
-        shard_model(
-            model,
-            self.plan.args.autocast_dtype,
-            mesh=None if mesh is None else mesh[tuple(self.accelerator.parallelism_config.fsdp_dim_names)],
-            reshard_after_forward=plugin.reshard_after_forward,
-            offload_policy=plugin.cpu_offload or OffloadPolicy(),
-        )
-
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        model, recipe = self.model if model is None else model, self.plan.recipe
+    def _named_groups(self, model: nn.Module) -> list[Group]:
+        recipe, names = self.plan.recipe, {weight: name for name, weight in model.named_parameters()}
         rates = {key: getattr(recipe, key) for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale")}
         groups = parameter_groups(model, recipe.weight_decay, **rates)
         if self.args.optim == MUON:
+            groups = with_muon_groups(groups, model)
+        return [group | {"params": [names[weight] for weight in group["params"]]} for group in groups]
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        recipe, held = self.plan.recipe, dict(self.unwrapped_model.named_parameters())
+        groups = [
+            group | {"params": [held[name] for name in group["params"] if name in held]} for group in self._groups
+        ]
+        if self.args.optim == MUON:
             adam = {"betas": (recipe.adam_beta1, recipe.adam_beta2), "eps": recipe.adam_epsilon}
-            kind, options = Muon, {"params": with_muon_groups(groups, model), "lr": recipe.learning_rate, **adam}
+            kind, options = Muon, {"lr": recipe.learning_rate, **adam}
         else:
-            kind, options = self.get_optimizer_cls_and_kwargs(self.args, model)
+            kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
         self.optimizer_cls_and_kwargs = kind, {"params": groups} | options
         return super().create_optimizer(model)
+
+    def _needs_resharding(self, checkpoint: str) -> bool:
+        is_split = self.plan.layout.is_split or is_from_split_run(Path(checkpoint))
+        return is_split and self.plan.args.optimizer_fits_any_layout
+
+    def load_weights(self, checkpoint: str) -> bool:
+        if reshards := self._needs_resharding(checkpoint):
+            read_weights(Path(checkpoint), self.unwrapped_model)
+        return reshards
+
+    def load_optimizer(self, checkpoint: str) -> bool:
+        if reshards := self._needs_resharding(checkpoint):
+            optimizer, schedule = cast(Any, (self.optimizer, self.lr_scheduler))
+            names, held = (
+                [name for each in self._groups for name in each["params"]],
+                dict(self.unwrapped_model.named_parameters()),
+            )
+            read_optimizer(Path(checkpoint), optimizer, {name: held[name] for name in names if name in held}, names)
+            schedule.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+            for group, rate in zip(optimizer.param_groups, schedule.get_last_lr(), strict=True):
+                group["lr"] = rate
+        return reshards
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
         if self.plan.is_given("lr_scheduler_type"):
@@ -148,31 +167,39 @@ class RecipeTrainer(Trainer):
         return dataloader
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss: Tensor = super().training_step(*args, **kwargs)
-        self.divergence.losses.append(loss)
+        self.divergence.losses.append(loss := self.run_micro_batch(*args, **kwargs))
         return loss
+
+    def run_micro_batch(self, model: nn.Module, inputs: dict[str, Any], *args: Any) -> Tensor:
+        return super().training_step(model, inputs | self.plan.loss_options, *args)
+
+    def score(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The sum of the tokens' losses, and each sublayer's H_res."""
+        options = self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False}
+        output = self.model.eval()(**batch, **options, output_hc_maps=True)
+        return output.loss, [maps.res for maps in output.hc_maps]
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: DataLoader[Any], *_: object, **__: object) -> EvalLoopOutput:
         """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
+        count, (rank, processes) = len(self.held_out), (self.args.process_index, self.args.world_size)
         # Summed as it goes: small tensors kept between the large ones fragment the heap.
-        total, count, gain_sums = 0.0, 0, torch.zeros((), dtype=torch.float64)
+        sums, seen = torch.zeros(1 + 2 * 2 * self.plan.config.num_hidden_layers, dtype=torch.float64), 0
         # Iterating draws a random number, and training must not depend on when it was evaluated.
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
-                ids = batch["input_ids"]
-                output = self.model.eval()(ids, position_ids=batch.get("position_ids"), output_hc_maps=True)
-                logits = output.logits[:, :-1].float()
-                by_token = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
-                gains = amax_gains([maps.res for maps in output.hc_maps]).mean(1).float().to(ids.device)
-                losses, gains = self.accelerator.gather_for_metrics((by_token.view(len(ids), -1).mean(1), gains))
-                total, count = total + float(losses.sum()), count + len(losses)
-                gain_sums = gain_sums + gains.cpu().double().sum(0)
+                labels = batch["input_ids"].clone()
+                own = max(0, count - seen - rank * len(labels))  # The rest are copies.
+                labels[own:], seen = -100, seen + processes * len(labels)
+                loss, res = self.score(batch | {"labels": labels})
+                sums[0] += float(loss) / (labels.shape[1] - 1)
+                sums[1:] += amax_gains(res)[:own, :, -2:].mean(1).sum(0).flatten()
+        means = self.accelerator.reduce(sums.float().to(self.args.device), "sum") / count
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
-        forward, backward = (gain_sums / count).amax(-1)[-2:].tolist()
-        metrics = {"eval_loss": total / count, "gain_forward": forward, "gain_backward": backward}
+        forward, backward = means[1:].view(2, -1).amax(-1).tolist()
+        metrics = {"eval_loss": float(means[0]), "gain_forward": forward, "gain_backward": backward}
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -195,10 +222,15 @@ class RecipeTrainer(Trainer):
             if self.base:
                 self.base.save_beside(Path(output_dir))
 
+    def save_final_model(self, publish: Callable[[Callable[[Path], None]], None]) -> None:
+        """Every process calls it. `publish` takes the function that writes the model into a folder."""
+        if self.args.should_save:
+            publish(self.unwrapped_model.save_pretrained)
+
     @contextmanager
     def as_for_inference(self) -> Iterator[None]:
         """Trainer turns the cache off, and a saved model would generate without one."""
-        config = self.accelerator.unwrap_model(self.model).config
+        config = self.unwrapped_model.config
         before, config.use_cache = config.use_cache, True
         try:
             yield

@@ -1,14 +1,25 @@
-"""FSDP2 for our models."""
+"""FSDP2 and expert parallelism for our models."""
 
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from modeling_mhc.moe import AutocastExperts
 from modeling_mhc.precision import FullPrecisionModule
+
+from .layout import Layout
 
 
 def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **options: Any) -> None:
@@ -29,3 +40,68 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
             # The streams keep the dtype that the model gave them.
             fully_shard(module, mp_policy=replace(mixed, cast_forward_inputs=False), **options)
     fully_shard(model, mp_policy=mixed, **gathered_once)
+
+
+class Meshes:
+    """A layout's processes. Neighbours share out the experts, whose traffic is the heaviest. Stages lie apart."""
+
+    def __init__(self, layout: Layout, device_type: str) -> None:
+        def mesh(copies: int, **inner: int) -> tuple[DeviceMesh, DeviceMesh]:
+            """The whole mesh, and the part for FSDP2, which keeps copies in step if each has one shard."""
+            among = {"shard": copies} if layout.uses_fsdp else {"copy": copies, "shard": 1}
+            sizes = {"pipeline": layout.pipeline_size} | among | inner
+            whole = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            return whole, whole[tuple(among)]
+
+        whole, self.dense = mesh(layout.data_size)
+        self.pipeline, self.data = whole["pipeline"], whole["shard" if layout.uses_fsdp else "copy"]
+        if layout.expert_size > 1:
+            self.sparse, self.same_experts = mesh(
+                layout.data_size // layout.expert_size, experts=layout.expert_size, tensor=1
+            )
+
+
+def even_shards(mesh: DeviceMesh, weight: Tensor) -> Shard:
+    """FSDP2 pads the first dimension, which for 72 experts on 32 processes would cost a third more."""
+    count = mesh.size(-1)
+    shape = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
+    return Shard(1 if len(shape) == 3 and shape[0] % count and not shape[1] % count else 0)
+
+
+def spread_experts(model: nn.Module, meshes: Meshes, param_dtype: torch.dtype | None, **options: Any) -> None:
+    """Each process keeps some of the experts, and Transformers sends the tokens to them. Do it before `shard_model`."""
+    experts = {name: module for name, module in model.named_modules() if isinstance(module, AutocastExperts)}
+    plan = {weight: "grouped_gemm" for name, module in experts.items() for weight, _ in module.named_parameters(name)}
+    plan |= dict.fromkeys(experts, "ep_dispatch_experts")
+    apply_expert_parallelism(model, meshes.sparse["experts"], meshes.sparse["tensor"], plan, "all_to_all")
+    policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    mesh = meshes.same_experts
+    for module in experts.values():
+        fully_shard(module, mesh=mesh, mp_policy=policy, shard_placement_fn=partial(even_shards, mesh), **options)
+
+
+@torch.no_grad()
+def average_expert_gradients(model: nn.Module, expert_size: int) -> None:
+    """FSDP2 has taken the mean over an expert's copies. Each copy's is a sum over those who sent it tokens."""
+    for module in model.modules():
+        for weight in module.parameters() if isinstance(module, AutocastExperts) else ():
+            if weight.grad is not None:
+                weight.grad.div_(expert_size)
+
+
+@torch.no_grad()
+def clip_across_meshes(weights: Iterable[Any], limit: float, device: torch.device) -> Tensor:
+    """As `clip_grad_norm_`, which takes one mesh, and knows nothing of other stages."""
+    by_copies = defaultdict(list)
+    for grad in (weight.grad for weight in weights if weight.grad is not None):
+        sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)
+        by_copies[math.prod(size for size, placement in sizes if placement.is_replicate())].append(grad.to_local())
+    squared = torch.zeros((), device=device)
+    for copies, shards in by_copies.items():
+        squared += nn.utils.get_total_norm(shards).square().to(device) / copies
+    torch.distributed.all_reduce(squared)
+    if limit < math.inf:
+        factor = (limit / (squared.sqrt() + 1e-6)).clamp(max=1)
+        for shard in itertools.chain(*by_copies.values()):
+            shard.mul_(factor.to(shard.device))
+    return squared.sqrt()

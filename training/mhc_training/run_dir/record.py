@@ -47,8 +47,8 @@ def describe_plan(plan: Plan) -> Record:
         "recipe": dataclasses.asdict(plan.recipe),
         "model": plan.config.to_dict(),
         "training_arguments": plan.args.to_dict(),
-        "processes": plan.args.world_size,
-        "sharded": plan.args.is_sharded,
+        "processes": plan.layout.processes,
+        "sharded": plan.layout.is_split,
         "hc_stream_dtype": dtype_name(plan.stream_dtype),
         "versions": {name: version(name) for name in ("mhc-transformers", "torch", "transformers", "accelerate")},
     }
@@ -82,7 +82,9 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
     # Through this release's config, so that a field which a later one adds is no difference.
     model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
     before: Settings = {**earlier, "hc_stream_dtype": recorded_stream_dtype(earlier, plan.args)}
-    pairs = [(key, before[key], now[key]) for key in ("preset", "sharded", "hc_stream_dtype")]
+    pairs = [(key, before[key], now[key]) for key in ("preset", "hc_stream_dtype")]
+    if not plan.args.optimizer_fits_any_layout:
+        pairs.append(("sharded", earlier["sharded"], plan.layout.is_split))
     pairs += [(key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
     pairs += [(key, model.get(key), value) for key, value in now["model"].items()]
     if plan.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):

@@ -1,0 +1,145 @@
+"""What `--dry-run` prints: a run's cost, whether it fits, and which settings would make it fit."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from ..parallel.layout import Layout
+from .estimates import describe_batch, estimate, gib, host_memory, memory_shortage
+from .holdings import holdings, tuned_skeleton
+from .peak_memory import Step, peak_tensor_bytes, rehearse
+from .plan import Plan
+from .settings import Settings
+from .trainer_arguments import apply_recipe, find_conflict
+
+_LATER_GROWTH = 2**29  # Typical of what a run adds to the program: the kernels, the data, and holes in the heap.
+_USABLE_SHARE = 0.9  # Of a card. The rest is for CUDA's context, NCCL and what the allocator holds unused.
+_SAVINGS: Settings = {"per_device_train_batch_size": 1, "stream_recompute": True, "activation_checkpointing": True}
+_PROCESSES_IN_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Where the run is meant for. What is left out is as it is here."""
+
+    processes: int | None = None
+    device_bytes: float | None = None
+
+
+class _Device:
+    """Says what a plan, or a variant of it, needs on one of the cluster's devices."""
+
+    def __init__(self, plan: Plan, cluster: Cluster) -> None:
+        here = plan.args.device
+        self._is_card = bool(cluster.device_bytes) or here.type != "cpu"
+        # On a CPU, Python and its libraries share the memory.
+        self._program = 0 if self._is_card else psutil.Process().memory_info().rss + _LATER_GROWTH
+        self._model, self._steps = tuned_skeleton(plan), dict[object, Step]()
+        if cluster.device_bytes:
+            self.name, self.room = (
+                f"a card of {cluster.device_bytes / 2**30:g} GB",
+                _USABLE_SHARE * cluster.device_bytes,
+            )
+        else:
+            self.name, self.room = str(here), torch.cuda.mem_get_info(here)[0] if here.type == "cuda" else host_memory()
+
+    def peak(self, plan: Plan) -> int:
+        args = plan.args
+        decides = (args.per_device_train_batch_size, args.activation_checkpointing, plan.options.stream_recompute)
+        key = *decides, plan.layout.is_split or args.gradient_accumulation_steps
+        if key not in self._steps:
+            self._steps[key] = rehearse(plan, self._is_card)
+        return self._program + peak_tensor_bytes(plan, self._steps[key], holdings(self._model, plan.layout, args.optim))
+
+    def fits(self, plan: Plan) -> bool:
+        rows = holdings(self._model, plan.layout, plan.args.optim)
+        return all(row.state_bytes < self.room for row in rows) and self.peak(plan) < self.room
+
+
+def _variants(plan: Plan, layout: Layout) -> Iterator[tuple[str, Plan]]:
+    """The plan on that layout, with one saving after another, each with the flags that make it so."""
+    names = ("num_processes", "fsdp", "expert_parallel_size", "pipeline_parallel_size")
+    before, after = (dict(zip(names, vars(each).values(), strict=True)) for each in (plan.layout, layout))
+    before |= {key: getattr(plan.args, key, None) or getattr(plan.options, key, False) for key in _SAVINGS}
+    savings = [(key, value) for key, value in _SAVINGS.items() if value != before[key]]
+    for count in range(len(savings) + 1):
+        changes, args = dict(savings[:count]), copy.copy(plan.args)
+        args.activation_checkpointing = args.activation_checkpointing or "activation_checkpointing" in changes
+        options = replace(plan.options, stream_recompute=plan.options.stream_recompute or "stream_recompute" in changes)
+        with suppress(ValueError):  # The model or the batch does not divide.
+            layout.check_model(plan.config)
+            apply_recipe(args, plan.recipe, plan.settings | changes, layout)
+            flags = [
+                f"--{key.replace('_', '-')}" + f" {value}" * (value is not True)
+                for key, value in (after | changes).items()
+                if value != before[key]
+            ]
+            yield " ".join(flags), replace(plan, args=args, options=options, layout=layout)
+
+
+def _layouts(plan: Plan, processes: int) -> Iterator[Layout]:
+    """The plan's own first, and then from the simplest on. Experts stay within a node."""
+    own, experts = plan.layout, getattr(plan.config, "num_local_experts", 1)
+    spread = max(size for size in range(1, _PROCESSES_IN_A_NODE + 1) if not (experts % size or processes % size))
+    sizes = [(own.expert_size, own.pipeline_size), *((size, stages) for stages in (1, 2, 4, 8) for size in (1, spread))]
+    for choice in dict.fromkeys([(own.uses_fsdp, *sizes[0]), *((processes > 1, *each) for each in sizes)]):
+        with suppress(ValueError):
+            if not find_conflict(layout := Layout(processes, *choice), plan.options, plan.args):
+                yield layout
+
+
+def _ways_to_fit(plan: Plan, device: _Device) -> list[str]:
+    """Up to three, on as few processes as will do."""
+    batch, fewest = plan.recipe.global_batch_size, plan.layout.processes
+    for processes in (fewest * 2**doublings for doublings in range((batch // fewest).bit_length())):
+        firsts = (
+            next(
+                (f"{flags} ({gib(device.peak(each))})" for flags, each in _variants(plan, layout) if device.fits(each)),
+                "",
+            )
+            for layout in _layouts(plan, processes)
+        )
+        if ways := list(itertools.islice(filter(None, firsts), 3)):
+            return ways
+    return ["a smaller model or a shorter sequence_length"]
+
+
+def _describe_memory(plan: Plan, cluster: Cluster) -> dict[str, str]:
+    estimates, device = estimate(plan), _Device(plan, cluster)
+    state = f"{gib(estimates.state_bytes)} of weights, gradients and optimizer"
+    is_here = cluster == Cluster()
+    title, shortage = ("Fits here", memory_shortage(plan, estimates)) if is_here else ("Fits", None)
+    try:
+        peak = device.peak(plan)
+    except RuntimeError as error:  # A user's constraint, or a dynamic RoPE, may read a tensor's values.
+        cause = str(error).partition("\n")[0]
+        return {
+            "Memory": f"at least {gib(estimates.least_bytes)} on each process, with {state}",
+            title: f"no. {shortage}"
+            if shortage
+            else f"not known, since this model cannot take a step without data ({cause})",
+        }
+    rows = {"Memory": f"about {gib(peak)} at the peak on each process, with {state}"}
+    if peak < device.room:
+        return rows | {title: f"no. {shortage}" if shortage else f"yes, on {device.name}"}
+    verdict = "no" if shortage or estimates.least_bytes > device.room else "probably not"
+    ways = f"\n{'or':12}".join(_ways_to_fit(plan, device))
+    return rows | {title: f"{verdict}: {device.name} has room for {gib(device.room)}", "Fits with": ways}
+
+
+def describe(plan: Plan, cluster: Cluster) -> str:
+    recipe, estimates = plan.recipe, estimate(plan)
+    rows = {
+        "Recipe": f"{plan.preset}: {recipe.max_steps:,} steps at a learning rate of {recipe.learning_rate:g}",
+        "Batch": describe_batch(plan),
+        "Parameters": f"{estimates.parameters:,} ({estimates.active_parameters:,} active)",
+        "Tokens": f"{estimates.tokens:,}",
+        "FLOPs": f"about {estimates.flops:.2e}",
+        "Checkpoint": f"{gib(estimates.checkpoint_bytes)} on disk",
+    }
+    return "\n".join(f"{name + ':':12}{value}" for name, value in (rows | _describe_memory(plan, cluster)).items())

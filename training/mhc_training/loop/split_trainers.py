@@ -1,0 +1,159 @@
+"""The trainers of runs in which no process holds the whole model. They take it on the meta device, and fill it."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from transformers import set_seed
+
+from modeling_mhc.io.loading import fetch
+
+from ..config.plan import Plan
+from ..parallel import weights
+from ..parallel.layout import round_size
+from ..parallel.pipeline import Batch, Pipeline, cut_into_stages
+from ..parallel.sharding import (
+    Meshes,
+    average_expert_gradients,
+    clip_across_meshes,
+    even_shards,
+    shard_model,
+    spread_experts,
+)
+from ..parallel.stage_balancing import StageBalancer
+from .trainer import RecipeTrainer
+
+
+def trainer_class(plan: Plan) -> type[RecipeTrainer]:
+    if plan.layout.pipeline_size > 1:
+        return PipelineTrainer
+    return ShardedTrainer if plan.layout.is_split else RecipeTrainer
+
+
+class ShardedTrainer(RecipeTrainer):
+    """FSDP2, expert parallelism, or both."""
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        state, layout = self.accelerator.state, self.plan.layout
+        if not self.is_fsdp_enabled:
+            defaults = {} if layout.uses_fsdp else {"fsdp_version": 2}  # Else the launcher's variables say it.
+            # On a CPU, Accelerate would run plain DDP without a word, though FSDP2 works there.
+            state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args or defaults)
+            PartialState().distributed_type = state.distributed_type = DistributedType.FSDP
+            self.is_fsdp_enabled = True
+        if state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError("FSDP1 cannot keep the connections in float32. Set fsdp_version to 2.")
+        if layout.is_model_parallel and self.accelerator.torch_device_mesh is not None:
+            raise ValueError("Expert and pipeline parallelism make their own mesh. Remove parallelism_config.")
+        if layout.is_model_parallel or (self.args.fsdp and "state_dict_type" not in (self.args.fsdp_config or {})):
+            # Trainer's default would gather every checkpoint on one process.
+            state.fsdp_plugin.state_dict_config = state.fsdp_plugin.optim_state_dict_config = None
+            state.fsdp_plugin.set_state_dict_type("SHARDED_STATE_DICT")
+
+    def place_model(self, resuming: bool) -> None:
+        """Accelerate leaves a sharded model as it is. Its own sharding would gather the connections in bf16."""
+        plugin = self.accelerator.state.fsdp_plugin
+        if plugin.activation_checkpointing:
+            self.model.activation_checkpointing_enable()
+        self.meshes = Meshes(self.plan.layout, self.args.device.type)
+        offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
+        for root in self._split(
+            reshard_after_forward=plugin.reshard_after_forward, offload_policy=plugin.cpu_offload or OffloadPolicy()
+        ):
+            root.to_empty(device="cpu" if offloads else self.args.device)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(self.args.device)
+
+        config, options = self.plan.config, self.plan.options
+        weights.fill(self.model.get_base_model() if options.lora else self.model, weights.first_buffers(config))
+        if options.model and (options.lora or not resuming):  # An adapter's checkpoint lacks its base.
+            weights.fill_from_folder(self.model, fetch(options.model, "config.json"))
+        set_seed(self.args.seed)
+        if options.lora:
+            weights.fill(self.model, weights.first_adapters(config, options.apply_tuning))
+        elif not (options.model or resuming):
+            weights.fill(self.model, weights.first_weights(config))
+        set_seed(self.args.seed)
+
+    def _split(self, **options: Any) -> list[nn.Module]:
+        """Returns FSDP2's roots."""
+        self._shard(self.model, **options)
+        return [self.model]
+
+    def _shard(self, root: nn.Module, **options: Any) -> None:
+        dtype, mesh = self.plan.args.autocast_dtype, self.meshes.dense
+        if (launchers := self.accelerator.torch_device_mesh) is not None:
+            mesh = launchers[tuple(self.accelerator.parallelism_config.fsdp_dim_names)]
+        if self.plan.layout.expert_size > 1:
+            spread_experts(root, self.meshes, dtype, **options)
+        shard_model(root, dtype, mesh=mesh, shard_placement_fn=partial(even_shards, mesh), **options)
+
+    def clip_gradients(self, limit: float) -> Tensor | None:
+        if not self.plan.layout.is_model_parallel:
+            return None
+        average_expert_gradients(self.model, self.plan.layout.expert_size)  # This is called once in each step.
+        return clip_across_meshes(self.model.parameters(), limit, self.args.device)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(model)
+        self._optimized = [list(group["params"]) for group in optimizer.param_groups]
+        return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        """Accelerate has just matched the weights by address, and so mixed up those of which a process has no part."""
+        assert self.optimizer is not None
+        for group, members in zip(self.optimizer.param_groups, self._optimized, strict=True):
+            group["params"] = members
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def save_final_model(self, publish: Callable[[Callable[[Path], None]], None]) -> None:
+        model, is_adapter = self.unwrapped_model, self.plan.options.lora
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        shapes = trained if is_adapter else weights.saved_shapes(self.plan.config)
+        tensors = weights.gather(model, shapes, self.meshes.pipeline, self.args.device)
+
+        def save(path: Path) -> None:
+            model.save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors} if is_adapter else {})
+            if not is_adapter:
+                weights.write_weights(path, shapes, tensors)
+
+        if self.args.should_save:
+            publish(save)
+        deque(tensors, maxlen=0)  # The others only hand over their parts.
+
+
+class PipelineTrainer(ShardedTrainer):
+    def _split(self, **options: Any) -> list[nn.Module]:
+        plan, mesh = self.plan, self.meshes.pipeline
+        stages = cut_into_stages(
+            self.model, plan.layout, mesh.get_local_rank(), plan.args.autocast_dtype or torch.float32
+        )
+        self.pipeline, self._waiting = Pipeline(stages, mesh, self.args.device), list[Batch]()
+        self._micro_batches = mesh.size() * self.args.gradient_accumulation_steps
+        self.balancing._make_balancer = partial(
+            StageBalancer, stages=stages.values(), meshes=self.meshes, micro_batches=self._micro_batches
+        )
+        for stage in stages.values():
+            self._shard(stage, **options | {"reshard_after_forward": False})  # The schedule gathers once a round.
+        # The model itself is never called. This only tells Accelerate that it is sharded.
+        fully_shard(self.model, mesh=self.meshes.dense, ignored_params=set(self.model.parameters()))
+        return [*stages.values()]
+
+    def run_micro_batch(self, model: nn.Module, inputs: Batch, *_: object) -> Tensor:
+        """It waits for enough others to fill a round."""
+        self._waiting.append(inputs)
+        if len(self._waiting) < round_size(self.args.gradient_accumulation_steps):
+            return torch.zeros((), device=self.args.device)
+        batches, self._waiting = self._waiting, []
+        loss = self.pipeline.train(batches, scale=1 / (self._micro_batches * inputs["labels"][:, 1:].numel()))
+        return loss * self.plan.layout.pipeline_size  # Trainer takes the mean over all processes.
+
+    def score(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        return self.pipeline.score(batch)

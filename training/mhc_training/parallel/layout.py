@@ -1,0 +1,105 @@
+"""How a run is spread over its processes.
+
+                       pipeline_size rows, each with two of the stages
+    processes  =   x
+                       data_size columns, each with its own sequences. Each `expert_size` of them share out the experts
+
+What a row's processes hold alike is sharded among them with FSDP2, or else each has a copy.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.hc_fields import ModelConfig
+from modeling_mhc.io.sizes import count_parameters
+
+_MOST_IN_A_ROUND = 8  # Micro-batches for each process. The schedule keeps buffers of streams for every one.
+
+
+@dataclass(frozen=True)
+class Layout:
+    processes: int
+    uses_fsdp: bool = False
+    expert_size: int = 1
+    pipeline_size: int = 1
+
+    def __post_init__(self) -> None:
+        sizes = {"expert_parallel_size": self.expert_size, "pipeline_parallel_size": self.pipeline_size}
+        for name, size in sizes.items():
+            if size < 1:
+                raise ValueError(f"{name} must be at least 1; got {size}.")
+        if self.processes % (self.expert_size * self.pipeline_size):
+            product = " x ".join(f"{name} ({size})" for name, size in sizes.items() if size > 1)
+            raise ValueError(
+                f"{product} must divide the number of processes ({self.processes}). "
+                "Start more with torchrun or accelerate launch, or pass a lower size."
+            )
+
+    @property
+    def data_size(self) -> int:
+        return self.processes // self.pipeline_size
+
+    @property
+    def least_accumulation(self) -> int:
+        """DualPipeV needs as many micro-batches as stages."""
+        return 2 if self.pipeline_size > 1 else 1
+
+    @property
+    def is_model_parallel(self) -> bool:
+        return self.expert_size > 1 or self.pipeline_size > 1
+
+    @property
+    def is_split(self) -> bool:
+        """Whether no process holds the whole model."""
+        return self.uses_fsdp or self.is_model_parallel
+
+    def __str__(self) -> str:
+        if self.processes == 1:
+            return "1 process"
+        parts = {
+            f"a pipeline of {self.pipeline_size}": self.pipeline_size > 1,
+            f"experts over {self.expert_size}": self.expert_size > 1,
+            "FSDP2": self.uses_fsdp,
+        }
+        return f"{self.processes} processes ({', '.join(part for part in parts if parts[part]) or 'DDP'})"
+
+    def check_model(self, config: ModelConfig) -> None:
+        if self.expert_size > 1:
+            experts = getattr(config, "num_local_experts", 0)
+            if not experts or getattr(config, "first_k_dense_replace", 0) >= config.num_hidden_layers:
+                raise ValueError("expert_parallel_size needs a model with experts.")
+            if experts % self.expert_size:
+                raise ValueError(f"expert_parallel_size ({self.expert_size}) must divide the {experts} experts.")
+        if self.pipeline_size > 1:
+            if config.model_type != MHCDeepseekV3Config.model_type:
+                raise ValueError(f"pipeline_parallel_size is for DeepSeek-V3. Shard a {config.model_type} with FSDP2.")
+            if config.tie_word_embeddings:
+                raise ValueError(
+                    "pipeline_parallel_size cannot tie the embedding to the head, which is another stage's."
+                )
+            if config.num_hidden_layers < 2 * self.pipeline_size:
+                raise ValueError(
+                    f"pipeline_parallel_size ({self.pipeline_size}) makes {2 * self.pipeline_size} stages, which is "
+                    f"more than the {config.num_hidden_layers} layers."
+                )
+
+    def stages_of(self, row: int) -> tuple[int, int]:
+        """The pipeline is a V, so the first row has both the embedding and the head."""
+        return row, 2 * self.pipeline_size - 1 - row
+
+    def stage_layers(self, model: Any) -> list[range]:
+        """Shares of about equal work, in which the head counts too. Each has at least one layer."""
+        layers, stages = model.config.num_hidden_layers, 2 * self.pipeline_size
+        head: nn.Linear = model.lm_head
+        work = layers / (1 - head.weight.numel() / count_parameters(model).active)  # In layers.
+        ends = [min(round(work * stage / stages), layers - stages + stage) for stage in range(stages + 1)]
+        return list(map(range, ends, ends[1:]))
+
+
+def round_size(accumulation: int) -> int:
+    """A pipeline takes a step's micro-batches in equal rounds, with this many from each process."""
+    sizes = [size for size in range(2, accumulation + 1) if accumulation % size == 0]
+    return max((size for size in sizes if size <= _MOST_IN_A_ROUND), default=sizes[0])

@@ -1,0 +1,167 @@
+"""DeepSeek-V3 cut into stages, on torch's DualPipeV schedule. All n streams cross from one stage to the next."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
+from transformers.masking_utils import create_causal_mask
+
+from modeling_mhc.loss import loss_without_logits
+from modeling_mhc.model import StreamPass
+from modeling_mhc.precision import as_input_of
+
+from .layout import Layout
+
+Batch = dict[str, Tensor]
+
+
+class Stage(nn.Module):
+    """Some of a model's layers. The first stage takes the tokens, and the last returns the sum of their losses."""
+
+    def __init__(self, model: Any, layers: range, weight_dtype: torch.dtype) -> None:
+        super().__init__()
+        decoder, self.config, self.weight_dtype = model.model, model.config, weight_dtype
+        self.first_layer, self.is_last = layers.start, layers.stop == len(decoder.layers)
+        self.num_streams, self.stream_dtype = decoder.num_streams, decoder.stream_dtype
+        self.block_size, self.rotary_emb = decoder.recompute_block_size, decoder.rotary_emb
+        self.layers = decoder.layers[layers.start : layers.stop]
+        if layers.start == 0:
+            self.embed_tokens = decoder.embed_tokens
+        if self.is_last:
+            self.hc_head, self.norm, self.lm_head = decoder.hc_head, decoder.norm, model.lm_head
+        self.kept_res: list[Tensor] = []  # In evaluation, each micro-batch's H_res: `[sublayers, batch, seq, n, n]`.
+
+    def forward(
+        self, streams: Tensor, *, input_ids: Tensor, targets: Tensor, position_ids: Tensor | None = None
+    ) -> Tensor:
+        # A pass of its own, so that no block of recomputation reaches back into another stage.
+        shared = StreamPass(self.block_size, keeps_maps=not self.training, dtype=self.stream_dtype)
+        if self.first_layer == 0:
+            streams = shared.start(self.embed_tokens(input_ids), self.num_streams)
+        like_embeddings = streams.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
+        mask = create_causal_mask(
+            config=self.config,
+            inputs_embeds=like_embeddings,
+            attention_mask=None,
+            cache=None,
+            position_ids=position_ids,
+        )
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        positions = {
+            "position_ids": position_ids,
+            "position_embeddings": self.rotary_emb(like_embeddings, position_ids),
+        }
+        for layer in self.layers:
+            streams = layer(streams, attention_mask=mask, stream_pass=shared, **positions)
+        if all_maps := shared.finish().get("hc_maps"):
+            self.kept_res.append(torch.stack([maps.res.float() for maps in all_maps]))
+        if not self.is_last:
+            return streams.clone(memory_format=torch.contiguous_format)  # The schedule cannot detach a view.
+        hidden_states = self.norm(as_input_of(self.norm, self.hc_head(streams)))
+        return loss_without_logits(self.lm_head, hidden_states, targets, num_items_in_batch=1)
+
+
+def cut_into_stages(model: Any, layout: Layout, row: int, weight_dtype: torch.dtype) -> dict[int, Stage]:
+    """This row's two. The model keeps their modules alone, under the names that they have in a checkpoint."""
+    layers = layout.stage_layers(model)
+    stages = {index: Stage(model, layers[index], weight_dtype) for index in layout.stages_of(row)}
+    held = {module for stage in stages.values() for module in stage.modules()}
+    for owner in (model, model.model, model.model.layers):
+        for name, module in list(owner.named_children()):
+            if module not in (*held, model.model, model.model.layers):
+                setattr(owner, name, nn.Identity())
+    return stages
+
+
+class _ForwardStage(PipelineStage):
+    """With no loss, the schedule still asks for gradients where the V turns."""
+
+    def get_local_bwd_output(self, mb_index: int) -> tuple[()]:
+        return ()
+
+    def set_local_bwd_input(self, next_stage_bwd_outputs: object, mb_index: int) -> None:
+        pass
+
+
+class Pipeline:
+    """Each of its processes brings batches of its own, and all of those go through every stage."""
+
+    def __init__(self, stages: dict[int, Stage], mesh: DeviceMesh, device: torch.device) -> None:
+        self.stages, self._mesh, self._device = stages, mesh, device
+        self._schedule: ScheduleDualPipeV | None = None
+
+    def train(self, batches: Sequence[Batch], scale: float) -> Tensor:
+        """Adds the gradients of `scale` times the summed loss, and returns that on the process that has the head."""
+        if self._schedule is None:
+            self._schedule = self._make_schedule(batches, PipelineStage, lambda loss, _: loss * scale)
+        losses: list[Tensor] = []
+        self._run(self._schedule, batches, is_training=True, losses=losses, return_outputs=False)
+        return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
+
+    def score(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """The summed loss, on the process that has the head, and each sublayer's H_res for this process's batch."""
+        halves = [{key: tensor.chunk(2)[half] for key, tensor in batch.items()} for half in range(2)]
+        total = torch.zeros((), device=self._device)
+
+        def add_loss(stage: Stage, args: object, output: Tensor) -> None:
+            total.add_(output if stage.is_last else 0)
+
+        first, second = self.stages.values()
+        with second.register_forward_hook(add_loss):
+            self._run(self._make_schedule(halves, _ForwardStage), halves, is_training=False, return_outputs=False)
+        res = first.kept_res[0].new_zeros(
+            2 * first.config.num_hidden_layers, self._mesh.size() * len(batch["labels"]), *first.kept_res[0].shape[2:]
+        )
+        for stage in (first, second):
+            res[2 * stage.first_layer :][: 2 * len(stage.layers)] = torch.cat(stage.kept_res, dim=1)
+            stage.kept_res.clear()
+        dist.all_reduce(res, group=self._mesh.get_group())
+        return total, list(res.chunk(self._mesh.size(), dim=1)[self._mesh.get_local_rank()])
+
+    def _run(self, schedule: ScheduleDualPipeV, batches: Sequence[Batch], is_training: bool, **options: Any) -> None:
+        inputs: dict[str, Any] = {key: self._from_all(torch.cat([each[key] for each in batches])) for key in batches[0]}
+        inputs["targets"] = inputs.pop("labels")  # Under that name, a balancer would look for the model's output.
+        for stage in self.stages.values():
+            stage.train(is_training)
+        schedule.step(*[inputs["input_ids"]] * (0 in self.stages), target=inputs["targets"], **inputs, **options)
+
+    def _from_all(self, own: Tensor) -> Tensor:
+        parts = [torch.empty_like(own) for _ in range(self._mesh.size())]
+        dist.all_gather(parts, own, group=self._mesh.get_group())
+        return torch.cat(parts)
+
+    def _make_schedule(
+        self, batches: Sequence[Batch], kind: type[PipelineStage], loss_fn: Any = None
+    ) -> ScheduleDualPipeV:
+        ids, size, scheduled = batches[0]["input_ids"].to("meta"), self._mesh.size(), []
+        for index, stage in self.stages.items():
+            shape = *ids.shape, stage.num_streams, stage.config.hidden_size
+            streams = torch.empty(shape, dtype=stage.stream_dtype, device="meta", requires_grad=loss_fn is not None)
+            # With the shapes given, the schedule makes no trial pass, whose tokens a balancer would count.
+            shapes: Any = {
+                "input_args": streams if index else ids,
+                "output_args": streams.new_empty((), dtype=torch.float32) if stage.is_last else streams,
+            }
+            whole_backward = None if _can_defer_weight_gradients(stage) else lambda: lambda: None
+            scheduled.append(
+                kind(
+                    stage,
+                    index,
+                    2 * size,
+                    self._device,
+                    group=self._mesh.get_group(),
+                    dw_builder=whole_backward,
+                    **shapes,
+                )
+            )
+        return ScheduleDualPipeV([*scheduled], size * len(batches), loss_fn, scale_grads=False)
+
+
+def _can_defer_weight_gradients(stage: Stage) -> bool:
+    """A checkpointed layer would run again for each weight. Only torch 2.13's way of deferring has been checked."""
+    return torch.__version__ >= "2.13" and not any(layer.gradient_checkpointing for layer in stage.layers)
