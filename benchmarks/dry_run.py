@@ -10,6 +10,7 @@ from timing import print_table
 
 SHORT = "--max-steps 2 --warmup-steps 1 --max-eval-sequences 2"
 WIDE = "--preset 3b --num-hidden-layers 2 --vocab-size 8192 --sequence-length 1024 --global-batch-size 2"
+PIPELINE = "--preset small --sequence-length 512 --global-batch-size 16 --per-device-train-batch-size 2"
 TWO_PROCESSES = "-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1"
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 RUNS: dict[str, tuple[str, str, dict[str, str]]] = {  # The launcher, the flags and the environment.
@@ -20,6 +21,8 @@ RUNS: dict[str, tuple[str, str, dict[str, str]]] = {  # The launcher, the flags 
     "`3b`'s widths": ("", WIDE, {}),
     "`3b`'s widths, DDP": (TWO_PROCESSES, WIDE, {}),
     "`3b`'s widths, FSDP2": (TWO_PROCESSES, WIDE, FSDP2),
+    "`3b`'s widths, experts over 2": (TWO_PROCESSES, f"{WIDE} --expert-parallel-size 2", {}),
+    "`small`, 16 x 512 tokens, a pipeline of 2": (TWO_PROCESSES, f"{PIPELINE} --pipeline-parallel-size 2", {}),
 }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from accelerate.utils import broadcast_object_list, wait_for_everyone
+from accelerate.utils import wait_for_everyone
 
 from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
@@ -107,10 +107,7 @@ def train(
 
 
 def _checkpoint_to_resume(folder: RunFolder, plan: Plan) -> Path | None:
-    """One process reads it through for all."""
-    checkpoint: Path | None = broadcast_object_list(
-        [folder.last_sound_checkpoint() if plan.args.should_save else None]
-    )[0]
+    checkpoint = folder.last_sound_checkpoint()
     if checkpoint is None:
         folder.check_nothing_saved()
     elif step_of(checkpoint) > plan.recipe.max_steps:

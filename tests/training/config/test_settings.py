@@ -124,7 +124,10 @@ def test_a_model_that_cannot_fit_is_refused(refusal, tmp_path, monkeypatch):
 
 
 def test_a_dry_run_prints_table_5s_figures_and_writes_nothing(tmp_path, capsys):
-    assert main(["train", "--preset", "27b", "--dry-run", "--output-dir", str(tmp_path / "run")]) == 0
+    assert (
+        main(["train", "--preset", "27b", "--dry-run", "--device-memory", "999", "--output-dir", str(tmp_path / "run")])
+        == 0
+    )
     report = capsys.readouterr().out
     for figure in ("Parameters: 27,04", "(4,13", "Tokens:     262,144,000,000", "FLOPs:", "403.05 GiB"):
         assert figure in report

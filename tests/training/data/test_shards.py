@@ -94,7 +94,7 @@ def test_ids_past_16_bits_survive(tmp_path, tokenize):
 
 def kill_in_the_third_shard():
     tokenizing._SHARD_CHARACTERS, sequences._BATCH = SIZES.values()
-    signal_at(signal.SIGKILL, "mhc_training.data.shards.flush", call=3)
+    signal_at(signal.SIGKILL, "mhc_training.data.shards.Shard.write", call=3)
 
 
 def test_it_carries_on_after_a_kill_and_mends_damage(tmp_path, tokenize, refusal, capsys):

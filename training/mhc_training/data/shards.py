@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from modeling_mhc.io.output_folder import is_inside
-from modeling_mhc.io.storage import flush, read_versioned
+from modeling_mhc.io.storage import read_versioned, writing_whole
 
 from .files import SHARDS_MANIFEST
 from .sequences import Tokens
@@ -65,17 +65,12 @@ class Shard:
 
     def write(self, blocks: Iterable[Tokens]) -> int:
         """Whole or not at all. Returns the number of tokens."""
-        draft, count = self.path.with_name(f".mhc-draft-{self.path.name}"), 0
-        try:
-            with draft.open("wb") as file:
-                for block, tokens in enumerate(blocks):
-                    content = tokens.astype(self.dtype).tobytes()
-                    file.write(content + self._checksum(block, content))
-                    count += len(tokens)
-            flush(draft)
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        count = 0
+        with writing_whole(self.path) as file:
+            for block, tokens in enumerate(blocks):
+                content = tokens.astype(self.dtype).tobytes()
+                file.write(content + self._checksum(block, content))
+                count += len(tokens)
         return count
 
     def read_blocks(self, blocks: range) -> Iterator[Tokens]:

@@ -42,8 +42,7 @@ class WholeCheckpoints(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         wait_for_everyone()
-        if state.is_world_process_zero:
-            seal(self.folder.path / f"checkpoint-{state.global_step}")
+        seal(self.folder.path / f"checkpoint-{state.global_step}", state.is_world_process_zero)
         self.unfinished = None
         if state.is_world_process_zero and self.limit:
             self.folder.keep_last(self.limit, state.best_global_step if args.metric_for_best_model else None)

@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import torch.distributed as dist
+from accelerate.utils import broadcast_object_list, gather_object
+
 from modeling_mhc.io.output_folder import is_inside
 from modeling_mhc.io.storage import flush, settle, write_json
 
@@ -62,21 +65,28 @@ def find_damage(checkpoint: Path, reads: bool) -> str | None:
 
 
 def _digests(checkpoint: Path, names: list[str]) -> dict[str, str]:
+    """All processes call it, and each reads a share. One alone would take minutes over a large checkpoint."""
+
     def digest(name: str) -> str:
         with (checkpoint / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    own = names[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else names
     with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(digest, names), strict=True))
+        found = list(zip(own, pool.map(digest, own), strict=True))
+    return dict(sorted(gather_object(found) if names and dist.is_initialized() else found))
 
 
-def seal(checkpoint: Path) -> None:
-    paths = sorted(checkpoint.rglob("*"))
+def seal(checkpoint: Path, is_writer: bool) -> None:
+    """All processes call it."""
+    paths = sorted(checkpoint.rglob("*")) if is_writer else []
     for path in paths:
         settle(path)
     flush(checkpoint.parent)
     sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in paths if path.is_file()}
-    write_json(checkpoint / MANIFEST, Manifest(sizes, _digests(checkpoint, list(sizes)))._asdict())
+    digests = _digests(checkpoint, broadcast_object_list([list(sizes)])[0])
+    if is_writer:
+        write_json(checkpoint / MANIFEST, Manifest(sizes, digests)._asdict())
 
 
 def added_files(checkpoint: Path) -> list[Path]:

@@ -85,6 +85,7 @@ class RunFolder(OutputFolder):
         return None
 
     def last_sound_checkpoint(self) -> Path | None:
+        """All processes call it, to share the reading."""
         for checkpoint in reversed(self._checkpoints()):
             if (damage := find_damage(checkpoint, reads=True)) is None:
                 return checkpoint
