@@ -8,7 +8,9 @@ SEED ?= 0
 
 STUDY_DIR ?= runs/results
 
-.PHONY: demo study test lint bench cards install
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo study test test-oldest test-transformers lint bench cards install
 
 demo: install
 	$(BIN)/mhc train --preset tiny --seed $(SEED) --output-dir "$(DEMO_DIR)"
@@ -20,10 +22,25 @@ study: install
 	$(BIN)/mhc compare --presets deep --kinds hc,mhc --output-dir "$(STUDY_DIR)/gains"
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 		echo "Again on the GPU"; MHC_TEST_ON_GPU=1 $(BIN)/pytest -m gpu; \
 	fi
+
+test-oldest: .venv/oldest
+	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist \
+		tests/modeling tests/configuration tests/kernels/cpu \
+		tests/project/test_installed.py tests/project/test_stored_formats.py tests/training/test_run.py
+
+.venv/oldest: constraints-oldest.txt .venv/installed
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ --requirement $<
+
+test-transformers: install
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary transformers --constraint constraints.txt \
+		--dest .venv/source transformers
+	tar --extract --file .venv/source/transformers-*.tar.gz --directory .venv/source --strip-components 1
+	TRANSFORMERS_TESTS=.venv/source/tests $(PYTEST) --override-ini addopts= tests/support/transformers_suite.py
 
 lint: install
 	$(BIN)/ruff check

@@ -5,9 +5,16 @@ from transformers import AutoConfig
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.upgraded import CONFIGS
 
+from . import integrations
+from .connections.collapse import collapse_streams, expand_streams
 from .connections.constraints import Constraint, register_constraint
 from .connections.mhc import HyperConnection
-from .model import MHCDeepseekV3ForCausalLM, MHCDeepseekV3ForSequenceClassification, MHCDeepseekV3Model
+from .model import (
+    MHCDeepseekV3ForCausalLM,
+    MHCDeepseekV3ForSequenceClassification,
+    MHCDeepseekV3ForTokenClassification,
+    MHCDeepseekV3Model,
+)
 from .upgrade import families
 from .upgrade.fused_kernels import use_fused_kernels
 from .upgrade.in_memory import add_hyper_connections
@@ -18,8 +25,11 @@ __all__ = [
     "MHCDeepseekV3Config",
     "MHCDeepseekV3ForCausalLM",
     "MHCDeepseekV3ForSequenceClassification",
+    "MHCDeepseekV3ForTokenClassification",
     "MHCDeepseekV3Model",
     "add_hyper_connections",
+    "collapse_streams",
+    "expand_streams",
     "register_constraint",
     "use_fused_kernels",
 ]
@@ -27,6 +37,7 @@ __all__ = [
 # Only here: a checkpoint's copy of the code must not claim a model type for every other checkpoint.
 for _model_type, _config in CONFIGS.items():
     AutoConfig.register(_model_type, _config)
+integrations.install()
 
 
 def __getattr__(name: str) -> object:

@@ -38,7 +38,9 @@ class StreamModel(ModelHooks):
 
     def declare_connections(self) -> None:
         layers = {type(module).__name__ for module in self.modules() if hasattr(module, "attn_hc")}
-        declare_modules(self, layers, in_float32={*CONNECTION_NAMES, _ROUTER})
+        weights = [name for name, _ in self.named_parameters()]
+        in_float32 = {part for part in (*CONNECTION_NAMES, _ROUTER) if any(part in name for name in weights)}
+        declare_modules(self, layers, in_float32)
 
     def set_hc_backend(self, backend: str) -> None:
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
@@ -95,8 +97,11 @@ class StreamModel(ModelHooks):
         return (model, report) if wants_report else model
 
     def forget_source(self) -> None:
-        """Or an adapter would name the stock model as its base, and load onto it without its connections."""
-        self.name_or_path = self.config.name_or_path = ""
+        """Or an adapter would name the stock model as its base, and load onto it without its connections.
+
+        The config keeps the name. From it TRL loads the tokenizer, and a reference model, which has the same function.
+        """
+        self.name_or_path = ""
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:

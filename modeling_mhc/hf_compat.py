@@ -1,16 +1,71 @@
-"""Every private name of Transformers and Accelerate that the project relies on.
+"""Every private name of Transformers and Accelerate that the project relies on, and each difference between versions.
 
-The tests of loading, upgrading and parallelism fail if one stops working, and `tests/project` if one is used elsewhere.
+The tests of loading, upgrading and parallelism fail if one stops working, and `tests/project` if a private name is used
+elsewhere. `make test-oldest` takes the older side of each difference.
 """
 
+import inspect
 import math
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.masking_utils import create_causal_mask
+from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+
+from mhc_configuration.heads import CLASS_NAMES
+
+# Two names have changed since Transformers 5.17.
+CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(PreTrainedModel, "activation_checkpointing_enable")
+    else "gradient_checkpointing"
+)
+
+
+def accepts_cache(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function with the parameter `cache`. It then takes both names, and shows the one that Transformers uses."""
+    if CACHE == "cache":
+        return deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")(forward)  # type: ignore[no-any-return]
+
+    @wraps(forward)
+    def renaming(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **{"cache" if key == CACHE else key: value for key, value in kwargs.items()})
+
+    signature = inspect.signature(forward)
+    shown = [each.replace(name=CACHE) if each.name == "cache" else each for each in signature.parameters.values()]
+    vars(renaming)["__signature__"] = signature.replace(parameters=shown)
+    return renaming
+
+
+def enable_checkpointing(model: Any, *args: Any) -> None:
+    getattr(model, f"{CHECKPOINTING}_enable")(*args)
+
+
+def kept_positions(hidden_states: Tensor, logits_to_keep: int | Tensor) -> Any:
+    if hasattr(modeling_utils, "slice_logits_to_keep"):
+        return modeling_utils.slice_logits_to_keep(hidden_states, logits_to_keep)
+    return hidden_states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+
+
+def yields_to_patches_of(stock_class: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Liger's fused loss replaces a stock head's `forward`, which ours overrides. Its own calls our decoder."""
+
+    def decorate(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            is_patched = stock_class.forward.__module__.startswith("liger_kernel.")
+            return (stock_class.forward if is_patched else forward)(*args, **kwargs)
+
+        return choose
+
+    return decorate
 
 
 class ModelHooks(PreTrainedModel):
@@ -99,7 +154,7 @@ def load_experts_as(stock_type: str, *names: str) -> None:
             register_checkpoint_conversion_mapping(name, mapping, overwrite=True)
 
 
-def register_causal_lm(config: Any, model_class: type) -> None:
-    """Trainer shifts smoothed labels only for the names in its own list."""
-    AutoModelForCausalLM.register(config, model_class)
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type] = model_class.__name__
+def register_model(auto_name: str, config: Any, model_class: type) -> None:
+    """Trainer knows a model's task only by the lists of names, to which `register` does not add."""
+    getattr(transformers, auto_name).register(config, model_class)
+    CLASS_NAMES[auto_name][config.model_type] = model_class.__name__

@@ -22,48 +22,46 @@ and H_res is doubly stochastic. `mhc_kernels/reference.py` has that maths.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForSequenceClassification, DeepseekV3ForCausalLM
+from transformers import DeepseekV3ForCausalLM
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask
-from transformers.modeling_layers import GenericForSequenceClassification
-from transformers.modeling_utils import slice_logits_to_keep
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
+from transformers.models.deepseek_v3 import modeling_deepseek_v3
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import (
     DeepseekV3DecoderLayer,
-    DeepseekV3MoE,
     DeepseekV3PreTrainedModel,
-    DeepseekV3RMSNorm,
     DeepseekV3RotaryEmbedding,
 )
-from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.heads import stock_class_names
+from mhc_configuration.upgraded import Branches
 from mhc_kernels.recompute import StreamTrail
 
 from .base import StreamModel
 from .connections import build_connection
 from .connections.base import StreamMaps
-from .connections.collapse import build_collapse
-from .hf_compat import load_experts_as, register_causal_lm
+from .connections.collapse import build_collapse, expand_streams
+from .hf_compat import CACHE, accepts_cache, kept_positions, load_experts_as, register_model, yields_to_patches_of
 from .loss import loss_without_logits
-from .moe import MHCDeepseekV3Experts, MHCDeepseekV3TopkRouter, stack_saved_experts
+from .moe import adopt_moe, stack_saved_experts
 from .outputs import (
     MHCCausalLMOutput,
     MHCModelOutput,
     MHCSequenceClassifierOutput,
+    MHCTokenClassifierOutput,
     averaged_hidden_states,
     list_for_means,
 )
 from .precision import as_input_of, autocast_dtype, check_float16
-
-_accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 class StreamPass:
@@ -84,7 +82,7 @@ class StreamPass:
         self.last_hidden_state: Tensor | None = None  # Of an upgraded model's decoder, for its head.
 
     def start(self, embeddings: Tensor, n: int) -> Tensor:
-        return embeddings.to(self.dtype or embeddings.dtype).unsqueeze(-2).expand(-1, -1, n, -1)
+        return expand_streams(embeddings.to(self.dtype or embeddings.dtype), n)
 
     def through_mean(self, streams: Tensor) -> Tensor:
         """The same values, with their mean on the graph: its gradient is that of adding to every stream."""
@@ -93,9 +91,6 @@ class StreamPass:
         mean = streams.mean(-2)
         self.means.append(shown := mean.view_as(mean))
         return streams + (shown - mean).unsqueeze(-2)
-
-    def normalize(self, norm: Any, branch_input: Tensor) -> Any:
-        return norm(as_input_of(norm, branch_input) if self.dtype else branch_input)
 
     def finish(self) -> dict[str, Any]:
         """The output's fields. It keeps nothing, since a checkpointed layer holds it and will run again."""
@@ -106,11 +101,10 @@ class StreamPass:
 
 
 class StreamLayer(nn.Module):
-    """A pre-norm layer with a connection around each sublayer. It comes before a stock layer among the bases."""
+    """A layer with a connection around each sublayer. It comes before a stock layer among the bases."""
 
-    self_attn: Any
+    branches = Branches()  # The norm, then attention; and the norm, then the MLP or MoE.
     mlp: Any
-    input_layernorm: Any
     post_attention_layernorm: Any
     gradient_checkpointing: bool
 
@@ -119,17 +113,19 @@ class StreamLayer(nn.Module):
         self.ffn_hc = build_connection(config, 2 * layer_idx + 1)
         self.num_streams = self.attn_hc.num_streams
         if hasattr(self.mlp, "experts"):
-            self.mlp.experts.register_load_state_dict_pre_hook(stack_saved_experts)
+            adopt_moe(self.mlp)
+            self.register_load_state_dict_pre_hook(stack_saved_experts)
 
     def forward(self, hidden_states: Tensor, stream_pass: StreamPass | None = None, **kwargs: Any) -> Tensor:
         """Takes and returns streams `[batch, seq, n, C]`, or starts them from `[batch, seq, C]`."""
         shared = stream_pass or StreamPass()
 
-        def attention(branch_input: Tensor) -> Any:
-            return self.self_attn(hidden_states=shared.normalize(self.input_layernorm, branch_input), **kwargs)[0]
-
-        def feed_forward(branch_input: Tensor) -> Any:
-            return self.mlp(shared.normalize(self.post_attention_layernorm, branch_input))
+        def run(names: tuple[str, ...], x: Tensor) -> Tensor:
+            x = as_input_of(self.post_attention_layernorm, x) if shared.dtype else x
+            for name in names:
+                module = getattr(self, name)
+                x = module(hidden_states=x, **kwargs)[0] if name == "self_attn" else module(x)
+            return x
 
         streams = shared.start(hidden_states, self.num_streams) if hidden_states.ndim == 3 else hidden_states
         if shared.streams is not None and not shared.streams:
@@ -137,7 +133,8 @@ class StreamLayer(nn.Module):
         streams = shared.through_mean(streams)
         # A checkpointed layer already keeps nothing but its input.
         trail = None if self.gradient_checkpointing and self.training else shared.trail
-        for connection, branch in ((self.attn_hc, attention), (self.ffn_hc, feed_forward)):
+        for connection, names in zip((self.attn_hc, self.ffn_hc), self.branches, strict=True):
+            branch = partial(run, names)
             if shared.maps is None:
                 streams = connection(streams, branch, trail=trail)
             else:
@@ -151,8 +148,6 @@ class StreamLayer(nn.Module):
 class MHCDeepseekV3DecoderLayer(StreamLayer, DeepseekV3DecoderLayer):
     def __init__(self, config: MHCDeepseekV3Config, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
-        if isinstance(self.mlp, DeepseekV3MoE):
-            self.mlp.gate.__class__, self.mlp.experts.__class__ = MHCDeepseekV3TopkRouter, MHCDeepseekV3Experts
         self.add_connections(config, layer_idx)
 
 
@@ -188,7 +183,8 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         self.layers = nn.ModuleList(layers)
         self.num_streams = layers[0].num_streams
         self.hc_head = build_collapse(config, self.num_streams)
-        self.norm = DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        # Through the module, where Liger may have replaced it.
+        self.norm = modeling_deepseek_v3.DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)
         self.gradient_checkpointing = False
         self.post_init()
@@ -197,7 +193,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
     @_averages_hidden_states
     @merge_with_config_defaults
     @capture_outputs
-    @_accepts_past_key_values
+    @accepts_cache
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -219,13 +215,14 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
 
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
+        with_cache: dict[str, Any] = {CACHE: cache}
         # First, since it waits for the device to look for packed sequences in any positions that it is given.
         mask = create_causal_mask(
             config=self.config,
             inputs_embeds=embeddings,
             attention_mask=attention_mask,
-            cache=cache,
             position_ids=position_ids,
+            **with_cache,
         )
         if position_ids is None:
             first_position = 0 if cache is None else cache.get_seq_length()
@@ -243,9 +240,9 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
                 attention_mask=mask,
                 position_ids=position_ids,
                 position_embeddings=position_embeddings,
-                cache=cache,
                 use_cache=use_cache,
                 stream_pass=shared,
+                **with_cache,
                 **kwargs,
             )
             if all_streams is not None:
@@ -253,8 +250,8 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
 
         return MHCModelOutput(
             last_hidden_state=self.norm(as_input_of(self.norm, self.hc_head(streams))),
-            cache=cache,
             hc_streams=None if all_streams is None else tuple(all_streams),
+            **with_cache,
             **shared.finish(),
         )
 
@@ -269,8 +266,9 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
+    @yields_to_patches_of(DeepseekV3ForCausalLM)
     @can_return_tuple
-    @_accepts_past_key_values
+    @accepts_cache
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -300,7 +298,7 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
             **kwargs,
         )
         fields = dict(decoded.items())
-        hidden_states = slice_logits_to_keep(fields.pop("last_hidden_state"), logits_to_keep)
+        hidden_states = kept_positions(fields.pop("last_hidden_state"), logits_to_keep)
         if skip_logits:
             return MHCCausalLMOutput(loss=loss_without_logits(self.lm_head, hidden_states, labels, **kwargs), **fields)
         logits = self.lm_head(hidden_states)
@@ -309,43 +307,36 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
         return MHCCausalLMOutput(logits=logits, **fields)
 
 
-class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, MHCDeepseekV3PreTrainedModel):
-    """Classifies a sequence by its last token that is not `config.pad_token_id`."""
+def _with_stream_outputs(stock_forward: Callable[..., Any], output_class: type) -> Any:
+    """A stock head passes on only the decoder's fields that it knows."""
 
-    model: MHCDeepseekV3Model
-
+    @wraps(stock_forward)  # Trainer reads its signature.
     @can_return_tuple
-    @_accepts_past_key_values
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        use_cache: bool | None = None,
-        **kwargs: Any,
-    ) -> MHCSequenceClassifierOutput:
-        """Takes the arguments of Transformers' classifiers, and `output_hc_streams` and `output_hc_maps`."""
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         extras: dict[str, Any] = {}
 
         def keep_extras(module: nn.Module, args: object, decoded: Any) -> None:
             extras.update(hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)
 
         with ExitStack() as stack:
-            # The stock head passes on only the decoder's fields that it knows.
             if kwargs.get("output_hc_streams") or kwargs.get("output_hc_maps"):
                 stack.enter_context(self.model.register_forward_hook(keep_extras))
-            inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache
-            output = super().forward(*inputs, return_dict=True, **kwargs)
-        return MHCSequenceClassifierOutput(**output, **extras)
+            output = stock_forward(self, *args, return_dict=True, **kwargs)
+        return output_class(**output, **extras)
+
+    return forward
 
 
-AutoModel.register(MHCDeepseekV3Config, MHCDeepseekV3Model)
-register_causal_lm(MHCDeepseekV3Config, MHCDeepseekV3ForCausalLM)
-AutoModelForSequenceClassification.register(MHCDeepseekV3Config, MHCDeepseekV3ForSequenceClassification)
-# Class names count too, because a stock config may be passed with a stock checkpoint.
-load_experts_as(
-    "deepseek_v3", "MHCDeepseekV3Model", "MHCDeepseekV3ForCausalLM", "MHCDeepseekV3ForSequenceClassification"
-)
+class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, MHCDeepseekV3PreTrainedModel):
+    """Classifies a sequence by its last token that is not `config.pad_token_id`."""
+
+    forward = _with_stream_outputs(GenericForSequenceClassification.forward, MHCSequenceClassifierOutput)
+
+
+class MHCDeepseekV3ForTokenClassification(GenericForTokenClassification, MHCDeepseekV3PreTrainedModel):
+    forward = _with_stream_outputs(GenericForTokenClassification.forward, MHCTokenClassifierOutput)
+
+
+for _auto_name, _stock_name in stock_class_names("deepseek_v3").items():
+    register_model(_auto_name, MHCDeepseekV3Config, globals()[f"MHC{_stock_name}"])
+    load_experts_as("deepseek_v3", f"MHC{_stock_name}")  # A stock config may be passed with a stock checkpoint.

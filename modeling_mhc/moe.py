@@ -1,18 +1,22 @@
 """Stock routers and experts, mended: autocast gets both precisions wrong, and `load_state_dict` misses experts."""
 
 import logging
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Experts, DeepseekV3TopkRouter
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts, Qwen3MoeTopKRouter
 
 from mhc_kernels.reference import without_autocast
 
+from .hf_compat import change_class
 from .precision import FullPrecisionModule, autocast_dtype
 
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_MIXTRAL_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 class FullPrecisionRouter(FullPrecisionModule):
@@ -75,27 +79,59 @@ class MHCQwen3MoeExperts(AutocastExperts, Qwen3MoeExperts):
     stock_class = Qwen3MoeExperts
 
 
-MOE_PARTS = {Qwen3MoeTopKRouter: MHCQwen3MoeTopKRouter, Qwen3MoeExperts: MHCQwen3MoeExperts}  # For upgrading.
+class MHCMixtralTopKRouter(FullPrecisionRouter, MixtralTopKRouter):
+    pass
 
 
-def saved_expert_keys(prefix: str, name: str, count: int) -> list[str]:
-    """Those that make up the stacked tensor `name`, in its order."""
-    return [f"{prefix}{index}.{part}.weight" for index in range(count) for part in _PARTS[name]]
+class MHCMixtralExperts(AutocastExperts, MixtralExperts):
+    stock_class = MixtralExperts
+
+
+_OURS = {
+    each.__bases__[-1]: each for each in (*FullPrecisionRouter.__subclasses__(), *AutocastExperts.__subclasses__())
+}
+
+
+def adopt_moe(moe: Any) -> None:
+    """A part that a quantiser or Liger has replaced is left to it."""
+    for part in (moe.gate, moe.experts):
+        if type(part) in _OURS:
+            change_class(part, _OURS[type(part)])
+    if isinstance(moe.gate, FullPrecisionRouter):
+        moe.gate.to(torch.promote_types(moe.gate.weight.dtype, torch.float32))
+
+
+def saved_keys(model_type: str, name: str, weight: Tensor) -> list[str]:
+    """Those of a checkpoint that make up one of the model's tensors, in its order. Each expert has three of its own."""
+    parts = _PARTS
+    if model_type == "mhc_mixtral":
+        name, parts = re.sub(r"\bmlp\.", "block_sparse_moe.", name), _MIXTRAL_PARTS
+    module, _, stack = name.rpartition(".")
+    if not (module.endswith(".experts") and stack in parts):
+        return [name]
+    return [f"{module}.{index}.{part}.weight" for index in range(len(weight)) for part in parts[stack]]
+
+
+def saved_pieces(weight: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Views, one for each of its `saved_keys`."""
+    return weight.flatten(0, 1).chunk(count) if weight.ndim == 3 else (weight,)
 
 
 @torch.no_grad()
-def stack_saved_experts(experts: Any, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """A pre-hook that lets `load_state_dict` take the experts as checkpoints hold them, with three tensors for each.
+def stack_saved_experts(layer: Any, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A pre-hook that lets `load_state_dict` take a layer's experts as checkpoints hold them.
 
     `from_pretrained` stacks them itself. Trainer resumes without it, and would go on with random experts.
     """
-    for name in _PARTS:
-        keys = saved_expert_keys(prefix, name, experts.num_experts)
+    for name, weight in layer.mlp.named_parameters(f"{prefix}mlp"):
+        keys = saved_keys(layer.self_attn.config.model_type, name, weight)
+        if keys == [name]:
+            continue
         if all(key in state_dict for key in keys):
             rows = torch.cat([state_dict.pop(key) for key in keys])
-            state_dict[prefix + name] = rows.unflatten(0, (experts.num_experts, -1))
+            state_dict[name] = rows.unflatten(0, (len(weight), -1)) if weight.ndim == 3 else rows
         elif any(key in state_dict for key in keys):
             # One shard of a checkpoint has only some. They are loaded, and the stack is still reported as missing.
-            for key, rows in zip(keys, getattr(experts, name).flatten(0, 1).chunk(len(keys)), strict=True):
+            for key, rows in zip(keys, saved_pieces(weight, len(keys)), strict=True):
                 if key in state_dict:
                     rows.copy_(state_dict.pop(key).view_as(rows))

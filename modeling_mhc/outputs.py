@@ -1,4 +1,4 @@
-"""DeepSeek-V3's outputs, with two more fields at the end.
+"""Transformers' outputs, with two more fields at the end.
 
 `hc_streams`: with `output_hc_streams=True`, `[batch, seq, n, C]` before the first layer and after each one.
 `hc_maps`: with `output_hc_maps=True`, one `StreamMaps` for each sublayer. Layer l has 2l and 2l + 1.
@@ -12,7 +12,9 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import (
     MoeCausalLMOutputWithPast,
     MoeModelOutputWithPast,
+    QuestionAnsweringModelOutput,
     SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
 )
 from transformers.utils.generic import ModelOutput
 
@@ -35,6 +37,27 @@ class MHCCausalLMOutput(MoeCausalLMOutputWithPast):
 class MHCSequenceClassifierOutput(SequenceClassifierOutputWithPast):
     hc_streams: tuple[Tensor, ...] | None = None
     hc_maps: tuple[StreamMaps, ...] | None = None
+
+
+@dataclass
+class MHCTokenClassifierOutput(TokenClassifierOutput):
+    hc_streams: tuple[Tensor, ...] | None = None
+    hc_maps: tuple[StreamMaps, ...] | None = None
+
+
+@dataclass
+class MHCQuestionAnsweringOutput(QuestionAnsweringModelOutput):
+    hc_streams: tuple[Tensor, ...] | None = None
+    hc_maps: tuple[StreamMaps, ...] | None = None
+
+
+OUTPUTS = {
+    "AutoModel": MHCModelOutput,
+    "AutoModelForCausalLM": MHCCausalLMOutput,
+    "AutoModelForSequenceClassification": MHCSequenceClassifierOutput,
+    "AutoModelForTokenClassification": MHCTokenClassifierOutput,
+    "AutoModelForQuestionAnswering": MHCQuestionAnsweringOutput,
+}
 
 
 def list_for_means(config: PreTrainedConfig, kwargs: dict[str, Any]) -> list[Tensor] | None:

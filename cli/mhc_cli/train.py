@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--document-masking", action="store_const", const=True, help="stop attention at the documents' boundaries")
     add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's or the shards', or a new one)")
     add("--model", metavar="M", help="fine-tune this checkpoint: one pass at a low rate, unless --preset is given")
+    add("--model-type", metavar="T", help="another family at the preset's size, such as llama (default: deepseek_v3)")
+    add("--model-config", metavar="C", help="fresh weights for this config: a config.json, a folder or a Hub id")
     add(
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
     )

@@ -60,7 +60,8 @@ def check_common_fields(config: Any) -> None:
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_scale_init", "finite and at least 0", lambda scale: 0 <= scale < math.inf)
-    require("hidden_act", "an activation that Transformers knows", lambda name: name in ACT2CLS)
+    activation = "hidden_act" if hasattr(config, "hidden_act") else "hidden_activation"
+    require(activation, "an activation that Transformers knows", lambda name: name in ACT2CLS)
 
 
 def check_deepseek_fields(config: Any) -> None:

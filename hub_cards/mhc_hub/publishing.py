@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
 from mhc_configuration.remote_code.files import MODEL_FILE
 from modeling_mhc.io.output_folder import FORMAT_VERSION, RECORD, read_record
@@ -156,7 +155,7 @@ def _explaining_failures(repo_id: str, token: str) -> Iterator[None]:
         raise OSError(f"The Hub refused the push to {repo_id} ({status}: {reason}).{advice.get(status, '')}") from None
     except OfflineModeIsEnabled:
         raise OSError("HF_HUB_OFFLINE is set, so nothing can be pushed.") from None
-    except (httpx2.TransportError, ConnectionError, RuntimeError) as error:  # Uploads of large files raise the last.
+    except (httpx.TransportError, ConnectionError, RuntimeError) as error:  # Uploads of large files raise the last.
         raise OSError(
             f"The connection to the Hub failed ({quoted(error)}). A push is one commit, so {repo_id} holds all of it "
             "or none. Run the command again."

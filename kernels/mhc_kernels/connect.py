@@ -2,6 +2,7 @@
 
 import operator
 
+import torch
 from torch import Tensor
 
 from .autograd import read_streams, write_back
@@ -51,6 +52,8 @@ def connect(
     # `index` makes torch.compile treat both sizes as constants.
     n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
     source = _checked_weights(source, streams) if isinstance(source, Weights) else _checked_maps(source, streams)
+    if backend == "auto" and torch.compiler.is_exporting():  # An exported program must run without our kernels.
+        backend = "reference"
     backend = choose_backend(backend, streams.device, streams.dtype, n, width)
     read, write = (read_streams, write_back) if trail is None else (trail.read_streams, trail.write_back)
 

@@ -52,11 +52,11 @@ def gate_biases(n: int, sublayer_index: int) -> Tensor:
 def exact_gate_biases(sublayer_index: int, res: Tensor, eps: float) -> Tensor:
     """Those with which equal streams follow a plain residual network, whatever its norms' eps.
 
-    Pre keeps its shares and sums to 1. Sinkhorn's eps shrinks the streams a little each time, and post keeps pace.
+    Pre keeps its shares. Sinkhorn's eps shrinks the streams a little each time: pre undoes that, and post keeps pace.
     """
     n, row_sums = len(res), res.sum(-1)
     shares = gate_biases(n, sublayer_index)[:n].sigmoid()
-    pre, post = shares / shares.sum() - eps, row_sums ** (sublayer_index + 1)
+    pre, post = (shares / shares.sum() / row_sums**sublayer_index).clamp(max=1) - eps, row_sums ** (sublayer_index + 1)
     if (row_sums - 1).abs().max() > 1e-4 or pre.min() <= 0:
         raise InexactError(
             "These connections cannot keep a trained model's function: the rows of their first H_res sum to "

@@ -1,4 +1,4 @@
-"""How the streams `[..., n, C]` become one hidden state `[..., C]` after the last layer."""
+"""How one hidden state `[..., C]` becomes streams `[..., n, C]`, and how they become one after the last layer."""
 
 import math
 
@@ -11,13 +11,21 @@ from mhc_kernels import reference
 from ..precision import FullPrecisionModule, full_precision_parameter
 
 
-def mean_of(streams: Tensor) -> Tensor:
+def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
+    """Starts the streams `[..., n, C]`, each as the hidden state `[..., C]`. It copies nothing."""
+    if num_streams < 1:
+        raise ValueError(f"num_streams must be at least 1; got {num_streams}.")
+    return hidden_states.unsqueeze(-2).expand(*hidden_states.shape[:-1], num_streams, -1)
+
+
+def collapse_streams(streams: Tensor) -> Tensor:
+    """Their mean."""
     return streams.squeeze(-2) if streams.shape[-2] == 1 else streams.mean(-2)
 
 
 class MeanCollapse(nn.Module):
     def forward(self, streams: Tensor) -> Tensor:
-        return mean_of(streams)
+        return collapse_streams(streams)
 
 
 class LearnedCollapse(FullPrecisionModule):

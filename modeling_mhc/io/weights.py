@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from ..moe import saved_expert_keys
+from ..moe import saved_keys, saved_pieces
 
 INDEX = "model.safetensors.index.json"
 _LAYOUTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -58,9 +58,6 @@ def check_weights(name: str, found: dict[str, Tensor], model: PreTrainedModel, s
 
 def _expected_shapes(model: PreTrainedModel, found: dict[str, Tensor]) -> Iterator[tuple[str, tuple[int, ...]]]:
     for key, tensor in model.state_dict().items():
-        module, _, part = key.rpartition(".")
-        if module.endswith(".experts") and key not in found:  # Then each expert has tensors of its own.
-            keys = saved_expert_keys(f"{module}.", part, len(tensor))
-            yield from ((each, (len(tensor) * tensor.shape[1] // len(keys), tensor.shape[2])) for each in keys)
-        else:
-            yield key, tuple(tensor.shape)
+        keys = [key] if key in found else saved_keys(model.config.model_type, key, tensor)
+        pieces = [tensor] if keys == [key] else saved_pieces(tensor, len(keys))
+        yield from zip(keys, (tuple(piece.shape) for piece in pieces), strict=True)

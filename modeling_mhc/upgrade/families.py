@@ -1,27 +1,26 @@
 """Each upgraded family's classes. A decoder keeps its own forward pass, in which the layers now hand on streams."""
 
+import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 from torch import Tensor, nn
 from transformers.utils.generic import can_return_tuple
 
 from mhc_configuration.hc_fields import ModelConfig
-from mhc_configuration.upgraded import UPGRADED_CONFIGS
+from mhc_configuration.heads import stock_class_names
+from mhc_configuration.upgraded import CONFIGS, FAMILIES, Branches
 
 from ..base import StreamModel
-from ..connections.collapse import mean_of
-from ..hf_compat import change_class, load_experts_as, register_causal_lm
+from ..connections.collapse import collapse_streams
+from ..hf_compat import change_class, load_experts_as, register_model, yields_to_patches_of
 from ..loss import loss_without_logits
 from ..model import StreamLayer, StreamPass
-from ..moe import MOE_PARTS, FullPrecisionRouter
 from ..outputs import (
+    OUTPUTS,
     MHCCausalLMOutput,
-    MHCModelOutput,
-    MHCSequenceClassifierOutput,
     averaged_hidden_states,
     list_for_means,
 )
@@ -30,22 +29,15 @@ from ..precision import as_input_of
 
 class Family(NamedTuple):
     layer: Any
-    decoder: Any
-    causal_lm: Any
-    classifier: Any
+    models: dict[str, Any]  # By the name of the Auto class.
+
+    @property
+    def decoder(self) -> Any:
+        return self.models["AutoModel"]
 
 
 def _collapse(norm: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-    return (as_input_of(norm, mean_of(*args)),)
-
-
-def _adopt_moe(moe: Any) -> None:
-    """A part that a quantiser has replaced is left to it."""
-    for part in (moe.gate, moe.experts):
-        if type(part) in MOE_PARTS:
-            change_class(part, MOE_PARTS[type(part)])
-    if isinstance(moe.gate, FullPrecisionRouter):
-        moe.gate.to(torch.promote_types(moe.gate.weight.dtype, torch.float32))
+    return (as_input_of(norm, collapse_streams(*args)),)
 
 
 def connect_decoder(decoder: Any, family: Family) -> None:
@@ -53,8 +45,6 @@ def connect_decoder(decoder: Any, family: Family) -> None:
     for index, layer in enumerate(decoder.layers):
         change_class(layer, family.layer)
         layer.add_connections(decoder.config, index)
-        if hasattr(layer.mlp, "experts"):
-            _adopt_moe(layer.mlp)
     decoder.norm.register_forward_pre_hook(_collapse)
 
 
@@ -62,7 +52,7 @@ class UpgradedModel(StreamModel):
     def post_init(self) -> None:
         """The stock constructor calls it last."""
         self.config.validate_fields()  # It may have been edited since it was made.
-        if not isinstance(self.base_model.layers[0], StreamLayer):  # A classifier builds our decoder by itself.
+        if not isinstance(self.base_model.layers[0], StreamLayer):  # Most heads build our decoder by itself.
             connect_decoder(self.base_model, FAMILY_CLASSES[self.config.model_type.removeprefix("mhc_")])
         super().post_init()
         self.base_model.declare_connections()
@@ -72,6 +62,8 @@ def _without_logits(
     model: Any, run: Callable[..., Any], shared: StreamPass, labels: Tensor | None = None, **kwargs: Any
 ) -> MHCCausalLMOutput:
     """The stock head has to make some logits, so it makes the last token's."""
+    if getattr(model.config, "final_logit_softcapping", None):
+        raise ValueError("skip_logits cannot apply final_logit_softcapping.")
     fields = dict(run(**kwargs | {"logits_to_keep": 1}).items())
     assert shared.last_hidden_state is not None
     loss = loss_without_logits(model.lm_head, shared.last_hidden_state, labels, **kwargs)
@@ -106,30 +98,24 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
     return forward
 
 
-def _family(config: ModelConfig) -> Family:
-    stock_type = config.model_type.removeprefix("mhc_")
-    stem = config.__name__.removeprefix("MHC").removesuffix("Config")
-    module = getattr(getattr(transformers.models, stock_type), f"modeling_{stock_type}")
+def _family(config: ModelConfig, branches: Branches) -> Family:
+    stock_models = {auto: getattr(transformers, name) for auto, name in stock_class_names(config.model_type).items()}
+    module = sys.modules[stock_models["AutoModel"].__module__]
+    stock_layer = getattr(module, stock_models["AutoModelForCausalLM"].__name__.replace("ForCausalLM", "DecoderLayer"))
 
-    def subclass(part: str, first_base: type, output_class: type | None = None) -> Any:
-        stock = getattr(module, stem + part)
-        members = (
-            {"config_class": config, "forward": _with_streams(stock.forward, output_class)} if output_class else {}
-        )
-        return type(f"MHC{stem}{part}", (first_base, stock), members | {"__module__": __name__})
+    def subclass(first_base: type, stock: type, **members: Any) -> Any:
+        ours = type(f"MHC{stock.__name__}", (first_base, stock), members | {"__module__": __name__})
+        globals()[ours.__name__] = ours  # A checkpoint's code imports it by name.
+        return ours
 
-    family = Family(
-        subclass("DecoderLayer", StreamLayer),
-        subclass("Model", UpgradedModel, MHCModelOutput),
-        subclass("ForCausalLM", UpgradedModel, MHCCausalLMOutput),
-        subclass("ForSequenceClassification", UpgradedModel, MHCSequenceClassifierOutput),
-    )
-    transformers.AutoModel.register(config, family.decoder)
-    register_causal_lm(config, family.causal_lm)
-    transformers.AutoModelForSequenceClassification.register(config, family.classifier)
-    load_experts_as(stock_type)
-    globals().update({each.__name__: each for each in (config, *family)})  # A checkpoint's code imports them by name.
-    return family
+    models = {}
+    for auto, stock in stock_models.items():
+        forward = yields_to_patches_of(stock)(_with_streams(stock.forward, OUTPUTS[auto]))
+        models[auto] = subclass(UpgradedModel, stock, config_class=config, forward=forward)
+        register_model(auto, config, models[auto])
+    load_experts_as(config.model_type.removeprefix("mhc_"))
+    globals()[config.__name__] = config
+    return Family(subclass(StreamLayer, stock_layer, branches=branches), models)
 
 
-FAMILY_CLASSES = {config.model_type.removeprefix("mhc_"): _family(config) for config in UPGRADED_CONFIGS}
+FAMILY_CLASSES = {stock.model_type: _family(CONFIGS[f"mhc_{stock.model_type}"], row) for stock, row in FAMILIES.items()}

@@ -16,13 +16,13 @@ from ..connections.base import StreamConnection
 from ..connections.residual import ResidualConnection
 from ..hf_compat import change_class
 from .families import FAMILY_CLASSES, Family, connect_decoder
-from .layer_checks import SUBLAYERS, check_class, check_same_forward, stock_class
+from .layer_checks import check_class, check_same_forward, stock_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
-    """Gives a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model streams, in place. It computes the same function.
+    """Gives a model of one of the `FAMILIES` streams, in place. It computes the same function.
 
     `fields` are the config's `hc_` fields, such as `hc_mult=2`. A model that is refused is left unchanged.
     """
@@ -39,10 +39,10 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
         if getattr(module, "config", None) is old_config:
             module.config = config
     if stock is not decoder:
-        change_class(stock, next(head for head in family[2:] if stock_class(head) is type(stock)))
+        change_class(stock, next(head for head in family.models.values() if stock_class(head) is type(stock)))
     connect_decoder(decoder, family)
     for layer in decoder.layers:
-        weight = layer.input_layernorm.weight
+        weight = layer.post_attention_layernorm.weight
         for connection in (layer.attn_hc, layer.ffn_hc):
             connection.to(weight.device, torch.promote_types(weight.dtype, torch.float32)).train(layer.training)
             if isinstance(connection, StreamConnection):
@@ -66,10 +66,10 @@ def _family_of(model: Any) -> Family:
     if isinstance(getattr(model, "config", None), ConnectionFields):
         raise ValueError(f"This {name} already has hyper-connections.")
     for family in FAMILY_CLASSES.values():
-        if type(model) in map(stock_class, family[1:]):
+        if type(model) in map(stock_class, family.models.values()):
             return family
     raise ValueError(
-        f"add_hyper_connections takes the causal language model, the sequence classifier or the decoder of "
+        f"add_hyper_connections takes the decoder or any task head of "
         f"{', '.join(FAMILY_CLASSES)}; got {name}. Add any adapter afterwards. "
         "For DeepSeek-V3, use MHCDeepseekV3ForCausalLM.from_pretrained."
     )
@@ -92,9 +92,12 @@ def _check_layers(model: Any, family: Family) -> None:
     check_class(model, [type(model)])
     check_class(model.base_model, [stock_class(family.decoder)])
     for layer in model.base_model.layers:
-        check_class(layer, [stock_class(family.layer)], SUBLAYERS)
-        if layer.input_layernorm.weight.is_meta:
+        check_class(layer, [stock_class(family.layer)], {name for branch in family.layer.branches for name in branch})
+        if layer.post_attention_layernorm.weight.is_meta:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
     plain = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection(), "num_streams": 1}
+    # Functions that do not commute, so that each shows where it stands.
+    others = sorted({name for branch in family.layer.branches for name in branch} - {"self_attn", "mlp"})
+    around = dict(zip(others, (torch.tanh, torch.sigmoid, torch.atan, torch.exp), strict=False))
     state = {"gradient_checkpointing": False, "training": False}
-    check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state)
+    check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state | around)

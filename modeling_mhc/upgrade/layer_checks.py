@@ -52,7 +52,7 @@ def check_same_forward(
 
         norms = {"input_layernorm": torch.tanh, "post_attention_layernorm": torch.sigmoid}
         layer = object.__new__(layer_class)
-        vars(layer).update(self_attn=attention, mlp=mlp, **norms, **parts(layer_class is our_class))
+        vars(layer).update(norms | parts(layer_class is our_class), self_attn=attention, mlp=mlp)
         output = layer_class.forward(layer, made_up(*shape), **arguments)
         streams, *rest = output if isinstance(output, tuple) else (output,)
         return streams.reshape(shape), [*given, *rest]

@@ -72,15 +72,23 @@ def _check_output_dir(name: str, output: OutputFolder) -> None:
             raise FileExistsError(f"{output.path} already holds {path.name}. Choose another --output-dir.")
 
 
-def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
-    if not (path := fetch(name, "config.json") / "config.json").is_file():
+def read_config(name: str) -> dict[str, Any]:
+    """Of a folder or a Hub id, or the file itself."""
+    if not (path := Path(name) if Path(name).is_file() else fetch(name, "config.json") / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
     try:
-        stock = dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    if "hc_mult" in stock:
+
+
+def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
+    if "hc_mult" in (stock := read_config(name)):
         raise ValueError(f"{name} already has hyper-connections.")
+    return with_connections(name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else name})
+
+
+def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -> Any:
     if not (config_class := next((each for each in CONFIGS.values() if describes(stock, each)), None)):
         known = ", ".join(model_type.removeprefix("mhc_") for model_type in CONFIGS)
         raise ValueError(f"{name} is of another architecture: {stock.get('model_type')}, and not one of {known}.")
@@ -90,7 +98,7 @@ def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
         method = quantisation.get("quant_method", "an unnamed method")
         raise ValueError(f"{name} is quantised with {method}, which cannot be trained. Upgrade an unquantised copy.")
     stock.pop("auto_map", None)
-    return config_class.from_dict(stock | fields | {"mhc_upgraded_from": "" if is_local(name) else name})
+    return config_class.from_dict(stock | fields)
 
 
 def _connection_weights(model: Any) -> Iterator[tuple[str, Tensor]]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache, pipeline
 
+from modeling_mhc.hf_compat import enable_checkpointing
 from support.kernel_cases import relative_error
 from support.runs import byte_tokenizer
 from support.small_models import assert_same, gradients, random_ids, stirred_model
@@ -108,7 +109,7 @@ def test_sequence_classification_pools_the_last_real_token(ids):
 def test_gradient_checkpointing(model, ids, reentrant):
     expected, calls = gradients(model.train(), ids), []
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, {"use_reentrant": reentrant})
     assert_same(gradients(model, ids), expected)
     assert len(calls) == 2
 

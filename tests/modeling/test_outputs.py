@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 from modeling_mhc import MHCDeepseekV3ForCausalLM, add_hyper_connections
+from modeling_mhc.hf_compat import enable_checkpointing
 from support.small_models import assert_same, fresh_model, is_connection, random_ids, stirred_model, stock_model
 from support.stock_models import saved, stock
 
@@ -63,7 +64,7 @@ def test_the_maps_explain_the_streams(auto_class, kind):
 
 def test_maps_are_recorded_once_under_checkpointing():
     model = stirred_model().train()
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model)
     output = model(random_ids(), output_hc_maps=True, use_cache=False)
     output.hc_maps[3].res.square().sum().backward()
     assert len(output.hc_maps) == 6
@@ -85,7 +86,7 @@ def test_a_hidden_state_has_the_stock_models_gradient(tmp_path, model_type, chec
     else:
         ours = MHCDeepseekV3ForCausalLM.from_pretrained(saved(theirs, tmp_path))
     if checkpointing:
-        ours.activation_checkpointing_enable()
+        enable_checkpointing(ours)
 
     def gradients(model):
         output = model.train()(ids, labels=ids, output_hidden_states=True, use_cache=False)

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
+from modeling_mhc.hf_compat import CHECKPOINTING
 from support.dtypes import BF16_RUN, watch_dtypes
 from support.kernel_cases import relative_error
 from support.small_models import fresh_model, random_ids, stirred_model
@@ -83,7 +84,7 @@ def test_any_streams_suit_any_weights(name, weights, streams):
     assert torch.equal(model(ids).logits, expected)
 
 
-@pytest.mark.parametrize("saving", ["enable_stream_recompute", "activation_checkpointing_enable"])
+@pytest.mark.parametrize("saving", ["enable_stream_recompute", f"{CHECKPOINTING}_enable"])
 @pytest.mark.parametrize("name", ["mhc", "upgraded"])
 def test_saving_memory_changes_no_gradient(name, saving):
     model, ids = MODELS[name]().train(), random_ids()

@@ -5,6 +5,7 @@ import torch
 
 import models as benchmark_models
 from mhc_kernels.recompute import best_block_size
+from modeling_mhc.hf_compat import enable_checkpointing
 from support.kernel_cases import assert_identical, device_for, needs_triton
 from support.processes import torchrun
 from support.small_models import assert_same, gradients, random_ids, stirred_model
@@ -47,7 +48,7 @@ def test_no_attention_or_mlp_runs_twice():
 @pytest.mark.parametrize("checkpointed", [(0, 1, 2), (1,)])
 def test_beside_gradient_checkpointing(checkpointed, reentrant):
     model = stirred_model()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, {"use_reentrant": reentrant})
     for index, layer in enumerate(model.model.layers):
         layer.gradient_checkpointing = index in checkpointed
     assert_recompute_changes_nothing(model, 6)

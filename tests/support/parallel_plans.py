@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from mhc_training import ExpertBalancer, shard_model
+from modeling_mhc.hf_compat import enable_checkpointing
 from support.small_models import assert_same, gradients, is_connection, random_ids, stirred_model
 
 torch.manual_seed(0)
@@ -26,7 +27,7 @@ mesh, own_ids = init_device_mesh("cpu", (2,)), ids.chunk(2)[dist.get_rank()]
 def check_sharded_step(checkpointing):
     model = copy.deepcopy(untouched)
     if checkpointing:
-        model.activation_checkpointing_enable()
+        enable_checkpointing(model)
     shard_model(model, mesh=mesh)
     balancer = ExpertBalancer(model, sequence_loss_weight=0.1)
     assert_same({name: shard.full_tensor() for name, shard in gradients(model, own_ids).items()}, expected)

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from support.runs import byte_tokenizer
 from support.small_models import small_config, stock_model
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "smollm3", "phi3", "gemma3_text", "olmo2"]
 _SIZES = {
     "vocab_size": 260,
     "hidden_size": 32,
@@ -28,6 +28,11 @@ _OWN = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": {},
     "qwen3_moe": _EXPERTS | {"num_experts": 4},
+    "mixtral": {"num_local_experts": 4},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "phi3": {},
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "olmo2": {},
     "deepseek_v4": _EXPERTS
     | {
         "num_hidden_layers": 3,

@@ -5,6 +5,7 @@ import torch
 
 from mhc_training import ExpertBalancer
 from mhc_training.balancing import Format1Balancing
+from modeling_mhc.hf_compat import enable_checkpointing
 from support.small_models import assert_same, fresh_model, gradients, random_ids
 
 
@@ -32,7 +33,7 @@ def test_checkpointing_and_evaluation_add_no_counts(reentrant):
     expected = dict(balancer._loads)
     balancer.step()
 
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, {"use_reentrant": reentrant})
     gradients(model, ids)
     with torch.no_grad():
         model(other)
@@ -73,7 +74,7 @@ def test_the_sequence_wise_loss_is_the_formulas_and_changes_only_the_gradient(ch
 
     balancer = ExpertBalancer(model, sequence_loss_weight=3)
     if checkpointing:
-        model.activation_checkpointing_enable()
+        enable_checkpointing(model)
     assert_same(tuple(gradients(model, ids).values()), expected)
     assert_same(balancer.sequence_loss, 3 * balance)
     assert model(ids, labels=ids, return_dict=False)[0] == plain
@@ -96,7 +97,7 @@ def test_padding_counts_for_nothing():
 
 def test_reentrant_checkpointing_is_refused_since_it_would_lose_the_loss():
     model = fresh_model().train()
-    model.activation_checkpointing_enable({"use_reentrant": True})
+    enable_checkpointing(model, {"use_reentrant": True})
     balancer = ExpertBalancer(model)
     with pytest.raises(ValueError, match="use_reentrant=False"):
         gradients(model, random_ids())

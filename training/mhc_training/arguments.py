@@ -6,6 +6,8 @@ import torch
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
+from modeling_mhc.hf_compat import CHECKPOINTING
+
 MUON = "muon"
 
 
@@ -28,6 +30,10 @@ class RunArguments(TrainingArguments):
     def optimizer_fits_any_layout(self) -> bool:
         """Its state is counts, and tensors in the shape of the weights."""
         return self.optim in (MUON, "adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+
+    @property
+    def recomputes_layers(self) -> bool:
+        return bool(getattr(self, CHECKPOINTING))
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

@@ -20,17 +20,28 @@ def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool 
     `options` go to `LoraConfig`. A `modules_to_save` among them adds to the connections.
     """
     weights = [name for name, _ in model.named_parameters()]
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and "layers." in name]
-    # PEFT does not find these by itself: they are stacked parameters, and no modules.
+    # With the parent's name, or PEFT would take `up_proj` to mean the experts too, and double their rank.
+    linear = {
+        ".".join(name.split(".")[-2:]): module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and "layers." in name
+    }
+    # Stacked experts are no modules, and a model's own kind of linear layer, as in DeepSeek-V4, is no plain product.
+    special = {name for name, module in linear.items() if type(module).__module__.startswith("transformers.models.")}
     routed = {"experts." + name.rpartition(".")[2] for name in weights if ".experts." in name}
     saved = [part for part in CONNECTION_NAMES if train_connections and any(f"{part}." in name for name in weights)]
     saved += options.pop("modules_to_save", None) or []
-    heads = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
+    heads = {
+        "ForCausalLM": "CAUSAL_LM",
+        "ForSequenceClassification": "SEQ_CLS",
+        "ForTokenClassification": "TOKEN_CLS",
+        "ForQuestionAnswering": "QUESTION_ANS",
+    }
     defaults: dict[str, Any] = {
         "r": rank,
         "lora_alpha": 2 * options.get("r", rank),
-        "target_modules": sorted({name.rpartition(".")[2] for name in linear}),
-        "target_parameters": sorted(routed) or None,
+        "target_modules": sorted(linear.keys() - special),
+        "target_parameters": sorted(routed | {f"{name}.weight" for name in special}) or None,
         "modules_to_save": saved or None,
         "task_type": next((task for head, task in heads.items() if type(model).__name__.endswith(head)), None),
     }

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ..heads import stock_class_names
 from ..kinds import KINDS
 from .files import COPIED_FILES, MODEL_FILE, entry_file
 
@@ -17,11 +18,10 @@ _ENTRY = (
 
 
 def auto_map(config: Any) -> dict[str, str]:
-    ours = next(cls for cls in reversed(type(config).__mro__) if cls.__name__.startswith("MHC"))
-    stem = ours.__name__.removesuffix("Config")
-    heads = ["ForCausalLM", "ForSequenceClassification"]
-    classes = {"AutoConfig": "Config", "AutoModel": "Model"} | {f"AutoModel{head}": head for head in heads}
-    return {auto: f"{Path(entry_file(config.model_type)).stem}.{stem}{name}" for auto, name in classes.items()}
+    ours: Any = next(cls for cls in reversed(type(config).__mro__) if cls.__name__.startswith("MHC"))
+    classes = {"AutoConfig": ours.__name__}
+    classes |= {auto: f"MHC{name}" for auto, name in stock_class_names(ours.model_type).items()}
+    return {auto: f"{Path(entry_file(config.model_type)).stem}.{name}" for auto, name in classes.items()}
 
 
 def save_code(config: Any, folder: Path) -> None:

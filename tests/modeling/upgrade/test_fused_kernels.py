@@ -11,6 +11,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 from mhc_cli.main import main
 from mhc_eval import inspect_model
 from modeling_mhc import use_fused_kernels
+from modeling_mhc.hf_compat import enable_checkpointing
 from support.kernel_cases import relative_error
 from support.runs import sentences, write_json_lines
 from support.small_models import assert_same, random_ids
@@ -32,7 +33,7 @@ def test_logits_and_every_gradient_match(model_type, checkpointing):
     original, ids = stir(stock(model_type)), random_ids(length=20)
     fused = use_fused_kernels(copy.deepcopy(original))
     if checkpointing:
-        fused.activation_checkpointing_enable()
+        enable_checkpointing(fused)
     with torch.profiler.profile() as recording:
         actual = logits_and_gradients(fused, ids)
     assert sum(event.name == "_ReadBackward" for event in recording.events()) == 6

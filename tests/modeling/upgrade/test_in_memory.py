@@ -21,6 +21,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from mhc_cli.main import main
 from modeling_mhc import add_hyper_connections
+from modeling_mhc.hf_compat import CACHE, enable_checkpointing
 from support.kernel_cases import relative_error
 from support.runs import rows, sentences, write_json_lines
 from support.small_models import assert_same, gradients, is_connection, random_ids
@@ -61,13 +62,19 @@ def test_it_trains_saves_resumes_and_loads(tmp_path, model_type):
     assert_same(trained(stock(model_type), str(tmp_path / "checkpoint-1")).state_dict(), model.state_dict())
 
 
+def test_a_deep_model_with_no_norm_before_its_branches_keeps_its_function():
+    source, ids = stock("olmo2", num_hidden_layers=40).double(), random_ids()
+    expected = source(ids).logits
+    assert relative_error(add_hyper_connections(source)(ids).logits, expected) < 1e-5
+
+
 def test_streams_maps_caches_and_recomputation():
     model, ids = stir(add_hyper_connections(stock("qwen3"), hc_mult=2)), random_ids()
     output = model(ids[:, :-1], output_hc_maps=True, output_hc_streams=True, use_cache=True)
     assert (len(output.hc_maps), len(output.hc_streams), output.hc_streams[-1].shape) == (4, 3, (2, 11, 2, 32))
-    assert_same(model(ids[:, -1:], cache=output.cache).logits, model(ids, return_dict=False)[0][:, -1:])
+    assert_same(model(ids[:, -1:], past_key_values=output[CACHE]).logits, model(ids, return_dict=False)[0][:, -1:])
     expected = gradients(pickle.loads(pickle.dumps(model)).train(), ids)
-    for switch_on in (model.train().enable_stream_recompute, model.activation_checkpointing_enable):
+    for switch_on in (model.train().enable_stream_recompute, lambda: enable_checkpointing(model)):
         switch_on()
         assert_same(gradients(model, ids), expected)
 
@@ -156,7 +163,9 @@ def test_the_commands_take_it(tmp_path, monkeypatch, refusal, model_type):
     assert "kv_lora_rank is not a field" in refusal(*f"{train} up --kv-lora-rank 8 --output-dir other".split())
 
 
-@pytest.mark.parametrize("auto_class", [AutoModelForSequenceClassification, AutoModelForCausalLM])
+@pytest.mark.parametrize(
+    "auto_class", [AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoModelForCausalLM]
+)
 def test_upgrading_a_heads_decoder_upgrades_the_head(tmp_path, auto_class):
     model, ids = stock("llama", auto_class), random_ids(batch=1)
     before = model(ids).logits
@@ -164,9 +173,3 @@ def test_upgrading_a_heads_decoder_upgrades_the_head(tmp_path, auto_class):
     assert_same(model(ids).logits, before)
     stir(model).save_pretrained(tmp_path)
     assert_same(auto_class.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
-
-
-def test_the_decoder_of_a_head_that_we_lack_is_refused():
-    model = stock("llama", AutoModelForTokenClassification)
-    with pytest.raises(ValueError, match="got LlamaForTokenClassification"):
-        add_hyper_connections(model.model)

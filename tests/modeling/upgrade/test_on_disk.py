@@ -74,7 +74,7 @@ def test_in_memory_it_gets_the_same_weights_and_says_so(tmp_path, caplog):
     assert "upgraded in memory" in caplog.text
     torch.testing.assert_close(model.state_dict(), upgraded(folder).state_dict(), rtol=0, atol=0)
     pre = model(random_ids(), output_hc_maps=True).hc_maps[1].pre[0, 0]
-    assert (pre.sum().item(), pre.argmax()) == (pytest.approx(1, abs=1e-6), 1)
+    assert (pre.sum().item(), pre.argmax()) == (pytest.approx(1 / (1 - 1e-6), abs=5e-7), 1)
 
 
 def test_the_streams_differ_after_20_steps(tmp_path):

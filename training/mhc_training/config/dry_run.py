@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
+from modeling_mhc.hf_compat import CHECKPOINTING
+
 from ..parallel.layout import Layout
 from .estimates import describe_batch, estimate, gib, host_memory, memory_shortage
 from .holdings import holdings, tuned_skeleton
@@ -31,6 +33,10 @@ class Cluster:
     device_bytes: float | None = None
 
 
+def _savings_of(plan: Plan) -> tuple[int, bool, bool]:
+    return plan.args.per_device_train_batch_size, plan.options.stream_recompute, plan.args.recomputes_layers
+
+
 class _Device:
     """Says what a plan, or a variant of it, needs on one of the cluster's devices."""
 
@@ -50,8 +56,7 @@ class _Device:
 
     def peak(self, plan: Plan) -> int:
         args = plan.args
-        decides = (args.per_device_train_batch_size, args.activation_checkpointing, plan.options.stream_recompute)
-        key = *decides, plan.layout.is_split or args.gradient_accumulation_steps
+        key = *_savings_of(plan), plan.layout.is_split or args.gradient_accumulation_steps
         if key not in self._steps:
             self._steps[key] = rehearse(plan, self._is_card)
         return self._program + peak_tensor_bytes(plan, self._steps[key], holdings(self._model, plan.layout, args.optim))
@@ -65,11 +70,11 @@ def _variants(plan: Plan, layout: Layout) -> Iterator[tuple[str, Plan]]:
     """The plan on that layout, with one saving after another, each with the flags that make it so."""
     names = ("num_processes", "fsdp", "expert_parallel_size", "pipeline_parallel_size")
     before, after = (dict(zip(names, vars(each).values(), strict=True)) for each in (plan.layout, layout))
-    before |= {key: getattr(plan.args, key, None) or getattr(plan.options, key, False) for key in _SAVINGS}
+    before |= dict(zip(_SAVINGS, _savings_of(plan), strict=True))
     savings = [(key, value) for key, value in _SAVINGS.items() if value != before[key]]
     for count in range(len(savings) + 1):
         changes, args = dict(savings[:count]), copy.copy(plan.args)
-        args.activation_checkpointing = args.activation_checkpointing or "activation_checkpointing" in changes
+        setattr(args, CHECKPOINTING, args.recomputes_layers or "activation_checkpointing" in changes)
         options = replace(plan.options, stream_recompute=plan.options.stream_recompute or "stream_recompute" in changes)
         with suppress(ValueError):  # The model or the batch does not divide.
             layout.check_model(plan.config)

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.upgraded import expert_width_field
 from mhc_kernels.recompute import best_block_size
 from modeling_mhc.io.sizes import count_parameters, skeleton
 
@@ -54,7 +55,7 @@ def estimate(plan: Plan) -> Estimates:
     per_token = activation_bytes_per_token(
         config,
         element_size=4 if args.mixed_precision == "no" else 2,
-        checkpointing=bool(args.activation_checkpointing),
+        checkpointing=args.recomputes_layers,
         stream_recompute=plan.options.stream_recompute,
         keeps_logits=not plan.loss_options and plan.layout.pipeline_size == 1,
     )
@@ -84,7 +85,7 @@ def activation_bytes_per_token(
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
     streams = 1 if config.hc_kind == "residual" else config.hc_mult
     dense_layers = min(layers, getattr(config, "first_k_dense_replace", 0)) if top_k else layers
-    experts = top_k and config.moe_intermediate_size * (top_k + getattr(config, "n_shared_experts", 0))
+    experts = top_k and getattr(config, expert_width_field(config)) * (top_k + getattr(config, "n_shared_experts", 0))
     kept_streams = streams / best_block_size(2 * layers, streams) if stream_recompute else streams
     connection = 0 if streams == 1 else width * (kept_streams + 1)
     common = 2 * (3 * width + connection) + 2 * config.num_attention_heads * _head_sizes(config)

@@ -7,7 +7,6 @@ from .settings import Settings
 
 # Why each of these does nothing, and the values that only say what happens anyway.
 _ALWAYS: dict[str, Settings] = {
-    "Liger has no patches for these model types": {"use_liger_kernel": False, "liger_kernel_config": None},
     "multi-token prediction is neither built nor trained": {"num_mtp_layers": 0},
     "the model's layers do not read it": {"pretraining_tp": 1, "chunk_size_feed_forward": 0},
     "the model is a causal language model": {
@@ -71,11 +70,12 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
         ),
         (optimizer.startswith(_WITHOUT_MOMENTS), f"{optimizer} is not Adam", "adam_beta1 adam_beta2 adam_epsilon"),
         (
-            not args.activation_checkpointing,
+            not args.recomputes_layers,
             "checkpointing is off",
             "activation_checkpointing_kwargs gradient_checkpointing_kwargs",
         ),
         (args.eval_strategy == "no", "eval_strategy is no", "eval_data"),
+        (not args.use_liger_kernel, "it needs use_liger_kernel", "liger_kernel_config"),
         (not args.fsdp, "it needs fsdp", "fsdp_config"),
         (
             "trackio" not in (args.report_to or ()),

@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from mhc_configuration.upgraded import expert_width_field
 from modeling_mhc.connections.base import backend_or_default
+from modeling_mhc.hf_compat import enable_checkpointing
 
 from ..parallel.layout import round_size
 from .holdings import Holding
@@ -76,7 +78,7 @@ def _model_for(plan: Plan, on_a_card: bool) -> Any:
     attention = (
         "eager" if plan.settings.get("attn_implementation") == "eager" else _AS_ON_A_CARD if on_a_card else "sdpa"
     )
-    experts = {"experts_implementation": "grouped_mm"} if hasattr(plan.config, "moe_intermediate_size") else {}
+    experts = {"experts_implementation": "grouped_mm"} if expert_width_field(plan.config) else {}
     dtype = (plan.layout.is_split and args.autocast_dtype) or torch.float32
     model = AutoModelForCausalLM.from_config(
         copy.deepcopy(plan.config), dtype=dtype, attn_implementation=attention, **experts
@@ -85,8 +87,8 @@ def _model_for(plan: Plan, on_a_card: bool) -> Any:
     model.set_hc_stream_dtype(plan.stream_dtype)
     if options.stream_recompute:
         model.enable_stream_recompute()
-    if args.activation_checkpointing or (args.fsdp_plugin_args or {}).get("activation_checkpointing"):
-        model.activation_checkpointing_enable()
+    if args.recomputes_layers or (args.fsdp_plugin_args or {}).get("activation_checkpointing"):
+        enable_checkpointing(model)
     return options.apply_tuning(model).train()
 
 

@@ -14,8 +14,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.presets import PRESETS
-from mhc_configuration.upgraded import CONFIGS
-from modeling_mhc.io.loading import load_config, load_tokenizer
+from mhc_configuration.upgraded import CONFIGS, expert_width_field
+from modeling_mhc.io.loading import load_tokenizer
 from modeling_mhc.precision import check_float16, dtype_name
 
 from ..arguments import RunArguments
@@ -26,11 +26,12 @@ from ..data.sources import DataOptions, Source, TokenShards, open_eval_source, o
 from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_digest
 from ..parallel.layout import Layout
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
+from .architectures import starting_fields
 from .idle_settings import idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
 from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, build_layout, implied_global_batch
 
-_PATHS = ("data", "eval_data", "model", "tokenizer")
+_PATHS = ("data", "eval_data", "model", "model_config", "tokenizer")
 _STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LENGTHS = {"max_steps", "num_train_epochs"}
 _LARGE_VOCABULARY = 16_384  # Below it the logits are too small to be worth taking in chunks.
@@ -76,6 +77,7 @@ class Plan:
     def loss_options(self) -> Settings:
         """For the model's call. Trainer needs the logits to smooth labels, and fp16 to scale their gradient."""
         needs_logits = self.args.label_smoothing_factor or self.args.mixed_precision == "fp16"
+        needs_logits = needs_logits or bool(getattr(self.config, "final_logit_softcapping", None))
         return {"skip_logits": True} if self.config.vocab_size >= _LARGE_VOCABULARY and not needs_logits else {}
 
     def fit_to_epochs(self, sequences: int) -> None:
@@ -106,16 +108,11 @@ def make_plan(
 
     options = RunOptions(**among(settings, RUN))
     start = options.model
-    if earlier:
-        preset, base = options.preset or earlier["preset"], earlier["model"]
-    elif start:
-        base = _config_of(start)
-        preset = options.preset or FINE_TUNING
-    else:
-        preset = options.preset or "tiny"
-        base = PRESETS.get(preset, {})
     if options.preset not in (None, *PRESETS):
-        raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {preset!r}.")
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {options.preset!r}.")
+    preset = options.preset or (earlier["preset"] if earlier else FINE_TUNING if start else "tiny")
+    overrides = among(settings, MODEL)
+    base = earlier["model"] if earlier else starting_fields(options, preset, overrides)
     if preset == FINE_TUNING and not (earlier or settings.get("stream") or _LENGTHS & set(settings)):
         settings["num_train_epochs"] = 1.0
 
@@ -130,7 +127,6 @@ def make_plan(
         logging.getLogger("mhc_training").warning(sentence)
     recipe = Recipe(**earlier["recipe"]) if earlier else _new_recipe(preset, base, settings, args, layout)
     changes = among(given, RECIPE) | implied_global_batch(given, layout)
-    overrides = among(settings, MODEL)
     context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
     if not earlier and isinstance(context, int) and context > 1:
         changes.setdefault("sequence_length", min(recipe.sequence_length, context))
@@ -163,14 +159,6 @@ def anchored(settings: Settings) -> Settings:
         return str(path.absolute()) if name and (path.exists() or is_pattern(name)) else name
 
     return settings | {key: anchor(settings[key]) for key in _PATHS if settings.get(key)}
-
-
-def _config_of(name: str) -> Settings:
-    config = load_config(name)
-    if config.model_type not in CONFIGS:
-        advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
-        raise ValueError(f"--model must be of type {', '.join(CONFIGS)}; {name} is {config.model_type}. {advice}.")
-    return dict(config.to_dict()) | {"dtype": "float32"}
 
 
 def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArguments, layout: Layout) -> Recipe:
@@ -245,14 +233,17 @@ def _check_fit(plan: Plan) -> None:
     plan.layout.check_model(config)
     if plan.options.document_masking:
         _check_masking(plan)
-    if (rope := config.rope_parameters.get("rope_type", "default")) not in ("default", *ROPE_INIT_FUNCTIONS):
-        raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
+    by_layer_type = [each for each in config.rope_parameters.values() if isinstance(each, dict)]
+    for rope in (each.get("rope_type", "default") for each in by_layer_type or [config.rope_parameters]):
+        if rope not in ("default", *ROPE_INIT_FUNCTIONS):
+            raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
     if config.model_type == MHCDeepseekV3Config.model_type:
         check_label_smoothing(args, recipe.sequence_loss_weight)
-    has_experts = hasattr(config, "moe_intermediate_size")
-    if has_experts and plan.settings.get("experts_implementation", "grouped_mm") == "grouped_mm":
+    if (width := expert_width_field(config)) and plan.settings.get(
+        "experts_implementation", "grouped_mm"
+    ) == "grouped_mm":
         multiple = 4 if args.mixed_precision == "no" else 8  # The default experts need rows of 16 bytes.
-        for field in ("hidden_size", "moe_intermediate_size"):
+        for field in ("hidden_size", width):
             if getattr(config, field) % multiple:
                 raise ValueError(f"{field} must be a multiple of {multiple}, unless experts_implementation is eager.")
     check_float16(args.autocast_dtype, config.rms_norm_eps)

@@ -33,6 +33,8 @@ class RunOptions(Tuning):
 
     preset: str | None = None
     model: str | None = None
+    model_config: str | None = None
+    model_type: str | None = None
     tokenizer: str | None = None
     data_weights: str | list[float | int] | None = None
     eval_data: str | None = None
@@ -48,7 +50,10 @@ class RunOptions(Tuning):
 RUN = _types_of(RunOptions)
 DATA = _types_of(DataOptions)
 RECIPE = _types_of(Recipe)
-TRAINER = _types_of(TrainingArguments)
+# Under the newer names too, whichever Transformers this is.
+TRAINER = {"activation_checkpointing": bool, "activation_checkpointing_kwargs": dict | None} | _types_of(
+    TrainingArguments
+)
 IMPLEMENTATIONS = {"attn_implementation": str, "experts_implementation": str}  # They change no weight.
 
 

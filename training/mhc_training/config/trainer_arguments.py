@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+from modeling_mhc.hf_compat import CHECKPOINTING
 
 from ..arguments import RunArguments
 from ..parallel.layout import Layout
@@ -60,7 +64,16 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
     if settings.get("metric_for_best_model") not in (None, "loss", "eval_loss"):
         raise ValueError(f"metric_for_best_model must be eval_loss; got {settings['metric_for_best_model']!r}.")
 
-    fields: Settings = defaults | among(settings, TRAINER) | {"output_dir": str(output_dir)}
+    fields: Settings = defaults | {"output_dir": str(output_dir)}
+    fields |= {
+        key.replace("activation_checkpointing", CHECKPOINTING): settings[key]
+        for key in among(settings, TRAINER)
+        if key != "output_dir"
+    }
+    if fields.get("use_liger_kernel"):  # Its fused loss would drop the maps that evaluation needs, and we have our own.
+        fields["liger_kernel_config"] = (fields.get("liger_kernel_config") or {}) | {
+            "fused_linear_cross_entropy": False
+        }
     try:
         args = RunArguments(**fields)
     except (TypeError, ImportError) as error:  # From a nested setting, or one that needs another package.
@@ -93,8 +106,11 @@ def find_conflict(layout: Layout, options: RunOptions, args: RunArguments) -> st
         "--lora. Use FSDP2": options.lora,
         "fp16, whose loss scale the processes would each choose alone. Use bf16": args.mixed_precision == "fp16",
         "this optim. Use AdamW or muon": not args.optimizer_fits_any_layout,
+        "use_liger_kernel": args.use_liger_kernel,
         "torch_compile": args.torch_compile or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no",
     }
+    if layout.expert_size > 1 and Version(transformers.__version__) < Version("5.27"):
+        return f"expert_parallel_size needs Transformers 5.27 or later; this is {transformers.__version__}."
     with_stages = {name: getattr(args, name) for name in ("label_smoothing_factor", "neftune_noise_alpha", "use_cache")}
     for name, size, others in (
         ("expert_parallel_size", layout.expert_size, with_either),

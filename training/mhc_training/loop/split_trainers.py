@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from transformers import set_seed
 
+from modeling_mhc.hf_compat import enable_checkpointing
 from modeling_mhc.io.loading import fetch
 
 from ..config.plan import Plan
@@ -61,7 +62,7 @@ class ShardedTrainer(RecipeTrainer):
         """Accelerate leaves a sharded model as it is. Its own sharding would gather the connections in bf16."""
         plugin = self.accelerator.state.fsdp_plugin
         if plugin.activation_checkpointing:
-            self.model.activation_checkpointing_enable()
+            enable_checkpointing(self.model)
         self.meshes = Meshes(self.plan.layout, self.args.device.type)
         offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
         for root in self._split(
@@ -122,7 +123,7 @@ class ShardedTrainer(RecipeTrainer):
         def save(path: Path) -> None:
             model.save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors} if is_adapter else {})
             if not is_adapter:
-                weights.write_weights(path, shapes, tensors)
+                weights.write_weights(path, self.plan.config.model_type, shapes, tensors)
 
         if self.args.should_save:
             publish(save)

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
 from transformers.masking_utils import create_causal_mask
 
+from modeling_mhc.hf_compat import CACHE
 from modeling_mhc.loss import loss_without_logits
 from modeling_mhc.model import StreamPass
 from modeling_mhc.precision import as_input_of
@@ -47,8 +48,8 @@ class Stage(nn.Module):
             config=self.config,
             inputs_embeds=like_embeddings,
             attention_mask=None,
-            cache=None,
             position_ids=position_ids,
+            **{CACHE: None},
         )
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from modeling_mhc.moe import AutocastExperts
@@ -70,6 +69,8 @@ def even_shards(mesh: DeviceMesh, weight: Tensor) -> Shard:
 
 def spread_experts(model: nn.Module, meshes: Meshes, param_dtype: torch.dtype | None, **options: Any) -> None:
     """Each process keeps some of the experts, and Transformers sends the tokens to them. Do it before `shard_model`."""
+    from transformers.distributed.expert_parallel import apply_expert_parallelism  # Older versions lack it.
+
     experts = {name: module for name, module in model.named_modules() if isinstance(module, AutocastExperts)}
     plan = {weight: "grouped_gemm" for name, module in experts.items() for weight, _ in module.named_parameters(name)}
     plan |= dict.fromkeys(experts, "ep_dispatch_experts")

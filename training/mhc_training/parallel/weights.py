@@ -19,7 +19,7 @@ from mhc_configuration.hc_fields import ModelConfig
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.storage import write_json
 from modeling_mhc.io.weights import INDEX, find_shards
-from modeling_mhc.moe import saved_expert_keys
+from modeling_mhc.moe import saved_keys, saved_pieces
 
 Named = Iterator[tuple[str, Tensor]]
 _FILE_BYTES = 2 * 10**9
@@ -94,12 +94,11 @@ def fill_from_folder(model: Any, folder: Path) -> None:
         key, (part, box) = _PEFT_WRAPPERS.sub("", name), own_part(target)
         if ".lora_" in name or not part.numel():
             continue
-        module, _, stack = key.rpartition(".")
-        aliases = [key, tied.get(key), *(other for other in tied if tied[other] == key)]
+        keys = saved_keys(model.config.model_type, key, target)
+        aliases = [key, tied.get(key), *(other for other in tied if tied[other] == key), *keys * (target.ndim < 3)]
         if stored := next((alias for alias in aliases if alias in files), None):
             part.copy_(read(stored, box))
-        elif module.endswith(".experts"):
-            keys = saved_expert_keys(f"{module}.", stack, len(target))
+        elif files.keys() >= set(keys):
             each = len(keys) // len(target)
             for rows, expert in zip(part, range(len(target))[box[0]], strict=True):
                 rows.copy_(torch.cat([read(key) for key in keys[expert * each :][:each]])[box[1:]])
@@ -124,7 +123,7 @@ def saved_shapes(config: ModelConfig) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
 
 
-def write_weights(folder: Path, shapes: dict[str, Tensor], tensors: Named) -> None:
+def write_weights(folder: Path, model_type: str, shapes: dict[str, Tensor], tensors: Named) -> None:
     """As `save_pretrained` would, which needs them all at once."""
     ends = list(itertools.accumulate(tensor.nbytes for tensor in shapes.values()))
     counts = [len(list(group)) for _, group in itertools.groupby(ends, lambda end: end // _FILE_BYTES)]
@@ -132,7 +131,9 @@ def write_weights(folder: Path, shapes: dict[str, Tensor], tensors: Named) -> No
     for number, count in enumerate(counts, start=1):
         file = f"model-{number:05}-of-{len(counts):05}.safetensors" if len(counts) > 1 else "model.safetensors"
         content = dict(
-            pair for name, tensor in itertools.islice(tensors, count) for pair in _unstacked(name, tensor.cpu())
+            pair
+            for name, tensor in itertools.islice(tensors, count)
+            for pair in _as_saved(model_type, name, tensor.cpu())
         )
         save_file(content, folder / file, metadata={"format": "pt"})
         places |= dict.fromkeys(content, file)
@@ -141,9 +142,6 @@ def write_weights(folder: Path, shapes: dict[str, Tensor], tensors: Named) -> No
         write_json(folder / INDEX, {"metadata": {"total_size": ends[-1]}, "weight_map": dict(sorted(places.items()))})
 
 
-def _unstacked(name: str, tensor: Tensor) -> Iterable[tuple[str, Tensor]]:
-    module, _, stack = name.rpartition(".")
-    if not module.endswith(".experts"):
-        return [(name, tensor)]
-    keys = saved_expert_keys(f"{module}.", stack, len(tensor))
-    return zip(keys, tensor.flatten(0, 1).chunk(len(keys)), strict=True)
+def _as_saved(model_type: str, name: str, tensor: Tensor) -> Iterable[tuple[str, Tensor]]:
+    keys = saved_keys(model_type, name, tensor)
+    return zip(keys, saved_pieces(tensor, len(keys)), strict=True)

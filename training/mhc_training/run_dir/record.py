@@ -22,6 +22,7 @@ _SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "dat
 _FIXED = {
     "settings": (
         "model",
+        "model_type",
         "stream",
         "document_masking",
         "max_eval_sequences",

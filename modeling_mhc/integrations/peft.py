@@ -1,0 +1,83 @@
+"""Our entries in PEFT's tables, and every private name of PEFT that the project relies on."""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from mhc_configuration.upgraded import CONFIGS, like_stock
+from mhc_kernels.connect import connect
+from mhc_kernels.reference import Branch
+
+from ..connections.base import StreamConnection, unpack_maps
+from ..connections.collapse import LearnedCollapse
+from ..connections.discovery import maps_for
+
+_QUERIES_AND_VALUES = ["q_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"]
+_FIRST_PEFT = Version("0.22")  # That any release of ours ran with.
+
+
+def register(peft: Any) -> None:
+    for name, table in vars(peft.utils.constants).items():
+        if name.startswith("TRANSFORMERS_MODELS_TO_"):  # Each method's default targets.
+            like_stock(table)
+    for model_type in CONFIGS:  # PEFT has none for some of the stock families.
+        peft.utils.constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(
+            model_type, _QUERIES_AND_VALUES
+        )
+    _mark_stored_configs(peft.config.PeftConfigMixin)
+    _allow_mixed_batches(peft.utils.other.ModulesToSaveWrapper)
+
+
+def register_experts(conversion: Any) -> None:
+    """PEFT then takes a target such as `up_proj` to mean the stacked experts too."""
+    like_stock(conversion._MODEL_TO_CONVERSION_PATTERN)
+    convert = conversion._convert_peft_config_moe
+
+    @wraps(convert)
+    def convert_unless_settled(config: Any, model: Any) -> None:
+        # A stored config is either converted already, or from before this entry, and must keep its shapes.
+        is_settled = getattr(config, "_is_settled", False)
+        if model.config.model_type not in CONFIGS or (config.target_modules and not is_settled):
+            convert(config, model)
+
+    conversion._convert_peft_config_moe = convert_unless_settled
+
+
+def _mark_stored_configs(config_class: Any) -> None:
+    from_stored = config_class.from_peft_type.__func__
+
+    def marking(cls: type, /, **fields: Any) -> Any:
+        config = from_stored(cls, **fields)
+        config._is_settled = Version(str(fields.get("peft_version") or "0").partition("@")[0]) >= _FIRST_PEFT
+        return config
+
+    config_class.from_peft_type = classmethod(marking)
+
+
+def _allow_mixed_batches(wrapper_class: Any) -> None:
+    """PEFT would run a saved module on each adapter's rows alone, but a connection's branch needs them all."""
+    stock_forward = wrapper_class._mixed_batch_forward
+
+    @wraps(stock_forward)
+    def forward(wrapper: Any, streams: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any) -> Any:
+        original, own = wrapper.original_module, dict(wrapper.modules_to_save)
+        if not isinstance(original, StreamConnection | LearnedCollapse):
+            return stock_forward(wrapper, streams, *args, adapter_names=adapter_names, **kwargs)
+        rows = list(zip((own.get(name, original) for name in adapter_names), streams.split(1), strict=True))
+        if isinstance(original, LearnedCollapse):
+            return torch.cat([collapse(row) for collapse, row in rows])
+        return _connect_by_row(rows, streams, *args, **kwargs)
+
+    wrapper_class._mixed_batch_forward = forward
+
+
+def _connect_by_row(
+    rows: list[tuple[Any, Tensor]], streams: Tensor, branch: Branch, return_maps: bool = False, **_: object
+) -> Any:
+    each_row = (maps_for(connection, row) for connection, row in rows)
+    maps = torch.cat([torch.cat([pre, post, res.mT.flatten(-2)], -1) for pre, post, res in each_row])
+    new_streams = connect(streams, branch, lambda *_: maps, rows[0][0].backend)[0]
+    return (new_streams, unpack_maps(maps, streams.shape[-2])) if return_maps else new_streams

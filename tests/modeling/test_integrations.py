@@ -1,0 +1,104 @@
+"""What our entries in PEFT and Liger do beyond the stock model's."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from mhc_training import lora_config
+from modeling_mhc import add_hyper_connections
+from modeling_mhc.integrations.on_import import on_import
+from support.kernel_cases import needs_triton
+from support.processes import ROOT, run_python
+from support.small_models import assert_same, is_connection, random_ids, stirred_model
+from support.stock_models import stir, stock
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: stirred_model(first_k_dense_replace=3, hc_collapse="learned"),
+        lambda: stir(add_hyper_connections(stock("llama"), hc_kind="hc")),
+    ],
+)
+@torch.no_grad()
+def test_each_row_of_a_mixed_batch_gets_its_adapters_connections(make):
+    base, ids = make(), random_ids(batch=4)
+    plain, with_connections = LoraConfig(target_modules=["o_proj"]), lora_config(base)
+    model = get_peft_model(base, with_connections, "first").eval()
+    model.add_adapter("second", with_connections)
+    model.add_adapter("plain", plain)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name or "modules_to_save" in name:
+            weight.add_(0.1 * torch.randn_like(weight))
+    with model.disable_adapter():
+        expected = {"__base__": model(ids).logits}
+    for name in ("second", "first", "plain"):
+        model.set_adapter(name)
+        expected[name] = model.eval()(ids).logits
+    for active in ("plain", "first"):
+        model.set_adapter(active)
+        mixed = model.eval()(ids, adapter_names=list(expected), output_hc_maps=True).logits
+        assert_same(mixed, torch.stack([logits[row] for row, logits in enumerate(expected.values())]))
+
+
+@pytest.mark.parametrize("name", ["lora_config", "own_targets"])
+def test_adapters_of_experts_from_format_1_keep_their_shapes(name):
+    sample = ROOT / "tests/data/moe_adapters_format_1"
+    expected = {key: torch.tensor(value) for key, value in json.loads((sample / "logits.json").read_text()).items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        model = PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1"), sample / name
+        )
+    assert_same(model(expected["input_ids"]).logits[0, -1], expected[name])
+
+
+def test_lora_config_still_gives_format_1s_shapes():
+    base = AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1")
+    stored = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1"),
+        ROOT / "tests/data/moe_adapters_format_1/lora_config",
+    )
+    new = get_peft_model(base, lora_config(base, 1))
+    assert [(name, each.shape) for name, each in new.named_parameters()] == [
+        (name, each.shape) for name, each in stored.named_parameters()
+    ]
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "mixtral"])
+def test_lora_config_covers_experts_and_connections(tmp_path, model_type):
+    def make():
+        torch.manual_seed(0)
+        return stir(stock(model_type) if "v4" in model_type else add_hyper_connections(stock(model_type)))
+
+    model, ids = get_peft_model(base := make(), lora_config(base, 2)), random_ids()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0)
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path)
+    merged, before = PeftModel.from_pretrained(make(), tmp_path).merge_and_unload(), make().state_dict()
+    assert_same(merged(ids).logits, model(ids).logits)
+    for name, weight in merged.named_parameters():
+        if ".experts." in name or (is_connection(name) and name.endswith("fn")):
+            assert not torch.equal(weight, before[name]), name
+
+
+def test_a_module_is_followed_whenever_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "late_arrival.py").write_text("value = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    on_import("late_arrival", lambda module: seen.append(module.value))
+    assert not seen
+    __import__("late_arrival")
+    on_import("late_arrival", lambda module: seen.append(-module.value))
+    assert seen == [3, -3]
+
+
+@needs_triton
+def test_liger_reaches_norms_mlps_and_the_loss():
+    """In a process of its own, since Liger changes Transformers' modules."""
+    run_python("import support.liger_checks")

@@ -1,0 +1,50 @@
+"""Liger's patches, with its fused loss in Triton's interpreter, against the same models without them."""
+
+import importlib
+import sys
+from types import SimpleNamespace
+
+import torch
+from transformers.integrations.liger import apply_liger_kernel
+
+from modeling_mhc import add_hyper_connections
+from support.small_models import assert_same, gradients, random_ids, stirred_model
+from support.stock_models import stir, stock
+
+assert "liger_kernel" not in sys.modules
+MODELS = {
+    "llama": lambda: stir(add_hyper_connections(stock("llama", num_hidden_layers=1))),
+    "deepseek_v3": lambda: stirred_model(num_hidden_layers=1),
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    return MODELS[name]().train()
+
+
+def check(model, expected):
+    layer = model.model.layers[0]
+    for module in (model.model.norm, layer.input_layernorm, layer.mlp):
+        assert module.forward.__module__.startswith("liger_kernel"), module
+    assert model(ids, labels=ids).logits is None  # The fused loss makes none.
+    assert_same(gradients(model, ids), expected)
+
+
+# These two kernels do not run in the interpreter.
+importlib.import_module("liger_kernel.transformers.swiglu").LigerSiLUMulFunction = SimpleNamespace(
+    apply=lambda gate, up, *_: torch.nn.functional.silu(gate) * up
+)
+importlib.import_module("liger_kernel.transformers.rms_norm").LigerRMSNormFunction = SimpleNamespace(
+    apply=lambda x, weight, eps, *_: torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+)
+ids = random_ids(batch=1, length=4)
+cases = {name: (build(name), gradients(build(name), ids)) for name in MODELS}
+for name, (model, expected) in cases.items():
+    apply_liger_kernel(model, {"rope": False})  # What Trainer's use_liger_kernel does.
+    check(model, expected)
+
+    from liger_kernel import transformers as liger
+
+    getattr(liger, f"apply_liger_kernel_to_{name}")(rope=False)
+    check(build(name), expected)

@@ -1,0 +1,71 @@
+"""The config fields that a new run starts from: a preset's, a family's at a preset's size, or a given config's."""
+
+import dataclasses
+from pathlib import Path
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.presets import PRESETS
+from mhc_configuration.upgraded import CONFIGS
+from modeling_mhc.io.loading import load_config
+from modeling_mhc.upgrade.on_disk import read_config, with_connections
+
+from .settings import RunOptions, Settings
+
+_SHARED_SIZES = (
+    *("vocab_size", "max_position_embeddings", "num_hidden_layers", "hidden_size", "intermediate_size"),
+    *("num_attention_heads", "initializer_range", "moe_intermediate_size", "num_experts_per_tok"),
+)
+
+
+def starting_fields(options: RunOptions, preset: str, overrides: Settings) -> Settings:
+    given = [key for key in ("model", "model_config", "model_type") if getattr(options, key)]
+    if len(given) > 1:
+        raise ValueError(f"Give {given[0]} or {given[1]}, not both: each decides the architecture.")
+    if options.model:
+        return _of_trained_model(options.model)
+    if options.model_config:
+        # A padding token's embedding would be zero, and the run's tokenizer may use that id for text.
+        return _of_config(options.model_config) | {"dtype": "float32", "pad_token_id": None}
+    model_type = "mhc_" + (options.model_type or "deepseek_v3").lower().removeprefix("mhc_")
+    if model_type not in CONFIGS:
+        known = ", ".join(each.removeprefix("mhc_") for each in CONFIGS)
+        raise ValueError(f"model_type must be one of {known}; got {options.model_type!r}.")
+    sizes = PRESETS[preset]
+    return sizes if model_type == MHCDeepseekV3Config.model_type else _of_family(model_type, sizes | overrides)
+
+
+def _of_trained_model(name: str) -> Settings:
+    if Path(name).is_file() or (Path(name, "config.json").is_file() and not _has_weights(Path(name))):
+        raise ValueError(f"--model needs a folder with weights, and {name} has none. --model-config starts fresh ones.")
+    config = load_config(name)
+    if config.model_type not in CONFIGS:
+        advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
+        raise ValueError(f"--model must be of type {', '.join(CONFIGS)}; {name} is {config.model_type}. {advice}.")
+    return dict(config.to_dict()) | {"dtype": "float32"}
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())
+
+
+def _of_config(name: str) -> Settings:
+    stored = {key: value for key, value in read_config(name).items() if key != "quantization_config"}
+    fields = dict(with_connections(name, stored, {}).to_dict())
+    return {key: value for key, value in fields.items() if key not in ("mhc_upgraded_from", "architectures")}
+
+
+def _of_family(model_type: str, sizes: Settings) -> Settings:
+    heads = sizes["num_attention_heads"]
+    head_size, experts = sizes["hidden_size"] // max(1, heads), sizes["n_routed_experts"]
+    fields = {key: sizes[key] for key in _SHARED_SIZES} | {
+        **dict.fromkeys(["num_experts", "num_local_experts"], experts),
+        **dict.fromkeys(["head_dim", "query_pre_attn_scalar"], sizes.get("head_dim") or head_size),
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"]),
+        "num_key_value_heads": heads,
+    }
+    own = {field.name for field in dataclasses.fields(CONFIGS[model_type])}
+    if "num_experts_per_tok" in own:
+        fields["output_router_logits"] = True  # It turns on the family's own balance loss.
+        if "moe_intermediate_size" not in own:
+            fields["intermediate_size"] = sizes["moe_intermediate_size"]
+    return {"model_type": model_type} | {key: value for key, value in fields.items() if key in own}
