@@ -20,8 +20,9 @@ from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from mhc_configuration.heads import CLASS_NAMES
 
-# Two names have changed since Transformers 5.17.
+# These names have changed since Transformers 5.17.
 CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+LINEAR_CACHE = "cache" if CACHE == "cache" else "cache_params"  # As linear attention takes it.
 CHECKPOINTING = (
     "activation_checkpointing"
     if hasattr(PreTrainedModel, "activation_checkpointing_enable")
@@ -46,6 +47,11 @@ def accepts_cache(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def enable_checkpointing(model: Any, *args: Any) -> None:
     getattr(model, f"{CHECKPOINTING}_enable")(*args)
+
+
+def norm_eps(norm: Any) -> float:
+    """Of the norm in one of Transformers' own connections."""
+    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
 
 
 def kept_positions(hidden_states: Tensor, logits_to_keep: int | Tensor) -> Any:
@@ -129,7 +135,8 @@ def _past_hooks(trainer: TrainerHooks) -> Any:
 
 
 def declare_modules(model: PreTrainedModel, layers: set[str], in_float32: set[str]) -> None:
-    _CAN_RECORD_REGISTRY[model] = model._can_record_outputs  # It goes by the class, which may have changed.
+    registry: Any = _CAN_RECORD_REGISTRY  # It goes by the class, which may have changed. The older one, by its name.
+    registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
     model._no_split_modules = layers  # In place of the stock layer's name, which FSDP would look for in vain.
     model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *in_float32}
 

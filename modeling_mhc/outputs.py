@@ -73,7 +73,7 @@ def averaged_hidden_states(output: ModelOutput, means: list[Tensor] | None) -> d
     """
     fields = dict(output.items())
     if states := fields.get("hidden_states"):
-        known = [*[None] * (len(states) - 1 - len(means or ())), *(means or ()), None]
+        known = [*[None] * len(states), *(means or ()), None][-len(states) :]
         fields["hidden_states"] = tuple(
             x if x is None or x.ndim < 4 else x.mean(-2) if mean is None else mean
             for x, mean in zip(states, known, strict=True)

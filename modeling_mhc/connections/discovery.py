@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mhc_kernels.reference import Settings, Weights, compute_maps, widen
 
+from ..hf_compat import norm_eps
 from .base import StreamConnection, StreamMaps, unpack_maps
 from .mhc import HyperConnection
 from .residual import ResidualConnection
@@ -28,7 +29,7 @@ def uses_sinkhorn(connection: nn.Module) -> bool:
 
 
 def stock_weights(connection: Any) -> Weights:
-    settings = Settings(connection.hc_sinkhorn_iters, connection.hc_eps, connection.input_norm.variance_epsilon)
+    settings = Settings(connection.hc_sinkhorn_iters, connection.hc_eps, norm_eps(connection.input_norm))
     return Weights(connection.fn, connection.base, connection.scale, settings)
 
 

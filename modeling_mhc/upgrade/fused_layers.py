@@ -13,6 +13,7 @@ from mhc_kernels.connect import connect
 from mhc_kernels.reference import Branch
 
 from ..connections.discovery import stock_weights
+from ..hf_compat import CACHE, LINEAR_CACHE
 
 
 class _FusedConnection:
@@ -49,7 +50,9 @@ class Glm5NextTextDecoderLayer(glm.Glm5NextTextDecoderLayer):
             nonlocal chosen_tokens
             if self.block_type == "linear_attention":
                 unused = ("position_ids", "position_embeddings", "use_cache", "prev_topk_indices")
-                taken = {key: value for key, value in kwargs.items() if key not in unused}
+                taken = {
+                    LINEAR_CACHE if key == CACHE else key: value for key, value in kwargs.items() if key not in unused
+                }
                 return self.self_attn(hidden_states=self.input_layernorm(x), **taken)
             output, _, chosen_tokens = self.self_attn(
                 hidden_states=self.input_layernorm(x), **{"use_cache": False} | kwargs

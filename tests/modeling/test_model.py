@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache, pipeline
 
-from modeling_mhc.hf_compat import enable_checkpointing
+from modeling_mhc.hf_compat import CACHE, enable_checkpointing
 from support.kernel_cases import relative_error
 from support.runs import byte_tokenizer
 from support.small_models import assert_same, gradients, random_ids, stirred_model
@@ -149,6 +149,8 @@ def test_torch_compile_makes_one_graph(ids, backend, compiler):
     torch.compiler.reset()
     model = stirred_model(num_hidden_layers=2, hc_sinkhorn_iters=2, hc_collapse="learned").train()
     model.set_hc_backend(backend)
+    if CACHE != "cache":  # Transformers 5.17 cannot compile its own default experts on a CPU.
+        model.set_experts_implementation("batched_mm")
     expected = gradients(model, ids)
     model.compile(fullgraph=True, backend=compiler)
     assert_same(gradients(model, ids), expected)

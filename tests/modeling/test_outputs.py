@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 from modeling_mhc import MHCDeepseekV3ForCausalLM, add_hyper_connections
-from modeling_mhc.hf_compat import enable_checkpointing
+from modeling_mhc.hf_compat import CACHE, enable_checkpointing
 from support.small_models import assert_same, fresh_model, is_connection, random_ids, stirred_model, stock_model
 from support.stock_models import saved, stock
 
@@ -36,9 +36,10 @@ def test_hidden_states_are_the_streams_means():
 def test_hidden_states_can_be_selected_and_set_in_the_config():
     model, ids = stirred_model(AutoModel, output_hidden_states=True, return_dict=False), random_ids()
     everything = model(ids, use_cache=False)[1]
-    selected = model(ids, output_hidden_states=[-2], return_dict=True).hidden_states
-    assert [state is not None for state in selected] == [False, False, True, False]
-    assert torch.equal(selected[2], everything[2])
+    index = -2 if CACHE == "cache" else 1  # Transformers 5.17 counts the layers' outputs, and only from the start.
+    selected = model(ids, output_hidden_states=[index], return_dict=True).hidden_states
+    assert [state is not None for state in selected[-3:]] == [False, True, False]
+    assert torch.equal(selected[-2], everything[2])
 
 
 @pytest.mark.parametrize("kind", ["mhc", "residual"])

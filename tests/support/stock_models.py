@@ -52,7 +52,7 @@ _OWN = {
     "glm5_next_text": _EXPERTS
     | {
         "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"],
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
         "indexer_types": ["full", "full", "shared"],
         "mlp_layer_types": ["dense", "sparse", "sparse"],
         "n_routed_experts": 4,
