@@ -9,7 +9,14 @@ from transformers.activations import ACT2CLS
 
 from .kinds import KINDS, MAX_STREAMS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The fields that format 1 lacks, with the values that it stands for.
+FORMAT_2_FIELDS = {
+    "hc_sinkhorn_order": "columns_first",
+    "hc_eps_placement": "everywhere",
+    "hc_clamp_min": None,
+    "hc_clamp_max": None,
+}
 HC_COLLAPSES = ("mean", "learned")
 MAX_SINKHORN_ITERS = 100
 
@@ -39,6 +46,11 @@ def check_format_version(version: object) -> None:
         )
 
 
+def oldest_format(config: Any) -> int:
+    """The one to save in. A release that does not know a field must refuse the model, and not ignore the field."""
+    return 1 if all(getattr(config, field) == value for field, value in FORMAT_2_FIELDS.items()) else 2
+
+
 def _require(config: Any, field: str, rule: str, holds: Callable[[Any], bool]) -> None:
     value = getattr(config, field)
     if value is None or not holds(value):
@@ -59,6 +71,13 @@ def check_common_fields(config: Any) -> None:
     require("hc_mult", fewer, lambda n: n <= kind.max_streams)
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
+    require("hc_sinkhorn_order", "columns_first or rows_first", lambda order: order in ("columns_first", "rows_first"))
+    require("hc_eps_placement", "everywhere or divisors", lambda place: place in ("everywhere", "divisors"))
+    bounds = [field for field in ("hc_clamp_min", "hc_clamp_max") if getattr(config, field) is not None]
+    for field in bounds:
+        require(field, "None or finite", math.isfinite)
+    if len(bounds) == 2:
+        require("hc_clamp_min", f"below hc_clamp_max ({config.hc_clamp_max})", lambda low: low < config.hc_clamp_max)
     require("hc_scale_init", "finite and at least 0", lambda scale: 0 <= scale < math.inf)
     activation = "hidden_act" if hasattr(config, "hidden_act") else "hidden_activation"
     require(activation, "an activation that Transformers knows", lambda name: name in ACT2CLS)

@@ -25,8 +25,7 @@ _KEYWORDS = (
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE.
 
-    These are `hc_kind`, `hc_mult`, `hc_sinkhorn_iters`, `hc_eps`, `hc_scale_init` and `hc_collapse`, which
-    `ConnectionFields` describes.
+    The latter begin with `hc_`, and `ConnectionFields` describes them.
     """
 
     model_type = "mhc_deepseek_v3"

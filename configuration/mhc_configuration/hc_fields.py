@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
-from .checks import FORMAT_VERSION, check_common_fields, check_format_version
+from .checks import check_common_fields, check_format_version, oldest_format
 from .remote_code.saving import auto_map, save_code
 
 ModelConfig = Any  # `ConnectionFields` and some stock config at once, which Python's types cannot say.
@@ -46,6 +46,9 @@ class ConnectionFields:
         hc_mult: The number of streams, from 1 to 8.
         hc_sinkhorn_iters: Sinkhorn rounds, from 1 to 100.
         hc_eps: Added to the read weights, to the softmax and to each of Sinkhorn's divisors.
+        hc_sinkhorn_order: Whether each round normalises H_res "columns_first" or, as Xing4.0 does, "rows_first".
+        hc_eps_placement: "everywhere", or "divisors" to add `hc_eps` to Sinkhorn's divisors alone.
+        hc_clamp_min, hc_clamp_max: Bounds on the logits of H_res.
         hc_scale_init: The first value of each connection's `scale`.
         hc_collapse: How the streams become one before the final norm: "mean", or DeepSeek-V4's "learned" head.
         mhc_format_version: The layout of the checkpoint. One newer than this release's is refused.
@@ -59,7 +62,11 @@ class ConnectionFields:
     hc_eps: float = 1e-6
     hc_scale_init: float | int = 0.01
     hc_collapse: str = "mean"
-    mhc_format_version: int = FORMAT_VERSION
+    hc_sinkhorn_order: str = "columns_first"
+    hc_eps_placement: str = "everywhere"
+    hc_clamp_min: float | int | None = None
+    hc_clamp_max: float | int | None = None
+    mhc_format_version: int = 1
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
@@ -68,6 +75,7 @@ class ConnectionFields:
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.
         self.validate_fields()
+        self.mhc_format_version = oldest_format(self)
         save_code(self, Path(save_directory))
         self.auto_map = auto_map(self)
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

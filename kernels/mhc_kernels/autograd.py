@@ -29,8 +29,7 @@ class _Read(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor, d_maps: Tensor) -> tuple[Tensor | None, ...]:
         inputs = d_mixed, d_input, d_maps, *ctx.saved_tensors
-        iters, eps, _ = ctx.settings
-        return None, *ops.read_backward.suited_to(d_mixed)(ctx.backend, *inputs, iters, eps), None
+        return None, *ops.read_backward.suited_to(d_mixed)(ctx.backend, *inputs, *ctx.settings), None
 
 
 class _Write(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """The one way into the kernels. It checks the arguments, `autograd.py` adds the gradients, and `ops.py` launches."""
 
+import math
 import operator
 
 import torch
@@ -21,6 +22,11 @@ def hyper_connect(
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
     backend: str = "auto",
+    *,
+    sinkhorn_order: str = "columns_first",
+    eps_placement: str = "everywhere",
+    clamp_min: float | None = None,
+    clamp_max: float | None = None,
 ) -> Tensor:
     """Runs `branch` inside one manifold-constrained hyper-connection: x' = H_res x + H_post^T branch(H_pre x).
 
@@ -34,11 +40,15 @@ def hyper_connect(
         eps: Added to pre, to the softmax and to each of Sinkhorn's divisors.
         norm_eps: Added to the streams' mean square.
         backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
+        sinkhorn_order: Whether each round normalises H_res "columns_first" or "rows_first".
+        eps_placement: "everywhere", or "divisors" to add `eps` to the divisors alone, the softmax's among them.
+        clamp_min, clamp_max: Bounds on the logits of H_res.
 
     Returns:
         The new streams, in the shape and dtype of `streams`.
     """
-    return connect(streams, branch, Weights(fn, base, scale, checked_settings(iters, eps, norm_eps)), backend)[0]
+    settings = checked_settings(iters, eps, norm_eps, sinkhorn_order, eps_placement, clamp_min, clamp_max)
+    return connect(streams, branch, Weights(fn, base, scale, settings), backend)[0]
 
 
 def connect(
@@ -62,12 +72,29 @@ def connect(
     return write(backend, mixed, branch_output, maps, streams.dtype), maps
 
 
-def checked_settings(iters: int, eps: float, norm_eps: float) -> Settings:
+def checked_settings(
+    iters: int,
+    eps: float,
+    norm_eps: float,
+    sinkhorn_order: str,
+    eps_placement: str,
+    clamp_min: float | None,
+    clamp_max: float | None,
+) -> Settings:
     if not isinstance(iters, int) or iters < 1:
         raise ValueError(f"iters must be a whole number, at least 1; got {iters!r}.")
     if not (eps >= 0 and norm_eps >= 0):
         raise ValueError(f"eps and norm_eps must be at least 0; got {eps!r} and {norm_eps!r}.")
-    return Settings(iters, float(eps), float(norm_eps))
+    if sinkhorn_order not in ("columns_first", "rows_first"):
+        raise ValueError(f"sinkhorn_order must be columns_first or rows_first; got {sinkhorn_order!r}.")
+    if eps_placement not in ("everywhere", "divisors"):
+        raise ValueError(f"eps_placement must be everywhere or divisors; got {eps_placement!r}.")
+    low = -math.inf if clamp_min is None else float(clamp_min)
+    high = math.inf if clamp_max is None else float(clamp_max)
+    if not low < high:
+        raise ValueError(f"clamp_min must be below clamp_max; got {clamp_min!r} and {clamp_max!r}.")
+    rows_first, eps_everywhere = sinkhorn_order == "rows_first", eps_placement == "everywhere"
+    return Settings(iters, float(eps), float(norm_eps), rows_first, eps_everywhere, low, high)
 
 
 def _check_streams(streams: Tensor) -> None:

@@ -26,9 +26,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from .reference import Settings
+
 
 class Launcher(Protocol):
-    """A backend's module. Each launch takes its inputs, contiguous and not empty, and then the outputs to fill."""
+    """A backend's module. Each launch takes its inputs, contiguous and not empty, any `Settings`, and the outputs."""
 
     tune: Callable[[torch.device, torch.dtype, int, int], None]  # For streams of that n and C. Only on a card.
 
@@ -71,7 +73,8 @@ class Launch(NamedTuple):
 def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
     """From a function that allocates the outputs, and has the launch's name and arguments."""
     name = allocate.__name__.removeprefix("ops_")  # As it is called in a checkpoint's copy.
-    parameters = list(inspect.signature(allocate).parameters)[1:]
+    # An operator takes no tuple of mixed types, so the settings follow its tensors one by one.
+    tensors = [key for key in inspect.signature(allocate).parameters if key not in ("backend", *Settings._fields)]
 
     @wraps(allocate)
     def run(backend: str, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
@@ -80,9 +83,9 @@ def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
         if inputs[0].numel():
             *_, n, width = shape = inputs[0].shape
             sizes = _sizes(shape.numel() // (n * width), n, width)
-            pairs = zip(parameters, inputs, strict=True)
-            packed = [_packed(key, each, sizes[key]) if key in sizes else each for key, each in pairs]
-            getattr(launcher(backend), name)(*packed, *outputs)
+            packed = [_packed(key, each, sizes[key]) for key, each in zip(tensors, inputs, strict=False)]
+            settings = [Settings(*inputs[len(tensors) :])] if len(inputs) > len(tensors) else []
+            getattr(launcher(backend), name)(*packed, *settings, *outputs)
         else:
             for output in outputs:
                 output.zero_()
@@ -126,7 +129,18 @@ def _like(tensor: Tensor) -> Tensor:
 
 @_launch
 def read(
-    backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, iters: int, eps: float, norm_eps: float
+    backend: str,
+    streams: Tensor,
+    fn: Tensor,
+    base: Tensor,
+    scale: Tensor,
+    iters: int,
+    eps: float,
+    norm_eps: float,
+    rows_first: bool,
+    eps_everywhere: bool,
+    clamp_min: float,
+    clamp_max: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     *tokens, n, width = streams.shape
     rows = n * (n + 2)
@@ -158,6 +172,11 @@ def read_backward(
     projection: Tensor,
     iters: int,
     eps: float,
+    norm_eps: float,
+    rows_first: bool,
+    eps_everywhere: bool,
+    clamp_min: float,
+    clamp_max: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return _like(streams), _like(fn), _like(base), _like(scale)
 

@@ -6,6 +6,7 @@ A connection is `compute_maps`, `read`, the branch F, and `write`. `pre`, `post`
 transpose of H_res. `docs/method.md` has the same steps as formulas.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -24,6 +25,15 @@ class Settings(NamedTuple):
     iters: int
     eps: float
     norm_eps: float
+    rows_first: bool = False  # Whether Sinkhorn starts on the rows of H_res, and so ends on its columns.
+    eps_everywhere: bool = True  # Or else only in Sinkhorn's divisors.
+    clamp_min: float = -math.inf
+    clamp_max: float = math.inf
+
+    @property
+    def offset(self) -> float:
+        """What is added to pre and to the softmax."""
+        return self.eps if self.eps_everywhere else 0.0
 
 
 class Weights(NamedTuple):
@@ -50,9 +60,9 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
     base_pre, base_post, base_comb = split_maps(base.to(x.dtype), n)
     scale_pre, scale_post, scale_comb = scale.to(x.dtype)
 
-    pre = sigmoid(scale_pre * z_pre + base_pre) + settings.eps
+    pre = sigmoid(scale_pre * z_pre + base_pre) + settings.offset
     post = 2 * sigmoid(scale_post * z_post + base_post)
-    comb = sinkhorn(scale_comb * z_comb + base_comb, settings.iters, settings.eps)
+    comb = sinkhorn(scale_comb * z_comb + base_comb, settings)
     return torch.cat([pre, post, comb.flatten(-2)], dim=-1)
 
 
@@ -63,13 +73,20 @@ def project(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
         return (flat @ fn.to(flat.dtype).T) / torch.sqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
 
 
-def sinkhorn(logits: Tensor, iters: int, eps: float) -> Tensor:
-    """Makes `[..., n, n]` nearly doubly stochastic. The softmax is the first round's row step."""
-    comb = torch.softmax(logits, dim=-1) + eps
-    comb = comb / (comb.sum(-2, keepdim=True) + eps)
-    for _ in range(iters - 1):
-        comb = comb / (comb.sum(-1, keepdim=True) + eps)
-        comb = comb / (comb.sum(-2, keepdim=True) + eps)
+def sinkhorn(logits: Tensor, settings: Settings) -> Tensor:
+    """Makes `[..., n, n]` nearly doubly stochastic. The softmax is the first round's first step."""
+    eps, (first, second) = settings.eps, (-2, -1) if settings.rows_first else (-1, -2)
+    if (settings.clamp_min, settings.clamp_max) != (-math.inf, math.inf):
+        logits = logits.clamp(settings.clamp_min, settings.clamp_max)
+    if settings.eps_everywhere:
+        comb = torch.softmax(logits, dim=first) + eps
+    else:
+        comb = torch.exp(logits - logits.detach().amax(first, keepdim=True))
+        comb = comb / (comb.sum(first, keepdim=True) + eps)
+    comb = comb / (comb.sum(second, keepdim=True) + eps)
+    for _ in range(settings.iters - 1):
+        comb = comb / (comb.sum(first, keepdim=True) + eps)
+        comb = comb / (comb.sum(second, keepdim=True) + eps)
     return comb
 
 

@@ -22,7 +22,7 @@ class HyperConnection(StreamConnection):
         sublayer_index: Its place among the model's connections, from 0. Connection k starts by reading mostly
             stream k mod n, which is what lets the streams grow apart.
         num_streams: n.
-        iters, eps, norm_eps: As in `mhc_kernels.hyper_connect`.
+        iters, eps, norm_eps, sinkhorn_order, eps_placement, clamp_min, clamp_max: As in `mhc_kernels.hyper_connect`.
         scale_init: The first value of `scale`.
         backend: As in `hyper_connect`. The default is `$MHC_BACKEND`, or else "auto".
     """
@@ -38,19 +38,25 @@ class HyperConnection(StreamConnection):
         norm_eps: float = 1e-6,
         scale_init: float = 0.01,
         backend: str | None = None,
+        sinkhorn_order: str = "columns_first",
+        eps_placement: str = "everywhere",
+        clamp_min: float | None = None,
+        clamp_max: float | None = None,
     ) -> None:
         if hidden_size < 1 or num_streams < 1:
             raise ValueError(f"hidden_size and num_streams must be at least 1; got {hidden_size} and {num_streams}.")
         rows = num_streams * (num_streams + 2)
         fn_shape = rows, num_streams * hidden_size
         super().__init__(hidden_size, sublayer_index, num_streams, scale_init, backend, fn_shape, rows)
-        self.settings = checked_settings(iters, eps, norm_eps)
+        self.settings = checked_settings(iters, eps, norm_eps, sinkhorn_order, eps_placement, clamp_min, clamp_max)
         self.reset_parameters()
 
     def _initial_base(self, exact: bool) -> Tensor:
-        (iters, eps, _), index = self.settings, self.sublayer_index
         comb = 6 * torch.eye(self.num_streams, device="cpu", dtype=torch.float64) - 3
-        gates = exact_gate_biases(index, sinkhorn(comb, iters, eps).mT, eps) if exact else gate_biases(len(comb), index)
+        if exact:
+            gates = exact_gate_biases(self.sublayer_index, sinkhorn(comb, self.settings).mT, self.settings.offset)
+        else:
+            gates = gate_biases(self.num_streams, self.sublayer_index)
         return torch.cat([gates, comb.flatten()])
 
     def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
@@ -70,4 +76,8 @@ def _build_mhc(config: ModelConfig, sublayer_index: int) -> HyperConnection:
         eps=config.hc_eps,
         norm_eps=config.rms_norm_eps,
         scale_init=config.hc_scale_init,
+        sinkhorn_order=config.hc_sinkhorn_order,
+        eps_placement=config.hc_eps_placement,
+        clamp_min=config.hc_clamp_min,
+        clamp_max=config.hc_clamp_max,
     )

@@ -48,6 +48,9 @@ def test_small_has_about_100m_parameters():
         ("hc_sinkhorn_iters", 0),
         ("hc_sinkhorn_iters", 101),
         ("hc_eps", 0.0),
+        ("hc_sinkhorn_order", "rows"),
+        ("hc_eps_placement", "nowhere"),
+        ("hc_clamp_min", float("nan")),
         ("hc_eps", float("nan")),
         ("hc_scale_init", float("inf")),
         ("rms_norm_eps", 0.0),
@@ -104,16 +107,26 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
         "hc_eps": 1e-6,
         "hc_scale_init": 0.01,
         "hc_collapse": "mean",
+        "hc_sinkhorn_order": "columns_first",
+        "hc_eps_placement": "everywhere",
+        "hc_clamp_min": None,
+        "hc_clamp_max": None,
     }
+
+
+@pytest.mark.parametrize("field", [{"hc_sinkhorn_order": "rows_first"}, {"hc_clamp_max": 30}])
+def test_a_field_that_format_1_would_ignore_makes_it_format_2(tmp_path, field):
+    MHCDeepseekV3Config.from_preset("tiny", **field).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["mhc_format_version"] == 2
 
 
 def test_a_newer_format_is_refused_before_anything_else(tmp_path):
     MHCDeepseekV3Config.from_preset("tiny").save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
     assert saved["mhc_format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 2, "hc_mult": [4, 8]}))
+    (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 3, "hc_mult": [4, 8]}))
     for loader in (AutoConfig, MHCDeepseekV3ForCausalLM):
-        with pytest.raises(ValueError, match=r"mhc_format_version 2.*Upgrade mhc-transformers"):
+        with pytest.raises(ValueError, match=r"mhc_format_version 3.*Upgrade mhc-transformers"):
             loader.from_pretrained(tmp_path)
 
 

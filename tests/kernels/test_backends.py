@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mhc_kernels import backends, hyper_connect, ops
 from mhc_kernels.self_check import find_disagreement, relative_errors
-from support.kernel_cases import FUSED, device_for, make_case, needs_triton
+from support.kernel_cases import BACKENDS, FUSED, device_for, evaluate, make_case, needs_triton, relative_error
 from support.processes import run_python
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -196,3 +196,15 @@ def test_an_old_numba_is_tried_before_it_is_trusted(monkeypatch, caplog):
     monkeypatch.setattr(ops.launcher("cpu"), "read", mock.Mock(side_effect=TypeError("no such argument")))
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 48) == "reference"
     assert "this Numba is older than 0.68, and its self-check raised TypeError" in caplog.text
+
+
+XING = {"sinkhorn_order": "rows_first", "eps_placement": "divisors", "clamp_min": -2, "clamp_max": 1.5}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("form", [*({key: value} for key, value in XING.items()), XING], ids="+".join)
+def test_each_form_of_sinkhorn(backend, form):
+    case, unconverged = make_case(n=3, logit_std=2.0), {"iters": 2, "eps": 1e-2}
+    actual, _ = assert_matches_float64(backend, case, **unconverged, **form)
+    usual = evaluate("reference", case, **unconverged)
+    assert relative_error(actual["output"], usual["output"]) > 1e-3

@@ -6,19 +6,21 @@ import pytest
 import torch
 
 from mhc_kernels import hyper_connect, ops
+from mhc_kernels.reference import Settings
 from support.kernel_cases import FUSED, assert_identical, device_for, evaluate, make_case
 
 pytestmark = pytest.mark.parametrize("backend", FUSED)
+SETTINGS = Settings(2, 1e-6, 1e-6)
 
 
 def test_opcheck(backend):
     streams, fn, base, scale, grad = make_case((2, 3), width=16).to(device_for(backend))
-    hidden, maps, projection = ops.read.directly(backend, streams, fn, base, scale, 2, 1e-6, 1e-6)
+    hidden, maps, projection = ops.read.directly(backend, streams, fn, base, scale, *SETTINGS)
     calls = {
-        ops.read.as_operator: (streams, fn, base, scale, 2, 1e-6, 1e-6),
+        ops.read.as_operator: (streams, fn, base, scale, *SETTINGS),
         ops.write.as_operator: (streams, hidden, maps),
         ops.write_backward.as_operator: (grad, hidden, maps),
-        ops.read_backward.as_operator: (grad, hidden, maps, streams, fn, base, scale, maps, projection, 2, 1e-6),
+        ops.read_backward.as_operator: (grad, hidden, maps, streams, fn, base, scale, maps, projection, *SETTINGS),
         ops.gather.as_operator: (streams, maps),
         ops.gather_backward.as_operator: (grad, hidden, streams, maps),
     }

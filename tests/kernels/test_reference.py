@@ -36,10 +36,12 @@ def test_gradcheck(logit_std):
 def test_one_round_by_hand():
     # The softmax gives rows (1/2, 1/2) and (1/4, 3/4), whose columns sum to 3/4 and 5/4.
     logits = torch.tensor([[0, 0], [0, math.log(3)]])
-    torch.testing.assert_close(reference.sinkhorn(logits, 1, 0), torch.tensor([[2 / 3, 2 / 5], [1 / 3, 3 / 5]]))
+    torch.testing.assert_close(
+        reference.sinkhorn(logits, reference.Settings(1, 0, 0)), torch.tensor([[2 / 3, 2 / 5], [1 / 3, 3 / 5]])
+    )
 
 
 def test_sinkhorn_is_doubly_stochastic_for_mild_logits():
-    comb = reference.sinkhorn(torch.randn(50, 4, 4), 20, 1e-6)
+    comb = reference.sinkhorn(torch.randn(50, 4, 4), reference.Settings(20, 1e-6, 0))
     for axis in (-1, -2):
         torch.testing.assert_close(comb.sum(axis), torch.ones(50, 4), atol=1e-3, rtol=0)

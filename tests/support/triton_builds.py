@@ -1,6 +1,6 @@
 """Compiles the Triton path for a GPU that is not there, and prints what came out as JSON.
 
-    python triton_builds.py TARGET [--tuned] N,C,DTYPE,TOKENS...
+    python triton_builds.py TARGET [--tuned] N,C,DTYPE,TOKENS[,xing]...
 
 `--tuned` compiles every setting that the autotuner may choose, and not only the default.
 The interpreter accepts code that the compiler rejects, and the two cannot share a process.
@@ -22,6 +22,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from mhc_kernels import ops
 from mhc_kernels.gpu import starter
+from mhc_kernels.reference import Settings
 
 
 def record_builds(target):
@@ -43,15 +44,15 @@ def try_all(kernel, grid, args, candidates):
     return candidates[0]
 
 
-def launch_all(n, width, dtype, tokens):
+def launch_all(n, width, dtype, tokens, settings):
     rows = n * (n + 2)
     with torch.device("meta"):
         streams = torch.empty(tokens, n, width, dtype=dtype)
         weights = torch.empty(rows, n * width), torch.empty(rows), torch.empty(3)
-    hidden, maps, projection = ops.read.directly("triton", streams, *weights, 20, 1e-6, 1e-6)
+    hidden, maps, projection = ops.read.directly("triton", streams, *weights, *settings)
     ops.write.directly("triton", streams, hidden, maps)
     ops.write_backward.directly("triton", streams, hidden, maps)
-    ops.read_backward.directly("triton", streams, hidden, maps, streams, *weights, maps, projection, 20, 1e-6)
+    ops.read_backward.directly("triton", streams, hidden, maps, streams, *weights, maps, projection, *settings)
     ops.gather.directly("triton", streams, maps)
     ops.gather_backward.directly("triton", streams, hidden, streams, maps)
 
@@ -90,9 +91,10 @@ if __name__ == "__main__":
     builds, report, starter.fastest = record_builds(target), {}, try_all
     is_tuned = shapes[0] == "--tuned"
     for shape in shapes[is_tuned:]:
-        n, width, dtype, tokens = shape.split(",")
+        n, width, dtype, tokens, *xing = shape.split(",")
+        settings = Settings(20, 1e-6, 1e-6, *((True, False, -30.0, 30.0) if xing else ()))
         with starter.autotuning() if is_tuned else nullcontext():
-            launch_all(int(n), int(width), getattr(torch, dtype), int(tokens))
+            launch_all(int(n), int(width), getattr(torch, dtype), int(tokens), settings)
         report[shape] = [describe(kernel, target) for kernel in builds]
         builds.clear()
     print(json.dumps(report, indent=1))

@@ -4,7 +4,7 @@
 `[C / LANES, (2n + n^2) n LANES]`, so that the loops below read them in order and at constant offsets.
 """
 
-from .gates import Slots, gates_backward
+from .gates import Constants, Slots, gates_backward
 from .jit import helper, inline_helper, kernel
 from .memory import View, arrays
 from .simd import LANES, REGISTERS, Array, Edge, Vector, load, prefetch, splat, spread, store, total, zero_bank
@@ -156,8 +156,7 @@ def read_backward(
     edge: Edge,
     views: tuple[View, ...],
     fn: Array,
-    iters: int,
-    eps: float,
+    constants: Constants,
     d_fn: Array,
     d_base: Array,
     d_scale: Array,
@@ -180,7 +179,7 @@ def read_backward(
             z[rows, lane] = projection[first + lane, rows]
             _add_map_gradients(x, grad, d_input, first + lane, slots, edge, grads, lane)
 
-        gates_backward(z, base, scale, slots, iters, eps, divisors, grads)
+        gates_backward(z, base, scale, slots, constants, divisors, grads)
         _logits_backward(z, scale, slots, x.shape[2], grads, d_base, d_scale)
 
         _add_fn_gradient(x, d_product, first, count, slots, edge, d_fn)

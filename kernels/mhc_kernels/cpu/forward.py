@@ -6,7 +6,7 @@ cache between its two passes.
 
 import math
 
-from .gates import Slots, gates
+from .gates import Constants, Slots, gates
 from .jit import helper, inline_helper, kernel
 from .memory import View, arrays
 from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
@@ -62,13 +62,11 @@ def read(
     slots: Slots,
     edge: Edge,
     views: tuple[View, ...],
-    iters: int,
-    eps: float,
-    norm_eps: float,
+    constants: Constants,
     scratch: Array,
 ) -> None:
     x, fn, base, scale, branch_input, maps, projection = arrays(views)
-    n = len(slots)
+    n, norm_eps = len(slots), constants[2]
     rows = n * (n + 2)
     z, tile_maps, divisors = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows :]
     for first in range(start, stop, LANES):
@@ -82,7 +80,7 @@ def read(
             for row in range(rows):
                 z[row, lane] = projection[token, row] = z[row, lane] * inverse_rms
 
-        gates(z, base, scale, slots, iters, eps, divisors, tile_maps)
+        gates(z, base, scale, slots, constants, divisors, tile_maps)
 
         for lane in range(count):
             token = first + lane

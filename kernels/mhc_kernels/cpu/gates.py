@@ -4,10 +4,12 @@ A tile is a float32 array `[rows, LANES]` whose rows are ordered like those of `
 """
 
 from .jit import helper, inline_helper
-from .simd import Array, Bank, Vector, ldexp, load, maximum, minimum, splat, store, zero_bank
+from .simd import Array, Bank, Vector, equal, ldexp, load, maximum, minimum, splat, store, zero_bank
 
 # One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
 Slots = tuple[int, ...]
+# `reference.Settings` as a plain tuple, which Numba takes fastest.
+Constants = tuple[int, float, float, bool, bool, float, float]
 
 
 @inline_helper
@@ -26,11 +28,31 @@ def _logit(z: Array, base: Array, scale: Array, group: int, row: int) -> Vector:
 
 
 @inline_helper
-def _softmax(z: Array, base: Array, scale: Array, n: int, comb: Bank) -> None:
+def _comb_row(n: int, k: int, constants: Constants) -> int:
+    """The row of `fn` behind entry k of the matrix. The other order is the same steps on the transpose."""
+    rows_first = constants[3]
+    return 2 * n + (k % n * n + k // n if rows_first else k)
+
+
+@inline_helper
+def _clamp(logit: Vector, constants: Constants) -> Vector:
+    low, high = constants[5:]
+    return minimum(high, maximum(low, logit))
+
+
+@inline_helper
+def _offset(constants: Constants) -> float:
+    _, eps, _, _, eps_everywhere, _, _ = constants
+    return eps if eps_everywhere else 0.0
+
+
+@inline_helper
+def _softmax(z: Array, base: Array, scale: Array, n: int, constants: Constants, comb: Bank) -> None:
+    eps = constants[1]
     for i in range(n):
-        largest, row_sum = splat(-3e38), splat(0)
+        largest, row_sum = splat(-3e38), splat(eps - _offset(constants))
         for k in range(i * n, i * n + n):
-            comb[k] = _logit(z, base, scale, 2, 2 * n + k)
+            comb[k] = _clamp(_logit(z, base, scale, 2, _comb_row(n, k, constants)), constants)
             largest = maximum(largest, comb[k])
         for k in range(i * n, i * n + n):
             comb[k] = _exp(comb[k] - largest)
@@ -69,9 +91,10 @@ def _normalize_backward(comb: Bank, grad: Bank, n: int, across: int, along: int,
 
 
 @inline_helper
-def _sinkhorn(softmax: Bank, n: int, iters: int, eps: float, divisors: Array, comb: Bank) -> None:
+def _sinkhorn(softmax: Bank, n: int, constants: Constants, divisors: Array, comb: Bank) -> None:
+    iters, eps = constants[:2]
     for k in range(n * n):
-        comb[k] = softmax[k] + eps
+        comb[k] = softmax[k] + _offset(constants)
     for turn in range(iters):
         if turn:
             _normalize(comb, n, n, 1, eps, divisors, 2 * turn - 1)
@@ -80,23 +103,23 @@ def _sinkhorn(softmax: Bank, n: int, iters: int, eps: float, divisors: Array, co
 
 @helper
 def gates(
-    z: Array, base: Array, scale: Array, slots: Slots, iters: int, eps: float, divisors: Array, maps: Array
+    z: Array, base: Array, scale: Array, slots: Slots, constants: Constants, divisors: Array, maps: Array
 ) -> None:
     """Fills the tile `maps` from the tile `z`. `divisors` is scratch space."""
     n = len(slots)
     for i in range(n):
-        store(maps, (i, 0), None, 1 / (1 + _exp(0 - _logit(z, base, scale, 0, i))) + eps)
+        store(maps, (i, 0), None, 1 / (1 + _exp(0 - _logit(z, base, scale, 0, i))) + _offset(constants))
         store(maps, (n + i, 0), None, 2 / (1 + _exp(0 - _logit(z, base, scale, 1, n + i))))
     softmax, comb = zero_bank(n * n), zero_bank(n * n)
-    _softmax(z, base, scale, n, softmax)
-    _sinkhorn(softmax, n, iters, eps, divisors, comb)
+    _softmax(z, base, scale, n, constants, softmax)
+    _sinkhorn(softmax, n, constants, divisors, comb)
     for k in range(n * n):
-        store(maps, (2 * n + k, 0), None, comb[k])
+        store(maps, (_comb_row(n, k, constants), 0), None, comb[k])
 
 
 @helper
 def gates_backward(
-    z: Array, base: Array, scale: Array, slots: Slots, iters: int, eps: float, divisors: Array, grads: Array
+    z: Array, base: Array, scale: Array, slots: Slots, constants: Constants, divisors: Array, grads: Array
 ) -> None:
     """Turns the tile `grads` from the maps' gradients into the logits'."""
     n = len(slots)
@@ -109,11 +132,11 @@ def gates_backward(
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
 
     softmax, comb, grad = zero_bank(n * n), zero_bank(n * n), zero_bank(n * n)
-    _softmax(z, base, scale, n, softmax)
-    _sinkhorn(softmax, n, iters, eps, divisors, comb)
+    _softmax(z, base, scale, n, constants, softmax)
+    _sinkhorn(softmax, n, constants, divisors, comb)
     for k in range(n * n):
-        grad[k] = load(grads, (2 * n + k, 0), None)
-    for turn in range(iters - 1, -1, -1):
+        grad[k] = load(grads, (_comb_row(n, k, constants), 0), None)
+    for turn in range(constants[0] - 1, -1, -1):
         _normalize_backward(comb, grad, n, 1, n, divisors, 2 * turn)
         if turn:
             _normalize_backward(comb, grad, n, n, 1, divisors, 2 * turn - 1)
@@ -122,4 +145,6 @@ def gates_backward(
         for k in range(i * n, i * n + n):
             inner += grad[k] * softmax[k]
         for k in range(i * n, i * n + n):
-            store(grads, (2 * n + k, 0), None, softmax[k] * (grad[k] - inner))
+            row = _comb_row(n, k, constants)
+            logit = _logit(z, base, scale, 2, row)
+            store(grads, (row, 0), None, softmax[k] * (grad[k] - inner) * equal(logit, _clamp(logit, constants)))

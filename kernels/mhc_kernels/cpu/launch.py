@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..reference import Settings
 from . import backward, forward
 from .memory import prefer_huge_pages, view
 from .simd import HAS_FLOAT16, LANES, Array
@@ -70,9 +71,7 @@ def read(
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
-    iters: int,
-    eps: float,
-    norm_eps: float,
+    settings: Settings,
     branch_input: Tensor,
     maps: Tensor,
     projection: Tensor,
@@ -82,7 +81,7 @@ def read(
     prefer_huge_pages(branch_input)
     inputs = view(streams, tokens, n, width), view(fn, rows, n, width), view(base, rows), view(scale, 3)
     outputs = view(branch_input, tokens, width), view(maps, tokens, rows), view(projection, tokens, rows + 1)
-    _run(forward.read, sizes, (inputs + outputs, iters, eps, norm_eps), _scratch(parts, n, iters))
+    _run(forward.read, sizes, (inputs + outputs, tuple(settings)), _scratch(parts, n, settings.iters))
 
 
 def write(streams: Tensor, branch_output: Tensor, maps: Tensor, new_streams: Tensor) -> None:
@@ -111,8 +110,7 @@ def read_backward(
     scale: Tensor,
     maps: Tensor,
     projection: Tensor,
-    iters: int,
-    eps: float,
+    settings: Settings,
     d_streams: Tensor,
     d_fn: Tensor,
     d_base: Tensor,
@@ -130,7 +128,8 @@ def read_backward(
 
     shares = [_zeros(parts, *shape) for shape in (panels.shape, (rows, LANES), (3, LANES))]
     through_fn = _zeros(parts, backward.MAX_GROUP, len(panels), n * LANES)
-    _run(backward.read_backward, sizes, (views, panels, iters, eps), *shares, _scratch(parts, n, iters), through_fn)
+    scratch = _scratch(parts, n, settings.iters)
+    _run(backward.read_backward, sizes, (views, panels, tuple(settings)), *shares, scratch, through_fn)
     backward.add_shares((view(d_fn, rows * n, width), view(d_base, rows), view(d_scale, 3)), *shares)
 
 

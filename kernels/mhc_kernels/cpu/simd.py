@@ -232,5 +232,7 @@ _define_operator("fdiv", operator.truediv)
 # Both give their second argument where either is NaN.
 maximum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right))
 minimum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right))
+# One where they are equal, and zero elsewhere.
+equal = _lanewise(lambda builder, left, right: builder.uitofp(builder.fcmp_ordered("==", left, right), _FLOATS))
 # value * 2^exponent, for whole exponents from -127 (which gives zero) to 127.
 ldexp = _lanewise(_ldexp)

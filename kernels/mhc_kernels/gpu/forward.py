@@ -102,6 +102,10 @@ def read_kernel(
     eps: tl.tensor,
     norm_eps: tl.tensor,
     ITERS: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
+    EPS_EVERYWHERE: tl.constexpr,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
     tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
@@ -126,14 +130,15 @@ def read_kernel(
         z = tl.where(row < M, totals, 1.0) * _inverse_rms(squares, block, norm_eps, N * C)
         store_tile(projection, block, 0, tl.arange(0, PAD_M), 1, M + 1, z)
         tl.debug_barrier()  # Other threads read it back, as gates and a matrix.
-        gates(projection, base, scale, maps, block, eps, ITERS, N, PAD_N)
+        gates(projection, base, scale, maps, block, eps, ITERS, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)
     else:
         place = block_and_chunk(program - blocks, tokens, C, CHUNK, BLOCK_T)
         inverse_rms = _inverse_rms(_total(partials, place[0], M, M, CHUNKS, PAD_CHUNKS), place[0], norm_eps, N * C)
+        offset = eps if EPS_EVERYWHERE else 0.0
         pre: tl.tuple = ()
         for i in tl.static_range(N):
             z_pre = _total(partials, place[0], i, M, CHUNKS, PAD_CHUNKS) * inverse_rms
-            pre += (sigmoid_and_slope(tl.load(scale) * z_pre + tl.load(base + i))[0] + eps,)
+            pre += (sigmoid_and_slope(tl.load(scale) * z_pre + tl.load(base + i))[0] + offset,)
         _gather_chunk(streams, pre, branch_input, place, N, C, BLOCK_C, STAGES)
 
 

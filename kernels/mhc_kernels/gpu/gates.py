@@ -1,6 +1,7 @@
 """The sigmoid gates and Sinkhorn, forward and backward, for a block of tokens.
 
 A gate is `[tokens, PAD_N]` and a matrix `[tokens, PAD_N, PAD_N]`. Padding holds zeros and is divided by one.
+With ROWS_FIRST the matrix is the transpose of comb, and takes the same steps. LOW and HIGH are the clamp's, or None.
 """
 
 import triton
@@ -37,32 +38,54 @@ def _gate(
 
 
 @triton.jit
-def _comb_rows(N: tl.constexpr, PAD_N: tl.constexpr) -> tl.tuple:
+def _comb_rows(N: tl.constexpr, PAD_N: tl.constexpr, ROWS_FIRST: tl.constexpr = False) -> tl.tuple:
     """The row of `fn` behind each entry of the matrix, and which entries are not padding."""
     i, j = tl.arange(0, PAD_N)[None, :, None], tl.arange(0, PAD_N)[None, None, :]
-    return 2 * N + i * N + j, (i < N) & (j < N)
+    return 2 * N + (j * N + i if ROWS_FIRST else i * N + j), (i < N) & (j < N)
 
 
 @triton.jit
 def _comb_address(
-    pointer: tl.tensor, block: tl.tuple, ROW_LENGTH: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr
+    pointer: tl.tensor,
+    block: tl.tuple,
+    ROW_LENGTH: tl.constexpr,
+    N: tl.constexpr,
+    PAD_N: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
 ) -> tl.tuple:
     token, exists = block
-    row, real = _comb_rows(N, PAD_N)
+    row, real = _comb_rows(N, PAD_N, ROWS_FIRST)
     return pointer + token[:, None, None] * ROW_LENGTH + row, exists[:, None, None] & real
 
 
 @triton.jit
 def _softmax(
-    projection: tl.tensor, base: tl.tensor, scale: tl.tensor, block: tl.tuple, N: tl.constexpr, PAD_N: tl.constexpr
+    projection: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    block: tl.tuple,
+    eps: tl.tensor,
+    ROWS_FIRST: tl.constexpr,
+    EPS_EVERYWHERE: tl.constexpr,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
+    N: tl.constexpr,
+    PAD_N: tl.constexpr,
 ) -> tl.tuple:
-    """Comb's z, and the softmax of its logits."""
-    row, real = _comb_rows(N, PAD_N)
-    address, inside = _comb_address(projection, block, N * (N + 2) + 1, N, PAD_N)
+    """Comb's z, the softmax of its logits, and which of them the clamp has changed."""
+    row, real = _comb_rows(N, PAD_N, ROWS_FIRST)
+    address, inside = _comb_address(projection, block, N * (N + 2) + 1, N, PAD_N, ROWS_FIRST)
     z = tl.load(address, inside, other=0.0)
-    logits = tl.where(real, tl.load(scale + 2) * z + tl.load(base + row, real, other=0.0), -1e38)
+    logits = tl.load(scale + 2) * z + tl.load(base + row, real, other=0.0)
+    clamped = tl.zeros(z.shape, tl.int1)
+    if LOW is not None:
+        clamped, logits = clamped | (logits < LOW), tl.where(logits < LOW, LOW, logits)
+    if HIGH is not None:
+        clamped, logits = clamped | (logits > HIGH), tl.where(logits > HIGH, HIGH, logits)
+    logits = tl.where(real, logits, -1e38)
     powers = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
-    return z, tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0.0)
+    total = tl.sum(powers, 2, keep_dims=True)
+    return z, tl.where(real, powers / (total if EPS_EVERYWHERE else total + eps), 0.0), clamped
 
 
 @triton.jit
@@ -80,30 +103,41 @@ def gates(
     block: tl.tuple,
     eps: tl.tensor,
     ITERS: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
+    EPS_EVERYWHERE: tl.constexpr,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
     N: tl.constexpr,
     PAD_N: tl.constexpr,
 ) -> None:
     """Fills `maps` from `projection`. A token's maps are N + 2 rows of N: pre, post, then comb."""
-    stream = tl.arange(0, PAD_N)
-    store_tile(maps, block, 0, stream, N + 2, N, _gate(projection, base, scale, block, 0, N, PAD_N)[1] + eps)
+    stream, offset = tl.arange(0, PAD_N), eps if EPS_EVERYWHERE else 0.0
+    store_tile(maps, block, 0, stream, N + 2, N, _gate(projection, base, scale, block, 0, N, PAD_N)[1] + offset)
     store_tile(maps, block, 1, stream, N + 2, N, 2 * _gate(projection, base, scale, block, 1, N, PAD_N)[1])
 
-    comb = tl.where(_comb_rows(N, PAD_N)[1], _softmax(projection, base, scale, block, N, PAD_N)[1] + eps, 0.0)
+    softmax = _softmax(projection, base, scale, block, eps, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)[1]
+    comb = tl.where(_comb_rows(N, PAD_N)[1], softmax + offset, 0.0)
     comb /= _divisor(comb, 1, eps, N)
     for _ in range(1, ITERS):
         comb /= _divisor(comb, 2, eps, N)
         comb /= _divisor(comb, 1, eps, N)
-    address, inside = _comb_address(maps, block, N * (N + 2), N, PAD_N)
+    address, inside = _comb_address(maps, block, N * (N + 2), N, PAD_N, ROWS_FIRST)
     tl.store(address, comb, inside)
 
 
 @triton.jit
 def _sinkhorn_backward(
-    softmax: tl.tensor, grad: tl.tensor, eps: tl.tensor, ITERS: tl.constexpr, N: tl.constexpr, PAD_N: tl.constexpr
+    softmax: tl.tensor,
+    grad: tl.tensor,
+    eps: tl.tensor,
+    ITERS: tl.constexpr,
+    EPS_EVERYWHERE: tl.constexpr,
+    N: tl.constexpr,
+    PAD_N: tl.constexpr,
 ) -> tl.tensor:
     """From comb's gradient to that of its logits. It is unrolled, so that the divisors stay in registers."""
     STEPS: tl.constexpr = 2 * ITERS - 1
-    comb = tl.where(_comb_rows(N, PAD_N)[1], softmax + eps, 0.0)
+    comb = tl.where(_comb_rows(N, PAD_N)[1], softmax + eps if EPS_EVERYWHERE else softmax, 0.0)
     divisors: tl.tuple = ()
     for step in tl.static_range(STEPS):
         divisors += (_divisor(comb, 1 + step % 2, eps, N),)
@@ -125,6 +159,10 @@ def gate_gradient_kernel(
     gate_shares: tl.tensor,
     eps: tl.tensor,
     ITERS: tl.constexpr,
+    ROWS_FIRST: tl.constexpr,
+    EPS_EVERYWHERE: tl.constexpr,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
     tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
@@ -140,12 +178,13 @@ def gate_gradient_kernel(
     block, shares = token_block(program, tokens, BLOCK_T), gate_shares + program * (M + 3)
     inverse_rms = load_weights(projection, block, M, 1, M + 1)[0]
 
-    address, inside = _comb_address(map_grads, block, M, N, PAD_N)
-    z, softmax = _softmax(projection, base, scale, block, N, PAD_N)
-    d_logits = _sinkhorn_backward(softmax, tl.load(address, inside, other=0.0), eps, ITERS, N, PAD_N)
-    address, inside = _comb_address(product_grads, block, M, N, PAD_N)
+    address, inside = _comb_address(map_grads, block, M, N, PAD_N, ROWS_FIRST)
+    z, softmax, clamped = _softmax(projection, base, scale, block, eps, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)
+    d_logits = _sinkhorn_backward(softmax, tl.load(address, inside, other=0.0), eps, ITERS, EPS_EVERYWHERE, N, PAD_N)
+    d_logits = tl.where(clamped, 0.0, d_logits)
+    address, inside = _comb_address(product_grads, block, M, N, PAD_N, ROWS_FIRST)
     tl.store(address, d_logits * tl.load(scale + 2) * inverse_rms[:, :, None], inside)
-    row, real = _comb_rows(N, PAD_N)
+    row, real = _comb_rows(N, PAD_N, ROWS_FIRST)
     tl.store(shares + row, tl.sum(d_logits, 0, keep_dims=True), real)
     d_scale = tl.sum(tl.sum(d_logits * z, 2), 1, keep_dims=True)
     tl.store(shares + M + 2, tl.sum(d_scale))

@@ -4,11 +4,13 @@ Triton starts a kernel on the current device, so each launch first makes that of
 """
 
 import logging
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..reference import Settings
 from . import backward, forward
 from .autotune import Options
 from .gates import gate_gradient_kernel
@@ -49,15 +51,20 @@ def _start_alone(kernel: object, grid: Grid, tensors: tuple[Tensor, ...]) -> Non
         starter.start(kernel, grid, tokens, tensors)
 
 
-def read(
-    streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, iters: int, eps: float, norm_eps: float, *outputs: Tensor
-) -> None:
+def _sinkhorn_constants(settings: Settings) -> tuple[float | None, ...]:
+    """They are compiled in, so that a model pays only for the form that it has."""
+    low, high = (None if math.isinf(bound) else bound for bound in (settings.clamp_min, settings.clamp_max))
+    return settings.iters, settings.rows_first, settings.eps_everywhere, low, high
+
+
+def read(streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings, *outputs: Tensor) -> None:
     starter, tokens = starter_for(streams)
     partials = fn.new_empty(tokens, starter.chunks, starter.rows + 1)
     with torch.cuda.device(streams.get_device()):
         starter.start(forward.project_kernel, _by_chunk_of_all_streams, tokens, (streams, fn, partials))
         tensors = streams, partials, base, scale, *outputs
-        starter.start(forward.read_kernel, _by_chunk_and_maps, tokens, tensors, eps, norm_eps, iters)
+        scalars = settings.eps, settings.norm_eps, *_sinkhorn_constants(settings)
+        starter.start(forward.read_kernel, _by_chunk_and_maps, tokens, tensors, *scalars)
 
 
 def write(*tensors: Tensor) -> None:
@@ -78,8 +85,7 @@ def read_backward(
     scale: Tensor,
     maps: Tensor,
     projection: Tensor,
-    iters: int,
-    eps: float,
+    settings: Settings,
     d_streams: Tensor,
     d_fn: Tensor,
     d_base: Tensor,
@@ -100,7 +106,7 @@ def read_backward(
     with torch.cuda.device(streams.get_device()):
         starter.start(backward.map_gradient_kernel, _by_block, tokens, (grad, d_input, streams, d_maps, map_grads))
         gate_args = map_grads, projection, base, scale, product_grads, norm_grads, gate_shares
-        starter.start(gate_gradient_kernel, _by_block, tokens, gate_args, eps, iters)
+        starter.start(gate_gradient_kernel, _by_block, tokens, gate_args, settings.eps, *_sinkhorn_constants(settings))
         stream_args = grad, d_input, streams, fn, maps, product_grads, norm_grads, d_streams, fn_shares
         starter.start(backward.stream_gradient_kernel, by_column_and_share, tokens, stream_args)
         sum_args = fn_shares, gate_shares, d_fn, d_base, d_scale
@@ -124,13 +130,14 @@ def tune(device: torch.device, dtype: torch.dtype, n: int, width: int, elements:
         hidden, branch_result = (random(tokens, width, dtype=dtype) for _ in range(2))
         maps, d_maps, projection = random(tokens, rows), random(tokens, rows), random(tokens, rows + 1)
         weights = random(rows, n * width) / (n * width) ** 0.5, random(rows), random(3)
+        settings = Settings(iters=20, eps=1e-6, norm_eps=1e-6)
         with autotuning():
-            read(streams, *weights, 20, 1e-6, 1e-6, branch_result, maps, projection)
+            read(streams, *weights, settings, branch_result, maps, projection)
             write(streams, hidden, maps, result)
             gather(streams, maps, branch_result)
             write_backward(grad, hidden, maps, branch_result, d_maps)
             gather_backward(grad, hidden, streams, maps, result, d_maps)
             inputs = grad, hidden, d_maps, streams, *weights, maps, projection
-            read_backward(*inputs, 20, 1e-6, result, *map(torch.empty_like, weights))
+            read_backward(*inputs, settings, result, *map(torch.empty_like, weights))
     except torch.OutOfMemoryError:
         logging.getLogger("mhc_kernels").warning(f"{device} is too full to tune mHC's kernels, which may be slower.")

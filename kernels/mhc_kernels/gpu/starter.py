@@ -87,7 +87,7 @@ class Starter:
         # Triton 3.10 turns fusion off by default.
         return named | {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
 
-    def start(self, kernel: Any, grid: Grid, tokens: int, tensors: tuple[Tensor, ...], *scalars: float) -> None:
+    def start(self, kernel: Any, grid: Grid, tokens: int, tensors: tuple[Tensor, ...], *scalars: float | None) -> None:
         """The kernel's arguments are the tensors, the scalars and `tokens`, and then constants."""
         # What was tuned or built holds for these dtypes alone, and a branch's output may have another.
         signature, args = (kernel.__name__, *[tensor.dtype for tensor in tensors]), (*tensors, *scalars, tokens)

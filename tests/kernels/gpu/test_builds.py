@@ -29,8 +29,8 @@ def build(target, *shapes):
     ("target", "shapes"),
     [
         ("sm80", ["4,1280,bfloat16,64", "8,128,float32,64"]),
-        ("sm100", ["4,2560,bfloat16,64", "2,100,float16,64"]),
-        ("gfx942", ["4,7168,bfloat16,64", "3,100,float32,64"]),
+        ("sm100", ["4,2560,bfloat16,64", "2,100,float16,64,xing"]),
+        ("gfx942", ["4,7168,bfloat16,64", "3,100,float32,64,xing"]),
     ],
     ids=["sm80", "sm100", "gfx942"],
 )
