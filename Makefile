@@ -8,9 +8,13 @@ SEED ?= 0
 
 STUDY_DIR ?= runs/results
 
+# Outside the clone, since building it takes about 8 CPU-minutes.
+LLAMA_CPP_VERSION := 0.3.38
+LLAMA_CPP ?= $(HOME)/.cache/mhc-transformers/llama-cpp-python-$(LLAMA_CPP_VERSION)
+
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo study test test-oldest test-transformers lint bench cards install
+.PHONY: demo study test test-oldest test-llama-cpp test-transformers lint bench cards install
 
 demo: install
 	$(BIN)/mhc train --preset tiny --seed $(SEED) --output-dir "$(DEMO_DIR)"
@@ -35,6 +39,15 @@ test-oldest: .venv/oldest
 .venv/oldest: constraints-oldest.txt .venv/installed
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ --requirement $<
+
+test-llama-cpp: install $(LLAMA_CPP)/built
+	PYTHONPATH="$(LLAMA_CPP)" $(PYTEST) -m llama_cpp tests/hub
+
+$(LLAMA_CPP)/built: | install
+	rm -rf "$(LLAMA_CPP)/llama_cpp"
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF" $(INSTALL) --upgrade --no-deps --target "$(LLAMA_CPP)" \
+		llama-cpp-python==$(LLAMA_CPP_VERSION) diskcache
+	touch $@
 
 test-transformers: install
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary transformers --constraint constraints.txt \

@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 from mhc_kernels import backends, hyper_connect, ops
 from mhc_kernels.self_check import find_disagreement, relative_errors
-from support.kernel_cases import BACKENDS, FUSED, device_for, evaluate, make_case, needs_triton, relative_error
+from support.kernel_cases import (
+    BACKENDS,
+    FUSED,
+    assert_matches_float64,
+    device_for,
+    evaluate,
+    make_case,
+    needs_triton,
+    relative_error,
+)
 from support.processes import run_python
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
