@@ -6,7 +6,7 @@ elsewhere. `make test-oldest` takes the older side of each difference.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -130,6 +130,19 @@ class TrainerHooks:
         return _past_hooks(self)._get_grad_norm(model, norm)
 
 
+class ServerHooks:
+    """Comes before the class with which Transformers' server loads: `ModelLoader`, or `ModelManager` in 5.17."""
+
+    load_model: Callable[[], Any]
+    load_processor: Callable[[str], Any]
+
+    def _load_model(self, *args: Any, **kwargs: Any) -> Any:
+        return self.load_model()
+
+    def _load_processor(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
+        return self.load_processor(model_id)
+
+
 def _past_hooks(trainer: TrainerHooks) -> Any:
     return super(TrainerHooks, trainer)
 
@@ -154,11 +167,11 @@ def has_foreign_forward(module: Any) -> bool:
     return getattr(forward, "__func__", None) is not type(module).forward
 
 
-def load_experts_as(stock_type: str, *names: str) -> None:
+def load_experts_as(stock_type: str, *names: str, also: Sequence[Any] = ()) -> None:
     """Checkpoints hold one tensor for each expert, which this mapping stacks. Without it they would stay random."""
     if mapping := get_checkpoint_conversion_mapping(stock_type):
         for name in (f"mhc_{stock_type}", *names):
-            register_checkpoint_conversion_mapping(name, mapping, overwrite=True)
+            register_checkpoint_conversion_mapping(name, [*mapping, *also], overwrite=True)
 
 
 def register_model(auto_name: str, config: Any, model_class: type) -> None:

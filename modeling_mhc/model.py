@@ -62,6 +62,7 @@ from .outputs import (
     list_for_means,
 )
 from .precision import as_input_of, autocast_dtype, check_float16
+from .xing import xing_conversions
 
 
 class StreamPass:
@@ -339,4 +340,5 @@ class MHCDeepseekV3ForTokenClassification(GenericForTokenClassification, MHCDeep
 
 for _auto_name, _stock_name in stock_class_names("deepseek_v3").items():
     register_model(_auto_name, MHCDeepseekV3Config, globals()[f"MHC{_stock_name}"])
-    load_experts_as("deepseek_v3", f"MHC{_stock_name}")  # A stock config may be passed with a stock checkpoint.
+    # By the class's name too, since a stock config may be passed with a stock checkpoint.
+    load_experts_as("deepseek_v3", f"MHC{_stock_name}", also=xing_conversions())

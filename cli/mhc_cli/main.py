@@ -1,18 +1,17 @@
 """Parses the command line, and turns a user's mistake into one plain message."""
 
 import argparse
-import importlib.util
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from . import compare, data, evaluate, generate, inspect, push, tokenize, train, upgrade
+from . import compare, data, evaluate, export, generate, inspect, push, serve, tokenize, train, upgrade
 from .out_of_memory import explaining_out_of_memory
+from .plugins import run_plugins
 
 _DEBUG_HELP = "show the traceback of an error"
 _COMMANDS = {
@@ -24,6 +23,8 @@ _COMMANDS = {
     "inspect": inspect,
     "compare": compare,
     "upgrade": upgrade,
+    "export": export,
+    "serve": serve,
     "push": push,
 }
 
@@ -65,8 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         disable_progress_bar()  # That of loading and saving. Training keeps its own.
     try:
-        for plugin in args.plugin:
-            _run_plugin(Path(plugin))
+        run_plugins(args.plugin)
         with explaining_out_of_memory(args.command):
             status: int = args.run(args) or 0
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
@@ -88,15 +88,6 @@ def _fail(args: argparse.Namespace, message: str, status: int) -> int:
         traceback.print_exc()
     print(message, file=sys.stderr)
     return status
-
-
-def _run_plugin(path: Path) -> None:
-    # As a module, so that a checkpoint can find the source of its classes.
-    spec = importlib.util.spec_from_file_location(f"mhc_plugin_{len(sys.modules)}", path)
-    if spec is None or spec.loader is None or not path.is_file():
-        raise FileNotFoundError(f"--plugin must be a .py file; got {path}.")
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
 
 
 def _leave_process_group() -> None:

@@ -32,10 +32,12 @@ count = _bounded(int, 1, math.inf, "a whole number, at least 1")
 length = _bounded(int, 2, math.inf, "a whole number, at least 2")
 whole = _bounded(int, 0, 2**63, "a whole number, at least 0")
 seed = _bounded(int, 0, 2**32, f"a whole number from 0 to {2**32 - 1}")
+port = _bounded(int, 1, 2**16, "a whole number from 1 to 65535")
 non_negative = _bounded(float, 0, math.inf, "a number, at least 0")
 positive = _bounded(float, math.ulp(0), math.inf, "a number above 0")
 
 
+DTYPES = ("float32", "bfloat16", "float16")
 DATA_HELP = "a file, folder, glob or Hub dataset; several are read in turn (default: the State of the Union addresses)"
 
 
@@ -85,7 +87,7 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the best there is)")
     parser.add_argument(
         "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
+        choices=("auto", *DTYPES),
         help="auto is the checkpoint's (default: bfloat16 on a GPU that has it, float32 on a CPU)",
     )
 

@@ -3,12 +3,16 @@
 import argparse
 from pathlib import Path
 
+from . import options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="the folder of a model, or of an adapter, which is merged")
     add("repo_id", metavar="REPO_ID", help="OWNER/NAME, or NAME in your own account")
     add("--private", action="store_true", help="make a private repository, and refuse a public one")
+    add("--dtype", choices=options.DTYPES, help="connections and routers stay float32 (default: the checkpoint's)")
+    add("--revision", metavar="BRANCH", help="the branch to push to, which is made if it is new (default: main)")
     add("--dry-run", action="store_true", help="print the files and the card, and contact no one")
     add("--results", type=Path, metavar="O", help="mhc eval's folder (default: any in MODEL)")
     add("--stability", type=Path, metavar="O", help="mhc inspect's folder (default: any in MODEL)")
@@ -16,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-
     from mhc_eval.benchmarks.paper import BENCHMARKS, is_outdated
     from mhc_hub.publishing import Request, push
 
-    flags = {name: getattr(args, name) for name in ("private", "dry_run", "results", "stability", "new_card")}
+    names = "private", "dry_run", "results", "stability", "new_card", "dtype", "revision"
+    flags = {name: getattr(args, name) for name in names}
     print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, is_outdated, **flags)))

@@ -1,4 +1,4 @@
-"""Give a DeepSeek-V3, Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE checkpoint connections that keep its function."""
+"""Give a pretrained checkpoint, such as a Llama, Qwen or DeepSeek-V3, connections that keep its function."""
 
 import argparse
 import sys

@@ -12,6 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from .checks import check_common_fields, check_format_version, oldest_format
 from .remote_code.saving import auto_map, save_code
+from .xing import XING, from_xing
 
 ModelConfig = Any  # `ConnectionFields` and some stock config at once, which Python's types cannot say.
 _Class = TypeVar("_Class", bound=type)
@@ -91,6 +92,8 @@ class ConnectionFields:
         if "model_type" in config_dict and not describes(config_dict, cls):
             wanted = f"{cls.model_type} or {cls.model_type.removeprefix('mhc_')}"
             raise ValueError(f"This config is of another architecture: {config_dict['model_type']}, and not {wanted}.")
+        if config_dict.get("model_type") == XING:
+            config_dict = from_xing(config_dict)
         own = {key: value for key, value in config_dict.items() if key != "model_type"}
         result: Any = super().from_dict(own, **kwargs)  # type: ignore[misc]
         # Transformers sets `from_pretrained`'s overrides after it has validated.
@@ -101,5 +104,7 @@ class ConnectionFields:
 def describes(config_dict: dict[str, Any], config_class: type[ConnectionFields]) -> bool:
     """Whether it is of this architecture, with or without connections. Kimi K2 is DeepSeek-V3 by another name."""
     types = {vars(cls).get("model_type") for cls in config_class.__mro__} - {None, ""}
-    is_renamed = "deepseek_v3" in types and "DeepseekV3ForCausalLM" in (config_dict.get("architectures") or ())
-    return config_dict.get("model_type") in types or is_renamed
+    model_type, classes = config_dict.get("model_type"), config_dict.get("architectures") or ()
+    return model_type in types or (
+        "deepseek_v3" in types and (model_type == XING or "DeepseekV3ForCausalLM" in classes)
+    )

@@ -1,1 +1,1 @@
-"""Model cards and publishing, for `mhc push`. It has no public names."""
+"""Gets a model to its users: cards, publishing, export and serving. It has no public names."""

@@ -22,8 +22,9 @@ _TEMPLATE = Path(__file__).with_name("card.md")
 _TAGS = ["mhc", "hyper-connections"]
 
 
-def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Benchmarks) -> str:
-    _, model, auto_class = staged
+def model_card(repo_id: str, revision: str | None, staged: Staged, evidence: Evidence, benchmarks: Benchmarks) -> str:
+    files, model, auto_class, cast_to = staged
+    ggufs = [name for name in files if name.endswith(".gguf")]
     config, run = model.config, evidence.run
     settings = run["settings"] if run else {}
     full = {task: entry for task, entry in evidence.results.items() if _is_benchmark(task, entry, benchmarks)}
@@ -32,7 +33,7 @@ def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Ben
         model_name=repo_id.rpartition("/")[2],
         library_name="transformers",
         pipeline_tag="text-generation" if auto_class.endswith("CausalLM") else None,
-        tags=_TAGS,
+        tags=_TAGS + ["gguf"] * bool(ggufs),
         base_model=_hub_id(settings.get("model")) or _hub_id(upgraded_from),
         datasets=list(filter(_hub_id, _data_names(settings))) or None,
         eval_results=[_eval_result(task, entry, benchmarks) for task, entry in full.items()] or None,
@@ -42,6 +43,9 @@ def model_card(repo_id: str, staged: Staged, evidence: Evidence, benchmarks: Ben
         model,
         title=_text(repo_id),
         repo_id=repo_id,
+        revision=revision,
+        ggufs=ggufs,
+        cast_to=cast_to,
         auto_class=auto_class,
         lacks_constraint=KINDS[config.hc_kind].source is None,
         upgraded_from=None if upgraded_from is None else _origin(upgraded_from, "a local checkpoint"),

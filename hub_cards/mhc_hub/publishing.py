@@ -22,6 +22,7 @@ from modeling_mhc.io.sources import ModelSource
 
 from .cards import FIGURE, Benchmarks, is_generated, model_card
 from .evidence import gather_evidence
+from .export.gguf_file import exports_in
 from .staging import check_links, stage
 
 _logger = logging.getLogger("mhc_hub")
@@ -42,6 +43,8 @@ class Request:
     results: Path | None = None
     stability: Path | None = None
     new_card: bool = False
+    dtype: str | None = None
+    revision: str | None = None
 
 
 def push(request: Request) -> str:
@@ -52,34 +55,41 @@ def push(request: Request) -> str:
 
 def _push(request: Request) -> str:
     validate_repo_id(request.repo_id)
+    if (revision := request.revision) is not None and not re.fullmatch(r"\w[\w./-]*", revision):
+        raise ValueError(f"--revision must be a branch's name, of letters, digits and . _ - /; got {revision!r}.")
     if not request.folder.is_dir():
         raise FileNotFoundError(f"{request.folder} is not a folder.")
     if not (token := get_token()) and not request.dry_run:
         raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to one that may write.")
     source = ModelSource.find(str(request.folder), adapter=None)
-    evidence = gather_evidence(
-        request.folder, source.fingerprint(), request.results, request.stability, request.is_outdated
-    )
-    check_links(filter(None, [evidence.figure]))
+    fingerprint = source.fingerprint()
+    evidence = gather_evidence(request.folder, fingerprint, request.results, request.stability, request.is_outdated)
+    exports = exports_in(request.folder, fingerprint)
+    check_links(filter(None, [evidence.figure, *exports.values()]))
 
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
-        staged = stage(source, Path(scratch))
+        staged = stage(source, Path(scratch), request.dtype)
+        staged.files.update(exports)
         files = staged.files | ({FIGURE: evidence.figure} if evidence.figure else {})
         own_readme = None if request.new_card else _own_readme(request.folder)
 
         def readme(repo_id: str) -> bytes:
-            return own_readme or model_card(repo_id, staged, evidence, request.benchmarks).encode()
+            return own_readme or model_card(repo_id, revision, staged, evidence, request.benchmarks).encode()
 
         if request.dry_run:
             return _preview(request.repo_id, files, readme(request.repo_id))
         with _explaining_failures(request.repo_id, str(token)):
             api = HfApi()
             repo_id, present = _open_repo(api, request)
+
+            def download(name: str) -> Path:
+                return Path(api.hf_hub_download(repo_id, name, revision=revision, cache_dir=scratch))
+
             uploads: dict[str, Path | bytes] = {**files, _README: readme(repo_id)}
-            if _README in present and not (own_readme or request.new_card or _is_replaceable(api, repo_id, scratch)):
+            if _README in present and not (own_readme or request.new_card or _is_replaceable(download(_README))):
                 _logger.info(f"Keeping the README of {repo_id}, which was written or edited. --new-card replaces it.")
                 del uploads[_README]
-            ours = _earlier_files(api, repo_id, present, uploads.keys(), scratch)
+            ours = _earlier_files(download, present, uploads.keys())
             for name in sorted(present & (uploads.keys() | _LOADED_FIRST) - ours - {_README, "LICENSE"}):
                 raise FileExistsError(
                     f"{repo_id} holds {name}, which no push of ours wrote. Remove it, or choose another."
@@ -89,7 +99,9 @@ def _push(request: Request) -> str:
                 {"format_version": FORMAT_VERSION, "files": {"push": dict.fromkeys(pushed)}}
             ).encode()
             changes: list[Any] = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, stale)]
-            return str(api.create_commit(repo_id, changes, commit_message="Upload the model").commit_url)
+            return str(
+                api.create_commit(repo_id, changes, commit_message="Upload the model", revision=revision).commit_url
+            )
 
 
 def _preview(repo_id: str, files: dict[str, Path], readme: bytes) -> str:
@@ -104,12 +116,16 @@ def _open_repo(api: HfApi, request: Request) -> tuple[str, set[str]]:
     remote = api.model_info(repo_id)
     if request.private and remote.private is False:
         raise PermissionError(f"{repo_id} exists and is public. Make it private on the Hub, or drop --private.")
+    if request.revision:
+        if not request.revision.startswith("refs/pr/"):
+            api.create_branch(repo_id, branch=request.revision, exist_ok=True)
+        remote = api.model_info(repo_id, revision=request.revision)
     return repo_id, {file.rfilename for file in remote.siblings or ()}
 
 
-def _earlier_files(api: HfApi, repo_id: str, present: set[str], uploads: Set[str], scratch: str) -> set[str]:
+def _earlier_files(download: Callable[[str], Path], present: set[str], uploads: Set[str]) -> set[str]:
     if RECORD in present:
-        return set(read_record(Path(api.hf_hub_download(repo_id, RECORD, cache_dir=scratch))).get("push", ()))
+        return set(read_record(download(RECORD)).get("push", ()))
     # A push that kept no record, or the model's own `push_to_hub`, is known by the code that it carries.
     return (
         {name for name in present if name in uploads or _OF_FORMAT_1.fullmatch(name)}
@@ -130,9 +146,8 @@ def _own_readme(folder: Path) -> bytes | None:
     return content
 
 
-def _is_replaceable(api: HfApi, repo_id: str, scratch: str) -> bool:
-    path = Path(api.hf_hub_download(repo_id, _README, cache_dir=scratch))
-    return is_generated(path.read_bytes().decode(errors="replace"))
+def _is_replaceable(readme: Path) -> bool:
+    return is_generated(readme.read_bytes().decode(errors="replace"))
 
 
 @contextmanager

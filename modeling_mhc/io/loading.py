@@ -15,8 +15,15 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.xing import XING, prediction_layers
+
+from . import xing_tokenizer
 
 _JSON_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json"),
@@ -72,17 +79,27 @@ def fetch(name: str, *patterns: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
 
 
-def load_config(name: str) -> Any:
+def _stored_config(name: str) -> dict[str, Any]:
     if is_local(name) and not (Path(name) / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
     with naming(name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return PreTrainedConfig.get_config_dict(name)[0]
+
+
+def load_config(name: str) -> Any:
+    """The Auto classes do not know Xing4.0: registering it would keep its own code from those who ask for that."""
+    reader: Any = MHCDeepseekV3Config if _stored_config(name).get("model_type") == XING else AutoConfig
+    with naming(name):
+        return reader.from_pretrained(name, trust_remote_code=False)
 
 
 def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do."""
-    has_head = type(load_config(name)) in MODEL_FOR_CAUSAL_LM_MAPPING
-    auto_class = AutoModelForCausalLM if needs_head or has_head else AutoModel
+    config, stored, has_own_config = load_config(name), _stored_config(name), "config" in options
+    auto_class = AutoModelForCausalLM if needs_head or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    left_out: tuple[str, ...] = ()
+    if stored.get("model_type") == XING:
+        options, left_out = {"config": config} | options, tuple(prediction_layers(stored))
     try:
         with naming(name):
             loaded: Any = auto_class.from_pretrained(
@@ -95,7 +112,7 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
         raise ValueError(f"{name} has weights of another shape than the config gives, such as {mismatched[0]}.")
-    if "config" in options and (unused := sorted(report["unexpected_keys"])):
+    if has_own_config and (unused := sorted(key for key in report["unexpected_keys"] if not key.startswith(left_out))):
         raise ValueError(f"{name} has {len(unused)} weights that these settings would drop, such as {unused[0]}.")
     return model
 
@@ -104,4 +121,6 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     with naming(name):
+        if get_tokenizer_config(name).get("tokenizer_class") == "Xing4_0Tokenizer":
+            return xing_tokenizer.load_xing_tokenizer(fetch(name, *xing_tokenizer.FILES))
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

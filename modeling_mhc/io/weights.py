@@ -1,20 +1,28 @@
-"""A checkpoint's weights files, checked against a model without being loaded."""
+"""A checkpoint's weights files, checked, read and written without the whole model in memory."""
 
+import itertools
 import json
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from ..moe import saved_keys, saved_pieces
+from ..xing import swap_layout, xing_key
+from .storage import write_json
 
 INDEX = "model.safetensors.index.json"
 _LAYOUTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 Shards = dict[Path, dict[str, Tensor]]  # The tensors have no data.
+Named = Iterator[tuple[str, Tensor]]
+_FILE_BYTES = 2 * 10**9
 
 
 def find_shards(folder: Path) -> Shards:
@@ -61,3 +69,81 @@ def _expected_shapes(model: PreTrainedModel, found: dict[str, Tensor]) -> Iterat
         keys = [key] if key in found else saved_keys(model.config.model_type, key, tensor)
         pieces = [tensor] if keys == [key] else saved_pieces(tensor, len(keys))
         yield from zip(keys, (tuple(piece.shape) for piece in pieces), strict=True)
+
+
+def saved_shapes(model: Any) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
+
+
+class StoredWeights:
+    """A folder's weights under the names that `model` gives them, from our layout or from Xing4.0's."""
+
+    def __init__(self, folder: Path, model: Any) -> None:
+        self.folder, self._model, self._shapes, shards = folder, model, model.state_dict(), find_shards(folder)
+        self._files = {key: path for path, tensors in shards.items() for key in tensors}
+        self.headers = {key: tensor for tensors in shards.values() for key, tensor in tensors.items()}
+        self.renamed = [key for key in self._shapes if key not in self._files and xing_key(key) in self._files]
+        self.headers |= {key: self.headers[xing_key(key)] for key in self.renamed}
+
+    def read(self, name: str) -> Tensor:
+        """In the dtype in which it is stored."""
+        like = self._shapes[name]
+        tensor = torch.empty(like.shape, dtype=self.dtype(name))
+        self.read_into(tensor, name, like, (slice(None),))
+        return tensor
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.headers[self._keys(name, self._shapes[name])[0]].dtype
+
+    def read_into(self, part: Tensor, name: str, like: Tensor, box: tuple[slice, ...]) -> None:
+        """Only `box` is read from the disk."""
+        if len(keys := self._keys(name, like)) == 1:
+            part.copy_(self._slice(keys[0], box))
+            return
+        each = len(keys) // len(like)
+        for rows, expert in zip(part, range(len(like))[box[0]], strict=True):
+            rows.copy_(torch.cat([self._slice(key) for key in keys[expert * each :][:each]])[box[1:]])
+
+    def _keys(self, name: str, like: Tensor) -> list[str]:
+        tied, keys = self._model.all_tied_weights_keys, saved_keys(self._model.config.model_type, name, like)
+        for alias in (name, tied.get(name), *(other for other in tied if tied[other] == name)):
+            if alias in self.headers:
+                return [alias]
+        if not self.headers.keys() >= set(keys):
+            raise ValueError(
+                f"{self.folder} has {name} under another name. Load it with from_pretrained, and save it anew."
+            )
+        return keys
+
+    def _slice(self, key: str, box: tuple[slice, ...] = ()) -> Tensor:
+        if key not in self._files:
+            return swap_layout(key, self._slice(xing_key(key)))[box]
+        if (path := self._files[key]).suffix != ".safetensors":
+            return load_state_dict(path)[key][box]
+        with safe_open(path, "pt") as file:  # Anew each time, which unmaps the pages that were read.
+            tensor: Tensor = file.get_slice(key)[box or ...]
+            return tensor
+
+
+def write_weights(folder: Path, model_type: str, shapes: dict[str, Tensor], tensors: Named) -> None:
+    """As `save_pretrained` would, which needs them all at once. This holds one file's worth."""
+    ends = list(itertools.accumulate(tensor.nbytes for tensor in shapes.values()))
+    counts = [len(list(group)) for _, group in itertools.groupby(ends, lambda end: end // _FILE_BYTES)]
+    places: dict[str, str] = {}
+    for number, count in enumerate(counts, start=1):
+        file = f"model-{number:05}-of-{len(counts):05}.safetensors" if len(counts) > 1 else "model.safetensors"
+        content = dict(
+            pair
+            for name, tensor in itertools.islice(tensors, count)
+            for pair in _as_saved(model_type, name, tensor.cpu())
+        )
+        save_file(content, folder / file, metadata={"format": "pt"})
+        places |= dict.fromkeys(content, file)
+        del content
+    if len(counts) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": ends[-1]}, "weight_map": dict(sorted(places.items()))})
+
+
+def _as_saved(model_type: str, name: str, tensor: Tensor) -> Named:
+    keys = saved_keys(model_type, name, tensor)
+    return zip(keys, saved_pieces(tensor, len(keys)), strict=True)

@@ -13,11 +13,13 @@ from transformers import AutoModelForCausalLM
 from mhc_cli.main import main
 from mhc_configuration.remote_code.files import COPIED_FILES
 from modeling_mhc.io.output_folder import RECORD
+from support.exports import export, saved_model
 from support.hub import REPO, TOKEN
 from support.processes import run, run_python, without
 from support.runs import train
 from support.small_models import assert_same, random_ids, stirred_model
 from support.stock_models import saved, stock
+from support.xing import float64_logits, write_xing
 
 
 def push(folder, *flags):
@@ -186,3 +188,41 @@ def test_the_hubs_refusal_is_named(hub, folder, tmp_path, refusal, monkeypatch, 
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     assert cause in refusal("eval", folder, "--tasks", "piqa", "--output-dir", tmp_path / "out")
     assert cause in refusal("generate", REPO, "--prompt", "We")
+
+
+def test_a_branch_in_bf16_leaves_main_as_it_is(hub, folder):
+    push(folder)
+    on_main = dict(hub.files)
+    for _ in range(2):  # The second time the branch is there.
+        push(folder, "--dtype", "bfloat16", "--revision", "bf16")
+    assert hub.files == on_main
+    card = hub.branches["bf16"]["README.md"].decode()
+    assert f'"{REPO}", revision="bf16"' in card
+    assert "converted to bfloat16" in card
+    pushed = AutoModelForCausalLM.from_pretrained(REPO, revision="bf16", dtype="auto").state_dict()
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(pushed, expected, rtol=0, atol=0)
+    assert len(hub.branches["bf16"]["model.safetensors"]) < 0.8 * len(on_main["model.safetensors"])
+
+
+def test_a_bad_revision_or_dtype_is_refused_before_any_request(hub, folder, refusal):
+    assert "--revision must be" in refusal("push", folder, REPO, "--revision", 'a"b')
+    assert "rms_norm_eps" in refusal("push", folder, REPO, "--dtype", "float16")
+    assert hub.requests == 0
+
+
+def test_a_gguf_goes_along_only_while_it_is_of_these_weights(hub, tmp_path, capsys):
+    file = export(folder := saved_model(tmp_path / "model"), "gguf", "--dtype", "q8_0", to=folder)
+    push(folder)
+    assert hub.files[file.name] == file.read_bytes()
+    assert f"llama-server --model ./{file.name}" in hub.files["README.md"].decode()
+    push(saved_model(folder))
+    assert f"Leaving out {file}" in capsys.readouterr().err
+    assert file.name not in hub.files
+    assert b"llama-server" not in hub.files["README.md"]
+
+
+def test_xing_is_pushed_in_our_layout(hub, tmp_path):
+    push(xing := write_xing(tmp_path / "xing"))
+    assert "remote.py" not in hub.files
+    assert_same(AutoModelForCausalLM.from_pretrained(REPO)(ids := random_ids()).logits, float64_logits(xing, ids))

@@ -1,4 +1,4 @@
-"""A stand-in for the Hub on 127.0.0.1, with one repository. It knows tokens, privacy, deletion and dropped lines."""
+"""A stand-in for the Hub on 127.0.0.1, with one repository. It has tokens, privacy, branches and dropped lines."""
 
 import base64
 import hashlib
@@ -15,19 +15,20 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Request)
         self.files, self.commits, self.requests = {}, 0, 0
-        self.private, self.fault = None, None
+        self.private, self.fault, self.branches = None, None, {"main": self.files}
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     @property
     def revision(self):
         return f"{self.commits:040x}"
 
-    def commit(self, lines):
+    def commit(self, branch, lines):
+        files = self.branches[branch]
         for line in map(json.loads, lines):
             if line["key"] == "file":
-                self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
-                del self.files[line["value"]["path"]]
+                del files[line["value"]["path"]]
         self.commits += 1
         return {"commitOid": self.revision, "commitUrl": f"{self.url}/{REPO}/commit/{self.revision}"}
 
@@ -61,26 +62,30 @@ class _Request(BaseHTTPRequestHandler):
             if hub.private is None:
                 hub.private = request.get("private") or request.get("visibility") == "private"
             self.answer({"url": f"{hub.url}/{REPO}"})
+        elif "/branch/" in self.path:
+            hub.branches.setdefault(self.path.rpartition("/")[2], dict(hub.files))
+            self.answer({})
         elif "/preupload/" in self.path:
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             self.answer({"files": [{"path": file["path"]} | modes for file in json.loads(body)["files"]]})
         elif hub.fault != "drop":
-            self.answer(hub.commit(body.splitlines()))
+            self.answer(hub.commit(self.path.rpartition("/")[2], body.splitlines()))
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
         name = path.removeprefix(f"/{REPO}/resolve/").partition("/")[2]
+        files = next((hub.branches[part] for part in path.split("/") if part in hub.branches), hub.files)
         if isinstance(hub.fault, int):
             self.answer({}, hub.fault)
-        elif name in hub.files:
-            self.answer(hub.files[name], headers={"ETag": hashlib.sha1(hub.files[name]).hexdigest()})
+        elif name in files:
+            self.answer(files[name], headers={"ETag": hashlib.sha1(files[name]).hexdigest()})
         elif path == f"/api/models/{REPO}" or "/revision/" in path:
-            siblings = [{"rfilename": each} for each in hub.files]
+            siblings = [{"rfilename": each} for each in files]
             self.answer({"id": REPO, "sha": hub.revision, "private": hub.private, "siblings": siblings})
         elif "/tree/" in path and path.count("/") == 6:
             self.answer(
-                [{"type": "file", "path": each, "size": len(data), "oid": each} for each, data in hub.files.items()]
+                [{"type": "file", "path": each, "size": len(data), "oid": each} for each, data in files.items()]
             )
         else:
             self.answer({}, 404, {"X-Error-Code": "EntryNotFound"})

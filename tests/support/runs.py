@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,20 @@ def in_children(argv, *preparations, environments=({},)):
             child.join(timeout=20)  # Once one has ended, the others end too, or hang.
             child.kill()
         return [child.exitcode for child in children], Path(log.name).read_text()
+
+
+@contextmanager
+def serving_child(argv):
+    """A command that runs until it is stopped. Gives the child, and the file of what it prints."""
+    with tempfile.NamedTemporaryFile() as log:
+        child = _CHILDREN.Process(target=_child, args=(argv, None, {}, log.name))
+        child.start()
+        try:
+            yield child, Path(log.name)
+        finally:
+            child.terminate()
+            child.join(timeout=20)
+            child.kill()
 
 
 def assert_same_run(actual, expected, inert):

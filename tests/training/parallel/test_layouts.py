@@ -124,7 +124,7 @@ def test_from_fresh_weights(tmp_path, layout, changes):
 
 
 def small_files():
-    mock.patch("mhc_training.parallel.weights._FILE_BYTES", 100_000).start()
+    mock.patch("modeling_mhc.io.weights._FILE_BYTES", 100_000).start()
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "eager"])

@@ -14,6 +14,8 @@ from transformers import set_seed
 
 from modeling_mhc.hf_compat import enable_checkpointing
 from modeling_mhc.io.loading import fetch
+from modeling_mhc.io.sizes import skeleton
+from modeling_mhc.io.weights import saved_shapes, write_weights
 
 from ..config.plan import Plan
 from ..parallel import weights
@@ -117,13 +119,13 @@ class ShardedTrainer(RecipeTrainer):
     def save_final_model(self, publish: Callable[[Callable[[Path], None]], None]) -> None:
         model, is_adapter = self.unwrapped_model, self.plan.options.lora
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        shapes = trained if is_adapter else weights.saved_shapes(self.plan.config)
+        shapes = trained if is_adapter else saved_shapes(skeleton(self.plan.config))
         tensors = weights.gather(model, shapes, self.meshes.pipeline, self.args.device)
 
         def save(path: Path) -> None:
             model.save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors} if is_adapter else {})
             if not is_adapter:
-                weights.write_weights(path, self.plan.config.model_type, shapes, tensors)
+                write_weights(path, self.plan.config.model_type, shapes, tensors)
 
         if self.args.should_save:
             publish(save)

@@ -2,27 +2,20 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from transformers.modeling_utils import load_state_dict
 
 from mhc_configuration.hc_fields import ModelConfig
 from modeling_mhc.io.sizes import skeleton
-from modeling_mhc.io.storage import write_json
-from modeling_mhc.io.weights import INDEX, find_shards
-from modeling_mhc.moe import saved_keys, saved_pieces
+from modeling_mhc.io.weights import Named, StoredWeights
 
-Named = Iterator[tuple[str, Tensor]]
-_FILE_BYTES = 2 * 10**9
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.default\.|original_module\.")
 
 
@@ -80,30 +73,11 @@ def first_adapters(config: ModelConfig, add_adapters: Callable[[Any], nn.Module]
 
 def fill_from_folder(model: Any, folder: Path) -> None:
     """Reads this process's part of each weight of a `save_pretrained` folder. Any adapters stay as they are."""
-    files = {key: path for path, tensors in find_shards(folder).items() for key in tensors}
-    tied = model.all_tied_weights_keys
-
-    def read(key: str, box: tuple[slice, ...] = ()) -> Tensor:
-        if (path := files[key]).suffix != ".safetensors":
-            return load_state_dict(path)[key][box]
-        with safe_open(path, "pt") as file:  # Anew each time, which unmaps the pages that were read.
-            tensor: Tensor = file.get_slice(key)[box or ...]
-            return tensor
-
+    stored = StoredWeights(folder, model)
     for name, target in model.state_dict().items():
-        key, (part, box) = _PEFT_WRAPPERS.sub("", name), own_part(target)
-        if ".lora_" in name or not part.numel():
-            continue
-        keys = saved_keys(model.config.model_type, key, target)
-        aliases = [key, tied.get(key), *(other for other in tied if tied[other] == key), *keys * (target.ndim < 3)]
-        if stored := next((alias for alias in aliases if alias in files), None):
-            part.copy_(read(stored, box))
-        elif files.keys() >= set(keys):
-            each = len(keys) // len(target)
-            for rows, expert in zip(part, range(len(target))[box[0]], strict=True):
-                rows.copy_(torch.cat([read(key) for key in keys[expert * each :][:each]])[box[1:]])
-        else:
-            raise ValueError(f"{folder} has {key} under another name. Load it with from_pretrained, and save it anew.")
+        part, box = own_part(target)
+        if ".lora_" not in name and part.numel():
+            stored.read_into(part, _PEFT_WRAPPERS.sub("", name), target, box)
 
 
 def gather(model: nn.Module, shapes: dict[str, Tensor], pipeline: DeviceMesh, device: torch.device) -> Named:
@@ -116,32 +90,3 @@ def gather(model: nn.Module, shapes: dict[str, Tensor], pipeline: DeviceMesh, de
         tensor = tensor.full_tensor().contiguous() if isinstance(tensor, DTensor) else tensor
         dist.broadcast(tensor, group=group, group_src=next(row for row, keys in enumerate(keys_by_row) if name in keys))
         yield name, tensor
-
-
-def saved_shapes(config: ModelConfig) -> dict[str, Tensor]:
-    model = skeleton(config)
-    return {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
-
-
-def write_weights(folder: Path, model_type: str, shapes: dict[str, Tensor], tensors: Named) -> None:
-    """As `save_pretrained` would, which needs them all at once."""
-    ends = list(itertools.accumulate(tensor.nbytes for tensor in shapes.values()))
-    counts = [len(list(group)) for _, group in itertools.groupby(ends, lambda end: end // _FILE_BYTES)]
-    places: dict[str, str] = {}
-    for number, count in enumerate(counts, start=1):
-        file = f"model-{number:05}-of-{len(counts):05}.safetensors" if len(counts) > 1 else "model.safetensors"
-        content = dict(
-            pair
-            for name, tensor in itertools.islice(tensors, count)
-            for pair in _as_saved(model_type, name, tensor.cpu())
-        )
-        save_file(content, folder / file, metadata={"format": "pt"})
-        places |= dict.fromkeys(content, file)
-        del content
-    if len(counts) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": ends[-1]}, "weight_map": dict(sorted(places.items()))})
-
-
-def _as_saved(model_type: str, name: str, tensor: Tensor) -> Iterable[tuple[str, Tensor]]:
-    keys = saved_keys(model_type, name, tensor)
-    return zip(keys, saved_pieces(tensor, len(keys)), strict=True)

@@ -1,0 +1,25 @@
+"""Serve a model at an OpenAI-compatible endpoint, with Transformers' own server."""
+
+import argparse
+from functools import partial
+
+from . import options
+from .plugins import run_plugins
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder; requests name it the same way")
+    add("--host", default="127.0.0.1", help="the address to listen on; the server asks for no key (default: 127.0.0.1)")
+    add("--port", type=options.port, default=8000, metavar="P", help="(default: 8000)")
+    options.add_device_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mhc_hub.serving import Served, serve
+    from modeling_mhc.io.devices import choose_device, default_dtype
+    from modeling_mhc.io.sources import ModelSource
+
+    source, device = ModelSource.find(args.model, adapter=None), choose_device(args.device)
+    served = Served(source, device, args.dtype or default_dtype(device), partial(run_plugins, args.plugin))
+    serve(args.model, served, args.host, args.port)

@@ -1,0 +1,135 @@
+"""One GGUF file. Its header lists every tensor, so the shapes go first and the data follows a tensor at a time."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gguf import (
+    GGML_QUANT_SIZES,
+    GGML_QUANT_VERSION,
+    ExpertGatingFuncType,
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFWriter,
+    LlamaFileType,
+    RopeScalingType,
+    quantize,
+)
+from torch import Tensor
+
+from mhc_configuration.xing import XING
+
+from ..weights import Weights, rounded, stays_float32
+from .gguf_tensors import gguf_tensors
+
+TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
+_FINGERPRINT = "mhc.source_fingerprint"
+
+
+class GgufFile:
+    """Nothing is on the disk until `write`."""
+
+    def __init__(self, weights: Weights, dtype: str, title: str, fingerprint: str) -> None:
+        self.weights, self.name = weights, f"model-{TYPES[dtype]}.gguf"
+        self.writer = writer = GGUFWriter(None, XING)
+        writer.add_name(title)
+        writer.add_string(_FINGERPRINT, fingerprint)
+        writer.add_file_type(LlamaFileType[f"{'ALL' if dtype == 'float32' else 'MOSTLY'}_{TYPES[dtype]}"])
+        writer.add_quantization_version(GGML_QUANT_VERSION)
+        _add_architecture(writer, weights.config)
+        self.types: dict[str, GGMLQuantizationType] = {}
+        for name, shape in weights.shapes.items():
+            for key, part in gguf_tensors(weights.config, name, shape):
+                self.types[key] = kind = _type_for(name, part, GGMLQuantizationType[TYPES[dtype]])
+                block, block_bytes = GGML_QUANT_SIZES[kind]
+                writer.add_tensor_info(key, part.shape, np.dtype("float32"), part.numel() // block * block_bytes, kind)
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir()
+        try:
+            self.writer.write_header_to_file(folder / self.name)
+            self.writer.write_kv_data_to_file()
+            self.writer.write_ti_data_to_file()
+            for name in self.weights.shapes:
+                for key, part in gguf_tensors(self.weights.config, name, self.weights.read(name)):
+                    self.writer.write_tensor_data(_encoded(name, part, self.types[key]))
+        finally:
+            self.writer.close()
+
+
+def _type_for(name: str, tensor: Tensor, wanted: GGMLQuantizationType) -> GGMLQuantizationType:
+    if tensor.ndim == 1 or stays_float32(name):
+        return GGMLQuantizationType.F32
+    return GGMLQuantizationType.F16 if tensor.shape[-1] % GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _encoded(name: str, tensor: Tensor, kind: GGMLQuantizationType) -> Any:
+    if kind == GGMLQuantizationType.F16:
+        return rounded(name, tensor, torch.float16).contiguous().numpy()
+    if kind == GGMLQuantizationType.BF16:
+        return tensor.bfloat16().contiguous().view(torch.int16).numpy()
+    return quantize(tensor.float().contiguous().numpy(), kind)
+
+
+def _add_architecture(writer: GGUFWriter, config: Any) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+    # Latent attention is run as multi-query attention, whose one key is the latent and the rotary part.
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(1)
+    writer.add_q_lora_rank(config.q_lora_rank)
+    writer.add_kv_lora_rank(config.kv_lora_rank)
+    writer.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
+    writer.add_value_length(config.kv_lora_rank)
+    writer.add_key_length_mla(config.qk_nope_head_dim + config.qk_rope_head_dim)
+    writer.add_value_length_mla(config.v_head_dim)
+
+    rope = config.rope_parameters
+    writer.add_rope_dimension_count(config.qk_rope_head_dim)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast") or 32)
+        writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow") or 1)
+        writer.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
+
+    writer.add_leading_dense_block_count(min(config.first_k_dense_replace, config.num_hidden_layers))
+    writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    writer.add_expert_count(config.n_routed_experts)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    writer.add_expert_shared_count(config.n_shared_experts)
+    if config.topk_group < config.n_group:
+        writer.add_expert_group_count(config.n_group)
+        writer.add_expert_group_used_count(config.topk_group)
+    writer.add_expert_weights_scale(config.routed_scaling_factor)
+    writer.add_expert_weights_norm(bool(config.norm_topk_prob))
+    writer.add_expert_gating_func(ExpertGatingFuncType.SIGMOID)
+
+    writer.add_uint32(f"{XING}.hyper_connection.count", config.hc_mult)
+    writer.add_uint32(f"{XING}.hyper_connection.sinkhorn_iterations", config.hc_sinkhorn_iters)
+    writer.add_float32(f"{XING}.hyper_connection.epsilon", config.hc_eps)
+
+
+def exports_in(folder: Path, fingerprint: str) -> dict[str, Path]:
+    """The GGUF files in a model's folder, or one level down, that were exported from its present weights."""
+    found: dict[str, Path] = {}
+    for path in [*sorted(folder.glob("*.gguf")), *sorted(folder.glob("[!.]*/*.gguf"))]:
+        try:
+            field = GGUFReader(path).get_field(_FINGERPRINT)
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"{path} is damaged or cut short: {error}") from error
+        if field is None or field.contents() != fingerprint:
+            logging.getLogger("mhc_hub").warning(f"Leaving out {path}, which was not exported from these weights.")
+        else:
+            found.setdefault(re.sub(r"[^\w.+-]", "_", path.name), path)  # The card puts the name in a command.
+    return found

@@ -1,0 +1,36 @@
+"""What each format cannot express."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mhc_configuration import MHCDeepseekV3Config
+
+
+def check_exportable(name: str, config: Any, target: str) -> None:
+    if reason := next(_obstacles(config, target), None):
+        raise ValueError(f"{name} cannot be exported as {target}: {reason}. `mhc serve` runs it as it is.")
+
+
+def _obstacles(config: Any, target: str) -> Iterator[str]:
+    if not isinstance(config, MHCDeepseekV3Config):
+        yield f"that holds only DeepSeek-V3 with mHC, and this model is {config.model_type}"
+        return
+    required = {"hc_kind": "mhc", "hc_mult": 4, "hc_collapse": "mean", "hidden_act": "silu", "rope_interleave": True}
+    if target == "gguf":
+        required["attention_bias"] = False
+    for field, value in required.items():
+        if getattr(config, field) != value:
+            yield f"its {field} is {getattr(config, field)!r}, and that format has only {value!r}"
+    if getattr(config, "quantization_config", None):
+        yield "it is quantised"
+    if target == "gguf":
+        for field in ("qk_nope_head_dim", "n_shared_experts"):
+            if not getattr(config, field):
+                yield f"its {field} is 0, and llama.cpp needs at least 1"
+        if not _has_plain_rope(rope := config.rope_parameters):
+            yield f"llama.cpp has plain RoPE, or YaRN with mscale and mscale_all_dim at 1, and not {rope}"
+
+
+def _has_plain_rope(rope: Any) -> bool:
+    scales = rope.get("mscale"), rope.get("mscale_all_dim"), rope.get("attention_factor"), rope.get("truncate", True)
+    return bool(rope["rope_type"] == "default" or (rope["rope_type"] == "yarn" and scales == (1, 1, None, True)))

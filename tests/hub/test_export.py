@@ -1,0 +1,146 @@
+"""`mhc export`, as far as it can be checked without llama.cpp."""
+
+import re
+
+import pytest
+import torch
+from gguf import GGUFReader, dequantize
+from peft import get_peft_model
+from tokenizers import normalizers, pre_tokenizers
+
+from mhc_training import lora_config
+from modeling_mhc import add_hyper_connections
+from modeling_mhc.io.loading import load_model
+from support.exports import CHAT_TEMPLATE, THEIR_ORDER, export, saved_model, small_tokenizer
+from support.runs import snapshot, weights
+from support.small_models import assert_same, random_ids
+from support.stock_models import saved, stock
+from support.xing import float64_logits, write_xing
+
+
+def tensors_of(file):
+    return {each.name: each for each in GGUFReader(file).tensors}
+
+
+@pytest.mark.parametrize("fields", [{}, {"tie_word_embeddings": True, "q_lora_rank": 8}], ids=["plain", "tied"])
+def test_a_round_trip_through_xing_keeps_every_weight(tmp_path, fields):
+    original = load_model(str(saved_model(tmp_path / "model", **fields))).state_dict()
+    returned = load_model(str(export(tmp_path / "model", "xing4_0"))).state_dict()
+    torch.testing.assert_close(returned, original, rtol=0, atol=0)
+
+
+def test_an_imported_xing_is_exported_as_it_was_but_for_its_prediction_layer(tmp_path, capsys):
+    xing = write_xing(tmp_path / "xing")
+    load_model(str(xing)).save_pretrained(ours := saved_model(tmp_path / "ours"))
+    expected = {key: tensor for key, tensor in weights(xing).items() if "layers.3." not in key}
+    for folder in (xing, ours):
+        torch.testing.assert_close(weights(export(folder, "xing4_0")), expected, rtol=0, atol=0)
+        assert "gives the same logits" in capsys.readouterr().out
+    ids = random_ids()
+    assert torch.equal(float64_logits(tmp_path / "ours-xing4_0", ids), float64_logits(xing, ids))
+
+
+def test_their_order_exports_exactly(tmp_path, capsys):
+    folder, ids = saved_model(tmp_path / "model", **THEIR_ORDER), random_ids()
+    assert_same(float64_logits(export(folder, "xing4_0"), ids), load_model(str(folder))(ids).logits)
+    assert "gives the same logits.\nSaved" in capsys.readouterr().out
+
+
+def test_the_printed_drift_is_that_of_their_order(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("mhc_training.data.sources.Source.documents", lambda self: ["In 1801 the union is free."])
+    folder = saved_model(tmp_path / "model", hc_sinkhorn_iters=2)
+    ids = small_tokenizer()("In 1801 the union is free.", return_tensors="pt").input_ids
+    drift = (float64_logits(export(folder, "xing4_0"), ids) - load_model(str(folder))(ids).logits).abs().max().item()
+    printed = capsys.readouterr().out
+    assert drift > 1e-2
+    assert float(re.search(r"and (\S+) at most", printed)[1]) == pytest.approx(drift, rel=0.05)
+    assert "--hc-sinkhorn-order rows_first" in printed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "error"), [("float16", "F16", 2e-4), ("bfloat16", "BF16", 2e-3), ("q8_0", "Q8_0", 2e-3)]
+)
+def test_connections_routers_and_norms_stay_float32(tmp_path, dtype, kind, error):
+    folder = saved_model(tmp_path / "model")
+    tensors = tensors_of(file := export(folder, "gguf", "--dtype", dtype))
+    assert file.name == f"model-{kind}.gguf"
+    for name, tensor in tensors.items():
+        is_kept = re.search("hc_|gate_inp|probs_b|norm", name)
+        is_narrow = dtype == "q8_0" and tensor.shape[0] % 32
+        assert tensor.tensor_type.name == ("F32" if is_kept else "F16" if is_narrow else kind), name
+    output = torch.tensor(dequantize(tensors["output.weight"].data, tensors["output.weight"].tensor_type))
+    torch.testing.assert_close(output, weights(folder)["lm_head.weight"], rtol=0, atol=error)
+    assert GGUFReader(file).get_field("tokenizer.chat_template").contents() == CHAT_TEMPLATE
+
+
+def test_a_xing_folder_in_bf16_keeps_its_connections_and_routers(tmp_path):
+    found = weights(export(saved_model(tmp_path / "model"), "xing4_0", "--dtype", "bfloat16"))
+    for name, tensor in found.items():
+        assert tensor.dtype == (torch.float32 if "_hc." in name or ".gate." in name else torch.bfloat16), name
+
+
+def test_an_adapter_is_merged(tmp_path):
+    base, ids = load_model(str(saved_model(tmp_path / "model", **THEIR_ORDER))), random_ids()
+    before = base(ids).logits
+    adapted = get_peft_model(base, lora_config(base))
+    for weight in filter(lambda weight: weight.requires_grad, adapted.parameters()):
+        weight.data += 0.03 * torch.randn_like(weight)
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = adapted.eval()(ids).logits
+    assert (expected - before).abs().max() > 0.1
+    assert_same(float64_logits(export(tmp_path / "adapter", "xing4_0"), ids), expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "fields", "reason"),
+    [
+        ("gguf", {"hc_mult": 2}, "hc_mult is 2"),
+        ("xing4_0", {"hc_kind": "lite"}, "hc_kind is 'lite'"),
+        ("gguf", {"hc_collapse": "learned"}, "hc_collapse is 'learned'"),
+        ("xing4_0", {"rope_interleave": False}, "rope_interleave is False"),
+        ("gguf", {"attention_bias": True}, "attention_bias is True"),
+        ("gguf", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "plain RoPE"),
+        ("gguf", {"vocab_size": 300}, "380 tokens, and the model only 300"),
+        ("xing4_0", None, "this model is mhc_llama"),
+    ],
+)
+def test_what_the_format_cannot_hold_is_refused_before_any_write(tmp_path, refusal, target, fields, reason):
+    folder = tmp_path / "model"
+    saved_model(folder, **fields) if fields else saved(add_hyper_connections(stock("llama")), folder)
+    assert reason in refusal("export", folder, "--format", target, "--output-dir", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("part", "step", "reason"),
+    [
+        ("normalizer", normalizers.Lowercase(), "Lowercase"),
+        ("pre_tokenizer", pre_tokenizers.Whitespace(), "other rules"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_would_not_match_is_refused(tmp_path, refusal, part, step, reason):
+    setattr((tokenizer := small_tokenizer()).backend_tokenizer, part, step)
+    folder = saved_model(tmp_path / "model", tokenizer)
+    assert reason in refusal("export", folder, "--format", "gguf", "--output-dir", tmp_path / "out")
+
+
+def test_no_file_of_the_users_is_lost(tmp_path, refusal):
+    folder, other = saved_model(tmp_path / "model"), saved_model(tmp_path / "other")
+    (other / "model-F32.gguf").write_text("mine")
+    before = snapshot(tmp_path)
+    assert "own folder" in refusal("export", folder, "--format", "xing4_0", "--output-dir", folder)
+    assert "holds config.json" in refusal("export", folder, "--format", "xing4_0", "--output-dir", other)
+    assert "holds model-F32.gguf" in refusal("export", folder, "--format", "gguf", "--output-dir", other)
+    assert "is for --format gguf" in refusal(
+        "export", folder, "--format=xing4_0", "--dtype=q8_0", "--output-dir", other
+    )
+    assert snapshot(tmp_path) == before
+
+
+def test_an_overflow_leaves_no_file(tmp_path, refusal):
+    model = load_model(str(folder := saved_model(tmp_path / "model")))
+    model.lm_head.weight.data[0, 0] = -1e5
+    model.save_pretrained(folder)
+    message = refusal("export", folder, "--format", "gguf", "--dtype", "float16", "--output-dir", tmp_path / "out")
+    assert "lm_head.weight holds 1e+05" in message
+    assert not list(tmp_path.rglob("*.gguf"))
