@@ -18,9 +18,13 @@ class Hub(ThreadingHTTPServer):
         self.private, self.fault, self.branches = None, None, {"main": self.files}
         self.url = f"http://127.0.0.1:{self.server_port}"
 
-    @property
-    def revision(self):
-        return f"{self.commits:040x}"
+    def head(self, branch):
+        """A commit's hash, from which `branch_in` can tell the branch."""
+        return f"{list(self.branches).index(branch):020x}{self.commits:020x}"
+
+    def branch_in(self, path):
+        parts = set(path.split("/"))
+        return next((branch for branch in self.branches if {branch, self.head(branch)} & parts), "main")
 
     def commit(self, branch, lines):
         files = self.branches[branch]
@@ -30,7 +34,7 @@ class Hub(ThreadingHTTPServer):
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
         self.commits += 1
-        return {"commitOid": self.revision, "commitUrl": f"{self.url}/{REPO}/commit/{self.revision}"}
+        return {"commitOid": self.head(branch), "commitUrl": f"{self.url}/{REPO}/commit/{self.head(branch)}"}
 
 
 class _Request(BaseHTTPRequestHandler):
@@ -43,7 +47,7 @@ class _Request(BaseHTTPRequestHandler):
         standard = {
             "Content-Length": len(body),
             "Content-Type": "application/json",
-            "X-Repo-Commit": self.server.revision,
+            "X-Repo-Commit": self.server.head(self.server.branch_in(self.path)),
         }
         for name, value in (standard | dict(headers)).items():
             self.send_header(name, str(value))
@@ -75,14 +79,14 @@ class _Request(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
         name = path.removeprefix(f"/{REPO}/resolve/").partition("/")[2]
-        files = next((hub.branches[part] for part in path.split("/") if part in hub.branches), hub.files)
+        files = hub.branches[branch := hub.branch_in(path)]
         if isinstance(hub.fault, int):
             self.answer({}, hub.fault)
         elif name in files:
             self.answer(files[name], headers={"ETag": hashlib.sha1(files[name]).hexdigest()})
         elif path == f"/api/models/{REPO}" or "/revision/" in path:
             siblings = [{"rfilename": each} for each in files]
-            self.answer({"id": REPO, "sha": hub.revision, "private": hub.private, "siblings": siblings})
+            self.answer({"id": REPO, "sha": hub.head(branch), "private": hub.private, "siblings": siblings})
         elif "/tree/" in path and path.count("/") == 6:
             self.answer(
                 [{"type": "file", "path": each, "size": len(data), "oid": each} for each, data in files.items()]
