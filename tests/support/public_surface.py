@@ -9,6 +9,8 @@ from transformers import DeepseekV3Config
 
 import modeling_mhc
 from mhc_cli.main import build_parser
+from mhc_configuration.heads import stock_class_names
+from mhc_configuration.upgraded import FAMILIES
 
 _PACKAGES = ("modeling_mhc", "mhc_configuration", "mhc_kernels", "mhc_training", "mhc_eval")
 _INTERNAL = {
@@ -17,6 +19,7 @@ _INTERNAL = {
     "forget_source",
     "init_own_weights",
     "initial_values",
+    "initialise",
     "validate_fields",
 }
 
@@ -69,7 +72,8 @@ def public_surface():
                 if inspect.isclass(value)
                 else {name: _parameters(value) if callable(value) else []}
             )
-    for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe"):  # A checkpoint's code imports these.
-        names = (f"MHC{family}{part}" for part in ("Config", "Model", "ForCausalLM", "ForSequenceClassification"))
-        surface[f"modeling_mhc ({family})"] = [f"*{name}" for name in names if hasattr(modeling_mhc, name)]
+    for family in FAMILIES:  # A checkpoint's code imports these.
+        names = family.__name__, *stock_class_names(family.model_type).values()
+        key = f"modeling_mhc ({family.__name__.removesuffix('Config')})"
+        surface[key] = [f"*MHC{name}" for name in names if hasattr(modeling_mhc, f"MHC{name}")]
     return surface
