@@ -47,7 +47,9 @@ def test_their_order_exports_exactly(tmp_path, capsys):
 
 
 def test_the_printed_drift_is_that_of_their_order(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mhc_training.data.sources.StateOfTheUnion.documents", lambda self: ["In 1801 the union is free."])
+    monkeypatch.setattr(
+        "mhc_training.data.sources.StateOfTheUnion.documents", lambda self: ["In 1801 the union is free."]
+    )
     folder = saved_model(tmp_path / "model", hc_sinkhorn_iters=2)
     ids = small_tokenizer()("In 1801 the union is free.", return_tensors="pt").input_ids
     drift = (float64_logits(export(folder, "xing4_0"), ids) - load_model(str(folder))(ids).logits).abs().max().item()

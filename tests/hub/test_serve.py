@@ -10,12 +10,14 @@ import torch
 from peft import get_peft_model
 
 from mhc_cli.main import main
+from mhc_cli.plugins import run_plugins
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.loading import load_model
 from support.exports import saved_model, small_tokenizer
 from support.processes import ROOT, free_port
-from support.runs import serving_child
+from support.runs import fork_instead_of_spawning, serving_child
+from support.small_models import stirred_model
 from support.stock_models import FAMILIES, stir, stock
 from support.xing import write_xing
 
@@ -23,9 +25,9 @@ MESSAGES = [{"role": "user", "content": "In 1801 the union is"}]
 
 
 @contextmanager
-def client_of(folder, *options):
+def client_of(folder, *options, prepare=fork_instead_of_spawning):
     port = free_port()
-    with serving_child([*options, "serve", str(folder), "--port", str(port)]) as (child, log):
+    with serving_child([*options, "serve", str(folder), "--port", str(port)], prepare) as (child, log):
         deadline = time.monotonic() + 180
         while child.is_alive() and not (found := listening(child.pid)) and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -66,7 +68,12 @@ def speaking_ascii(model, tokenizer):
 @pytest.mark.parametrize("family", ["deepseek_v3", *FAMILIES])
 def test_each_family_replies_as_generate_does(tmp_path, family):
     tokenizer = small_tokenizer()
-    model = speaking_ascii(stir(add_hyper_connections(stock(family, vocab_size=400))), tokenizer)
+    model = (
+        stir(add_hyper_connections(stock(family, vocab_size=400)))
+        if family in FAMILIES
+        else stirred_model(vocab_size=400)
+    )
+    speaking_ascii(model, tokenizer)
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     with client_of(tmp_path) as client:
         assert_replies(client, tmp_path, greedy_reply(model, tokenizer))
@@ -74,13 +81,13 @@ def test_each_family_replies_as_generate_does(tmp_path, family):
 
 def test_an_adapter_on_a_model_with_a_plugins_constraint(tmp_path, only_built_in_kinds):
     plugin = "--plugin", str(ROOT / "examples/orthogonal.py")
-    assert main([*plugin, "data", str(ROOT / "LICENSE")]) == 0
+    run_plugins(plugin[1:])
     tokenizer, base = small_tokenizer(), saved_model(tmp_path / "model", hc_kind="orthogonal")
     speaking_ascii(load_model(str(base)), tokenizer).save_pretrained(base)
     model = load_model(str(base))
     adapted = get_peft_model(model, lora_config(model, init_lora_weights=False)).eval()
     adapted.save_pretrained(tmp_path / "adapter")
-    with client_of(tmp_path / "adapter", *plugin) as client:
+    with client_of(tmp_path / "adapter", *plugin, prepare=None) as client:
         assert_replies(client, tmp_path / "adapter", greedy_reply(adapted, tokenizer))
 
 
