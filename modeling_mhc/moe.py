@@ -98,7 +98,8 @@ def adopt_moe(moe: Any) -> None:
         if type(part) in _OURS:
             change_class(part, _OURS[type(part)])
     if isinstance(moe.gate, FullPrecisionRouter):
-        moe.gate.to(torch.promote_types(moe.gate.weight.dtype, torch.float32))
+        for tensor in (*moe.gate.parameters(), *moe.gate.buffers()):  # `.to()` fails on a dry run's fake tensors.
+            tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def saved_keys(model_type: str, name: str, weight: Tensor) -> list[str]:
