@@ -55,6 +55,8 @@ def train(
     elif not resume:
         folder.check_unused()
     plan = _plan(settings, output_dir, earlier, has_tokenizer=bool(earlier and whole_checkpoints(output_dir)))
+    if plan.args.use_liger_kernel and plan.args.device.type == "cpu":
+        raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
     checkpoint = _checkpoint_to_resume(folder, plan) if earlier else None
     first_step = step_of(checkpoint) + 1 if checkpoint else 0
     folder.check_room(range(first_step, plan.recipe.max_steps + 1))

@@ -91,7 +91,7 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--optim other", "optim must be one of muon, adamw_torch"),
         ("--hidden-size 30", "hidden_size must be a multiple of 4"),
         ("--num-mtp-layers 1", "num_mtp_layers would have no effect: multi-token"),
-        ("--use-liger-kernel", "use_liger_kernel would have no effect"),
+        ("--use-liger-kernel", "use_liger_kernel needs a GPU"),
         ("--bf16-full-eval", "bf16_full_eval would have no effect"),
         ("--hub-model-id me/a", "hub_model_id would have no effect"),
         ("--return-dict false", "return_dict would have no effect"),
