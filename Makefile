@@ -5,6 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 DEMO_DIR ?= runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO_DIR := $(DEMO_DIR)
 SEED ?= 0
+MODEL ?= runs/tiny
 
 STUDY_DIR ?= runs/results
 
@@ -14,7 +15,8 @@ LLAMA_CPP ?= $(HOME)/.cache/mhc-transformers/llama-cpp-python-$(LLAMA_CPP_VERSIO
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo study test test-oldest test-llama-cpp test-transformers lint bench cards install
+.PHONY: demo study test test-quick test-builds test-oldest test-llama-cpp test-transformers
+.PHONY: lint bench bench-export docs install llama-cpp cards
 
 demo: install
 	$(BIN)/mhc train --preset tiny --seed $(SEED) --output-dir "$(DEMO_DIR)"
@@ -31,8 +33,19 @@ test: install
 		echo "Again on the GPU"; MHC_TEST_ON_GPU=1 $(BIN)/pytest -m gpu; \
 	fi
 
+test-quick: install
+	$(PYTEST) -k "not triton" tests/kernels/test_reference.py tests/configuration/test_config.py tests/cli \
+		tests/modeling/connections tests/modeling/test_model.py tests/modeling/test_outputs.py \
+		tests/modeling/test_loss.py tests/modeling/test_precision.py tests/modeling/upgrade/test_on_disk.py \
+		tests/training/test_recipe.py tests/training/test_balancing.py tests/training/config/test_settings.py \
+		tests/hub/test_export.py tests/project/test_stored_formats.py tests/project/test_public_names.py \
+		tests/project/test_layout.py tests/project/test_docs.py
+
+test-builds: install
+	$(PYTEST) -m builds
+
 test-oldest: .venv/oldest
-	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist \
+	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -m "not llama_cpp" \
 		tests/modeling tests/configuration tests/kernels/cpu \
 		tests/project/test_installed.py tests/project/test_stored_formats.py tests/training/test_run.py
 
@@ -40,8 +53,10 @@ test-oldest: .venv/oldest
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ --requirement $<
 
-test-llama-cpp: install $(LLAMA_CPP)/built
+test-llama-cpp: llama-cpp
 	PYTHONPATH="$(LLAMA_CPP)" $(PYTEST) -m llama_cpp tests/hub
+
+llama-cpp: install $(LLAMA_CPP)/built
 
 $(LLAMA_CPP)/built: | install
 	rm -rf "$(LLAMA_CPP)/llama_cpp"
@@ -64,6 +79,13 @@ lint: install
 bench: install
 	$(INSTALL) --editable ".[bench]"
 	$(BIN)/python benchmarks/cpu.py
+
+bench-export: llama-cpp
+	PYTHONPATH="$(LLAMA_CPP)" $(BIN)/python benchmarks/export.py "$(MODEL)"
+	$(BIN)/python benchmarks/export.py --memory
+
+docs: cards
+	PYTHONPATH=tests $(BIN)/python -m support.api_reference docs/api.md
 
 cards: install
 	$(BIN)/python -m mhc_cli.preset_cards hub_cards

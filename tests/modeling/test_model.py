@@ -142,7 +142,9 @@ def test_bf16(ids, mode):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("backend", "compiler"), [("cpu", "inductor"), ("reference", "aot_eager")])
+@pytest.mark.parametrize(
+    ("backend", "compiler"), [pytest.param("cpu", "inductor", marks=pytest.mark.builds), ("reference", "aot_eager")]
+)
 def test_torch_compile_makes_one_graph(ids, backend, compiler):
     if compiler == "inductor" and not shutil.which("g++"):
         pytest.skip("Inductor needs a C++ compiler")

@@ -1,9 +1,11 @@
 import sys
 
+import pytest
+
 from support.kernel_cases import needs_triton
 from support.processes import ROOT, run
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.builds]
 
 
 def test_every_part_runs_in_the_interpreter(tmp_path):

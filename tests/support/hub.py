@@ -14,9 +14,13 @@ REPO, TOKEN = "me/model", "hf_standInSecret"
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Request)
-        self.files, self.commits, self.requests = {}, 0, 0
-        self.private, self.fault, self.branches = None, None, {"main": self.files}
+        self.files, self.other_branches, self.commits, self.requests = {}, {}, 0, 0
+        self.private, self.fault = None, None
         self.url = f"http://127.0.0.1:{self.server_port}"
+
+    @property
+    def branches(self):
+        return {"main": self.files} | self.other_branches
 
     def head(self, branch):
         """A commit's hash, from which `branch_in` can tell the branch."""
@@ -67,7 +71,8 @@ class _Request(BaseHTTPRequestHandler):
                 hub.private = request.get("private") or request.get("visibility") == "private"
             self.answer({"url": f"{hub.url}/{REPO}"})
         elif "/branch/" in self.path:
-            hub.branches.setdefault(self.path.rpartition("/")[2], dict(hub.files))
+            if (branch := self.path.rpartition("/")[2]) not in hub.branches:
+                hub.other_branches[branch] = dict(hub.files)
             self.answer({})
         elif "/preupload/" in self.path:
             modes = {"uploadMode": "regular", "shouldIgnore": False}

@@ -4,10 +4,12 @@ import json
 import os
 import sys
 
+import pytest
+
 from support.kernel_cases import needs_triton
 from support.processes import ROOT, run
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.builds]
 
 
 def test_tuning_and_reusing_builds(tmp_path):
