@@ -7,12 +7,14 @@ import os
 import sys
 import types
 import unittest
+from unittest import mock
 
 import torch
 import transformers
 from transformers import DeepseekV3Config
 
 import modeling_mhc
+from modeling_mhc.xing import xing_conversions
 from support.small_models import VOCAB, small_config
 
 _ABSENT = {"exporters.test_export": "ExportTesterMixin", "generation.test_utils": "GenerationTesterMixin"}
@@ -53,6 +55,18 @@ class TestOurs(_mixin, _generation_mixin, unittest.TestCase):
     all_model_classes = tuple(getattr(modeling_mhc, f"MHCDeepseekV3{head}") for head in _HEADS)
     model_tester = Inputs(is_ours=True)
 
+    def test_reverse_loading_mapping(self):
+        """It expects saving to undo every conversion. We read Xing4.0's names, and save under our own."""
+        theirs = sys.modules[_mixin.__module__]
+        mapping_of, one_way = theirs.get_model_conversion_mapping, type(xing_conversions()[0])
+
+        def two_way(*args, **kwargs):
+            return [each for each in mapping_of(*args, **kwargs) if not isinstance(each, one_way)]
+
+        with mock.patch.object(theirs, "get_model_conversion_mapping", two_way):
+            super().test_reverse_loading_mapping()
+
 
 for _case in (TestStock, TestOurs):  # The stock plan names both kinds of query projection, and a model has only one.
     _case.test_tp_plan_matches_params = unittest.expectedFailure(_mixin.test_tp_plan_matches_params)
+del _case  # Or pytest would collect it as a third class.
