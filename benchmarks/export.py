@@ -5,6 +5,7 @@ python benchmarks/export.py MODEL | --memory
 
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -63,12 +64,17 @@ def beside_generate(name: str, folder: Path) -> None:
     print_times(f"{NEW_TOKENS} greedy tokens after {PROMPT}, in float32", times)
 
 
+def save_fresh_model(layers: int, folder: Path) -> None:
+    config = MHCDeepseekV3Config.from_preset("small", num_hidden_layers=layers, vocab_size=512)
+    MHCDeepseekV3ForCausalLM(config).save_pretrained(folder)
+    bpe_tokenizer(train_bpe(["aa aa"], characters=5, vocab_size=258), max_length=256).save_pretrained(folder)
+
+
 def memory(folder: Path) -> None:
     rows = []
     for layers in (4, 40):
-        config = MHCDeepseekV3Config.from_preset("small", num_hidden_layers=layers, vocab_size=512)
-        MHCDeepseekV3ForCausalLM(config).save_pretrained(model := folder / str(layers))
-        bpe_tokenizer(train_bpe(["a"], characters=1, vocab_size=257), max_length=256).save_pretrained(model)
+        with ProcessPoolExecutor(1) as child:  # A command's peak would include that of the process that starts it.
+            child.submit(save_fresh_model, layers, model := folder / str(layers)).result()
         peaks = [
             peak_memory("export", model, "--format", target, "--output-dir", f"{model}-{target}", cache=folder)
             for target in ("gguf", "xing4_0")
