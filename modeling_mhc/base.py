@@ -72,6 +72,7 @@ class StreamModel(ModelHooks):
         self.base_model.recompute_block_size = block_size
 
     def disable_stream_recompute(self) -> None:
+        """Keeps the streams of every sublayer again, which is the default."""
         self.base_model.recompute_block_size = None
 
     @classmethod

@@ -208,7 +208,12 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         output_hc_maps: bool = False,
         **kwargs: Any,
     ) -> MHCModelOutput:
-        """Takes the arguments of `DeepseekV3Model.forward`, and the two flags that `outputs.py` describes."""
+        """Takes the arguments of `DeepseekV3Model.forward`, and two more.
+
+        Args:
+            output_hc_streams: Also return `hc_streams`, the streams before the first layer and after each one.
+            output_hc_maps: Also return `hc_maps`, which has `pre`, `post` and `res` for each sublayer.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
         embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -325,6 +330,7 @@ def _with_stream_outputs(stock_forward: Callable[..., Any], output_class: type) 
             output = stock_forward(self, *args, return_dict=True, **kwargs)
         return output_class(**output, **extras)
 
+    forward.__doc__ = "Takes the stock head's arguments, and `output_hc_streams` and `output_hc_maps`."
     return forward
 
 
@@ -335,6 +341,8 @@ class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, M
 
 
 class MHCDeepseekV3ForTokenClassification(GenericForTokenClassification, MHCDeepseekV3PreTrainedModel):
+    """Classifies each token."""
+
     forward = _with_stream_outputs(GenericForTokenClassification.forward, MHCTokenClassifierOutput)
 
 

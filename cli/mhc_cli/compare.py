@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
     add("--output-dir", required=True, metavar="O", help="for the runs, summary.json and report.html")
-    add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help="(default: residual,hc,mhc)")
-    add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="(default: tiny)")
+    kinds = "the connections to compare; the baseline is residual, or else the first (default: residual,hc,mhc)"
+    add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help=kinds)
+    add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="sizes (default: tiny)")
     add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
     rates = "run each kind at each, and compare them each at its best (default: the recipe's one rate)"
     add("--learning-rates", type=options.several(options.positive), action=options.Once, metavar="R,...", help=rates)

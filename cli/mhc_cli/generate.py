@@ -7,14 +7,13 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
-    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, and print the reply")
-    parser.add_argument("--max-new-tokens", type=options.count, default=100, metavar="N", help="(default: 100)")
-    parser.add_argument(
-        "--temperature", type=options.non_negative, default=0.8, metavar="T", help="0 is greedy (default: 0.8)"
-    )
-    parser.add_argument("--seed", type=options.seed, metavar="S", help="makes sampling repeatable")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder")
+    add("--prompt", required=True, metavar="TEXT", help="the text to continue; an empty one starts a new text")
+    add("--chat", action="store_true", help="send the prompt as a user's message, and print the reply")
+    add("--max-new-tokens", type=options.count, default=100, metavar="N", help="the most to add (default: 100)")
+    add("--temperature", type=options.non_negative, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
+    add("--seed", type=options.seed, metavar="S", help="makes sampling repeatable")
     options.add_device_flags(parser)
 
 

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder; requests name it the same way")
     add("--host", default="127.0.0.1", help="the address to listen on; the server asks for no key (default: 127.0.0.1)")
-    add("--port", type=options.port, default=8000, metavar="P", help="(default: 8000)")
+    add("--port", type=options.port, default=8000, metavar="P", help="the port to listen on (default: 8000)")
     options.add_device_flags(parser)
 
 

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     spread("--device-memory", type=options.positive, metavar="GB", help="with --dry-run: plan for cards of this size")
     tune = parser.add_argument_group("tuning a --model").add_argument
     tune("--lora", action="store_const", const=True, help="train LoRA and the connections, and save an adapter")
-    tune("--lora-rank", type=options.count, metavar="R", help="(default: 16)")
+    tune("--lora-rank", type=options.count, metavar="R", help="the rank of --lora (default: 16)")
     tune("--connections-only", action="store_const", const=True, help="train the connections and nothing else")
     tune("--freeze-connections", action="store_const", const=True, help="leave the connections as they are")
     options.add_reading_flags(parser)

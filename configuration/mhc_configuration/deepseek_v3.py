@@ -23,10 +23,7 @@ _KEYWORDS = (
 
 @checked
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
-    """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE.
-
-    The latter begin with `hc_`, and `ConnectionFields` describes them.
-    """
+    """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE."""
 
     model_type = "mhc_deepseek_v3"
 

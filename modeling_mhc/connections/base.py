@@ -109,6 +109,7 @@ class StreamConnection(FullPrecisionModule):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Gives the parameters their initial values again."""
         for name, value in self.initial_values().items():
             getattr(self, name).copy_(value)
 

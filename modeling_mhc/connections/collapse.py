@@ -19,7 +19,7 @@ def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
 
 
 def collapse_streams(streams: Tensor) -> Tensor:
-    """Their mean."""
+    """Turns the streams `[..., n, C]` into one hidden state `[..., C]`, which is their mean."""
     return streams.squeeze(-2) if streams.shape[-2] == 1 else streams.mean(-2)
 
 

@@ -22,7 +22,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
-    """Gives a model of one of the `FAMILIES` streams, in place. It computes the same function.
+    """Adds connections to a loaded model, such as a Llama, in place. The model still computes the same function.
 
     `fields` are the config's `hc_` fields, such as `hc_mult=2`. A model that is refused is left unchanged.
     """

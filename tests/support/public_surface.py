@@ -47,23 +47,19 @@ def _of_class(name, cls):
             yield f"{name}.{key}", _parameters(getattr(cls, key))
 
 
-def _of_parser(name, parser):
-    yield (
-        name,
-        [
-            f"*{flag}"
-            for action in parser._actions
-            for flag in action.option_strings
-            if flag.strip("-") not in ("h", "help")
-        ],
-    )
+def commands_of(name, parser):
+    yield name, parser
     for action in parser._actions:
         for command, inner in action.choices.items() if isinstance(action, argparse._SubParsersAction) else ():
-            yield from _of_parser(f"{name} {command}", inner)
+            yield from commands_of(f"{name} {command}", inner)
+
+
+def _flags(parser):
+    return [f"*{flag}" for action in parser._actions for flag in action.option_strings if action.dest != "help"]
 
 
 def public_surface():
-    surface = dict(_of_parser("mhc", build_parser()))
+    surface = {name: _flags(parser) for name, parser in commands_of("mhc", build_parser())}
     for package in map(importlib.import_module, _PACKAGES):
         for key in package.__all__:
             name, value = f"{package.__name__}.{key}", getattr(package, key)

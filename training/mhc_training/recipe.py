@@ -8,17 +8,36 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settings of training that come with a preset.
+
+    Args:
+        sequence_length: Tokens in one sequence.
+        global_batch_size: Sequences in one optimizer step, over all processes.
+        max_micro_batch_size: The most sequences that one process takes at once.
+        max_steps: Optimizer steps in the run.
+        warmup_steps: Steps of linear warm-up. A value below 1 is a share of the run.
+        save_steps: Steps between checkpoints.
+        learning_rate: The peak rate.
+        embedding_lr_scale: Multiplies the rate of the input embedding, and of a head that is tied to it.
+        hc_lr_scale: Multiplies the rate of the connections.
+        decay_share: The last share of the steps, in which the rate falls to 0. At 0 it falls in the paper's two steps.
+        adam_beta1, adam_beta2, adam_epsilon, weight_decay: AdamW's settings.
+        max_grad_norm: Gradients are clipped to this norm.
+        bias_update_rate: How far each expert's routing bias moves after a step.
+        sequence_loss_weight: The weight of DeepSeek-V3's sequence-wise balance loss.
+    """
+
     sequence_length: int
-    global_batch_size: int  # Sequences in one optimizer step, over all processes.
-    max_micro_batch_size: int  # The most that one process takes at once.
+    global_batch_size: int
+    max_micro_batch_size: int
     max_steps: int
-    warmup_steps: float  # Below 1, a share of the steps.
+    warmup_steps: float
     save_steps: float
     learning_rate: float
     # The defaults are the paper's, which is also what a run has if its record lacks the field.
     embedding_lr_scale: float = 1.0
     hc_lr_scale: float = 1.0
-    decay_share: float = 0.0  # The last share of the steps, in which the rate falls to 0. At 0, the paper's two steps.
+    decay_share: float = 0.0
     adam_beta1: float = 0.9
     adam_beta2: float = 0.95
     adam_epsilon: float = 1e-20
