@@ -15,7 +15,7 @@ LLAMA_CPP ?= $(HOME)/.cache/mhc-transformers/llama-cpp-python-$(LLAMA_CPP_VERSIO
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo study test test-quick test-builds test-oldest test-llama-cpp test-transformers
+.PHONY: demo study test test-quick test-slow test-oldest test-llama-cpp test-transformers
 .PHONY: lint bench bench-export docs install llama-cpp cards
 
 # With llama.cpp's form of Sinkhorn, so that the model exports exactly.
@@ -43,8 +43,8 @@ test-quick: install
 		tests/hub/test_export.py tests/project/test_stored_formats.py tests/project/test_public_names.py \
 		tests/project/test_layout.py tests/project/test_docs.py
 
-test-builds: install
-	$(PYTEST) -m builds
+test-slow: install
+	$(PYTEST) -m slow
 
 test-oldest: .venv/oldest
 	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -m "not llama_cpp" \

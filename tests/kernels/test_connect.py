@@ -66,7 +66,7 @@ def test_stream_counts_and_widths(backend, n, width, dtype):
     assert_matches_float64(backend, make_case((2, 5), n, width, dtype, logit_std=3))
 
 
-@pytest.mark.parametrize("n", [pytest.param(n, marks=[pytest.mark.builds] * (n > 4)) for n in range(1, 9)])
+@pytest.mark.parametrize("n", [pytest.param(n, marks=[pytest.mark.slow] * (n > 4)) for n in range(1, 9)])
 def test_any_shape_strides_and_scale(backend, n):
     # The interpreter takes a second for each example. A whole number of vectors is another build of the CPU kernels.
     @settings(max_examples=4 if backend == "triton" else 30, phases=[Phase.generate])

@@ -143,7 +143,7 @@ def test_bf16(ids, mode):
 
 
 @pytest.mark.parametrize(
-    ("backend", "compiler"), [pytest.param("cpu", "inductor", marks=pytest.mark.builds), ("reference", "aot_eager")]
+    ("backend", "compiler"), [pytest.param("cpu", "inductor", marks=pytest.mark.slow), ("reference", "aot_eager")]
 )
 def test_torch_compile_makes_one_graph(ids, backend, compiler):
     if compiler == "inductor" and not shutil.which("g++"):

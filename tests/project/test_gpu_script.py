@@ -5,7 +5,7 @@ import pytest
 from support.kernel_cases import needs_triton
 from support.processes import ROOT, run
 
-pytestmark = [needs_triton, pytest.mark.builds]
+pytestmark = [needs_triton, pytest.mark.slow]
 
 
 def test_every_part_runs_in_the_interpreter(tmp_path):

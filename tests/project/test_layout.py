@@ -1,4 +1,4 @@
-"""The rules of docs/development.md that import-linter cannot see."""
+"""The rules of CONTRIBUTING.md that import-linter cannot see."""
 
 import ast
 import re
@@ -37,7 +37,7 @@ def test_nothing_changes_the_working_directory():
 
 
 def test_the_docs_map_has_every_folder_and_nothing_that_is_gone():
-    text = (ROOT / "docs/development.md").read_text().partition("## Layout")[2].split("```")[1].removeprefix("text")
+    text = (ROOT / "CONTRIBUTING.md").read_text().partition("## The map")[2].split("```")[1].removeprefix("text")
     named, parents = set(), {-4: ROOT}
     for indent, names in re.findall(r"^( *)(\S+(?: \S+)*)", text, re.MULTILINE):
         paths = [parents[len(indent) - 4] / name for name in names.split()]

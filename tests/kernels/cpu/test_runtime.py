@@ -85,7 +85,7 @@ def test_a_new_token_count_compiles_nothing():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache with XDG_CACHE_HOME")
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_read_only_install_caches_and_needs_no_compiler(tmp_path):
     package = shutil.copytree(
         Path(mhc_kernels.__file__).parent, tmp_path / "mhc_kernels", ignore=shutil.ignore_patterns("__pycache__")
@@ -113,7 +113,7 @@ print(sum(forward.write.stats.cache_hits.values()))
     platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() != "AVX512",
     reason="the other tests already ran the narrow vectors",
 )
-@pytest.mark.builds
+@pytest.mark.slow
 def test_eight_lane_vectors():
     code = """
 from mhc_kernels.cpu.simd import LANES

@@ -8,7 +8,7 @@ import pytest
 from support.kernel_cases import needs_triton
 from support.processes import ROOT, run
 
-pytestmark = [needs_triton, pytest.mark.builds]
+pytestmark = [needs_triton, pytest.mark.slow]
 
 # Bytes for one block. sm80 has those of sm86 and sm89, the smallest of its family.
 SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}

@@ -9,7 +9,7 @@ import torch
 from support.kernel_cases import TOLERANCE, needs_triton
 from support.processes import ROOT, run
 
-pytestmark = [needs_triton, pytest.mark.builds]
+pytestmark = [needs_triton, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("shape", ["19,4,320,bfloat16", "5,4,100,float32", "5,5,40,float16"])

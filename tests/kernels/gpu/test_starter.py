@@ -9,7 +9,7 @@ import pytest
 from support.kernel_cases import needs_triton
 from support.processes import ROOT, run
 
-pytestmark = [needs_triton, pytest.mark.builds]
+pytestmark = [needs_triton, pytest.mark.slow]
 
 
 def test_tuning_and_reusing_builds(tmp_path):
