@@ -1,10 +1,8 @@
 """`mhc serve`, with the real `openai` client on loopback."""
 
-import time
 from contextlib import contextmanager
 
 import openai
-import psutil
 import pytest
 import torch
 from peft import get_peft_model
@@ -16,7 +14,7 @@ from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.loading import load_model
 from support.exports import saved_model, small_tokenizer
 from support.processes import ROOT, free_port
-from support.runs import fork_instead_of_spawning, serving_child
+from support.runs import fork_instead_of_spawning, serving_child, wait_until_listening
 from support.small_models import stirred_model
 from support.stock_models import FAMILIES, stir, stock
 from support.xing import write_xing
@@ -28,20 +26,12 @@ MESSAGES = [{"role": "user", "content": "In 1801 the union is"}]
 def client_of(folder, *options, prepare=fork_instead_of_spawning):
     port = free_port()
     with serving_child([*options, "serve", str(folder), "--port", str(port)], prepare) as (child, log):
-        deadline = time.monotonic() + 180
-        while child.is_alive() and not (found := listening(child.pid)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        assert child.is_alive(), log.read_text()
-        assert found == [("127.0.0.1", port)]
+        assert wait_until_listening(child, log) == [("127.0.0.1", port)]
         direct = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1", api_key="-", http_client=direct, max_retries=0
         ) as client:
             yield client
-
-
-def listening(pid):
-    return [tuple(each.laddr) for each in psutil.Process(pid).net_connections() if each.status == psutil.CONN_LISTEN]
 
 
 def greedy_reply(model, tokenizer):

@@ -1,4 +1,4 @@
-"""The wheel, used from outside the checkout as the README says, and the code in the docs."""
+"""The wheel, used from outside the checkout and the code in the docs."""
 
 import json
 import sys
@@ -9,7 +9,8 @@ from support.processes import ROOT, python_blocks, run, run_python
 from support.stock_models import saved, stock
 
 
-def test_the_wheel_trains_and_the_readmes_example_loads_the_result(tmp_path):
+@pytest.mark.slow
+def test_the_wheel_trains_and_the_docs_examples_load_the_result(tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-t", site, ROOT)
     # Triton is absent, as it is off Linux.
@@ -26,14 +27,13 @@ def test_the_wheel_trains_and_the_readmes_example_loads_the_result(tmp_path):
 
     packages = sorted(path.parent.name for path in ROOT.glob("[!.]*/**/py.typed"))
     locate = f"for name in {packages}: print(__import__(name).__file__)"
-    pages = "README.md", "docs/evaluation.md", "docs/stability.md", "docs/hub.md"
+    pages = "docs/evaluation.md", "docs/stability.md", "docs/hub.md"
     output = run_python(
         "\n".join(
             [*(block for page in pages for block in python_blocks(page)), locate, "assert model.config.use_cache"]
         ),
         **outside,
     ).stdout
-    assert output.startswith("The state of our Union")
     assert "'bits_per_byte'" in output
     assert "The gain is bounded" in output
     assert (site / "mhc_hub/card.md").is_file()

@@ -6,9 +6,11 @@ import os
 import random
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -121,6 +123,17 @@ def serving_child(argv, prepare):
             child.terminate()
             child.join(timeout=20)
             child.kill()
+
+
+def wait_until_listening(child, log):
+    """Returns the addresses that a `serving_child` listens on."""
+    deadline = time.monotonic() + 180
+    while child.is_alive() and time.monotonic() < deadline:
+        sockets = psutil.Process(child.pid).net_connections()
+        if addresses := [tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN]:
+            return addresses
+        time.sleep(0.1)
+    pytest.fail(log.read_text())
 
 
 def assert_same_run(actual, expected, inert):

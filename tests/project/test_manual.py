@@ -1,0 +1,71 @@
+"""Follows the README and the walk-through block by block, as a reader would. Training is cut to two steps."""
+
+import re
+import shlex
+from contextlib import ExitStack
+
+import pytest
+
+from mhc_cli.main import main
+from support.processes import ROOT, free_port, run
+from support.runs import fork_instead_of_spawning, serving_child, wait_until_listening
+from support.stock_models import saved, stock
+
+pytestmark = pytest.mark.slow
+SHORTER = ["--max-steps", "2", "--max-eval-sequences", "4"]
+
+
+def commands_in(script):
+    """Each `mhc` command's arguments. `make` only says what it would run, so that `make test` does not run itself."""
+    for line in script.replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "make":
+            recipe = run("make", "--dry-run", "--old-file=install", *arguments, cwd=ROOT).stdout
+            yield from commands_in("\n".join(re.findall(r"^\.venv/bin/(mhc (?:.*\\\n)*.*)", recipe, re.MULTILINE)))
+        else:
+            assert program == "mhc", line
+            yield arguments
+
+
+def follow(page, capsys):
+    """Gives each block of sample output, with what the code before it really printed."""
+    text, printed = (ROOT / page).read_text().replace("8000", str(free_port())), ""
+    with ExitStack() as servers:
+        for language, block in re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL):
+            if language == "text":
+                yield block, printed
+                continue
+            printed = ""
+            if language == "python":
+                exec(block, {})
+            else:
+                for arguments in commands_in(block):
+                    if arguments[0] == "serve":
+                        child, log = servers.enter_context(serving_child(arguments, fork_instead_of_spawning))
+                        wait_until_listening(child, log)
+                        printed += log.read_text()
+                    else:
+                        assert main(arguments + SHORTER * (arguments[0] == "train")) == 0, arguments
+            printed += "".join(capsys.readouterr())
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+def test_the_readme(tmp_path, capsys):
+    saved(stock("llama"), tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    list(follow("README.md", capsys))
+    assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 2  # The demo's and the first snippet's.
+
+
+def test_the_walkthrough(capsys):
+    def without_numbers(text):
+        return re.sub(r"\d[\d.,e+-]*", "0", text)
+
+    outputs = list(follow("docs/walkthrough.md", capsys))
+    assert len(outputs) == 8
+    for shown, printed in outputs:
+        assert without_numbers(shown)[:16] in without_numbers(printed)
