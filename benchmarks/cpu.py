@@ -42,7 +42,7 @@ def tiny() -> None:
 
 
 def wide() -> None:
-    _training_step("3b", batch=1, length=2048, rounds=20, num_hidden_layers=2, vocab_size=2048)
+    _training_step("3b", batch=1, length=2048, rounds=6, num_hidden_layers=2, vocab_size=2048)
 
 
 def decode() -> None:

@@ -47,6 +47,7 @@ torch.save(results, "results.pt")
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=needs_triton)])
+@pytest.mark.slow
 def test_it_runs_the_fused_kernels(tmp_path, backend):
     model, ids = stirred_model(num_hidden_layers=1, hc_mult=2, hc_sinkhorn_iters=2), random_ids()
     model.save_pretrained(tmp_path)

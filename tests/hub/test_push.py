@@ -31,6 +31,7 @@ def folder(tmp_path):
     return saved(stirred_model(vocab_size=257), tmp_path / "model")
 
 
+@pytest.mark.slow
 def test_a_run_loads_by_repo_id_with_only_torch_and_transformers(hub, tmp_path):
     trained, ids = train(tmp_path), random_ids()
     (trained / "notes.txt").write_text("private")
@@ -138,6 +139,7 @@ def test_what_would_not_load_is_not_pushed(hub, folder, tmp_path, refusal):
     assert hub.requests == 0
 
 
+@pytest.mark.slow
 def test_an_upgrade_takes_a_repo_id_and_its_card_names_it(hub, tmp_path, monkeypatch, capsys):
     source, ids = stock("llama"), random_ids()
     hub.files = {

@@ -28,6 +28,7 @@ def test_opcheck(backend):
         assert set(torch.library.opcheck(operator, (backend, *arguments)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_token_count(backend):
     torch.compiler.reset()
     compiled = torch.compile(hyper_connect, fullgraph=True, dynamic=True, backend="aot_eager")

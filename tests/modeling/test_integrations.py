@@ -99,6 +99,7 @@ def test_a_module_is_followed_whenever_it_is_imported(tmp_path, monkeypatch):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_liger_reaches_norms_mlps_and_the_loss():
     """In a process of its own, since Liger changes Transformers' modules."""
     run_python("import support.liger_checks")

@@ -77,6 +77,7 @@ def test_autocast_and_two_backward_passes():
     assert_identical(doubled_gradients(), expected)
 
 
+@pytest.mark.slow
 def test_under_torch_compile():
     torch.compiler.reset()
     model, ids = stirred_model(num_hidden_layers=1).train(), random_ids()
@@ -86,6 +87,7 @@ def test_under_torch_compile():
     assert_same(gradients(model, ids), expected)
 
 
+@pytest.mark.slow
 def test_with_ddp_on_two_processes():
     assert torchrun("-m", "support.two_processes").stdout.count("agreed") == 2
 

@@ -136,6 +136,7 @@ def test_the_best_checkpoint_is_kept_and_loaded(tmp_path):
     torch.testing.assert_close(weights(folder), weights(folder / "checkpoint-2"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_accelerate_example_on_two_processes(tmp_path):
     lines = torchrun(ROOT / "examples/accelerate_loop.py", tmp_path, 3).stdout.splitlines()
     losses = [float(line.split()[3].rstrip(",")) for line in lines if line.startswith("step")]
@@ -144,6 +145,7 @@ def test_the_accelerate_example_on_two_processes(tmp_path):
     assert weights(tmp_path)[BIAS].any()
 
 
+@pytest.mark.slow
 def test_the_trainer_example(tmp_path):
     run(sys.executable, ROOT / "examples/stock_trainer.py", tmp_path, 3)
     history = json.loads((tmp_path / "checkpoint-3/trainer_state.json").read_text())["log_history"]

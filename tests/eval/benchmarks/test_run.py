@@ -68,6 +68,7 @@ def test_several_models_give_one_marked_table(evaluate, checkpoints, tmp_path, c
     assert "HellaSwag 2 of 2 prompts cut" in table
 
 
+@pytest.mark.slow
 def test_answers_depend_on_neither_batch_size_nor_backend_nor_processes(evaluate, checkpoints, tmp_path, monkeypatch):
     flags = checkpoints[0], "--max-length", 400  # So that prompts of different lengths are padded, and not all cut.
     evaluate(*flags, "--limit", 3, name="one")
@@ -157,6 +158,7 @@ def test_refusals(evaluate, checkpoints, tmp_path, refusal):
         assert cause in refusal(*evaluate.command(model))
 
 
+@pytest.mark.slow
 def test_the_stock_command_runs_our_checkpoint_and_group_and_agrees(evaluate, checkpoints, data_dir, tmp_path):
     model_args = f"pretrained={checkpoints[0]},trust_remote_code=True,dtype=float32,max_length=400"
     run(

@@ -36,12 +36,14 @@ def alone(tmp_path_factory, settings):
     return run
 
 
+@pytest.mark.slow
 def test_torchrun_gives_one_processs_run_from_fresh_weights(tmp_path):
     log = torchrun("-m", "mhc_cli", *train_command(tmp_path, **SETTINGS)).stderr
     assert log.count("2 processes (DDP) x 2 at once x 2 accumulated") == 1
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **SETTINGS), inert=["_hc."])
 
 
+@pytest.mark.slow
 def test_the_shipped_fsdp2_config_gives_one_processs_run(tmp_path, settings, alone):
     launch = "-m", "accelerate.commands.launch", "--config_file", ROOT / "examples/launch/fsdp2.yaml"
     options = "--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()
@@ -74,6 +76,7 @@ def test_muon_gives_one_processs_run_across_a_stop(tmp_path, settings, environme
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)
 
 
+@pytest.mark.slow
 def test_users_own_parallelism(tmp_path):
     assert torchrun(ROOT / "tests/support/parallel_plans.py", tmp_path).stdout.count("agreed") == 2
 

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.processes import ROOT, free_port
 from support.runs import record, rows, train_command
 
@@ -18,6 +20,7 @@ wait "${tasks[1]}"
 SCONTROL = 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi'
 
 
+@pytest.mark.slow
 def test_it_saves_and_requeues_before_its_time_ends(tmp_path):
     for name, text in {"srun": SRUN, "scontrol": SCONTROL}.items():
         (tmp_path / name).write_text("#!/bin/bash\n" + text)
