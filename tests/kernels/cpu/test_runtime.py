@@ -34,6 +34,7 @@ def test_obeys_set_num_threads(monkeypatch, case, count):
         all_arrived.wait()
         kernel(*args)
 
+    assert_matches_float64("cpu", case)  # With an old Numba, the first call checks the kernels on a thread of its own.
     monkeypatch.setattr(forward, "write", watched)
     torch.set_num_threads(count)
     assert_matches_float64("cpu", case)
