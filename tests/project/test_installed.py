@@ -1,4 +1,4 @@
-"""The wheel, used from outside the checkout and the code in the docs."""
+"""The wheel, used from outside the checkout, and the code in the docs."""
 
 import json
 import sys
@@ -24,6 +24,8 @@ def test_the_wheel_trains_and_the_docs_examples_load_the_result(tmp_path):
     assert "2/2" in result.stderr
     rows = [json.loads(line) for line in (tmp_path / "runs/tiny/metrics.jsonl").read_text().splitlines()]
     assert f"Held-out loss: {rows[-1]['eval_loss']:.3f}" in result.stderr
+    sample = run(site / "bin/mhc", "generate", "runs/tiny", "--prompt", "The state of our Union", **outside)
+    assert sample.stdout.startswith("The state of our Union")
 
     packages = sorted(path.parent.name for path in ROOT.glob("[!.]*/**/py.typed"))
     locate = f"for name in {packages}: print(__import__(name).__file__)"

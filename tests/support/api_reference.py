@@ -81,20 +81,20 @@ def _call(name, parameters, function):
 
 
 def _names(surface):
-    seen = {}
+    modules, first_names = {}, {}
     for key, parameters in surface.items():
         package, *path = key.split(".")
         if not path:
             continue
-        if package not in seen:
-            seen[package] = module = importlib.import_module(package)
+        if package not in modules:
+            modules[package] = module = importlib.import_module(package)
             yield from (f"## `{package}`", *_docstring(module))
-        value = getattr(seen[package], path[0])
+        value = getattr(modules[package], path[0])
         if path[1:]:
             value = getattr(value, path[1])
         if path[0] in _CONSTANTS:
             yield from (f"### `{path[0]}`", _CONSTANTS[path[0]])
-        elif (first := seen.setdefault(getattr(value, "__func__", value), key)) != key:
+        elif (first := first_names.setdefault(getattr(value, "__func__", value), key)) != key:
             yield from [f"`{path[0]}` is the same as `{first}`."] * (not path[1:])
         else:
             yield from [f"### `{path[0]}`"] * (not path[1:])
