@@ -26,9 +26,9 @@ class WidenedProducts(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def held_out_loss(kind: str, dtype: str, seed: int) -> float:
+def held_out_loss(dtype: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder, nullcontext() if torch.cuda.is_available() else WidenedProducts():
-        flags = f"--bf16 --hc-kind {kind} --hc-stream-dtype {dtype} --seed {seed}".split()
+        flags = f"--bf16 --hc-stream-dtype {dtype} --seed {seed}".split()
         if main(["train", *flags, "--eval-steps", "1000", "--output-dir", folder]):
             sys.exit(1)
         return json.loads(Path(folder, "run.json").read_text())["outcome"]["eval_loss"]
@@ -36,9 +36,8 @@ def held_out_loss(kind: str, dtype: str, seed: int) -> float:
 
 if __name__ == "__main__":
     seeds, rows = range(int(sys.argv[1]) if len(sys.argv) > 1 else 3), []
-    for kind in ("mhc", "residual"):
-        for dtype in ("float32", "bfloat16"):
-            losses = [held_out_loss(kind, dtype, seed) for seed in seeds]
-            spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
-            rows.append((kind, dtype, spread, ", ".join(f"{loss:.3f}" for loss in losses)))
-    print_table("Held-out loss of `tiny` under --bf16", ("Kind", "Streams", "Mean ± s.d.", "By seed"), rows)
+    for dtype in ("float32", "bfloat16"):
+        losses = [held_out_loss(dtype, seed) for seed in seeds]
+        spread = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
+        rows.append((dtype, ", ".join(f"{loss:.3f}" for loss in losses), spread))
+    print_table("Held-out loss of `tiny` under --bf16", ("Streams", "By seed", "Mean ± s.d."), rows)
