@@ -18,10 +18,8 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 .PHONY: demo study test test-quick test-slow test-oldest test-llama-cpp test-transformers
 .PHONY: lint bench bench-export docs install llama-cpp cards
 
-# With llama.cpp's form of Sinkhorn, so that the model exports exactly.
 demo: install
-	$(BIN)/mhc train --preset tiny --hc-sinkhorn-order rows_first --hc-eps-placement divisors \
-		--seed $(SEED) --output-dir "$(DEMO_DIR)"
+	$(BIN)/mhc train --preset tiny --seed $(SEED) --output-dir "$(DEMO_DIR)"
 	$(BIN)/mhc generate "$(DEMO_DIR)" --prompt "The state of our Union" --seed 0
 
 study: install

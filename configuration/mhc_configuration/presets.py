@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .xing import XING_ARITHMETIC
+
 _COMMON: dict[str, Any] = {
     "first_k_dense_replace": 1,
     "q_lora_rank": None,
@@ -12,6 +14,8 @@ _COMMON: dict[str, Any] = {
     # Its embedding would be all zeros, which gives non-finite gradients in deep models once it is attended.
     "pad_token_id": None,
 }
+# Our own presets have the form of Sinkhorn that llama.cpp and Xing4.0's engines run, so that they export exactly.
+_OURS = _COMMON | XING_ARITHMETIC
 
 
 def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, heads: int) -> dict[str, Any]:
@@ -34,7 +38,7 @@ def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, hea
     }
 
 
-_TINY: dict[str, Any] = _COMMON | {
+_TINY: dict[str, Any] = _OURS | {
     "vocab_size": 4096,
     "max_position_embeddings": 256,
     "num_hidden_layers": 4,
@@ -65,7 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 2,
         "kv_lora_rank": 32,
     },
-    "small": _COMMON
+    "small": _OURS
     | {
         "vocab_size": 16384,
         "max_position_embeddings": 1024,

@@ -21,10 +21,12 @@ SIZES = {
     "initializer_range": 0.1,
     "eos_token_id": None,
 }
+PAPERS_FORM = {"hc_sinkhorn_order": "columns_first", "hc_eps_placement": "everywhere"}
 
 
 def small_config(**overrides):
-    return MHCDeepseekV3Config.from_preset("tiny", **SIZES | overrides)
+    """With the form of Sinkhorn that Transformers' own connections have."""
+    return MHCDeepseekV3Config.from_preset("tiny", **SIZES | PAPERS_FORM | overrides)
 
 
 def fresh_model(auto_class=AutoModelForCausalLM, **overrides):
