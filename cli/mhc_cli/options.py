@@ -77,6 +77,11 @@ def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train
     add("--text-field", metavar="F", help="the field or column with the text (default: text)")
     add("--encoding", metavar="E", help="for files that are not UTF-8, UTF-16 or Windows-1252")
     add("--quoting", choices=("standard", "none"), help="whether a table's double quotes enclose cells, or are text")
+    add(
+        "--special-tokens",
+        choices=("text", "parse"),
+        help="whether <|endoftext|> and its like in a document are text (default), or become those tokens",
+    )
     add("--split", metavar="NAME", help=f"of a dataset or a folder, or all (default: {usual_split})")
     add("--subset", metavar="NAME", help="of a Hub dataset")
     if usual_split == "train":

@@ -92,6 +92,12 @@ def root_of(data: str) -> Path:
     return path if path.exists() else Path(*itertools.takewhile(lambda part: not is_pattern(part), path.parts))
 
 
+def short_path(data: str) -> str:
+    """From the last name before any wildcard."""
+    root = root_of(data)
+    return Path(root.resolve().name, Path(data).expanduser().relative_to(root)).as_posix()
+
+
 def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list[DataFile]]:
     """The files to read, in a fixed order, and those that are left out. What our commands wrote is neither."""
     path = Path(data).expanduser()

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .files import SHARDS_MANIFEST, DataFile, find_files, is_saved_dataset, opened, read_documents, root_of
+from .files import SHARDS_MANIFEST, DataFile, find_files, is_saved_dataset, opened, read_documents, root_of, short_path
 from .readers.fields import texts_of
 from .readers.reading import Opener, Reading
 from .splits import choose_split, split_of
@@ -30,6 +30,7 @@ class DataOptions:
     split: str | None = None
     stream: bool = False
     quoting: str | None = None
+    special_tokens: str = "text"  # Or "parse": a special token that a document spells out becomes that token.
     began_in_format: int = 2
 
     def reading(self, name: str, open_file: Opener = io.BytesIO) -> Reading:
@@ -42,6 +43,11 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self.notes: list[str] = []  # What the last full pass had to work out or leave out.
+
+    @property
+    def short_name(self) -> str:
+        """For files that are made to be shared, so it tells nothing of the folders above the data."""
+        return self.name
 
     @abstractmethod
     def documents(self) -> Iterator[str]:
@@ -78,6 +84,10 @@ class LocalFiles(Source):
         chosen = choose_split(data, splits, "all" if options.began_in_format == 1 else options.split, usual_split)
         self.files = [file for file, split in zip(files, splits, strict=True) if split in chosen]
         self.of_other_splits = [file for file, split in zip(files, splits, strict=True) if split not in chosen]
+
+    @property
+    def short_name(self) -> str:
+        return short_path(self.name)
 
     def documents(self) -> Iterator[str]:
         noted = {"left out": self.left_out, "left out, as of another split (see --split)": self.of_other_splits}
@@ -140,6 +150,10 @@ class HubDataset(Source):
 class SavedDataset(HubDataset):
     """A folder from `save_to_disk`."""
 
+    @property
+    def short_name(self) -> str:
+        return short_path(self.name)
+
     @cached_property
     def _dataset(self) -> Any:
         import datasets
@@ -161,6 +175,10 @@ class TokenShards(Source):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name, self.folder = name, Path(name).expanduser()
+
+    @property
+    def short_name(self) -> str:
+        return short_path(self.name)
 
     def documents(self) -> Iterator[str]:
         """Decoded, for the commands that take text. Training reads the tokens themselves."""
@@ -186,6 +204,10 @@ class Several(Source):
         super().__init__()
         self.name, self.sources = ", ".join(source.name for source in sources), sources
 
+    @property
+    def short_name(self) -> str:
+        return ", ".join(source.short_name for source in self.sources)
+
     def documents(self) -> Iterator[str]:
         yield from itertools.chain.from_iterable(source.documents() for source in self.sources)
         self.notes = [note for source in self.sources for note in source.notes]
@@ -205,6 +227,8 @@ def open_source(options: DataOptions, output_dir: Path | None = None, usual_spli
         raise ValueError("--data is empty.")
     if options.quoting not in (None, "standard", "none"):
         raise ValueError(f"--quoting must be standard or none; got {options.quoting!r}.")
+    if options.special_tokens not in ("text", "parse"):
+        raise ValueError(f"--special-tokens must be text or parse; got {options.special_tokens!r}.")
     if options.encoding is not None:
         try:
             "text".encode(options.encoding)
