@@ -46,6 +46,7 @@ from mhc_configuration.heads import stock_class_names
 from mhc_configuration.upgraded import Branches
 from mhc_kernels.recompute import StreamTrail
 
+from .balancing import OwnBalancer
 from .base import StreamModel
 from .connections import build_connection
 from .connections.base import StreamMaps
@@ -160,6 +161,10 @@ class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
         check_float16(torch.get_default_dtype(), config.rms_norm_eps)
         # Past any stock model among the bases, which would build a stock decoder only for us to replace it.
         DeepseekV3PreTrainedModel.__init__(self, config)
+
+    def post_init(self) -> None:
+        super().post_init()
+        OwnBalancer(self)  # Its hooks keep it.
 
 
 def _averages_hidden_states(forward: Callable[..., MHCModelOutput]) -> Callable[..., MHCModelOutput]:

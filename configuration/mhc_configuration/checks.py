@@ -17,6 +17,7 @@ FORMAT_2_FIELDS = {
     "hc_clamp_min": None,
     "hc_clamp_max": None,
 }
+BALANCING_FIELDS = ("bias_update_rate", "sequence_loss_weight")
 HC_COLLAPSES = ("mean", "learned")
 MAX_SINKHORN_ITERS = 100
 
@@ -87,6 +88,8 @@ def check_deepseek_fields(config: Any) -> None:
     require = partial(_require, config)
     for field in ("rms_norm_eps", "initializer_range", "routed_scaling_factor"):
         require(field, "finite and above 0", lambda value: 0 < value < math.inf)
+    for field in BALANCING_FIELDS:
+        require(field, "finite and at least 0", lambda value: 0 <= value < math.inf)
     for field in _POSITIVE_SIZES:
         require(field, "at least 1", lambda size: size >= 1)
     for field in ("first_k_dense_replace", "n_shared_experts", "qk_nope_head_dim"):

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from transformers import DeepseekV3Config
 
-from .checks import check_deepseek_fields
+from .checks import BALANCING_FIELDS, check_deepseek_fields
 from .hc_fields import ConnectionFields, checked
 from .presets import PRESETS
 
@@ -23,11 +23,20 @@ _KEYWORDS = (
 
 @checked
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
-    """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE."""
+    """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE.
+
+    In training, the model balances its experts by itself. A stored config that lacks these two fields has 0 for both.
+
+    Args:
+        bias_update_rate: How far each expert's routing bias moves towards an even load, at each optimizer step.
+        sequence_loss_weight: Of the sequence-wise balance loss, which enters the gradient of `loss` but not its value.
+    """
 
     model_type = "mhc_deepseek_v3"
 
     num_key_value_heads: int | None = None  # Follows num_attention_heads, as latent attention requires.
+    bias_update_rate: float | int = 0.001
+    sequence_loss_weight: float | int = 1e-4
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.n_group is None:
@@ -37,6 +46,10 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     def validate_fields(self) -> None:
         super().validate_fields()
         check_deepseek_fields(self)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        return super().from_dict(dict.fromkeys(BALANCING_FIELDS, 0.0) | config_dict, **kwargs)
 
     @classmethod
     def from_preset(cls, name: str, /, **overrides: Any) -> Self:

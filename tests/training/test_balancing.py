@@ -13,6 +13,10 @@ def routing_bias(model):
     return model.model.layers[1].mlp.gate.e_score_correction_bias
 
 
+def loads(model):
+    return [sum(layer.mlp.gate.loads_by_device.values()) for layer in model.model.layers[1:]]
+
+
 def test_one_step_by_hand():
     model = fresh_model(num_hidden_layers=2).train()
     balancer = ExpertBalancer(model, rate=0.25)
@@ -30,7 +34,7 @@ def test_checkpointing_and_evaluation_add_no_counts(reentrant):
     model, ids, other = fresh_model().train(), random_ids(), random_ids()
     balancer = ExpertBalancer(model, rate=0, sequence_loss_weight=0)
     gradients(model, ids)
-    expected = dict(balancer._loads)
+    expected = loads(model)
     balancer.step()
 
     enable_checkpointing(model, {"use_reentrant": reentrant})
@@ -38,7 +42,7 @@ def test_checkpointing_and_evaluation_add_no_counts(reentrant):
     with torch.no_grad():
         model(other)
     model.eval()(other)
-    torch.testing.assert_close(balancer._loads, expected)
+    torch.testing.assert_close(loads(model), expected)
     assert expected[0].sum() == 2 * ids.numel()
 
 
@@ -67,7 +71,7 @@ def loss_from_the_formula(model, ids):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_sequence_wise_loss_is_the_formulas_and_changes_only_the_gradient(checkpointing):
-    model, ids = fresh_model().train(), random_ids()
+    model, ids = fresh_model(sequence_loss_weight=0).train(), random_ids()
     routing_bias(model)[0] = 0.5  # It decides the routing, and must not enter the counts.
     plain, balance = loss_from_the_formula(model, ids)
     expected = torch.autograd.grad(plain + 3 * balance, list(model.parameters()))
@@ -90,7 +94,7 @@ def test_padding_counts_for_nothing():
     balancer, results = ExpertBalancer(model, rate=0, sequence_loss_weight=1), []
     for inputs in ((ids[:, :7],), (ids, (torch.arange(12) < 7)[None])):
         model(*inputs)
-        results.append((balancer.sequence_loss, dict(balancer._loads)))
+        results.append((balancer.sequence_loss, loads(model)))
         balancer.step()
     assert_same(*results)
 

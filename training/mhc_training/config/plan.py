@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.checks import BALANCING_FIELDS
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
@@ -141,6 +142,7 @@ def make_plan(
             fitted["vocab_size"] = max(base["vocab_size"], len(tokenizer))
         overrides = fitted | overrides
     config = build_config(base, overrides)
+    config.update({key: getattr(recipe, key) for key in BALANCING_FIELDS if hasattr(config, key)})
     stream_dtype = _stream_dtype(options.hc_stream_dtype or (earlier and recorded_stream_dtype(earlier, args)), args)
     plan = Plan(
         settings, options, preset, config, recipe, args, layout, sources, shares, eval_source, tokenizer, stream_dtype

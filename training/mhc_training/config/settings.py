@@ -58,7 +58,7 @@ IMPLEMENTATIONS = {"attn_implementation": str, "experts_implementation": str}  #
 
 
 def model_settings(config_class: type) -> dict[str, object]:
-    fields = {key: kind for key, kind in _types_of(config_class).items() if key not in TRAINER}
+    fields = {key: kind for key, kind in _types_of(config_class).items() if key not in TRAINER | RECIPE}
     return fields | IMPLEMENTATIONS | {"rope_theta": float}
 
 

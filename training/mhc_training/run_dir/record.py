@@ -87,7 +87,7 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
     if not plan.args.optimizer_fits_any_layout:
         pairs.append(("sharded", earlier["sharded"], plan.layout.is_split))
     pairs += [(key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
-    pairs += [(key, model.get(key), value) for key, value in now["model"].items()]
+    pairs += [(key, model.get(key), value) for key, value in now["model"].items() if key not in now["recipe"]]
     if plan.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         pairs.append(("learning_rate", earlier["recipe"]["learning_rate"], plan.recipe.learning_rate))
     for key, old, new in pairs:
