@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from . import ops
+from .reference import Settings
 from .self_check import find_disagreement
 
 BACKENDS = ("auto", "reference", "cpu", "triton")
@@ -26,22 +27,47 @@ def check_backend(name: str, source: str = "backend") -> str:
 
 
 @torch.compiler.assume_constant_result
-def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
+def choose_backend(
+    requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int, settings: Settings | None = None
+) -> str:
     """The backend for such streams. One asked for by name runs or raises; only `auto` falls back."""
-    return _choose(check_backend(requested), device, dtype, n, width)
+    return _choose(check_backend(requested), device, dtype, n, width, settings and Settings(*settings))
+
+
+@torch.compiler.assume_constant_result
+def check_branch_dtype(
+    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, branch_dtype: torch.dtype
+) -> None:
+    """One that is not the streams' has its own build of the write-back. By now it is too late to fall back."""
+    if backend == "reference" or device.type == "cpu":
+        return
+    if fault := _fault_with_branch(backend, device, dtype, n, width, branch_dtype):
+        raise BackendError(
+            f"The mHC backend {backend!r} cannot run with a branch that returns {branch_dtype}: {fault}. "
+            "Set MHC_BACKEND=reference."
+        )
 
 
 @cache
-def _choose(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
+def _fault_with_branch(
+    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, branch_dtype: torch.dtype
+) -> str | None:
+    return find_disagreement(backend, device, dtype, n, width, branch_dtype=branch_dtype)
+
+
+@cache
+def _choose(
+    requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int, settings: Settings | None
+) -> str:
     if requested == "reference" or (requested == "auto" and device.type == "meta"):
         return "reference"
     best = requested if requested != "auto" else "cpu" if device.type == "cpu" else "triton"
     reason = _obstacle(best, device, dtype, n)
     # A CPU runs the code that the tests ran. A card runs what its compiler and its driver make of it.
     if reason is None and device.type != "cpu":
-        reason = find_disagreement(best, device, dtype, n, width)
+        reason = find_disagreement(best, device, dtype, n, width, settings)
     elif reason is None and not getattr(ops.launcher(best), "IS_TESTED", True):
-        fault = find_disagreement(best, device, dtype, n, width, elements=1)
+        fault = find_disagreement(best, device, dtype, n, width, settings, elements=1)
         reason = fault and f"this Numba is older than 0.68, and {fault.splitlines()[0]}"
     if reason is None:
         return best

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .autograd import read_streams, write_back
-from .backends import FUSED_DTYPES, choose_backend
+from .backends import FUSED_DTYPES, check_branch_dtype, choose_backend
 from .recompute import StreamTrail
 from .reference import Branch, MapMaker, MapSource, Projector, Settings, Weights
 
@@ -62,13 +62,16 @@ def connect(
     # `index` makes torch.compile treat both sizes as constants.
     n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
     source = _checked_weights(source, streams) if isinstance(source, Weights) else _checked_maps(source, streams)
+    settings = source.settings if isinstance(source, Weights) else None
     if backend == "auto" and torch.compiler.is_exporting():  # An exported program must run without our kernels.
         backend = "reference"
-    backend = choose_backend(backend, streams.device, streams.dtype, n, width)
+    backend = choose_backend(backend, streams.device, streams.dtype, n, width, settings)
     read, write = (read_streams, write_back) if trail is None else (trail.read_streams, trail.write_back)
 
     mixed, branch_input, maps = read(backend, streams, source)
     branch_output = _checked_call(branch, branch_input.to(streams.dtype))
+    if branch_output.dtype != streams.dtype:
+        check_branch_dtype(backend, streams.device, streams.dtype, n, width, branch_output.dtype)
     return write(backend, mixed, branch_output, maps, streams.dtype), maps
 
 

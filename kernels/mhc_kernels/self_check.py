@@ -1,7 +1,10 @@
 """Compares a fused backend with the float64 reference on the user's own device, before it is trusted."""
 
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -17,63 +20,114 @@ _SETTINGS = Settings(iters=20, eps=1e-6, norm_eps=1e-6)
 _RESULTS = ("output", "streams' gradient", "fn's gradient", "base's gradient", "scale's gradient", "decoded token")
 # Wide enough for any sound order of summation. A wrong kernel, or TF32 in place of float32, is further off.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 5e-3}
+_PAUSES = (0.5, 2, 5)  # Seconds before each further try.
 
 
 def find_disagreement(
-    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, elements: int = _TRAINING_ELEMENTS
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    n: int,
+    width: int,
+    settings: Settings | None = None,
+    branch_dtype: torch.dtype | None = None,
+    elements: int = _TRAINING_ELEMENTS,
 ) -> str | None:
-    """What went wrong, or None. On a card the kernels are tuned first, so that those which will run are checked."""
+    """What went wrong, or None. The settings and both dtypes are compiled in, so they must be those that will run."""
+
+    def measure() -> list[float]:
+        is_interpreted = getattr(ops.launcher(backend), "INTERPRETED", False)
+        if device.type == "cuda" and not is_interpreted:
+            _tune(backend, device, dtype, n, width)
+        size = min(elements, _INTERPRETED_ELEMENTS) if is_interpreted else elements
+        return relative_errors(backend, device, dtype, n, width, size, settings, branch_dtype)
+
     # A new thread is free of the caller's grad mode, autocast, checkpointing hooks and tracing.
     with ThreadPoolExecutor(1) as pool:
         try:
-            if getattr(launcher := ops.launcher(backend), "INTERPRETED", False):
-                elements = min(elements, _INTERPRETED_ELEMENTS)
-            elif device.type == "cuda":
-                pool.submit(launcher.tune, device, dtype, n, width).result()
-            errors = pool.submit(relative_errors, backend, device, dtype, n, width, elements).result()
-        except torch.OutOfMemoryError:
-            raise  # It says nothing about the kernels.
+            errors = pool.submit(_despite_the_disk, measure).result()
+        except (torch.OutOfMemoryError, OSError):
+            raise  # They say nothing about the kernels.
         except Exception as error:  # The compiler and the driver raise many types, and each means "do not use".
             return f"its self-check raised {type(error).__name__}: {error}"
+    tolerance = max(_TOLERANCES[dtype], _TOLERANCES[branch_dtype or dtype])
     for name, error_size in zip(_RESULTS, errors, strict=True):
-        if not error_size <= _TOLERANCES[dtype]:
+        if not error_size <= tolerance:
             return f"in its self-check the {name} was off by a relative {error_size:.1e}"
     return None
 
 
-def _two_connections(backend: str, streams: Tensor, fn: Tensor, base: Tensor, scale: Tensor) -> Tensor:
+@cache
+def _tune(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> None:
+    """Before the first check and never after, so that what was checked is what runs."""
+    ops.launcher(backend).tune(device, dtype, n, width)
+
+
+def _despite_the_disk(measure: Callable[[], list[float]]) -> list[float]:
+    """A compiler's cache on a network disk fails now and then, when many processes write to it."""
+    for pause in _PAUSES:
+        with suppress(OSError):
+            return measure()
+        time.sleep(pause)
+    try:
+        return measure()
+    except OSError as error:
+        raise OSError(
+            f"mHC's kernels could not be built ({error}). Set TRITON_CACHE_DIR to a folder on a local disk, "
+            "or MHC_BACKEND to reference."
+        ) from error
+
+
+def _two_connections(
+    backend: str,
+    settings: Settings,
+    branch_dtype: torch.dtype | None,
+    streams: Tensor,
+    fn: Tensor,
+    base: Tensor,
+    scale: Tensor,
+) -> Tensor:
     """The second has the launches that the other kinds use. No product is torch's, which TF32 would lower."""
-    sources: list[MapSource] = [Weights(fn, base, scale, _SETTINGS), lambda x, _: x[..., 0, :1].to(base).tanh() + base]
+    sources: list[MapSource] = [Weights(fn, base, scale, settings), lambda x, _: x[..., 0, :1].to(base).tanh() + base]
     for source in sources:
         mixed, hidden, maps = read_streams(backend, streams, source)
-        streams = write_back(backend, mixed, hidden, maps, streams.dtype)
+        streams = write_back(backend, mixed, hidden.to(branch_dtype or hidden.dtype), maps, streams.dtype)
     return streams
 
 
-def _with_gradients(backend: str, inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
+def _with_gradients(connections: Callable[..., Tensor], inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = _two_connections(backend, *leaves)
+    output = connections(*leaves)
     # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
     with torch.autograd.set_multithreading_enabled(False):
         return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
 
 
 def relative_errors(
-    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, elements: int
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    n: int,
+    width: int,
+    elements: int,
+    settings: Settings | None = None,
+    branch_dtype: torch.dtype | None = None,
 ) -> list[float]:
     """The backend takes many copies of a few tokens: it meets a training size, and the reference stays quick."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     rows, copies = n * (n + 2), max(1, elements // (_TOKENS * n * width))
     streams, upstream = random(2, _TOKENS, n, width).to(dtype)
     weights = [random(rows, n * width) / (n * width) ** 0.5, random(rows), torch.tensor([0.5, 1.0, 2.0])]
-    exact = _with_gradients("reference", [tensor.double() for tensor in (streams, *weights)], upstream.double())
+    fused = partial(_two_connections, backend, settings or _SETTINGS, branch_dtype)
+    plain = partial(_two_connections, "reference", settings or _SETTINGS, None)
+    exact = _with_gradients(plain, [tensor.double() for tensor in (streams, *weights)], upstream.double())
     expected = [*exact[:2], *(copies * gradient for gradient in exact[2:]), exact[0][:1]]
 
     streams, upstream = (tensor.to(device).repeat(copies, 1, 1, 1) for tensor in (streams, upstream))
     weights = [weight.to(device) for weight in weights]
-    actual = _with_gradients(backend, [streams, *weights], upstream)
+    actual = _with_gradients(fused, [streams, *weights], upstream)
     with torch.no_grad():
-        actual.append(_two_connections(backend, streams[0, :1], *weights))
+        actual.append(fused(streams[0, :1], *weights))
     pairs = zip(actual, (tensor.to(device, torch.float32) for tensor in expected), strict=True)
     # By the worst copy, so that a fault in a few tokens is not lost among the others.
     return [float((got - want).view(-1, want.numel()).norm(dim=1).max() / want.norm()) for got, want in pairs]

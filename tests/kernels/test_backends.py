@@ -150,6 +150,55 @@ def test_a_full_card_is_no_verdict_on_the_kernels(monkeypatch):
         find_disagreement("cpu", CPU, torch.float32, 4, 32)
 
 
+def test_a_disk_that_fails_is_tried_again_and_is_then_an_error(monkeypatch):
+    cpu, faults = ops.launcher("cpu"), [OSError("Stale file handle")] * 5
+    sound = cpu.write
+
+    def write(*args):
+        if faults:
+            raise faults.pop()
+        sound(*args)
+
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    monkeypatch.setattr(cpu, "write", write)
+    with pytest.raises(OSError, match=r"Stale file handle.*TRITON_CACHE_DIR"):
+        find_disagreement("cpu", CPU, torch.float32, 4, 32)
+    assert find_disagreement("cpu", CPU, torch.float32, 4, 32) is None
+    assert not faults
+
+
+def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
+    cpu, forms = ops.launcher("cpu"), set()
+    sound = cpu.read
+    monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a card.
+    monkeypatch.setattr(cpu, "read", lambda *args: (forms.add(args[4]), sound(*args), checked.append(len(args[0]))))
+    checked = []
+    call(iters=3, **XING)
+    assert len(checked) > 1
+    assert [(form.iters, form.rows_first, form.clamp_min) for form in forms] == [(3, True, -2)]
+
+
+def test_a_branch_of_another_dtype_has_its_own_check(monkeypatch):
+    cpu = ops.launcher("cpu")
+    sound = cpu.write
+    monkeypatch.setattr(cpu, "write", lambda *args: (sound(*args), args[-1].mul_(args[1].itemsize / 4)))
+    verdicts = [find_disagreement("cpu", CPU, torch.float32, 4, 32, None, each) for each in (None, torch.bfloat16)]
+    assert verdicts[0] is None
+    assert "output was off" in verdicts[1]
+
+    monkeypatch.setattr(backends, "find_disagreement", lambda *_, branch_dtype: f"{branch_dtype} was off")
+    with pytest.raises(RuntimeError, match="bfloat16 was off"):
+        backends.check_branch_dtype("triton", GPU, torch.float32, 4, 33, torch.bfloat16)
+    monkeypatch.setattr("mhc_kernels.connect.check_branch_dtype", check := mock.Mock())
+    call(branch=torch.Tensor.bfloat16, backend="reference")
+    assert check.call_args.args[-1] == torch.bfloat16
+
+
+def test_with_numbas_compiler_switched_off_auto_says_why_it_uses_the_reference():
+    code = "import torch, mhc_kernels as k; r = torch.randn; k.hyper_connect(r(3, 2, 8), abs, r(8, 16), r(8), r(3))"
+    assert "NUMBA_DISABLE_JIT is set" in run_python(code, NUMBA_DISABLE_JIT=1).stderr
+
+
 def test_on_a_gpu_the_self_check_guards_a_named_backend(monkeypatch):
     monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
     monkeypatch.setattr(backends, "find_disagreement", lambda *_: "it was off")
@@ -195,7 +244,7 @@ def test_on_a_gpu_auto_checks_once_and_obeys(monkeypatch, caplog, verdict, path)
     monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
     monkeypatch.setattr(backends, "find_disagreement", lambda *args: checks.append(args) or verdict)
     assert [backends.choose_backend("auto", GPU, torch.bfloat16, 4, 96) for _ in range(2)] == [path, path]
-    assert checks == [("triton", GPU, torch.bfloat16, 4, 96)]
+    assert checks == [("triton", GPU, torch.bfloat16, 4, 96, None)]
     assert ("it was off" in caplog.text) == (verdict is not None)
 
 

@@ -21,6 +21,8 @@ _MIN_ELEMENTS_PER_THREAD = 1 << 16  # Below this, waking a thread costs more tha
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return f"the tensors are on {device}"
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return "NUMBA_DISABLE_JIT is set, and the kernels must be compiled"
     if dtype == torch.float16 and not HAS_FLOAT16:
         return "this CPU cannot convert float16"
     return None
