@@ -49,7 +49,8 @@ class ExpertBalancer:
 
     Args:
         model: The module that the training loop calls, or one that this wraps and calls, as DDP does.
-        rate: How far a bias moves in one step. A router whose weight is frozen keeps its bias.
+        rate: How far a bias moves in one step: by default the config's `bias_update_rate`, or 0.001 if that is 0.
+            A router whose weight is frozen keeps its bias.
         sequence_loss_weight: Of the sequence-wise loss.
 
     Attributes:
@@ -62,7 +63,10 @@ class ExpertBalancer:
     _max_violation: Tensor | None = None
     sequence_loss: Tensor | float = 0.0
 
-    def __init__(self, model: nn.Module, rate: float = 0.001, sequence_loss_weight: float = 1e-4) -> None:
+    def __init__(self, model: nn.Module, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
+        if rate is None:
+            configs = (getattr(module, "config", None) for module in model.modules())
+            rate = next(filter(None, (getattr(config, "bias_update_rate", 0) for config in configs)), 0.001)
         if not (0 <= rate < math.inf and 0 <= sequence_loss_weight < math.inf):
             raise ValueError(
                 f"rate and sequence_loss_weight must be at least 0; got {rate} and {sequence_loss_weight}."
@@ -146,7 +150,8 @@ class ExpertBalancer:
         if not routers:
             return
         device = next(iter(routers[0].loads_by_device))
-        loads = torch.stack([sum(load.to(device) for load in each.loads_by_device.values()) for each in routers])
+        by_router: list[Any] = [sum(load.to(device) for load in each.loads_by_device.values()) for each in routers]
+        loads = torch.stack(by_router)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.all_reduce(loads, group=self._group)
         totals, experts = loads.sum(-1, keepdim=True), loads.shape[-1]
@@ -208,7 +213,7 @@ def _steps(optimizer: torch.optim.Optimizer, weight: Tensor) -> bool:
 
 def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     # The first to come uses up the counts: the user's latest, and else the model's own.
-    for balancer in sorted(reversed(list(_balancers.values())), key=lambda each: isinstance(each, OwnBalancer)):
+    for balancer in sorted(_balancers.values(), key=lambda each: not isinstance(each, OwnBalancer))[::-1]:
         balancer._follow(optimizer)
 
 

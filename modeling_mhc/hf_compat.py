@@ -130,19 +130,6 @@ class TrainerHooks:
         return _past_hooks(self)._get_grad_norm(model, norm)
 
 
-class ServerHooks:
-    """Comes before the class with which Transformers' server loads: `ModelLoader`, or `ModelManager` in 5.17."""
-
-    load_model: Callable[[], Any]
-    load_processor: Callable[[str], Any]
-
-    def _load_model(self, *args: Any, **kwargs: Any) -> Any:
-        return self.load_model()
-
-    def _load_processor(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
-        return self.load_processor(model_id)
-
-
 def _past_hooks(trainer: TrainerHooks) -> Any:
     return super(TrainerHooks, trainer)
 

@@ -15,7 +15,8 @@ _COMMON: dict[str, Any] = {
     "pad_token_id": None,
 }
 # Our own presets have the form of Sinkhorn that llama.cpp and Xing4.0's engines run, so that they export exactly.
-_OURS = _COMMON | XING_ARITHMETIC
+# Their runs are short and fast, and with no warm-up their routers would outrun biases that moved at DeepSeek's rate.
+_OURS = _COMMON | XING_ARITHMETIC | {"bias_update_rate": 0.005}
 
 
 def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, heads: int) -> dict[str, Any]:

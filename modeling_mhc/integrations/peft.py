@@ -1,10 +1,12 @@
 """Our entries in PEFT's tables, and every private name of PEFT that the project relies on."""
 
-from functools import wraps
+import re
+from collections.abc import Callable
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
 from mhc_configuration.upgraded import CONFIGS, like_stock
@@ -16,7 +18,7 @@ from ..connections.collapse import LearnedCollapse
 from ..connections.discovery import maps_for
 
 _QUERIES_AND_VALUES = ["q_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"]
-_FIRST_PEFT = Version("0.22")  # That any release of ours ran with.
+_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def register(peft: Any) -> None:
@@ -27,7 +29,7 @@ def register(peft: Any) -> None:
         peft.utils.constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(
             model_type, _QUERIES_AND_VALUES
         )
-    _mark_stored_configs(peft.config.PeftConfigMixin)
+    _remember_stored_weights(peft.config.PeftConfigMixin, peft.utils.load_peft_weights)
     _allow_mixed_batches(peft.utils.other.ModulesToSaveWrapper)
 
 
@@ -38,23 +40,34 @@ def register_experts(conversion: Any) -> None:
 
     @wraps(convert)
     def convert_unless_settled(config: Any, model: Any) -> None:
-        # A stored config is either converted already, or from before this entry, and must keep its shapes.
-        is_settled = getattr(config, "_is_settled", False)
-        if model.config.model_type not in CONFIGS or (config.target_modules and not is_settled):
+        if model.config.model_type not in CONFIGS or (config.target_modules and not _is_settled(config)):
             convert(config, model)
 
     conversion._convert_peft_config_moe = convert_unless_settled
 
 
-def _mark_stored_configs(config_class: Any) -> None:
-    from_stored = config_class.from_peft_type.__func__
+def _is_settled(config: Any) -> bool:
+    """Whether its stored weights fit its targets as they are. The config alone cannot tell."""
+    names: dict[str, Tensor] = getattr(config, "_read_stored_weights", dict)()
+    takes_router_for_linear = any(target.rpartition(".")[2] == "gate" for target in config.target_modules)
+    return bool(names) and not (takes_router_for_linear or any(map(_OF_ONE_EXPERT.search, names)))
 
-    def marking(cls: type, /, **fields: Any) -> Any:
-        config = from_stored(cls, **fields)
-        config._is_settled = Version(str(fields.get("peft_version") or "0").partition("@")[0]) >= _FIRST_PEFT
+
+def _remember_stored_weights(config_class: Any, load_weights: Callable[..., Any]) -> None:
+    from_pretrained = config_class.from_pretrained.__func__
+
+    def remembering(
+        cls: type, /, pretrained_model_name_or_path: str, subfolder: str | None = None, **options: Any
+    ) -> Any:
+        config = from_pretrained(cls, pretrained_model_name_or_path, subfolder, **options)
+        folder = Path(name := str(pretrained_model_name_or_path), subfolder or "")
+        if not folder.is_dir() or any(folder.glob("adapter_model.*")):
+            where = {key: options[key] for key in ("revision", "cache_dir", "local_files_only") if key in options}
+            token = options.get("token")
+            config._read_stored_weights = partial(load_weights, name, "cpu", subfolder=subfolder, token=token, **where)
         return config
 
-    config_class.from_peft_type = classmethod(marking)
+    config_class.from_pretrained = classmethod(remembering)
 
 
 def _allow_mixed_batches(wrapper_class: Any) -> None:

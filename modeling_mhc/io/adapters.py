@@ -1,12 +1,13 @@
 """An adapter's base, known by its weights. PEFT knows only its path, where other weights may lie by now."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from .fingerprints import fingerprint
-from .loading import is_local
+from .loading import fetch_weights, is_local
 from .storage import read_versioned, write_json
 from .weights import find_shards
 
@@ -16,33 +17,41 @@ BASE_FILE = "adapter_base.json"
 
 @dataclass(frozen=True)
 class AdapterBase:
-    folder: Path
+    name: str  # A folder, or a Hub id with its commit.
     weights: str  # Their fingerprint.
 
     @classmethod
-    def of(cls, name: str) -> Self | None:
-        """None for a model on the Hub."""
-        return cls(Path(name), fingerprint(find_shards(Path(name)))) if is_local(name) else None
+    def of(cls, name: str) -> Self:
+        return cls(name, fingerprint(find_shards(fetch_weights(name))))
 
     def save_beside(self, adapter: Path, as_if_in: Path | None = None) -> None:
-        relative = os.path.relpath(self.folder.resolve(), (as_if_in or adapter).resolve())
-        write_json(adapter / BASE_FILE, {"format_version": FORMAT_VERSION, "path": relative, "weights": self.weights})
+        place = {"hub": self.name}
+        if is_local(self.name):
+            with suppress(ValueError):  # On Windows, no relative path leads to another drive.
+                place = {"path": str(Path(self.name).resolve())}
+                place = {"path": os.path.relpath(place["path"], (as_if_in or adapter).resolve())}
+        write_json(adapter / BASE_FILE, {"format_version": FORMAT_VERSION, **place, "weights": self.weights})
 
 
 def is_base_of(adapter: Path, name: str) -> bool:
     """True if the adapter does not say."""
     if not (path := adapter / BASE_FILE).is_file():
         return True
-    base = AdapterBase.of(name) if (Path(name) / "config.json").is_file() else None
-    return base is not None and base.weights == read_versioned(path, FORMAT_VERSION, ["weights"])["weights"]
+    if is_local(name) and not (Path(name) / "config.json").is_file():
+        return False
+    return AdapterBase.of(name).weights == str(read_versioned(path, FORMAT_VERSION, ["weights"])["weights"])
 
 
 def find_base(adapter: Path, named: str) -> str:
     """Where it was, or where it is if both have moved."""
-    if is_base_of(adapter, named):
+    if not (adapter / BASE_FILE).is_file():
         return named
-    moved = str((adapter.resolve() / read_versioned(adapter / BASE_FILE, FORMAT_VERSION, ["path"])["path"]).resolve())
+    stored = read_versioned(adapter / BASE_FILE, FORMAT_VERSION, ["weights"])
+    named = str(stored.get("hub", named))
+    if ("hub" in stored or is_local(named)) and is_base_of(adapter, named):
+        return named
+    moved = str((adapter.resolve() / stored["path"]).resolve()) if "path" in stored else named
     if moved != named and is_base_of(adapter, moved):
         return moved
-    state = "has other weights now" if Path(named).exists() else "is gone"
+    state = "has other weights now" if Path(named).exists() or "hub" in stored else "is gone"
     raise ValueError(f"The adapter {adapter} was trained on {named}, which {state}. Put those weights back there.")

@@ -1,12 +1,13 @@
 """Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError
 from transformers import (
@@ -15,6 +16,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
@@ -25,6 +27,7 @@ from mhc_configuration.xing import XING, prediction_layers
 
 from . import xing_tokenizer
 
+TOKENIZER_FILES = ("tokenizer*", "vocab*")
 _JSON_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
@@ -41,6 +44,36 @@ def is_local(name: str) -> bool:
     path = Path(name)
     in_local_folder = len(path.parts) == 2 and path.parent.is_dir()
     return path.exists() or len(path.parts) > 2 or name.startswith((".", "/", "~")) or in_local_folder
+
+
+def repo_and_revision(name: str) -> tuple[str, str | None]:
+    """`owner/name@revision` names one version of a Hub model."""
+    repo, _, revision = (name, "", "") if is_local(name) else name.partition("@")
+    return repo, revision or None
+
+
+def pinned(name: str, file: str = "config.json") -> str:
+    """A Hub id with the commit that it means now. Offline, that is the one that was last fetched."""
+    if is_local(name):
+        return name
+    repo, revision = repo_and_revision(name)
+    with naming(name):
+        return f"{repo}@{Path(hf_hub_download(repo, file, revision=revision)).parent.name}"
+
+
+def short_name(name: str) -> str:
+    """For files that are made to be shared: without the folders that lead to the user's own."""
+    path = Path(name)
+    if not (path.anchor or name.startswith("~") or ".." in path.parts):
+        return name
+    parts = Path(os.path.normpath(path.absolute())).parts
+    return "/".join(parts[-2 if parts[-1].startswith("checkpoint-") else -1 :])
+
+
+def _read(read: Callable[..., Any], name: str, **options: Any) -> Any:
+    repo, revision = repo_and_revision(name)
+    with naming(name):
+        return read(repo, **options, **{"revision": revision} if revision else {})
 
 
 def hub_refusal(error: BaseException | None) -> str | None:
@@ -75,22 +108,24 @@ def fetch(name: str, *patterns: str) -> Path:
     """The folder itself, or the cache's copy of those files of a Hub id that match."""
     if is_local(name):
         return Path(name)
-    with naming(name):
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    return Path(_read(snapshot_download, name, allow_patterns=list(patterns)))
+
+
+def fetch_weights(name: str) -> Path:
+    folder = fetch(name, "model*.safetensors*")
+    return folder if any(folder.glob("model*.safetensors")) else fetch(name, "pytorch_model*.bin*")
 
 
 def _stored_config(name: str) -> dict[str, Any]:
     if is_local(name) and not (Path(name) / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
-    with naming(name):
-        return PreTrainedConfig.get_config_dict(name)[0]
+    return dict(_read(PreTrainedConfig.get_config_dict, name)[0])
 
 
 def load_config(name: str) -> Any:
     """The Auto classes do not know Xing4.0: registering it would keep its own code from those who ask for that."""
     reader: Any = MHCDeepseekV3Config if _stored_config(name).get("model_type") == XING else AutoConfig
-    with naming(name):
-        return reader.from_pretrained(name, trust_remote_code=False)
+    return _read(reader.from_pretrained, name, trust_remote_code=False)
 
 
 def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
@@ -100,14 +135,11 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     left_out: tuple[str, ...] = ()
     if stored.get("model_type") == XING:
         options, left_out = {"config": config} | options, tuple(prediction_layers(stored))
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     try:
-        with naming(name):
-            loaded: Any = auto_class.from_pretrained(
-                name, output_loading_info=True, ignore_mismatched_sizes=True, trust_remote_code=False, **options
-            )
+        model, report = _read(auto_class.from_pretrained, name, **options)
     except SafetensorError as error:
         raise ValueError(f"The weights in {name} are damaged: {error}") from error
-    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
@@ -117,10 +149,23 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     return model
 
 
+def load_generation_config(name: str) -> GenerationConfig:
+    if ((folder := fetch(name, "generation_config.json")) / "generation_config.json").is_file():
+        return cast(GenerationConfig, _read(GenerationConfig.from_pretrained, str(folder)))
+    return GenerationConfig.from_model_config(load_config(name))
+
+
+def end_tokens(*owners: Any) -> list[int]:
+    """Of configs and tokenizers, each of which may have none, one or several."""
+    given = [owner.eos_token_id for owner in owners]
+    ends = [end for each in given for end in (each if isinstance(each, list) else [each]) if end is not None]
+    return list(dict.fromkeys(ends))
+
+
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    if is_local(name) and not any(file for pattern in ("tokenizer*", "vocab*") for file in Path(name).glob(pattern)):
+    if is_local(name) and not any(file for pattern in TOKENIZER_FILES for file in Path(name).glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    with naming(name):
-        if get_tokenizer_config(name).get("tokenizer_class") == "Xing4_0Tokenizer":
+    if _read(get_tokenizer_config, name).get("tokenizer_class") == "Xing4_0Tokenizer":
+        with naming(name):
             return xing_tokenizer.load_xing_tokenizer(fetch(name, *xing_tokenizer.FILES))
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return cast(PreTrainedTokenizerBase, _read(AutoTokenizer.from_pretrained, name, trust_remote_code=False))

@@ -17,7 +17,7 @@ from mhc_configuration.upgraded import CONFIGS
 
 from ..connections.base import StreamConnection, is_connection_weight
 from ..connections.collapse import LearnedCollapse
-from ..io.loading import fetch, is_local, load_tokenizer
+from ..io.loading import TOKENIZER_FILES, fetch, fetch_weights, is_local, load_tokenizer, pinned, repo_and_revision
 from ..io.output_folder import OutputFolder
 from ..io.sizes import skeleton
 from ..io.storage import write_json
@@ -31,13 +31,13 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write."""
     output = OutputFolder(output_dir, "model")
     _check_output_dir(name, output)
+    name = pinned(name)  # The download can take hours, in which the Hub's may change.
     config = _upgraded_config(name, fields)
     model = skeleton(config)
     config.architectures = [type(model).__name__]
     connections = dict(_connection_weights(model))
 
-    source = fetch(name, "model*.safetensors*", *_CARRIED_FILES)
-    shards = find_shards(source if any(source.glob("model*.safetensors")) else fetch(name, "pytorch_model*.bin*"))
+    source, shards = fetch(name, *_CARRIED_FILES), find_shards(fetch_weights(name))
     found = {key: weight for weights in shards.values() for key, weight in weights.items()}
     for key, weight in found.items():
         if not weight.is_floating_point() or weight.itemsize < 2:
@@ -85,7 +85,9 @@ def read_config(name: str) -> dict[str, Any]:
 def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
     if "hc_mult" in (stock := read_config(name)):
         raise ValueError(f"{name} already has hyper-connections.")
-    return with_connections(name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else name})
+    return with_connections(
+        name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else repo_and_revision(name)[0]}
+    )
 
 
 def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -> Any:
@@ -110,11 +112,11 @@ def _connection_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def _tokenizer_of(name: str) -> Any | None:
     """It is saved anew and not copied, because the model type helps to choose its class."""
-    try:
+    folder = fetch(name, *TOKENIZER_FILES)
+    if any(file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)):
         return load_tokenizer(name)
-    except (OSError, ValueError) as error:
-        _logger.warning(f"The upgraded model will have no tokenizer: {str(error).splitlines()[0]}")
-        return None
+    _logger.warning(f"The upgraded model will have no tokenizer, since {name} has none.")
+    return None
 
 
 def _write_weights(folder: Path, shards: Shards, used: set[str], connections: dict[str, Tensor]) -> None:

@@ -1,11 +1,13 @@
 """What our entries in PEFT and Liger do beyond the stock model's."""
 
+import copy
 import json
 import warnings
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from mhc_training import lora_config
@@ -55,6 +57,28 @@ def test_adapters_of_experts_from_format_1_keep_their_shapes(name):
             AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1"), sample / name
         )
     assert_same(model(expected["input_ids"]).logits[0, -1], expected[name])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize(
+    "loader", [PeftModel.from_pretrained, lambda model, path: [model.load_adapter(path), model][1]]
+)
+def test_an_adapter_with_a_lora_for_each_expert_gives_the_stock_models_logits(tmp_path, family, loader):
+    mlp, targets = "mlp", ["gate_proj", "up_proj", "down_proj"]
+    if family == "mixtral":
+        mlp, targets = "block_sparse_moe", ["w1", "w3", "w2"]
+    base, ids, tensors = stock(family, num_hidden_layers=1), random_ids(), {}
+    merged, width = copy.deepcopy(base), base.model.layers[0].mlp.experts.down_proj.shape[-1]
+    experts = merged.model.layers[0].mlp.experts.requires_grad_(False)
+    for index, (gate_up, down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
+        for target, weight in zip(targets, (gate_up[:width], gate_up[width:], down), strict=True):
+            a, b = 0.3 * torch.randn(2, weight.shape[1]), 0.3 * torch.randn(len(weight), 2)
+            weight += b @ a
+            name = f"base_model.model.model.layers.0.{mlp}.experts.{index}.{target}"
+            tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    LoraConfig(r=2, lora_alpha=2, target_modules=targets).save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    assert_same(loader(add_hyper_connections(base), str(tmp_path))(ids).logits, merged(ids).logits)
 
 
 def test_lora_config_still_gives_format_1s_shapes():

@@ -20,7 +20,8 @@ def small_tokenizer():
 
 
 def saved_model(folder, tokenizer=None, **overrides):
-    model = stirred_model(**{"vocab_size": 400, "rms_norm_eps": 1e-6, "moe_intermediate_size": 32} | overrides)
+    sizes = {"vocab_size": 400, "rms_norm_eps": 1e-6, "moe_intermediate_size": 32}
+    model = stirred_model(**sizes | THEIR_ORDER | overrides)
     for name, tensor in model.state_dict().items():
         if "norm" in name or name.endswith("correction_bias"):
             tensor.add_(0.1 * torch.randn_like(tensor))

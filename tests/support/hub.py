@@ -15,7 +15,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Request)
         self.files, self.other_branches, self.commits, self.requests = {}, {}, 0, 0
-        self.private, self.fault = None, None
+        self.private, self.fault, self.history = None, None, {}
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     @property
@@ -29,6 +29,15 @@ class Hub(ThreadingHTTPServer):
     def branch_in(self, path):
         parts = set(path.split("/"))
         return next((branch for branch in self.branches if {branch, self.head(branch)} & parts), "main")
+
+    def replace_files(self, folder):
+        """With those of a folder, in a new commit. The earlier ones can still be asked for."""
+        self.history[self.head("main")] = self.files
+        self.files = {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
+        self.commits += 1
+
+    def commit_in(self, path):
+        return next((commit for commit in self.history if commit in path), self.head(self.branch_in(path)))
 
     def commit(self, branch, lines):
         files = self.branches[branch]
@@ -51,7 +60,7 @@ class _Request(BaseHTTPRequestHandler):
         standard = {
             "Content-Length": len(body),
             "Content-Type": "application/json",
-            "X-Repo-Commit": self.server.head(self.server.branch_in(self.path)),
+            "X-Repo-Commit": self.server.commit_in(self.path),
         }
         for name, value in (standard | dict(headers)).items():
             self.send_header(name, str(value))
@@ -84,14 +93,14 @@ class _Request(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
         name = path.removeprefix(f"/{REPO}/resolve/").partition("/")[2]
-        files = hub.branches[branch := hub.branch_in(path)]
+        files = hub.history.get(commit := hub.commit_in(path), hub.branches[hub.branch_in(path)])
         if isinstance(hub.fault, int):
             self.answer({}, hub.fault)
         elif name in files:
             self.answer(files[name], headers={"ETag": hashlib.sha1(files[name]).hexdigest()})
         elif path == f"/api/models/{REPO}" or "/revision/" in path:
             siblings = [{"rfilename": each} for each in files]
-            self.answer({"id": REPO, "sha": hub.head(branch), "private": hub.private, "siblings": siblings})
+            self.answer({"id": REPO, "sha": commit, "private": hub.private, "siblings": siblings})
         elif "/tree/" in path and path.count("/") == 6:
             self.answer(
                 [{"type": "file", "path": each, "size": len(data), "oid": each} for each, data in files.items()]

@@ -106,11 +106,6 @@ def in_children(argv, *preparations, environments=({},)):
         return [child.exitcode for child in children], Path(log.name).read_text()
 
 
-def fork_instead_of_spawning():
-    """A spawned process takes seconds to import everything anew."""
-    multiprocessing.get_context = lambda _: multiprocessing.context.ForkContext()
-
-
 @contextmanager
 def serving_child(argv, prepare):
     """A command that runs until it is stopped. Gives the child, and the file of what it prints."""

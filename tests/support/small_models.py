@@ -22,11 +22,13 @@ SIZES = {
     "eos_token_id": None,
 }
 PAPERS_FORM = {"hc_sinkhorn_order": "columns_first", "hc_eps_placement": "everywhere"}
+UNBALANCED = {"bias_update_rate": 0.0, "sequence_loss_weight": 0.0}
+BALANCED = {"bias_update_rate": 0.001, "sequence_loss_weight": 1e-4}
 
 
 def small_config(**overrides):
-    """With the form of Sinkhorn that Transformers' own connections have."""
-    return MHCDeepseekV3Config.from_preset("tiny", **SIZES | PAPERS_FORM | overrides)
+    """With the form of Sinkhorn that Transformers' own connections have, and with no balancing, as its models."""
+    return MHCDeepseekV3Config.from_preset("tiny", **SIZES | PAPERS_FORM | UNBALANCED | overrides)
 
 
 def fresh_model(auto_class=AutoModelForCausalLM, **overrides):
@@ -44,7 +46,9 @@ def stirred_model(auto_class=AutoModelForCausalLM, **overrides):
 
 def stock_model(config):
     fields = {
-        key: value for key, value in config.to_dict().items() if not key.startswith(("hc_", "mhc_", "model_type"))
+        key: value
+        for key, value in config.to_dict().items()
+        if not key.startswith(("hc_", "mhc_", "model_type", *BALANCED))
     }
     return AutoModelForCausalLM.from_config(DeepseekV3Config(**fields)).eval()
 

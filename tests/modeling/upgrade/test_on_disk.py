@@ -154,3 +154,8 @@ def test_in_memory_fp8_weights_come_through_as_in_the_stock_model(tmp_path):
     assert_same_function(
         MHCDeepseekV3ForCausalLM.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
     )
+
+
+def test_a_tokenizer_that_cannot_be_read_is_not_left_behind_in_silence(tmp_path, refusal):
+    (saved(stock("llama"), tmp_path / "stock") / "tokenizer.json").write_text("{")
+    assert "tokenizer.json is damaged" in refusal("upgrade", tmp_path / "stock", "--output-dir", tmp_path / "out")

@@ -1,0 +1,100 @@
+"""Joins the processes that a launcher started, and checks that they can work together."""
+
+import itertools
+import os
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object
+
+_Result = TypeVar("_Result")
+_LONGEST_DOWNLOAD = timedelta(days=7)
+_turns = itertools.count()
+
+
+def join_processes(on_cpu: bool, timeout: timedelta, cpu_flag: str, backend: str | None = None) -> PartialState:
+    """All of them, each on a device of its own, or else none goes on. `cpu_flag` is the command's way to say CPU."""
+    processes = PartialState(cpu=on_cpu, backend=backend, timeout=timeout)
+    if (launched := int(os.environ.get("WORLD_SIZE", 1))) > processes.num_processes:
+        lacking = "" if "LOCAL_RANK" in os.environ else " unless LOCAL_RANK is set"
+        raise ValueError(
+            f"WORLD_SIZE says that {launched} processes were started, but they cannot work together on "
+            f"{processes.device.type}{lacking}. Start one, or pass {cpu_flag}."
+        )
+    if processes.num_processes > 1 and processes.device.type != "cpu":
+        cards = _cards_of_all(processes.device)
+        if len(set(cards)) < len(cards):
+            raise ValueError(
+                f"Each process needs a GPU of its own, and these {len(cards)} have {len(set(cards))}. "
+                f"Start one for each GPU, or pass {cpu_flag}."
+            )
+    return processes
+
+
+def _store() -> Any:
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+
+
+def _cards_of_all(device: torch.device) -> list[bytes]:
+    """Not by index, since a scheduler may show each process one card. Not by NCCL, which fails on a shared one."""
+    properties = torch.get_device_module(device).get_device_properties(device)  # Its text has the UUID and the bus.
+    store = _store()
+    store.set(f"mhc/card/{dist.get_rank()}", f"{socket.gethostname()} {properties}")
+    return list(store.multi_get([f"mhc/card/{rank}" for rank in range(dist.get_world_size())]))
+
+
+def of_the_first(find: Callable[[], _Result]) -> _Result:
+    """The first process calls it. All get its result, or its error."""
+    if not dist.is_initialized():
+        return find()
+    outcome: list[Any] = [None, None]
+    store, key = _store(), f"mhc/done/{next(_turns)}"
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = find()
+        except Exception as error:  # Of any kind, or the others would wait for ever.
+            outcome[1] = str(error)
+            raise
+        finally:
+            store.set(key, "")
+            broadcast_object_list(outcome)
+    else:
+        store.wait([key], _LONGEST_DOWNLOAD)  # A collective would time out.
+        broadcast_object_list(outcome)
+    result, failure = outcome
+    if failure is not None:
+        raise ValueError(failure)
+    return result  # type: ignore[no-any-return]
+
+
+def fetched_by_the_first(load: Callable[[], _Result]) -> _Result:
+    """For what `datasets` loads. The others take it from their cache, and ask the Hub only if that is not shared."""
+    if not dist.is_initialized():
+        return load()
+    loaded: list[_Result] = []
+    of_the_first(lambda: loaded.append(load()))
+    if not loaded:
+        with suppress(OSError, ValueError), mock.patch("datasets.config.HF_HUB_OFFLINE", True):
+            loaded.append(load())
+    return loaded[0] if loaded else load()
+
+
+def check_shared(folder: Path) -> None:
+    """That every process sees a file that the first one makes there. The folder need not exist yet."""
+    if not dist.is_initialized():
+        return
+    place = next(each for each in (folder, *folder.parents) if each.is_dir())
+    with NamedTemporaryFile(dir=place, prefix=".mhc-") if dist.get_rank() == 0 else nullcontext() as mark:
+        path = of_the_first(lambda: place / Path(mark.name if mark else "").name)
+        blind = gather_object([] if path.exists() else [f"Process {dist.get_rank()}, on {socket.gethostname()},"])
+    if blind:
+        raise OSError(f"{blind[0]} does not see what the first writes to {folder}. Choose a folder that all share.")
