@@ -15,9 +15,8 @@ from modeling_mhc.io.storage import write_json
 
 from .data.corpus import Corpus
 from .data.files import SHARDS_MANIFEST
-from .data.sequences import pack
 from .data.shards import BLOCK, FORMAT_VERSION, HELD_OUT, Manifest, Shard, read_manifest
-from .data.sources import Several, Source, TokenShards
+from .data.sources import Source, TokenShards
 from .data.survey import progress
 from .data.tokenizer import load_training_tokenizer, opening_tokens, tokenizer_digest
 
@@ -30,7 +29,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers: int) -> None:
     """Keeps the sound shards of the same work that the folder holds, and writes the rest."""
-    for each in source.sources if isinstance(source, Several) else [source]:
+    for each in source.parts:
         if isinstance(each, TokenShards):
             raise ValueError(f"{each.name} is tokenised already. Name the text that it was made from.")
     if source.is_streamed:
@@ -46,13 +45,14 @@ def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers:
         folder.publish(tokenizer.save_pretrained)
         folder.claim(SHARDS_MANIFEST)
         write_json(output_dir / SHARDS_MANIFEST, manifest)
+        packing = corpus.packing(tokenizer, manifest["opening"])
         for name, documents in _documents_by_shard(corpus):
             shard = Shard.of(output_dir, manifest, name)
             if name in manifest["tokens"] and _is_sound(shard):
                 kept += 1
                 continue
             folder.claim(name)
-            manifest["tokens"][name] = shard.write(pack(documents, tokenizer, BLOCK, manifest["opening"], workers))
+            manifest["tokens"][name] = shard.write(packing(documents, length=BLOCK, workers=workers))
             write_json(output_dir / SHARDS_MANIFEST, manifest)
         write_json(output_dir / SHARDS_MANIFEST, manifest | {"finished": True})
     counts = manifest["tokens"]
@@ -68,7 +68,8 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
         "opening": opening_tokens(tokenizer),
         "dtype": "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4",
         "tokens": {},  # By shard, in order.
-        "survey": dataclasses.asdict(corpus.survey),
+        "special_tokens": corpus.source.options.special_tokens,
+        "survey": dataclasses.asdict(corpus.survey) | {"notes": []},  # Those name the files by their paths.
     }
     if not (output_dir / SHARDS_MANIFEST).exists():
         return manifest
@@ -77,6 +78,8 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
         raise FileExistsError(f"{output_dir} holds another tokenizer's shards. Choose another --output-dir.")
     if earlier["survey"]["digest"] != corpus.survey.digest:
         raise FileExistsError(f"{output_dir} holds the shards of another corpus. Choose another --output-dir.")
+    if (had := earlier["special_tokens"]) != manifest["special_tokens"]:
+        raise FileExistsError(f"{output_dir} was made with --special-tokens {had}. Pass that, or another --output-dir.")
     return earlier
 
 

@@ -139,12 +139,22 @@ def test_a_text_file_is_one_document(save, read, encoding):
 
 
 @pytest.mark.parametrize(
-    "text", ["£5", "Café", "½¾±§¶ ×÷", "It’s “free”", "状态🙂 " * 20_000 + ".", "a " * 50_000 + "é"], ids=len
+    "text",
+    ["It costs £5", "Café", "It’s “free”", "„Viel Spaß“", "JOSÉ’S café", "状态🙂 " * 20_000 + ".", "a " * 50_000 + "é"],
+    ids=len,
 )
 def test_short_odd_and_late_characters(save, read, text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
         if encoding != "cp1252" or "状" not in text:
             assert read(save("a.txt", text.encode(encoding))) == [text], encoding
+
+
+@pytest.mark.parametrize("text", ["£5", "½¾±§¶ ×÷"])
+def test_symbols_alone_are_read_as_unicode_and_never_misread(save, read, refusal, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert read(save("a.txt", text.encode(encoding))) == [text], encoding
+    assert "name its --encoding" in refusal("data", path := save("a.txt", text.encode("cp1252")))
+    assert read(path, "--encoding", "cp1252") == [text]
 
 
 @pytest.mark.parametrize("separator", ["\n\n", " "])
@@ -171,7 +181,10 @@ def test_records_longer_than_a_buffer(save, read):
         ("a.csv", 'id, text\n1, "One, two"\n2, NA\n', ["One, two", "NA"]),
         ("a.csv", 'id, text\n1,"One, two"\n2, NA\n', ["One, two", "NA"]),
         ("a.json", r'[{"text": "One", "score": NaN, "cut": "\ud83d"},]', ["One"]),
+        ("a.csv", "No.,review\n1,Good\n2,Bad\n,Fine\n4,Dull\n", ["Good", "Bad", "Fine", "Dull"]),
+        ("a.csv", "Reviews\nNo.;review\n1;Good\n2;Bad\n", ["Good", "Bad"]),
         ("a.json", '{"tags": ["a"], "text": "One"}', ["One"]),
+        ("a.json", '{"name": "Set", "tags": ["a"], "data": [{"text": "One"}, {"text": "Two"}]}', ["One", "Two"]),
         ("a.jsonl", '\ufeff{"text": "One"}\n\ufeff{"text": "Two\u2028\u0085"}', ["One", "Two\u2028\u0085"]),
     ],
 )
@@ -218,7 +231,7 @@ def test_empty_documents_and_guesses_are_reported(save, read):
         (
             "a.jsonl",
             json.dumps({"messages": CHAT, "source": "a small mix"}),
-            ", line 1: 'messages' holds conversations, which are for TRL",
+            ", line 1: 'messages' holds conversations. To tune on the replies, use examples/trl_chat.py",
         ),
         (
             "a.jsonl",
@@ -241,8 +254,11 @@ def test_empty_documents_and_guesses_are_reported(save, read):
         ("a.csv", "text,text\nOne,Two\n", ", line 1: the text could be in any of 'text', 'text'. Rename"),
         ("a.csv", "We are free.\nWe are strong.\nNA\n", ", line 1: there is no header row"),
         ("a.csv", "1,We are free\n2,We are strong\n", ", line 1: there is no header row"),
-        ("a.txt", "Café\n".encode() + "Café".encode("cp1252"), ", line 1: this is neither all UTF-8 nor Windows-1252"),
-        ("a.txt", "Hello\nПривет".encode("cp1251"), ", line 2: this is neither all UTF-8 nor Windows-1252"),
+        ("a.csv", "1,We are free\n2,We are strong\n,And so on\n4,And on\n", ", line 1: there is no header row"),
+        ("a.json", '{"text": "About", "data": [{"text": "One"}]}', ", line 1: there is text in several parts"),
+        ("a.jsonl", '{"text": "About", "data": [{"text": "One"}]}', ", line 1: there is text in several parts"),
+        ("a.json", '{"train": [{"text": "One"}], "test": [{"text": "Two"}]}', ", line 1: there is text in several"),
+        ("a.txt", "Hello\nПривет".encode("cp1251"), ", line 2: this is not valid UTF-8"),
         ("a.txt", "One\nTwo".encode("utf-16")[:-1], ", line 1: there is a zero byte"),
         ("a.txt", "Café\n".encode() * 20_000 + b"Caf\xe9", ", line 20001: this is not valid UTF-8"),
         ("a.txt", b"PK\3\4\0 and so on", ", line 1: there is a zero byte"),
@@ -278,6 +294,13 @@ def test_names_and_flags_that_fit_nothing(save, refusal, tmp_path):
     assert "--stream does not apply" in refusal("data", path, "--stream")
     assert "not an encoding" in refusal("data", path, "--encoding", "hex")
     assert "could not be loaded from the Hub" in refusal("data", "nobody/nothing")
+
+
+def test_chats_get_no_advice_that_would_fail(save, refusal):
+    path = save("a.jsonl", json.dumps({"messages": CHAT, "source": "a small mix"}))
+    for flags in ((), ("--text-field", "messages")):
+        assert "apply_chat_template" in (message := refusal("data", path, *flags))
+        assert "--text-field" not in message
 
 
 def test_a_flag_settles_nested_text_and_quotes(save, read):

@@ -10,7 +10,7 @@ import datasets
 from modeling_mhc.io.fingerprints import fingerprint
 from modeling_mhc.io.storage import file_lock, write_whole
 
-FORMAT_VERSION = 1  # Raise it if the same files and options would give other documents or sequences.
+FORMAT_VERSION = 2  # Raise it if the same files and options would give other documents or sequences.
 
 
 def folder() -> Path:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import datasets
@@ -14,6 +15,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.storage import file_lock
+from modeling_mhc.processes import of_the_first
 
 from . import cache
 from .sequences import Tokens, pack
@@ -36,11 +38,13 @@ class Sequences:
 class Corpus:
     def __init__(self, source: Source) -> None:
         self.source = source
+        for part in source.parts:
+            part.fetch_together()
         if isinstance(source, TokenShards):
             self._manifest, self._shards = open_shards(source.folder)
             self.survey = Survey(**self._manifest["survey"])
         elif (signature := source.signature()) is None:
-            self.survey = survey(source)
+            self.survey = of_the_first(lambda: survey(source))
         else:
             saved = cache.cached_json(lambda: json.dumps(dataclasses.asdict(survey(source))), "survey", signature)
             self.survey = Survey(**json.loads(saved))
@@ -53,6 +57,10 @@ class Corpus:
             yield text
             if self.source.is_streamed and (size := size + len(text)) >= STREAM_HEAD:
                 return
+
+    def packing(self, tokenizer: PreTrainedTokenizerBase, opening: list[int]) -> Callable[..., Iterator[Tokens]]:
+        parses = self.source.parses_special_tokens
+        return partial(pack, tokenizer=tokenizer, opening=opening, parses_special_tokens=parses)
 
     def tokenise(
         self, tokenizer: PreTrainedTokenizerBase, length: int, opens: bool = True, holds_out: bool = True
@@ -91,21 +99,31 @@ class Corpus:
     def _from_text(
         self, tokenizer: PreTrainedTokenizerBase, length: int, opening: list[int], holds_out: bool
     ) -> tuple[Any, list[Tokens]]:
+        packing = partial(self.packing(tokenizer, opening), length=length)
+
         def held_out_text() -> Iterator[str]:
             return self.survey.held_out_text(self.source.documents())
 
         def training_sequences() -> Iterator[Tokens]:
             text = itertools.chain(self.training_text("Tokenising"), () if holds_out else held_out_text())
-            packed = pack(text, tokenizer, length, opening)
+            packed = packing(text)
             self._check_fills_a_sequence(len(first := next(packed, np.empty(0, np.int32))), length)
             yield first
             yield from (tokens for tokens in packed if len(tokens) == length)
 
         def held_out_sequences() -> Iterator[Tokens]:
-            packed = list(pack(held_out_text(), tokenizer, length, opening))
+            packed = list(packing(held_out_text()))
             return iter([tokens for tokens in packed if len(tokens) == length] or packed)
 
-        inputs = self.survey.digest, tokenizer_digest(tokenizer), length, opening, self.source.is_streamed
+        source = self.source
+        inputs = (
+            self.survey.digest,
+            tokenizer_digest(tokenizer),
+            length,
+            opening,
+            source.is_streamed,
+            source.parses_special_tokens,
+        )
         part = "train" if holds_out else "train, then held out" if self.survey.held_out else "as it is"
         rows = _cached_rows(training_sequences, length, part, *inputs)
         held_out = _cached_rows(held_out_sequences, length, "held out", *inputs) if holds_out else []

@@ -38,6 +38,7 @@ _READERS: dict[str, Callable[[Reading], Iterator[str]]] = {
     ".parquet": read_parquet,
 }
 SHARDS_MANIFEST = "mhc-shards.json"
+SHARDS_ADVICE = "To train on shards, give each folder of them a --data of its own"
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 _FORMATS = f"The formats are {', '.join(_READERS)}, plain or as {', '.join(_COMPRESSED)} or .zip."
 _DAMAGE = (OSError, EOFError, UnicodeError, RuntimeError, zlib.error, LZMAError, ZstdError, BadZipFile, ArrowException)
@@ -98,14 +99,15 @@ def short_path(data: str) -> str:
     return Path(root.resolve().name, Path(data).expanduser().relative_to(root)).as_posix()
 
 
-def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list[DataFile]]:
-    """The files to read, in a fixed order, and those that are left out. What our commands wrote is neither."""
+def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list[DataFile], list[DataFile]]:
+    """The files to read, in a fixed order; those left out; and folders of shards. Our other outputs are none."""
     path = Path(data).expanduser()
     roots = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not roots:
         raise FileNotFoundError(f"No file matches {data}." if is_pattern(data) else f"{data} does not exist.")
 
     files = sorted({file for root in roots for file in _files_under(root)}, key=str)
+    shards = [DataFile(file.path.parent) for file in files if file.path.name == SHARDS_MANIFEST]
     if not path.is_file():
         is_output = _output_test(root_of(data), output_dir)
         files = [file for file in files if not is_output(file.path.absolute())]
@@ -113,9 +115,11 @@ def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list
     if any(file.reader is not read_prose for file in readable):
         # Beside records, this is a dataset's card.
         readable = [file for file in readable if PurePath(str(file)).name.lower() != "readme.md"]
+    if shards and not readable:
+        raise ValueError(f"{data} holds only folders of token shards, such as {shards[0]}. {SHARDS_ADVICE}.")
     if not readable:
         raise ValueError(f"{data} has no file of a known format. {_FORMATS}")
-    return readable, sorted(set(files) - set(readable), key=str)
+    return readable, sorted(set(files) - set(readable), key=str), shards
 
 
 def _output_test(root: Path, output_dir: Path | None) -> Callable[[Path], bool]:

@@ -12,10 +12,8 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase, default_data_collator
 
-from .tokenizer import pieces
-
 Tokens = np.ndarray[Any, np.dtype[np.int32]]
-_Batch = list[tuple[str, bool, bool]]  # Pieces of text, each with whether it starts and whether it ends its document.
+_Batch = list[str]  # Whole documents: a tokenizer gives other ids where a text is cut.
 _BATCH = 1 << 18  # Characters that are tokenised at once.
 
 
@@ -25,19 +23,22 @@ def pack(
     length: int,
     opening: Sequence[int] = (),
     workers: int = 1,
+    parses_special_tokens: bool = False,
 ) -> Iterator[Tokens]:
     """The documents end to end, each between `opening` and the end-of-text token. The last sequence may be shorter."""
     end = tokenizer.eos_token_id
 
     def encode(batch: _Batch) -> Tokens:
-        texts = [text for text, *_ in batch]
-        encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
-        closed = (
-            [*opening] * is_first + ids + [end] * is_last
-            for ids, (_, is_first, is_last) in zip(encoded, batch, strict=True)
+        encoded = tokenizer(
+            batch,
+            add_special_tokens=False,
+            split_special_tokens=not parses_special_tokens,
+            return_attention_mask=False,
+            verbose=False,
         )
-        return np.fromiter(itertools.chain.from_iterable(closed), np.int32)
+        return np.fromiter(itertools.chain.from_iterable([*opening, *ids, end] for ids in encoded.input_ids), np.int32)
 
+    encode([""])  # The first call changes the tokenizer's settings, which two threads cannot do at once.
     rest, batches = np.empty(0, np.int32), _batches(documents)
     for encoded in map(encode, batches) if workers == 1 else _map_in_threads(encode, batches, workers):
         tokens = np.concatenate([rest, encoded])
@@ -63,12 +64,10 @@ def _batches(documents: Iterable[str]) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
     for document in documents:
-        parts = list(pieces(document))
-        for number, piece in enumerate(parts, start=1):
-            batch.append((piece, number == 1, number == len(parts)))
-            if (size := size + len(piece)) >= _BATCH:
-                yield batch
-                batch, size = [], 0
+        batch.append(document)
+        if (size := size + len(document)) >= _BATCH:
+            yield batch
+            batch, size = [], 0
     if batch:
         yield batch
 

@@ -21,7 +21,7 @@ from modeling_mhc.io.storage import read_versioned, writing_whole
 from .files import SHARDS_MANIFEST
 from .sequences import Tokens
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BLOCK = 1024
 HELD_OUT = "held-out.tokens"
 _CHECKSUM_BYTES = 4
@@ -35,7 +35,7 @@ def read_manifest(folder: Path) -> Manifest:
     manifest = read_versioned(path := folder / SHARDS_MANIFEST, FORMAT_VERSION, _SECTIONS)
     if manifest["dtype"] not in ("<u2", "<u4") or not all(map(is_inside, manifest["tokens"])):
         raise ValueError(f"{path} is damaged: it has an unknown dtype, or names a file outside its folder.")
-    return manifest
+    return manifest | ({"special_tokens": "parse"} if manifest["format_version"] == 1 else {})
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .files import SHARDS_MANIFEST, DataFile, find_files, is_saved_dataset, opened, read_documents, root_of, short_path
+from .files import (
+    SHARDS_ADVICE,
+    SHARDS_MANIFEST,
+    DataFile,
+    find_files,
+    is_saved_dataset,
+    opened,
+    read_documents,
+    root_of,
+    short_path,
+)
 from .readers.fields import texts_of
 from .readers.reading import Opener, Reading
 from .splits import choose_split, split_of
@@ -40,6 +50,7 @@ class DataOptions:
 class Source(ABC):
     name: str
     is_streamed = False
+    options = DataOptions()
 
     def __init__(self) -> None:
         self.notes: list[str] = []  # What the last full pass had to work out or leave out.
@@ -49,9 +60,20 @@ class Source(ABC):
         """For files that are made to be shared, so it tells nothing of the folders above the data."""
         return self.name
 
+    @property
+    def parts(self) -> list["Source"]:
+        return [self]
+
+    @property
+    def parses_special_tokens(self) -> bool:
+        return self.options.special_tokens == "parse"
+
     @abstractmethod
     def documents(self) -> Iterator[str]:
         """In the same order each time, with the empty ones."""
+
+    def fetch_together(self) -> None:  # noqa: B027
+        """Every process of a run calls it, so that only one asks the Hub."""
 
     def signature(self) -> object | None:
         """Something cheap that changes whenever the documents may have. None if there is no such thing."""
@@ -78,7 +100,7 @@ class LocalFiles(Source):
     ) -> None:
         super().__init__()
         self.name, self.options = data, options
-        files, self.left_out = find_files(data, output_dir)
+        files, self.left_out, self.shards = find_files(data, output_dir)
         root = root_of(data)
         splits = [split_of(Path(str(file)).relative_to(root)) for file in files]
         chosen = choose_split(data, splits, "all" if options.began_in_format == 1 else options.split, usual_split)
@@ -91,6 +113,7 @@ class LocalFiles(Source):
 
     def documents(self) -> Iterator[str]:
         noted = {"left out": self.left_out, "left out, as of another split (see --split)": self.of_other_splits}
+        noted[f"left out. {SHARDS_ADVICE}"] = self.shards
         for file, open_file in opened(self.files):
             reading = self.options.reading(str(file), open_file)
             yield from read_documents(file, reading)
@@ -102,7 +125,7 @@ class LocalFiles(Source):
         statuses = [_file_status(file.path) for file in self.files]
         return (
             statuses,
-            list(map(str, (*self.files, *self.left_out, *self.of_other_splits))),
+            list(map(str, (*self.files, *self.left_out, *self.of_other_splits, *self.shards))),
             dataclasses.asdict(self.options),
         )
 
@@ -131,6 +154,12 @@ class HubDataset(Source):
 
     def documents(self) -> Iterator[str]:
         return self._texts(self._dataset)
+
+    def fetch_together(self) -> None:
+        from modeling_mhc.processes import fetched_by_the_first, of_the_first  # Only now, since it brings torch.
+
+        # A stream is only a list of files, which the first can hand on.
+        self._dataset = (of_the_first if self.is_streamed else fetched_by_the_first)(lambda: self._dataset)
 
     def shuffled_documents(self, seed: int) -> Iterator[str]:
         """For a streamed dataset: shuffles its shards, and its documents through a buffer."""
@@ -203,6 +232,11 @@ class Several(Source):
     def __init__(self, sources: list[Source]) -> None:
         super().__init__()
         self.name, self.sources = ", ".join(source.name for source in sources), sources
+        self.options = next((each for each in sources if not isinstance(each, TokenShards)), self).options
+
+    @property
+    def parts(self) -> list[Source]:
+        return self.sources
 
     @property
     def short_name(self) -> str:

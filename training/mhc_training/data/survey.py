@@ -6,6 +6,8 @@ order of the files changes what is held out.
 
 import hashlib
 import heapq
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +19,7 @@ HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 2_000_000  # Characters.
 STREAM_HEAD = 20_000_000  # The characters of a streamed dataset that stand for all of it.
 _CANDIDATES = 50_000
+_END_TOKEN = re.compile(r"<(\|(end_?of_?text|im_end|eot_id)\||/s|eos|\uff5cend\u2581of\u2581sentence\uff5c)>")
 
 
 @dataclass
@@ -67,7 +70,9 @@ def _key(document: str) -> str:
 
 
 def progress(documents: Iterable[str], task: str, characters: int | None = None) -> Iterator[str]:
-    with tqdm(desc=task, total=characters, unit=" characters", unit_scale=True, leave=False, delay=0.5) as bar:
+    with tqdm(
+        desc=task, total=characters, unit=" characters", unit_scale=True, leave=False, delay=0.5, disable=None
+    ) as bar:
         for document in documents:
             yield document
             bar.update(len(document))
@@ -77,6 +82,7 @@ def survey(source: Source) -> Survey:
     result, digest = Survey(), hashlib.sha256()
     candidates: dict[str, _Candidate] = {}  # The documents with the lowest keys: a fair sample, of bounded size.
     highest_first: list[tuple[int, str]] = []
+    spelled = Counter[str]()
     for document in progress(source.documents(), "Reading"):
         if not document.strip():
             result.empty += 1
@@ -85,6 +91,8 @@ def survey(source: Source) -> Survey:
         digest.update(key.encode())
         result.documents += 1
         result.characters += len(document)
+        if not source.parses_special_tokens and (token := _END_TOKEN.search(document)):
+            spelled[token[0]] += 1
         if key in candidates:
             candidates[key].copies += 1
         else:
@@ -99,6 +107,11 @@ def survey(source: Source) -> Survey:
         raise ValueError(f"{source.name} has no text ({result.empty:,} empty documents).")
 
     result.digest, result.notes = digest.hexdigest(), list(source.notes)
+    result.notes += [
+        f"{count:,} documents spell out {token}, which is read as text. If it separates or ends documents, pass "
+        "--special-tokens parse."
+        for token, count in spelled.most_common(1)
+    ]
     result.held_out = _choose_held_out(candidates, min(MAX_HELD_OUT, int(HELD_OUT_SHARE * result.characters)))
     return result
 

@@ -13,7 +13,7 @@ from .reading import MAX_RECORD, Reading
 _BLOCK = 1 << 16
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # The last two with their byte-order mark.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_WORD_OF_ACCENTS = re.compile("[À-ÿ]{4}")  # Cyrillic, Greek or CJK text, seen as Windows-1252.
+_MOST_CHAOS = 0.5  # Any bytes pass for Windows-1252. Above this, the library finds them to be another script's.
 
 
 def _encoding_of(reading: Reading) -> str:
@@ -24,7 +24,9 @@ def _encoding_of(reading: Reading) -> str:
             sample += more
     candidates = _ENCODINGS + ["utf_16_le", "utf_16_be"] * (0 in sample)
     matches = from_bytes(sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
-    best = max(matches, key=_rank, default=None)
+    best = max(
+        (each for each in matches if each.encoding != "cp1252" or each.chaos < _MOST_CHAOS), key=_rank, default=None
+    )
     return best.encoding if best and (best.bom or not reading.encoding) else reading.encoding or "utf_8"
 
 
@@ -37,25 +39,19 @@ def numbered_lines(reading: Reading, limit: int = MAX_RECORD + 1) -> Generator[t
     """Each line's number and text, with any line end as "\\n". A line longer than `limit` comes in parts."""
     encoding = reading.found_encoding = reading.found_encoding or _encoding_of(reading)
     name = {"cp1252": "Windows-1252"}.get(encoding, encoding.upper().replace("_", "-"))
-    if is_guess := encoding not in ("utf_8", reading.encoding):
+    if encoding not in ("utf_8", reading.encoding):
         reading.notes.append(f"read as {name}")
     number, starts_line = 1, True
     with reading.open() as file:
         for line in iter(partial(io.TextIOWrapper(file, encoding, "surrogateescape").readline, limit), ""):
             if "\0" in line:
                 raise reading.error(f"line {number}", "there is a zero byte, so this is not text.")
-            if not line.isascii() and (
-                _UNDECODED.search(line) or (is_guess and encoding == "cp1252" and _is_garbled(line))
-            ):
-                fault = "this is neither all UTF-8 nor Windows-1252" if is_guess else f"this is not valid {name}"
-                raise reading.error(f"line {number}", f"{fault}. Save it as UTF-8, or name its --encoding.")
+            if not line.isascii() and _UNDECODED.search(line):
+                advice = "Save it as UTF-8, or name its --encoding."
+                raise reading.error(f"line {number}", f"this is not valid {name}. {advice}")
             yield number, line.removeprefix("\ufeff") if starts_line else line  # Joined files have one at each joint.
             starts_line = line.endswith("\n")
             number += starts_line
-
-
-def _is_garbled(line: str) -> bool:
-    return bool(_WORD_OF_ACCENTS.search(line)) or not line.encode("cp1252").decode(errors="ignore").isascii()
 
 
 def whole_lines(reading: Reading) -> Generator[tuple[int, str], None, None]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 
 from .reading import MAX_RECORD, Reading
@@ -10,6 +11,10 @@ SAMPLE = 100  # Records that decide which field holds the text.
 Record = tuple[str, object]  # Its place in the file, such as "line 3", and its value.
 
 _TOKEN_FIELDS = ("input_ids", "token_ids", "tokens")
+_CHAT_ADVICE = (
+    "To tune on the replies, use examples/trl_chat.py. To take each as one text, save what "
+    'tokenizer.apply_chat_template(messages, tokenize=False) gives as "text", and pass --special-tokens parse.'
+)
 _IDENTIFIER = re.compile(r"(.*[ _-])?(id|uuid|url|date|timestamp)")
 _NOT_TEXT = re.compile(r"[\W\d]*|[-+]?[\d.,]+e[-+]?\d+|[\d-]+T[\d:.+Z-]+|true|false|na|n/a|nan|null|none", re.I)
 
@@ -42,7 +47,9 @@ def choose_field(reading: Reading, place: str | None, columns: list[tuple[str, l
         if not reading.guesses_freely:
             _check_nothing_nested(reading, place, dict(columns), candidates)
     if not candidates:
-        raise reading.error(place, f"none of the fields ({listing}) holds text. Choose one with --text-field.")
+        usable = [name for name, values in columns if any(isinstance(value, str) for value in values)]
+        advice = " To read one all the same, name it with --text-field." * bool(usable)
+        raise reading.error(place, f"none of the fields ({listing}) holds text.{advice}")
     if len(candidates) > 1:
         choice = ", ".join(map(repr, candidates))
         advice = "Choose one with --text-field." if len(set(candidates)) > 1 else "Rename one of them."
@@ -60,16 +67,21 @@ def _check_nothing_nested(
     for name, values in columns.items():
         nested = [value for value in values if isinstance(value, list | dict)]
         items = [item for value in nested if isinstance(value, list) for item in value]
-        if any(isinstance(item, dict) and {"role", "from"} & set(map(fold, item)) for item in items):
-            cause = f'{name!r} holds conversations, which are for TRL\'s SFTTrainer: see "Chat data" in docs/data.md.'
-        elif items and fold(name) in _TOKEN_FIELDS:
+        if _is_chat(items):
+            raise reading.error(place, f"{name!r} holds conversations. {_CHAT_ADVICE}")
+        if items and fold(name) in _TOKEN_FIELDS:
             cause = f"{name!r} holds tokens, and this command takes text."
         elif 2 * _text_size(nested) > guessed > 0:
             cause = f"text lies nested in {name!r}, where it is not read."
         else:
             continue
-        advice = f" To train on {guesses[0]!r} alone, name it with --text-field." if guesses else ""
+        advice = f" To read {guesses[0]!r} alone, pass --text-field {shlex.quote(guesses[0])}." if guesses else ""
         raise reading.error(place, cause + advice)
+
+
+def _is_chat(items: object) -> bool:
+    turns = items if isinstance(items, list) else []
+    return any(isinstance(turn, dict) and {"role", "from"} & set(map(fold, turn)) for turn in turns)
 
 
 def _text_size(value: object) -> int:
@@ -109,6 +121,8 @@ def _sample(records: Iterator[Record]) -> list[Record]:
 def _checked(reading: Reading, place: str, text: object) -> str:
     if text is None:
         return ""
+    if _is_chat(text):
+        raise reading.error(place, f"this is a conversation. {_CHAT_ADVICE}")
     if not isinstance(text, str):
         raise reading.error(place, f"text was expected, but this is {type(text).__name__} {str(text)[:40]}.")
     if len(text) > MAX_RECORD:

@@ -8,7 +8,7 @@ from contextlib import closing
 import pyarrow.parquet as pq
 
 from .decoding import numbered_lines, whole_lines
-from .fields import Record, matching_fields, texts_of
+from .fields import Record, is_text, matching_fields, texts_of
 from .reading import MAX_RECORD, Reading
 
 _BLOCK = 1 << 16
@@ -25,8 +25,11 @@ def read_json_lines(reading: Reading) -> Iterator[str]:
 
     with closing(numbered_lines(reading, limit=_BLOCK)) as lines:
         first = next((line for _, line in lines if line.strip()), "")
-    is_misnamed_array = first.lstrip().startswith("[")
-    return read_json(reading) if is_misnamed_array else texts_of(reading, records())
+    if first.lstrip().startswith("["):  # A misnamed array.
+        return read_json(reading)
+    if len(head := list(itertools.islice(rest := records(), 2))) == 1:
+        _array_of_records(reading, *head[0])
+    return texts_of(reading, itertools.chain(head, rest))
 
 
 def read_json(reading: Reading) -> Iterator[str]:
@@ -104,9 +107,27 @@ def _unwrapped(reading: Reading, place: str, value: object) -> Iterable[Record]:
     """For a file's only value."""
     if isinstance(value, dict):
         named = [value[name] for name in matching_fields(reading, value)]
-        arrays = [each for each in named or value.values() if isinstance(each, list)]
+        arrays = _array_of_records(reading, place, value) or [
+            each for each in named or value.values() if isinstance(each, list)
+        ]
         # An array of plain words beside other text is more likely a record's tags.
         has_text = not named and any(isinstance(each, str) for each in value.values())
         if len(arrays) == 1 and not (has_text and any(isinstance(each, str) for each in arrays[0])):
             return ((f"record {number}", record) for number, record in enumerate(arrays[0], start=1))
     return [(place, value)]
+
+
+def _array_of_records(reading: Reading, place: str, value: object) -> list[list[object]]:
+    """Those within a file's only value whose items have the text field. Taking one must leave no other text out."""
+    if not isinstance(value, dict):
+        return []
+    arrays = [
+        items
+        for items in value.values()
+        if isinstance(items, list) and any(isinstance(each, dict) and matching_fields(reading, each) for each in items)
+    ]
+    if arrays and len(arrays) + sum(is_text(value[name]) for name in matching_fields(reading, value)) > 1:
+        raise reading.error(
+            place, "there is text in several parts of this object. Save the records alone, as an array."
+        )
+    return arrays

@@ -1,4 +1,7 @@
-"""CSV and TSV as spreadsheets save them. Every cell is text: `NA` and `007` stay as they are."""
+"""CSV and TSV as spreadsheets save them. Every cell is text: `NA` and `007` stay as they are.
+
+`csv` parses the cells. `csv.Sniffer` finds no header below a title, and fails on a lone column that has commas.
+"""
 
 import csv
 import itertools
@@ -17,7 +20,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # For a single column, whose commas need no quotes. No line of text has this character.
 _TITLE_ROWS = 10  # At most, above the header.
 _USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence")
-_COLUMN_NAME = re.compile(r"[^,;\t|\n`]{0,39}[^,;|.!]")
+_COLUMN_NAME = re.compile(r"[^,;\t|\n`]{0,39}[^,;|.!]|[^\s,;|`]{1,12}\.")  # Not a sentence, but "No." is a name.
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n?')
 
 _Line = tuple[int, str]
@@ -179,11 +182,11 @@ def _find_header(reading: Reading, delimiter: str, rows: list[_Row]) -> _Layout 
         return is_header(index + 1) and (fold(rows[index + 1][1][0]) in _USUAL_NAMES or (set_apart and index == 0))
 
     places = range(min(len(rows), _TITLE_ROWS + 1))
-    likely = next((index for index in places if is_header(index) and not is_title(index)), None)
+    # Only titles are passed over. A later row that looks like a header is data, and so are those above it.
+    first = next((index for index in places if not is_title(index)), None)
+    likely = first if first is not None and is_header(first) else None
     named = next((index for index in places if matching_fields(reading, rows[index][1])), None)
     # Below a table's own header, a cell that reads "text" is data.
     if named is not None and (likely is None or likely >= named or _width(rows[likely][1]) == 1):
         return _Layout(delimiter, rows[named:], named, has_wanted_field=True)
-    if likely is None or any(not is_title(index) and _width(rows[index][1]) == 1 for index in range(likely)):
-        return None
-    return _Layout(delimiter, rows[likely:], likely, has_wanted_field=False)
+    return None if likely is None else _Layout(delimiter, rows[likely:], likely, has_wanted_field=False)

@@ -11,8 +11,9 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ..corpus import Sequences
-from ..sequences import InOrder, Streamed, Tokens, pack, unigram_loss
-from ..sources import HubDataset, Several, Source, TokenShards
+from ..sequences import InOrder, Streamed, Tokens, unigram_loss
+from ..sources import HubDataset, Source, TokenShards
+from ..survey import Survey
 from .order import Passes, Shuffled
 
 _UNIGRAM_TOKENS = 5_000_000
@@ -20,7 +21,7 @@ _UNIGRAM_TOKENS = 5_000_000
 
 def mixed_sources(source: Source, weights: str | Sequence[float] | None) -> tuple[list[Source], list[Fraction] | None]:
     """Those that are shuffled apart, and their shares. With no weights, several sources of text are one corpus."""
-    sources = source.sources if isinstance(source, Several) else [source]
+    sources = source.parts
     if weights is None:
         return sources if any(isinstance(each, TokenShards) for each in sources) else [source], None
     texts = weights.replace(",", " ").split() if isinstance(weights, str) else list(map(str, weights))
@@ -43,6 +44,11 @@ def _at_most(limit: int | None, available: int) -> Iterator[int]:
     return _spaced(available, min(available, limit or available))
 
 
+def _shuffled_text(source: HubDataset, split: Survey, seed: int) -> Iterator[str]:
+    """No closure, since a worker that is spawned gets it as a pickle."""
+    return split.training_text(source.shuffled_documents(seed))
+
+
 @dataclass
 class Mixture:
     parts: list[Sequences]
@@ -59,15 +65,14 @@ class Mixture:
     def shares(self) -> list[Fraction]:
         return self.given_shares or [Fraction(len(part.rows), self.rows) for part in self.parts]
 
+    def tokens_by_source(self) -> list[float]:
+        return [len(part.rows) * self.length for part in self.parts]
+
     def for_training(self, count: int, seed: int, always_lists: bool = False) -> Dataset[Any]:
-        source, split = self.parts[0].corpus.source, self.parts[0].corpus.survey
-        if isinstance(source, HubDataset) and source.is_streamed:
-
-            def documents(seed: int) -> Iterator[str]:
-                shuffled = source.shuffled_documents(seed)
-                return filter(str.strip, shuffled) if self.own_held_out else split.training_text(shuffled)
-
-            packing = partial(pack, tokenizer=self.tokenizer, length=self.length, opening=self.parts[0].opening)
+        first = self.parts[0]
+        if isinstance(source := first.corpus.source, HubDataset) and source.is_streamed:
+            documents = partial(_shuffled_text, source, Survey() if self.own_held_out else first.corpus.survey)
+            packing = partial(first.corpus.packing(self.tokenizer, first.opening), length=self.length)
             return Streamed(documents, packing, count, seed)
         passes = [Passes(part.rows, seed, number, always_lists) for number, part in enumerate(self.parts)]
         return Shuffled(passes, self.shares, count)
