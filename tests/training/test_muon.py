@@ -1,6 +1,5 @@
 """`--optim muon`, against torch's own optimizers on one matrix at a time."""
 
-import copy
 from functools import partial
 from signal import SIGTERM, raise_signal
 
@@ -20,10 +19,14 @@ ADAM = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-20}
 
 
 def matrices_of(name, tensor):
-    """Views, as a checkpoint holds them."""
-    if ".experts." not in name:
-        return [tensor]
-    return [part for expert in tensor for part in expert.chunk(2 if "gate_up" in name else 1)]
+    """The rows of each, in the sizes of the test's models."""
+    rows = torch.arange(tensor.shape[:-1].numel()).view(tensor.shape[:-1])
+    if ".experts." in name:
+        return [part for expert in rows for part in expert.chunk(2 if "gate_up" in name else 1)]
+    if "kv_b_proj" in name:  # Each of two heads has 8 rows of keys, and then 16 of values.
+        return [torch.cat([rows[:8], rows[24:32]]), torch.cat([rows[8:24], rows[32:]])]
+    sizes = {"gate_up_proj": [48, 48], "qkv_proj": [32, 16, 16], "kv_a_proj_with_mqa": [16, 8]}
+    return rows.split(sizes.get(name.split(".")[-2], len(rows)))
 
 
 @pytest.mark.parametrize(
@@ -37,30 +40,36 @@ def test_it_takes_the_projections_and_experts_alone(make):
     }
 
 
-def test_each_expert_steps_as_torchs_muon_and_the_rest_as_adamw(monkeypatch):
+@pytest.mark.parametrize("make", [stirred_model, lambda: add_hyper_connections(stock("phi3"))])
+def test_each_matrix_steps_as_torchs_muon_and_the_rest_as_adamw(monkeypatch, make):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # Torch's would round to it, on a CPU too.
-    model = stirred_model()
-    twin = copy.deepcopy(model).requires_grad_(False)
+    model = make()
     groups = parameter_groups(model, 0.1, learning_rate=0.01, embedding_lr_scale=10, hc_lr_scale=3)
-    ours, theirs, views = Muon(with_muon_groups(groups, model), **ADAM), [], {}
-    for name, weight in twin.named_parameters():
-        views[name] = matrices_of(name, weight)
+    ours, theirs, twins = Muon(with_muon_groups(groups, model), hidden_matrices(model), **ADAM), [], []
+    for name, weight in model.named_parameters():
         if "_proj" in name:
-            theirs.append(torch.optim.Muon(views[name], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"))
+            kind, rate = partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw"), 0.01
         else:
-            rate = 0.1 if "embed" in name else 0.03 if "_hc." in name else 0.01
-            theirs.append(torch.optim.AdamW([weight], **ADAM | {"lr": rate}, weight_decay=0.1 * (weight.ndim > 1)))
+            kind, rate = (
+                partial(torch.optim.AdamW, **ADAM),
+                0.1 if "embed" in name else 0.03 if "_hc." in name else 0.01,
+            )
+        for rows_of_one in matrices_of(name, weight) if "_proj" in name else [slice(None)]:
+            twin = torch.atleast_2d(weight.detach()).flatten(0, -2)[rows_of_one].clone()
+            twins.append((weight, rows_of_one, twin))
+            theirs.append(kind([twin], lr=rate, weight_decay=0.1 * (weight.ndim > 1)))
 
     for _ in range(3):
         for name, weight in model.named_parameters():
             weight.grad = torch.randn_like(weight)
             if ".experts." in name:  # One that got no token, and one that would drown the rest.
                 weight.grad[0], weight.grad[1] = 0, 1000 * weight.grad[1]
-            for view, gradient in zip(views[name], matrices_of(name, weight.grad), strict=True):
-                view.grad = gradient.clone()
+        for weight, rows_of_one, twin in twins:
+            twin.grad = torch.atleast_2d(weight.grad).flatten(0, -2)[rows_of_one].clone()
         for optimizer in (ours, *theirs):
             optimizer.step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-6)
+    for weight, rows_of_one, twin in twins:
+        torch.testing.assert_close(torch.atleast_2d(weight).flatten(0, -2)[rows_of_one], twin, rtol=0, atol=1e-6)
 
 
 def test_a_process_may_hold_no_expert():

@@ -1,6 +1,7 @@
 """`mhc compare`."""
 
 import json
+import math
 import signal
 from functools import partial
 
@@ -12,7 +13,8 @@ from mhc_training.loop.trainer import RecipeTrainer
 from mhc_training.recipe import RECIPES, Recipe
 from support.faults import signal_at
 from support.processes import ROOT
-from support.runs import in_children, record, rows, snapshot, train_command
+from support.runs import byte_tokenizer, in_children, record, rows, sentences, snapshot, train_command, write_json_lines
+from support.small_models import small_config
 
 
 def compare_command(folder, *flags, **settings):
@@ -45,7 +47,7 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
     assert not torch.equal(by_run[0], by_run[1])
     residual, hc, mhc = (rows(runs / f"tiny-{kind}-seed1") for kind in ("residual", "hc", "mhc"))
     assert [hc[0]["loss"], mhc[0]["loss"]] == pytest.approx([residual[0]["loss"]] * 2, abs=1e-4)
-    assert (residual[-1]["gain_forward"], mhc[-1]["gain_forward"]) == (1, pytest.approx(1, abs=1e-4))
+    assert (residual[-1]["gain_backward"], mhc[-1]["gain_backward"]) == (1, pytest.approx(1, abs=1e-4))
     assert hc[-1]["gain_forward"] > 1.01
 
     entry = summary_of(tmp_path)["presets"]["tiny"]["kinds"]["mhc"]
@@ -124,3 +126,40 @@ def test_a_plugins_kind_that_diverges_is_a_result(tmp_path, capsys):
 def test_mistakes_are_refused_before_any_run(tmp_path, refusal, flags, message):
     assert message in refusal(*compare_command(tmp_path, *flags))
     assert not (tmp_path / "study").exists()
+
+
+PAIR = "--kinds", "residual,mhc", "--seeds", 1
+
+
+def test_a_signal_in_a_runs_last_step_stops_the_study(tmp_path):
+    terminate = partial(signal_at, signal.SIGTERM, "transformers.Trainer.training_step", call=4)
+    assert in_children(compare_command(tmp_path, *PAIR), terminate)[0] == [128 + signal.SIGTERM]
+    assert [path.parent.name for path in tmp_path.glob("study/runs/*/config.json")] == ["tiny-residual-seed0"]
+
+
+def test_a_loss_that_is_huge_but_finite_has_diverged(tmp_path, refusal):
+    assert main(compare_command(tmp_path, *PAIR, learning_rate=30.0)) == 0
+    for note in tmp_path.glob("study/runs/*/diverged.txt"):
+        assert 100 < rows(note.parent)[-1]["eval_loss"] < math.inf
+        note.rename(note.with_name("config.json"))  # An earlier release took it for finished.
+    assert main(compare_command(tmp_path, *PAIR, learning_rate=30.0)) == 0
+    for entry in summary_of(tmp_path)["presets"]["tiny"]["kinds"].values():
+        assert "the loss went from" in entry["diverged"]["0"]
+    assert "Training diverged" in refusal(*train_command(tmp_path, learning_rate=30.0))
+
+
+@pytest.mark.parametrize("changed", ["corpus", "held-out text", "tokenizer", "model's config"])
+def test_an_input_that_changed_under_its_name_is_refused(tmp_path, refusal, changed):
+    def write_inputs(changed):
+        write_json_lines(tmp_path / "corpus.jsonl", sentences(100, seed=int(changed == "corpus")))
+        write_json_lines(tmp_path / "test.jsonl", sentences(9, seed=5 + (changed == "held-out text")))
+        (tokenizer := byte_tokenizer()).add_tokens(["union"] * (changed == "tokenizer"))
+        tokenizer.save_pretrained(tmp_path / "tokenizer")
+        small_config(routed_scaling_factor=2.0 + (changed == "model's config")).save_pretrained(tmp_path / "config")
+
+    names = {"eval_data": "test.jsonl", "tokenizer": "tokenizer", "model_config": "config"}
+    command = compare_command(tmp_path, *PAIR, max_steps=1, **{key: str(tmp_path / names[key]) for key in names})
+    write_inputs(None)
+    assert main(command) == 0
+    write_inputs(changed)
+    assert f"The {changed} has changed since" in refusal(*command, "--kinds", "hc")

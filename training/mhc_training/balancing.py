@@ -14,7 +14,7 @@ class ExpertBalancingCallback(TrainerCallback):
     _counts_routed = False
     _make_balancer: Callable[..., ExpertBalancer] = ExpertBalancer
 
-    def __init__(self, rate: float = 0.001, sequence_loss_weight: float = 1e-4) -> None:
+    def __init__(self, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
         self._arguments = rate, sequence_loss_weight
         self.balancer: ExpertBalancer | None = None
 

@@ -70,11 +70,11 @@ class Tuning:
         if (lora or only) and args.optim == MUON:
             raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
 
-    def apply_tuning(self, model: PreTrainedModel) -> Any:
-        """The model, or PEFT's wrapper of it."""
+    def apply_tuning(self, model: PreTrainedModel, revision: str | None = None) -> Any:
+        """The model, or PEFT's wrapper of it, which records the `revision` that it has on the Hub."""
         if self.lora:
             config = lora_config(model, self.lora_rank or _RANK, train_connections=not self.freeze_connections)
-            return get_peft_model(model, config)
+            return get_peft_model(model, config, revision=revision)
         for name, parameter in model.named_parameters():
             is_frozen = self.freeze_connections if is_connection_weight(name) else self.connections_only
             parameter.requires_grad = not is_frozen

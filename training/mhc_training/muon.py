@@ -22,10 +22,13 @@ _ROUNDS = 5
 _ADAMW_RMS = 0.2  # Of a typical AdamW update.
 
 
-def hidden_matrices(model: nn.Module) -> dict[nn.Parameter, int]:
-    """The layers' trained matrices but for routers and connections, each with how many it joins along its rows."""
+Parts = tuple[int, ...]  # The rows of each matrix that a weight joins. The pattern repeats if they are by head.
+
+
+def hidden_matrices(model: Any) -> dict[nn.Parameter, Parts]:
+    """The layers' trained matrices but for routers and connections."""
     return {
-        weight: 2 if name == "gate_up_proj" else 1
+        weight: _parts_of(f"{path}.{name}".removesuffix(".weight").rpartition(".")[2], weight.shape[-2], model.config)
         for path, module in model.named_modules()
         if "layers." in path and not isinstance(module, FullPrecisionModule)
         for name, weight in module.named_parameters(recurse=False)
@@ -33,12 +36,28 @@ def hidden_matrices(model: nn.Module) -> dict[nn.Parameter, int]:
     }
 
 
+def _parts_of(name: str, rows: int, config: Any) -> Parts:
+    match name:
+        case "gate_up_proj":
+            return rows // 2, rows // 2
+        case "qkv_proj":
+            keys = rows * config.num_key_value_heads // (config.num_attention_heads + 2 * config.num_key_value_heads)
+            return rows - 2 * keys, keys, keys
+        case "kv_a_proj_with_mqa":
+            return config.kv_lora_rank, config.qk_rope_head_dim
+        case "kv_b_proj" if config.qk_nope_head_dim:
+            return config.qk_nope_head_dim, config.v_head_dim
+    return (rows,)
+
+
 def with_muon_groups(groups: list[Group], model: nn.Module) -> list[Group]:
     """Moves the hidden matrices out of the first of `parameter_groups`, into groups that have `joined`."""
     (first, *others), hidden = groups, hidden_matrices(model)
+    # A checkpoint numbers the weights by their groups, of which the experts' stacked pairs are the last.
+    joined = {weight: len(parts) if weight.ndim == 3 else 1 for weight, parts in hidden.items()}
     moved = [
-        first | {"params": [weight for weight in hidden if hidden[weight] == joined], "joined": joined}
-        for joined in sorted(set(hidden.values()))
+        first | {"params": [weight for weight in hidden if joined[weight] == count], "joined": count}
+        for count in sorted(set(joined.values()))
     ]
     return [first | {"params": [weight for weight in first["params"] if weight not in hidden]}, *others, *moved]
 
@@ -46,7 +65,10 @@ def with_muon_groups(groups: list[Group], model: nn.Module) -> list[Group]:
 class Muon(Optimizer):
     """A group whose `joined` is above 0 takes Muon's step, and any other AdamW's."""
 
-    def __init__(self, groups: list[Group], lr: float, betas: tuple[float, float], eps: float) -> None:
+    def __init__(
+        self, groups: list[Group], parts: dict[nn.Parameter, Parts], lr: float, betas: tuple[float, float], eps: float
+    ) -> None:
+        self._parts = parts
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0, "joined": 0})
 
     @torch.no_grad()
@@ -64,7 +86,7 @@ class Muon(Optimizer):
                 state["momentum"] = torch.zeros_like(weight)
             nesterov = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(_update(nesterov, group["joined"]), alpha=group["lr"])
+            weight.sub_(_update(nesterov, self._parts[weight]), alpha=group["lr"])
 
     def _adamw_step(self, weights: list[Any], group: Group) -> None:
         states = [self.state[weight] for weight in weights]
@@ -80,7 +102,7 @@ class Muon(Optimizer):
         adamw(weights, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
-def _update(direction: Tensor, joined: int) -> Tensor:
+def _update(direction: Tensor, parts: Parts) -> Tensor:
     if isinstance(direction, DTensor):
         # Each process takes whole experts of a stack. Any other matrix is gathered.
         mesh = direction.device_mesh
@@ -88,12 +110,18 @@ def _update(direction: Tensor, joined: int) -> Tensor:
         if direction.ndim == 3:
             in_place_of_rows = Replicate() if Shard(0) in direction.placements else Shard(0)
             whole = [in_place_of_rows if each == Shard(1) else each for each in direction.placements]
-        local = _update(direction.redistribute(mesh, whole).to_local(), joined)
+        local = _update(direction.redistribute(mesh, whole).to_local(), parts)
         update = DTensor.from_local(local, mesh, whole, shape=direction.shape, stride=direction.stride())
         return update.redistribute(mesh, direction.placements)
-    rows, columns = direction.shape[-2] // joined, direction.shape[-1]
-    matrices = _orthogonalised(direction.reshape(direction.numel() // (rows * columns), rows, columns))
-    return matrices.reshape(direction.shape).to(direction.dtype).mul_(_ADAMW_RMS * max(rows, columns) ** 0.5)
+    by_head = direction.unflatten(-2, (direction.shape[-2] // sum(parts), sum(parts)))
+    return torch.cat([_update_of_one(part) for part in by_head.split(parts, dim=-2)], dim=-2).flatten(-3, -2)
+
+
+def _update_of_one(part: Tensor) -> Tensor:
+    """`[..., heads, rows, columns]`, whose heads together make one matrix."""
+    rows, columns = part.shape[-3] * part.shape[-2], part.shape[-1]
+    matrices = _orthogonalised(part.reshape(part.numel() // (rows * columns), rows, columns))
+    return matrices.reshape(part.shape).to(part.dtype).mul_(_ADAMW_RMS * max(rows, columns) ** 0.5)
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from accelerate.utils import wait_for_everyone
 
 from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.processes import check_shared
 
 from .config.dry_run import Cluster, describe
 from .config.estimates import estimate, memory_shortage
@@ -19,7 +20,8 @@ from .config.plan import Plan, Record, make_plan
 from .config.settings import Settings
 from .data.sources import TokenShards
 from .loop.failures import explaining_failures
-from .loop.preparation import build_model, prepare_data
+from .loop.guards import StopOnSignal, runaway_loss
+from .loop.preparation import build_model, estimate_tokens, prepare_data
 from .loop.saving import TakeOverFolder
 from .loop.split_trainers import trainer_class
 from .loop.trainer import RecipeTrainer
@@ -33,19 +35,24 @@ _logger = logging.getLogger("mhc_training")
 def dry_run(
     settings: Settings, output_dir: Path | None, *, resume: bool = False, cluster: Cluster | None = None
 ) -> str:
-    """What `train` would take, here or on `cluster`. It reads text only if the number of steps depends on it."""
+    """What `train` would take, here or on `cluster`. It tokenises only if the number of steps depends on it."""
     earlier = RunFolder(output_dir).find_run() if resume and output_dir else None
     cluster = cluster or Cluster()
     if cluster.device_bytes and not {"bf16", "fp16"} & {*settings, *(earlier["settings"] if earlier else ())}:
         settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings  # As on a card.
     plan = _plan(settings, output_dir or Path(), earlier, processes=cluster.processes)
     if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
-        prepare_data(plan, earlier)
-    return describe(plan, cluster)
+        return describe(plan, cluster, prepare_data(plan, earlier).tokens_by_source())
+    return describe(plan, cluster, estimate_tokens(plan))
 
 
 def train(
-    settings: Settings, output_dir: Path, *, resume: bool = False, overwrite: bool = False
+    settings: Settings,
+    output_dir: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    signals: StopOnSignal | None = None,
 ) -> signal.Signals | None:
     """Leaves the model, its tokenizer and the run's files in `output_dir`. Returns the signal that stopped it early."""
     folder = RunFolder(output_dir)
@@ -57,6 +64,7 @@ def train(
     plan = _plan(settings, output_dir, earlier, has_tokenizer=bool(earlier and whole_checkpoints(output_dir)))
     if plan.args.use_liger_kernel and plan.args.device.type == "cpu":
         raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
+    check_shared(output_dir)
     checkpoint = _checkpoint_to_resume(folder, plan) if earlier else None
     first_step = step_of(checkpoint) + 1 if checkpoint else 0
     folder.check_room(range(first_step, plan.recipe.max_steps + 1))
@@ -64,7 +72,7 @@ def train(
         raise MemoryError(shortage)
 
     data = prepare_data(plan, earlier)
-    model = build_model(plan, data.tokenizer, resuming=checkpoint is not None)
+    model = build_model(plan, data.tokenizer, checkpoint)
     record = describe_plan(plan)
     record["data"] = describe_data(
         [part.corpus for part in data.parts], plan.shares, data.own_held_out.corpus if data.own_held_out else None
@@ -87,7 +95,8 @@ def train(
 
     holds_a_run = bool(folder.files)
     wait_for_everyone()  # All have looked at the folder before one changes it.
-    trainer = trainer_class(plan)(model, plan, data, folder, take_over := TakeOverFolder(prepare_folder))
+    take_over = TakeOverFolder(prepare_folder)
+    trainer = trainer_class(plan)(model, plan, data, folder, take_over, signals or StopOnSignal())
     trainer.place_model(resuming=checkpoint is not None)
     with folder.locked() if plan.args.should_save else nullcontext():
         if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
@@ -103,6 +112,9 @@ def train(
                 trainer.train(str(checkpoint) if checkpoint else None)
                 take_over.now(plan.args)  # If no step was left.
                 if not trainer.signals.stopped_by:
+                    cause = runaway_loss(trainer.state.log_history, plan.config.vocab_size)
+                    if cause and not plan.args.load_best_model_at_end:
+                        raise FloatingPointError(cause)
                     _save_model(trainer, folder, record)
         _report(trainer, folder)
     return trainer.signals.stopped_by
@@ -136,7 +148,7 @@ def _plan(
     has_tokenizer: bool = False,
     processes: int | None = None,
 ) -> Plan:
-    if earlier and earlier["settings"].get("lora"):
+    if earlier and earlier["settings"].get("lora") and not earlier.get("model_commit"):
         earlier["settings"]["model"] = find_base(output_dir, earlier["settings"]["model"])
     plan = make_plan(settings, output_dir, earlier, has_tokenizer, processes)
     if not plan.args.should_save:

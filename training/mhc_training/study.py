@@ -15,17 +15,20 @@ from accelerate.utils import wait_for_everyone
 
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import read_versioned
+from modeling_mhc.processes import of_the_first
 
 from .config.estimates import estimate, memory_shortage
 from .config.plan import Plan, anchored, make_plan, recorded_stream_dtype
 from .config.settings import Settings, stored_settings
+from .loop.guards import StopOnSignal, runaway_loss
+from .loop.preparation import changed_input
 from .optimization import PAPERS_FULL_RATE_SHARE
 from .recipe import FORMAT_1_RECIPES, RECIPES, Recipe
 from .run import train
 from .run_dir.folder import RunFolder
 from .run_dir.record import read_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _logger = logging.getLogger("mhc_training")
 
 _DEFAULTS = {"kinds": ["residual", "hc", "mhc"], "presets": ["tiny"], "seeds": 3}
@@ -75,7 +78,7 @@ class Study:
         if grid.get("learning_rates") and "learning_rate" in settings:
             raise ValueError("Give learning_rate or --learning-rates, not both.")
         if self.path.exists():
-            self._take_settings(stored_settings(earlier, self.path))
+            self._take_settings(_as_of_today(earlier, self.path))
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
         if len(self.grid["kinds"]) < 2:
             raise ValueError("--kinds must name at least two kinds to compare.")
@@ -100,18 +103,20 @@ class Study:
     def _check_every_plan(self) -> None:
         axes = [self.grid[key] or [None] for key in ("presets", "budgets", "learning_rates", "kinds")]
         self._facts: dict[_Variant, dict[str, Any]] = {}
+        self._vocab_sizes: dict[_Variant, int] = {}
         for preset, steps, rate, kind in itertools.product(*axes):
             variant = _Variant(preset, kind, steps, rate)
             plan = make_plan(self._settings_of(variant, seed=0), self.folder)
             cost = estimate(plan)
             if shortage := memory_shortage(plan, cost):
                 raise MemoryError(shortage)
+            self._vocab_sizes[variant] = plan.config.vocab_size
             self._facts[variant] = {
                 **{"preset": preset, "kind": kind, "steps": plan.recipe.max_steps, "tokens": cost.tokens},
                 **{"learning_rate": plan.recipe.learning_rate, "is_swept": rate is not None},
                 **{"flops": cost.flops, "full_rate_share": _full_rate_share(plan)},
             }
-        self.is_main_process = plan.args.should_save
+        self.is_main_process, self._device = plan.args.should_save, plan.args.device
         self._stream_dtype: Settings = {}
         if begun := next(self.folder.glob("runs/*-*-seed*/run.json"), None):  # Further runs must be comparable with it.
             self._stream_dtype["hc_stream_dtype"] = recorded_stream_dtype(read_record(begun), plan.args)
@@ -156,6 +161,7 @@ class Study:
 
     def train(self) -> signal.Signals | None:
         """Takes each run to its end, or to where it diverges. Returns the signal that stopped it early."""
+        self._check_inputs(self._runs[0][0])
         wait_for_everyone()
         with self.output.locked() if self.is_main_process else nullcontext():
             if self.is_main_process:
@@ -166,27 +172,48 @@ class Study:
                 is_over = (path / "run.json").exists() and any((path / name).exists() for name in _ENDINGS)
                 _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_over)
                 settings = self._stream_dtype | self._settings_of(variant, seed)
-                if not is_over and (stopped_by := self._train(settings, path)):
-                    return stopped_by
+                if not is_over:
+                    self._check_inputs(variant)  # Again, since a study takes hours.
+                    if stopped_by := self._train(settings, path):
+                        return stopped_by
         return None
+
+    def _check_inputs(self, variant: _Variant) -> None:
+        """The settings hold only their names."""
+        plan = make_plan(self._settings_of(variant, seed=0), self.folder)
+        for path in of_the_first(lambda: sorted(self.folder.glob("runs/*-*-seed*/run.json"))):
+            if changed := changed_input(path.parent, read_record(path), plan):
+                raise ValueError(
+                    f"The {changed} has changed since {path.parent} was trained, so the runs could not be compared. "
+                    "Put it back, or choose another --output-dir."
+                )
 
     def _train(self, settings: Settings, path: Path) -> signal.Signals | None:
         gc.collect()  # The last run's model.
+        signals = StopOnSignal()
         try:
-            return train(settings, path, resume=True)
+            train(settings, path, resume=True, signals=signals)
         except FloatingPointError as error:  # A result of the study, and no failure of it.
             _logger.warning(cause := str(error.__cause__ or error))
             if self.is_main_process:
                 OutputFolder(path, "study").write("diverged.txt", cause)
-            return None
+        return signals.received_by_any(self._device)
 
     def results(self) -> list[dict[str, Any]]:
-        return [
-            self._facts[variant]
-            | {"seed": seed, "folder": path, "rows": RunFolder(path).rows()}
-            | {"diverged": note.read_text(encoding="utf-8") if (note := path / "diverged.txt").exists() else None}
-            for variant, seed, path in self._runs
-        ]
+        return [self._result(*run) for run in self._runs]
+
+    def _result(self, variant: _Variant, seed: int, path: Path) -> dict[str, Any]:
+        rows, note = RunFolder(path).rows(), path / "diverged.txt"
+        cause = note.read_text(encoding="utf-8") if note.exists() else runaway_loss(rows, self._vocab_sizes[variant])
+        return self._facts[variant] | {"seed": seed, "folder": path, "rows": rows, "diverged": cause}
+
+
+def _as_of_today(stored: Settings, path: Path) -> Settings:
+    """Up to format 2, every preset had the paper's form of Sinkhorn."""
+    settings = stored_settings(stored, path)
+    if stored["format_version"] > 2 or settings.get("model_config"):
+        return settings
+    return {"hc_sinkhorn_order": "columns_first", "hc_eps_placement": "everywhere"} | settings
 
 
 def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:

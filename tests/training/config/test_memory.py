@@ -1,5 +1,6 @@
 """`--dry-run`'s peak against the allocator's own count in a real run, and running out of memory."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -67,3 +68,22 @@ def test_running_out_of_memory_names_the_settings(tmp_path, refusal, place):
         message = refusal(*train_command(tmp_path))
     assert "Memory ran out when 1.97 GiB more were needed. Lower per_device_train_batch_size, or" in message
     assert main([*train_command(tmp_path), "--resume", "--per-device-train-batch-size", "1", "--stream-recompute"]) == 0
+
+
+def test_a_corpus_that_is_far_too_small_is_the_first_thing_said(tmp_path, capsys):
+    (tmp_path / "corpus.jsonl").write_text('"' + "word " * 80 + '"')  # 100 tokens, at 4 characters each.
+    train(tmp_path, "run", "--dry-run", max_steps=5_000_000)
+    assert re.match("Data: +too little: .*corpus.jsonl would be read about 3,200,000 times", capsys.readouterr().out)
+    train(tmp_path, "run", "--dry-run")
+    assert "too little" not in capsys.readouterr().out
+
+
+def test_it_names_the_largest_micro_batch_that_fits(tmp_path, capsys):
+    def report(*flags):
+        sizes = {"global_batch_size": 64, "max_micro_batch_size": 1, "sequence_length": 256}
+        train(tmp_path, "run", "--dry-run", "--device-memory", 0.02, *flags, **sizes)
+        return capsys.readouterr().out
+
+    largest = int(re.search(r"Room for: +--per-device-train-batch-size (\d+)", report())[1])
+    assert re.search(r"Fits: +yes[^\n]*\n$", report("--per-device-train-batch-size", largest))
+    assert "Fits with:" in report("--per-device-train-batch-size", 2 * largest)

@@ -38,8 +38,17 @@ def test_mfu_is_each_cards_share_of_its_peak(tmp_path, monkeypatch):
     monkeypatch.setattr(type(plan.args), "world_size", 8)
     monkeypatch.setattr("torch.cuda.get_device_name", lambda: "NVIDIA A100 80GB PCIe")
     monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda device: 5)
+    clock = [0]
+    monkeypatch.setattr(speed.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(
+        "torch.cuda.synchronize", lambda: clock.insert(0, clock[0] + 2)
+    )  # What the card has left to do.
     speedometer = speed.Speedometer(plan)
-    speedometer.on_step_begin()
+    speedometer.on_epoch_begin()
+    speedometer.on_step_end()
+    clock[0] += 50
+    speedometer.on_save()
     speedometer.on_step_end()
     reading = speedometer.take_reading()
+    assert reading["tokens_per_second"] == 8 * 256 / 2
     assert reading["mfu"] == pytest.approx(reading["flops_per_second"] / (8 * 312e12))

@@ -11,6 +11,7 @@ from support.processes import ROOT, free_port
 from support.runs import record, rows, train_command
 
 SRUN = """
+[ "$1" = --kill-on-bad-exit=1 ] && [ -n "$TRITON_CACHE_DIR" ] && shift
 for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & tasks+=($!); done
 until [ -s "$METRICS" ] || ! kill -0 "${tasks[0]}"; do sleep 0.05; done
 kill -USR1 "${tasks[@]}"

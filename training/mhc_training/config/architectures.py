@@ -22,16 +22,23 @@ def starting_fields(options: RunOptions, preset: str, overrides: Settings) -> Se
     if len(given) > 1:
         raise ValueError(f"Give {given[0]} or {given[1]}, not both: each decides the architecture.")
     if options.model:
-        return _of_trained_model(options.model)
+        fields = _of_trained_model(options.model)
+        return _with_own_balance_loss(fields) if options.preset else fields
     if options.model_config:
         # A padding token's embedding would be zero, and the run's tokenizer may use that id for text.
-        return _of_config(options.model_config) | {"dtype": "float32", "pad_token_id": None}
+        return _with_own_balance_loss(_of_config(options.model_config)) | {"dtype": "float32", "pad_token_id": None}
     model_type = "mhc_" + (options.model_type or "deepseek_v3").lower().removeprefix("mhc_")
     if model_type not in CONFIGS:
         known = ", ".join(each.removeprefix("mhc_") for each in CONFIGS)
         raise ValueError(f"model_type must be one of {known}; got {options.model_type!r}.")
     sizes = PRESETS[preset]
     return sizes if model_type == MHCDeepseekV3Config.model_type else _of_family(model_type, sizes | overrides)
+
+
+def _with_own_balance_loss(fields: Settings) -> Settings:
+    """Pretraining needs it, and a saved config has it off."""
+    has_one = "router_aux_loss_coef" in fields and fields["model_type"] != MHCDeepseekV3Config.model_type
+    return fields | {"output_router_logits": True} if has_one else fields
 
 
 def _of_trained_model(name: str) -> Settings:

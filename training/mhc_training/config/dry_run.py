@@ -23,6 +23,7 @@ _LATER_GROWTH = 2**29  # Typical of what a run adds to the program: the kernels,
 _USABLE_SHARE = 0.9  # Of a card. The rest is for CUDA's context, NCCL and what the allocator holds unused.
 _SAVINGS: Settings = {"per_device_train_batch_size": 1, "stream_recompute": True, "activation_checkpointing": True}
 _PROCESSES_IN_A_NODE = 8
+_MOST_PASSES = 10  # Further ones teach next to nothing (arXiv 2305.16264).
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,34 @@ def _ways_to_fit(plan: Plan, device: _Device) -> list[str]:
     return ["a smaller model or a shorter sequence_length"]
 
 
+def _room(plan: Plan, device: _Device) -> dict[str, str]:
+    """The largest micro-batch that fits, which on a card is usually the fastest."""
+    own, found = plan.args.per_device_train_batch_size, {}
+    settings = {key: value for key, value in plan.settings.items() if key != "gradient_accumulation_steps"}
+    share = plan.recipe.global_batch_size // plan.layout.processes
+    for size in range(own + 1, share // plan.layout.least_accumulation + 1):
+        if share % size == 0:
+            larger = replace(plan, args=copy.copy(plan.args))
+            apply_recipe(larger.args, plan.recipe, settings | {"per_device_train_batch_size": size}, plan.layout)
+            if not device.fits(larger):
+                break
+            found = {"Room for": f"--per-device-train-batch-size {size} ({gib(device.peak(larger))})"}
+    return found
+
+
+def _describe_repeats(plan: Plan, available: list[float]) -> dict[str, str]:
+    """With no weights, all sources are read equally often."""
+    wanted = estimate(plan).tokens
+    passes = [(wanted / sum(available), ", ".join(source.name for source in plan.sources))]
+    if plan.shares:
+        parts = zip(plan.shares, available, plan.sources, strict=True)
+        passes = [(share * wanted / tokens, source.name) for share, tokens, source in parts]
+    most, name = max(passes)
+    if most <= _MOST_PASSES:
+        return {}
+    return {"Data": f"too little: {name} would be read about {float(f'{most:.2g}'):,.0f} times. Pass more with --data"}
+
+
 def _describe_memory(plan: Plan, cluster: Cluster) -> dict[str, str]:
     estimates, device = estimate(plan), _Device(plan, cluster)
     state = f"{gib(estimates.state_bytes)} of weights, gradients and optimizer"
@@ -131,15 +160,17 @@ def _describe_memory(plan: Plan, cluster: Cluster) -> dict[str, str]:
         }
     rows = {"Memory": f"about {gib(peak)} at the peak on each process, with {state}"}
     if peak < device.room:
-        return rows | {title: f"no. {shortage}" if shortage else f"yes, on {device.name}"}
+        return rows | (
+            {title: f"no. {shortage}"} if shortage else {title: f"yes, on {device.name}"} | _room(plan, device)
+        )
     verdict = "no" if shortage or estimates.least_bytes > device.room else "probably not"
     ways = f"\n{'or':12}".join(_ways_to_fit(plan, device))
     return rows | {title: f"{verdict}: {device.name} has room for {gib(device.room)}", "Fits with": ways}
 
 
-def describe(plan: Plan, cluster: Cluster) -> str:
+def describe(plan: Plan, cluster: Cluster, tokens_by_source: list[float]) -> str:
     recipe, estimates = plan.recipe, estimate(plan)
-    rows = {
+    rows = _describe_repeats(plan, tokens_by_source) | {
         "Recipe": f"{plan.preset}: {recipe.max_steps:,} steps at a learning rate of {recipe.learning_rate:g}",
         "Batch": describe_batch(plan),
         "Parameters": f"{estimates.parameters:,} ({estimates.active_parameters:,} active)",

@@ -16,7 +16,7 @@ from mhc_configuration.checks import BALANCING_FIELDS
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
-from modeling_mhc.io.loading import load_tokenizer
+from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
 from modeling_mhc.precision import check_float16, dtype_name
 
 from ..arguments import RunArguments
@@ -51,6 +51,7 @@ class Record(TypedDict):
     sharded: bool
     versions: dict[str, str]
     hc_stream_dtype: NotRequired[str]
+    model_commit: NotRequired[str | None]  # Of a --model on the Hub.
     data: NotRequired[Settings]
     outcome: NotRequired[Settings]
     model_stamp: NotRequired[str]  # The finished model's fingerprint.
@@ -108,7 +109,10 @@ def make_plan(
         raise ValueError("A stream's length is unknown, so give max_steps in place of num_train_epochs.")
 
     options = RunOptions(**among(settings, RUN))
-    start = options.model
+    if start := options.model:
+        # Local paths have no commit, and neither has the record of an older run.
+        commit = earlier.get("model_commit") if earlier else repo_and_revision(pinned(start))[1]
+        options = replace(options, model=f"{repo_and_revision(start)[0]}@{commit}" if commit else start)
     if options.preset not in (None, *PRESETS):
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {options.preset!r}.")
     preset = options.preset or (earlier["preset"] if earlier else FINE_TUNING if start else "tiny")

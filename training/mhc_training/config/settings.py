@@ -112,6 +112,8 @@ def stored_settings(stored: Settings, path: Path) -> Settings:
                 type_validator(key, value, _TYPES[key])
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
+    if stored["format_version"] < 3:
+        settings["special_tokens"] = "parse"
     return settings | ({"began_in_format": 1} if stored["format_version"] == 1 else {})
 
 

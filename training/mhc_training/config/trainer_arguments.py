@@ -1,17 +1,21 @@
 """Turns a recipe and the user's settings into `TrainingArguments` for the processes that were launched."""
 
 import dataclasses
+import json
 import math
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import parse_flag_from_env
 from packaging.version import Version
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from modeling_mhc.hf_compat import CHECKPOINTING
+from modeling_mhc.processes import join_processes
 
 from ..arguments import RunArguments
 from ..parallel.layout import Layout
@@ -24,7 +28,7 @@ _BATCH_SIZES = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
     """Joins the other processes. What depends on their number or on the data is left to `apply_recipe`."""
-    use_cpu = settings.get("use_cpu", not torch.accelerator.is_available())
+    use_cpu = settings.get("use_cpu", parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
     on_cuda = torch.cuda.is_available() and not use_cpu
     precision_is_chosen = "fp16" in settings or "ACCELERATE_MIXED_PRECISION" in os.environ
     defaults: Settings = {
@@ -74,12 +78,25 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
         fields["liger_kernel_config"] = (fields.get("liger_kernel_config") or {}) | {
             "fused_linear_cross_entropy": False
         }
+    if "WORLD_SIZE" in os.environ:
+        backend = "cuda:nccl,cpu:gloo" if on_cuda and _shards_on_the_host(settings) else settings.get("ddp_backend")
+        timeout = timedelta(seconds=settings.get("ddp_timeout", RunArguments.ddp_timeout))
+        join_processes(use_cpu, timeout, "--use-cpu", backend)
     try:
         args = RunArguments(**fields)
     except (TypeError, ImportError) as error:  # From a nested setting, or one that needs another package.
         raise ValueError(str(error)) from error
     _check_trackers(list(args.report_to or ()))
     return args
+
+
+def _shards_on_the_host(settings: Settings) -> bool:
+    """NCCL has no collectives for those. Accelerate adds gloo only if its own launcher says so."""
+    given = settings.get("fsdp_config") or {}
+    given = json.loads(Path(given).read_bytes()) if isinstance(given, str) else given
+    config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
+    gathers = config.get("state_dict_type") == "FULL_STATE_DICT"
+    return bool(config.get("cpu_offload") or gathers or "offload" in str(settings.get("fsdp")))
 
 
 def build_layout(options: RunOptions, args: RunArguments, processes: int) -> Layout:

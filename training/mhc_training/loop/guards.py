@@ -1,10 +1,11 @@
-"""Two reasons to stop early: a signal, and numbers that are no longer finite. All processes stop at the same step."""
+"""Two reasons to stop early: a signal, and a run that has diverged. All processes stop at the same step."""
 
 import itertools
+import math
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 # Schedulers send the last two before a job's time ends. Windows lacks them.
 _SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+_RUNAWAY = 1.5  # Times the loss of a blind guess, or the run's first if that was higher.
 
 
 class StopOnSignal(TrainerCallback):
@@ -42,11 +44,14 @@ class StopOnSignal(TrainerCallback):
         self._received = number
         os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what the signal interrupted.
 
+    def received_by_any(self, device: torch.device) -> signal.Signals | None:
+        """All processes call it. One that came too late to stop this run counts too."""
+        flags = torch.tensor([self._received == number for number in _SIGNALS], device=device)
+        return next(itertools.compress(_SIGNALS[::-1], _on_any_process(flags)[::-1]), None)
+
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        flags = torch.tensor([self._received == number for number in _SIGNALS], device=args.device)
-        received = list(itertools.compress(_SIGNALS, _on_any_process(flags)))
-        if received and state.global_step < state.max_steps:
-            self.stopped_by = received[-1]
+        if (received := self.received_by_any(args.device)) and state.global_step < state.max_steps:
+            self.stopped_by = received
             control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # A scheduler allows little time between its signal and its kill.
 
@@ -71,6 +76,15 @@ class StopOnDivergence(TrainerCallback):
         if control.should_save or control.should_training_stop:
             model: nn.Module = kwargs["model"]
             _check({"a weight": model.parameters()}, state.global_step, args.device)
+
+
+def runaway_loss(rows: Sequence[dict[str, float]], vocab_size: int) -> str | None:
+    """Of a finished run. A high loss on the way may be a spike, from which it recovers."""
+    losses = [(row["step"], row[key]) for row in rows for key in ("loss", "eval_loss") if key in row]
+    if losses and losses[-1][1] > _RUNAWAY * max(math.log(vocab_size), losses[0][1]):
+        (_, first), (step, last) = losses[0], losses[-1]
+        return f"Training diverged: the loss went from {first:,.1f} to {last:,.1f} at step {step}."
+    return None
 
 
 @torch.no_grad()

@@ -1,31 +1,48 @@
 """Makes a plan's data and model, and says what they are."""
 
+import itertools
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
+from accelerate.utils import gather_object
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerBase, set_seed
 
 from mhc_kernels.backends import choose_backend
 from modeling_mhc.connections.base import StreamConnection
-from modeling_mhc.io.loading import load_model
+from modeling_mhc.io.loading import (
+    end_tokens,
+    is_local,
+    load_generation_config,
+    load_model,
+    load_tokenizer,
+    repo_and_revision,
+)
 from modeling_mhc.precision import dtype_name
 
 from ..config.estimates import describe_batch
 from ..config.plan import Plan, Record
 from ..data.corpus import Corpus, train_tokenizer
 from ..data.sampling.mixture import Mixture
-from ..data.sources import Source
-from ..run_dir.record import check_same_data, describe_data
+from ..data.sources import HubDataset, Source, TokenShards
+from ..data.tokenizer import tokenizer_digest
+from ..run_dir.record import changed_fields, check_same_data, describe_data
 
 _logger = logging.getLogger("mhc_training")
+_CHARACTERS_PER_TOKEN = 4
+_SAMPLED_CHARACTERS = 200_000_000  # Some seconds of reading.
 
 
 def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
-    corpora = [_survey(source, holds_out=plan.eval_source is None) for source in plan.sources]
-    evaluated = _survey(plan.eval_source, "Held-out data", holds_out=False) if plan.eval_source else None
+    corpora, evaluated = survey_data(plan)
+    for corpus in corpora:
+        _report(corpus, "Data", holds_out=evaluated is None)
+    if evaluated:
+        _report(evaluated, "Held-out data", holds_out=False)
     if evaluated and any(corpus.survey.digest == evaluated.survey.digest for corpus in corpora):
         raise ValueError(f"--eval-data {evaluated.source.name} is the very text that the run trains on.")
     if evaluated:
@@ -43,11 +60,50 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
     return mixture
 
 
-def _survey(source: Source, title: str = "Data", *, holds_out: bool) -> Corpus:
-    corpus = Corpus(source)
+def survey_data(plan: Plan) -> tuple[list[Corpus], Corpus | None]:
+    """What the run trains on, and its own held-out text."""
+    return list(map(Corpus, plan.sources)), Corpus(plan.eval_source) if plan.eval_source else None
+
+
+def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
+    """What the plan would now find under a name where the run in `folder` found something else."""
+    corpora, evaluated = survey_data(plan)
+    now = describe_data(corpora, plan.shares, evaluated)
+    for key, name in (("digest", "corpus"), ("eval_digest", "held-out text")):
+        if run["data"].get(key) != now[key]:
+            return name
+    has_tokenizer = any(folder.glob("tokenizer*"))
+    if (
+        plan.tokenizer
+        and has_tokenizer
+        and tokenizer_digest(load_tokenizer(str(folder))) != tokenizer_digest(plan.tokenizer)
+    ):
+        return "tokenizer"
+    if plan.options.model_config and run["preset"] == plan.preset and set(changed_fields(run, plan)) - {"hc_kind"}:
+        return "model's config"
+    return None
+
+
+def _report(corpus: Corpus, title: str, holds_out: bool) -> None:
     counts, held_out, *notes = corpus.survey.describe()
-    _logger.info("\n  ".join([f"{title}: {source.name}", counts, *[held_out] * holds_out, *notes]))
-    return corpus
+    _logger.info("\n  ".join([f"{title}: {corpus.source.name}", counts, *[held_out] * holds_out, *notes]))
+
+
+def estimate_tokens(plan: Plan) -> list[float]:
+    """Of each source, without tokenising. One that is large, or on the Hub, counts as endless."""
+    return list(map(_estimate_tokens, plan.sources))
+
+
+def _estimate_tokens(source: Source) -> float:
+    if isinstance(source, TokenShards):
+        return Corpus(source).survey.characters / _CHARACTERS_PER_TOKEN
+    if any(type(each) is HubDataset for each in source.parts):
+        return math.inf
+    characters = 0
+    for characters in itertools.accumulate(map(len, source.documents())):
+        if characters > _SAMPLED_CHARACTERS:
+            return math.inf
+    return max(1, characters / _CHARACTERS_PER_TOKEN)
 
 
 def _describe_tokens(plan: Plan, mixture: Mixture) -> Iterator[str]:
@@ -65,9 +121,9 @@ def _describe_tokens(plan: Plan, mixture: Mixture) -> Iterator[str]:
         yield f"  {float(share):.1%} from {source.name}: {amount}"
 
 
-def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) -> Any:
-    config, start = plan.config, plan.options.model
-    if not start or plan.options.tokenizer:
+def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None) -> Any:
+    config, start, resuming = plan.config, plan.options.model, checkpoint is not None
+    if not start or _has_other_tokens(plan, tokenizer, resuming):
         for key in ("bos_token_id", "eos_token_id"):
             if not plan.is_given(key):
                 setattr(config, key, getattr(tokenizer, key))
@@ -82,10 +138,8 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) 
     model.set_hc_stream_dtype(plan.stream_dtype)
     if plan.options.stream_recompute:
         model.enable_stream_recompute()
-    # Only generation pads with this token. In the config it would zero its embedding.
-    model.generation_config.pad_token_id = tokenizer.eos_token_id
-    model.generation_config.eos_token_id = config.eos_token_id
-    model = plan.options.apply_tuning(model)
+    model.generation_config = _generation_config(plan, tokenizer, checkpoint)
+    model = plan.options.apply_tuning(model, repo_and_revision(start)[1] if start else None)
 
     total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
     counts = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
@@ -98,8 +152,44 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) 
     return model
 
 
+def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) -> bool:
+    """Than those of the --model. A resumed run's config says which it has."""
+    if resuming or not plan.options.tokenizer:
+        return False
+    try:
+        own = load_tokenizer(str(plan.options.model))
+    except (OSError, ValueError):  # It has none, which is why one was given.
+        return True
+    return bool(own.eos_token_id != tokenizer.eos_token_id or own.get_vocab().items() - tokenizer.get_vocab().items())
+
+
+def _generation_config(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None) -> GenerationConfig:
+    """The one that the model brought, with all its end tokens, and the token that ends a document in this run."""
+    config, start = plan.config, plan.options.model
+    if checkpoint and (checkpoint / "generation_config.json").is_file():
+        return load_generation_config(str(checkpoint))
+    if checkpoint and start and is_local(start) and not Path(start).exists():  # Resuming does not need it.
+        start = None
+    generation = load_generation_config(start) if start else GenerationConfig.from_model_config(config)
+    if not start or _has_other_tokens(plan, tokenizer, resuming=False):
+        generation.bos_token_id, generation.eos_token_id, generation.pad_token_id = config.bos_token_id, None, None
+    ends = end_tokens(config) if plan.is_given("eos_token_id") else end_tokens(generation, config, tokenizer)
+    generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
+    if generation.pad_token_id is None:  # Only generation pads with it. In the config it would zero its embedding.
+        generation.pad_token_id = tokenizer.eos_token_id
+    generation.use_cache = True
+    return generation
+
+
 def _backend_in_use(model: Any, device: torch.device, dtype: torch.dtype) -> str:
-    for module in model.modules():
-        if isinstance(module, StreamConnection):
-            return str(choose_backend(module.backend, device, dtype, module.num_streams, module.hidden_size))
-    return "none (plain residual connections)"
+    connection = next((module for module in model.modules() if isinstance(module, StreamConnection)), None)
+    if connection is None:
+        return "none (plain residual connections)"
+    sizes, settings = (connection.num_streams, connection.hidden_size), getattr(connection, "settings", None)
+    names = gather_object([choose_backend(connection.backend, device, dtype, *sizes, settings)])
+    if "reference" in names and len(set(names)) > 1:
+        raise ValueError(
+            f"Process {names.index('reference')} would run the reference backend, and hold all others back. Mend its "
+            "machine, or set MHC_BACKEND=reference for all."
+        )
+    return str(names[0])

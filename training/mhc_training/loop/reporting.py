@@ -1,6 +1,7 @@
 """What a run shows and records: a progress bar and `metrics.jsonl`."""
 
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -58,28 +59,33 @@ class MetricsFile(TrainerCallback):
 
 
 class ProgressBar(ProgressCallback):
-    """Shows the latest losses beside the bar, where the stock one prints every log as a line."""
+    """Shows the latest losses beside the bar. Off a terminal, it prints a line after each tenth of the run."""
 
     training_bar: Any
 
     def __init__(self) -> None:
         super().__init__()
         self._losses: dict[str, str] = {}
+        self._tenths_shown = 0
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self.current_step = state.global_step
         if state.is_world_process_zero:
-            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, dynamic_ncols=True)
+            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, dynamic_ncols=True, disable=None)
 
     def on_prediction_step(self, *_: object, **__: object) -> None:
         """Evaluation gets no bar of its own."""
 
-    def on_log(self, *_: object, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._losses |= {key: f"{value:.3f}" for key, value in kwargs["logs"].items() if key in ("loss", "eval_loss")}
-        if self.training_bar is not None:
-            self.training_bar.set_postfix(self._losses)
+        if self.training_bar is None:
+            return
+        self.training_bar.set_postfix(self._losses)
+        if self.training_bar.disable and (tenths := 10 * state.global_step // state.max_steps) > self._tenths_shown:
+            self._tenths_shown, loss = tenths, self._losses.get("loss", "not logged")
+            logging.getLogger("mhc_training").info(f"Step {state.global_step:,} of {state.max_steps:,}: loss {loss}")
 
     def close(self) -> None:
         """After an error, so that the message gets a line of its own."""

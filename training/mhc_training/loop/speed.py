@@ -31,7 +31,7 @@ def _peak_memory(device: torch.device) -> int:
 
 
 class Speedometer(TrainerCallback):
-    """Times the steps alone, without evaluation and saving."""
+    """Times whole steps, with the wait for their data, and leaves out logging, evaluation and saving."""
 
     def __init__(self, plan: Plan) -> None:
         cost, args = estimate(plan), plan.args
@@ -44,11 +44,15 @@ class Speedometer(TrainerCallback):
         if args.device.type == "cuda" and args.autocast_dtype and (peak := peak_flops(torch.cuda.get_device_name())):
             self._per_step["mfu"] = self._per_step["flops_per_second"] / (args.world_size * peak)
 
-    def on_step_begin(self, *_: object, **__: object) -> None:
+    def _restart(self, *_: object, **__: object) -> None:
         self._start = time.perf_counter()
 
+    on_epoch_begin = on_log = on_evaluate = on_save = _restart
+
     def on_step_end(self, *_: object, **__: object) -> None:
+        torch.get_device_module(self._device).synchronize()  # The optimizer's kernels may still be running.
         self._durations.append(time.perf_counter() - self._start)
+        self._restart()
 
     def take_reading(self) -> dict[str, float]:
         """Since the last one."""

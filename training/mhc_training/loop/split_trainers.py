@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from ..parallel.sharding import (
     average_expert_gradients,
     clip_across_meshes,
     even_shards,
+    set_timeout,
     shard_model,
     spread_experts,
 )
@@ -51,6 +53,8 @@ class ShardedTrainer(RecipeTrainer):
             state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args or defaults)
             PartialState().distributed_type = state.distributed_type = DistributedType.FSDP
             self.is_fsdp_enabled = True
+            if self.args.device.type == "cpu":  # Its barrier for FSDP is on the accelerator that torch was built for.
+                PartialState().wait_for_everyone = torch.distributed.barrier
         if state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("FSDP1 cannot keep the connections in float32. Set fsdp_version to 2.")
         if layout.is_model_parallel and self.accelerator.torch_device_mesh is not None:
@@ -65,7 +69,10 @@ class ShardedTrainer(RecipeTrainer):
         plugin = self.accelerator.state.fsdp_plugin
         if plugin.activation_checkpointing:
             enable_checkpointing(self.model)
-        self.meshes = Meshes(self.plan.layout, self.args.device.type)
+        timeout = timedelta(seconds=self.args.ddp_timeout)
+        self.meshes = Meshes(self.plan.layout, self.args.device.type, timeout)
+        if (launchers := self.accelerator.torch_device_mesh) is not None:
+            set_timeout(launchers, timeout)
         offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
         for root in self._split(
             reshard_after_forward=plugin.reshard_after_forward, offload_policy=plugin.cpu_offload or OffloadPolicy()

@@ -35,9 +35,10 @@ from ..config.plan import Plan
 from ..data.sampling.mixture import Mixture
 from ..data.sampling.order import Shuffled
 from ..data.sequences import collate_documents
-from ..muon import Muon, with_muon_groups
+from ..muon import Muon, hidden_matrices, with_muon_groups
 from ..optimization import Group, parameter_groups, step_schedule
 from ..run_dir.folder import RunFolder
+from ..run_dir.pickles import check_pickles
 from ..run_dir.resharding import is_from_split_run, read_optimizer, read_weights
 from .guards import StopOnDivergence, StopOnSignal
 from .reporting import MetricsFile, ProgressBar
@@ -66,12 +67,18 @@ class RecipeTrainer(TrainerHooks, Trainer):
     model: Any
 
     def __init__(
-        self, model: PreTrainedModel, plan: Plan, data: Mixture, folder: RunFolder, take_over: TakeOverFolder
+        self,
+        model: PreTrainedModel,
+        plan: Plan,
+        data: Mixture,
+        folder: RunFolder,
+        take_over: TakeOverFolder,
+        signals: StopOnSignal,
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
         balancing = Format1Balancing if plan.options.began_in_format == 1 else ExpertBalancingCallback
         self.balancing = balancing(recipe.bias_update_rate, recipe.sequence_loss_weight)
-        self.speedometer, self.signals, self.divergence = Speedometer(plan), StopOnSignal(), StopOnDivergence()
+        self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
         data_seed = args.seed if args.data_seed is None else args.data_seed
@@ -85,7 +92,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
             train_dataset=data.for_training(count, data_seed, always_lists=is_format_1),
             eval_dataset=self.held_out,
             # In this order: a signal asks for a save, which those after it must see.
-            callbacks=[self.speedometer, self.signals, self.divergence, take_over, metrics, self.checkpoints],
+            callbacks=[self.signals, self.divergence, take_over, metrics, self.checkpoints, self.speedometer],
         )
         self.base = AdapterBase.of(str(plan.options.model)) if plan.options.lora and args.should_save else None
         for callback in (self.balancing, _ApplyChangedSettings()):
@@ -122,7 +129,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         ]
         if self.args.optim == MUON:
             adam = {"betas": (recipe.adam_beta1, recipe.adam_beta2), "eps": recipe.adam_epsilon}
-            kind, options = Muon, {"lr": recipe.learning_rate, **adam}
+            kind, options = Muon, {"lr": recipe.learning_rate, "parts": hidden_matrices(self.unwrapped_model), **adam}
         else:
             kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
         self.optimizer_cls_and_kwargs = kind, {"params": groups} | options
@@ -133,6 +140,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return is_split and self.plan.args.optimizer_fits_any_layout
 
     def load_weights(self, checkpoint: str) -> bool:
+        check_pickles(Path(checkpoint))  # Trainer loads nothing of a checkpoint before its weights.
         if reshards := self._needs_resharding(checkpoint):
             read_weights(Path(checkpoint), self.unwrapped_model)
         return reshards
@@ -219,6 +227,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
             super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
             self.data.tokenizer.save_pretrained(output_dir)
+            self.unwrapped_model.generation_config.save_pretrained(output_dir)  # Shards would come without it.
             if self.base:
                 self.base.save_beside(Path(output_dir))
 
@@ -229,10 +238,12 @@ class RecipeTrainer(TrainerHooks, Trainer):
 
     @contextmanager
     def as_for_inference(self) -> Iterator[None]:
-        """Trainer turns the cache off, and a saved model would generate without one."""
+        """What training has switched is not saved: it would generate with no cache, and fail on a padded batch."""
         config = self.unwrapped_model.config
-        before, config.use_cache = config.use_cache, True
+        saved = {"use_cache": True, "output_router_logits": False}
+        before = {key: getattr(config, key) for key in saved if hasattr(config, key)}
+        config.update({key: saved[key] for key in before})
         try:
             yield
         finally:
-            config.use_cache = before
+            config.update(before)

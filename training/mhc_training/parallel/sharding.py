@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -41,15 +42,22 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
     fully_shard(model, mp_policy=mixed, **gathered_once)
 
 
+def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
+    """A mesh's groups get torch's default, whatever the run's own group has."""
+    for group in mesh.get_all_groups():
+        group.set_timeout(timeout)
+
+
 class Meshes:
     """A layout's processes. Neighbours share out the experts, whose traffic is the heaviest. Stages lie apart."""
 
-    def __init__(self, layout: Layout, device_type: str) -> None:
+    def __init__(self, layout: Layout, device_type: str, timeout: timedelta) -> None:
         def mesh(copies: int, **inner: int) -> tuple[DeviceMesh, DeviceMesh]:
             """The whole mesh, and the part for FSDP2, which keeps copies in step if each has one shard."""
             among = {"shard": copies} if layout.uses_fsdp else {"copy": copies, "shard": 1}
             sizes = {"pipeline": layout.pipeline_size} | among | inner
             whole = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            set_timeout(whole, timeout)
             return whole, whole[tuple(among)]
 
         whole, self.dense = mesh(layout.data_size)

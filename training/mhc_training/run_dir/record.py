@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
+from modeling_mhc.io.loading import repo_and_revision
 from modeling_mhc.io.storage import read_versioned
 from modeling_mhc.precision import dtype_name
 
@@ -15,7 +16,7 @@ from ..config.settings import Settings, stored_settings
 from ..data.corpus import Corpus
 from ..recipe import Recipe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
 # They decide the run's place in its data, or the saved optimizer would silently overrule them.
@@ -51,6 +52,7 @@ def describe_plan(plan: Plan) -> Record:
         "processes": plan.layout.processes,
         "sharded": plan.layout.is_split,
         "hc_stream_dtype": dtype_name(plan.stream_dtype),
+        "model_commit": repo_and_revision(plan.options.model)[1] if plan.options.model else None,
         "versions": {name: version(name) for name in ("mhc-transformers", "torch", "transformers", "accelerate")},
     }
     return cast(Record, json.loads(json.dumps(record, default=str)))
@@ -59,7 +61,7 @@ def describe_plan(plan: Plan) -> Record:
 def describe_data(corpora: list[Corpus], shares: list[Fraction] | None, evaluated: Corpus | None) -> Settings:
     surveys = [corpus.survey for corpus in corpora]
     return {
-        "name": ", ".join(corpus.source.name for corpus in corpora),
+        "name": ", ".join(corpus.source.short_name for corpus in corpora),
         "documents": sum(survey.documents for survey in surveys),
         "characters": sum(survey.characters for survey in surveys),
         "digest": " ".join(survey.digest for survey in surveys),
@@ -78,12 +80,21 @@ def read_record(path: Path) -> Record:
     return cast(Record, record | {"settings": settings, "recipe": recipe})
 
 
+def changed_fields(earlier: Record, plan: Plan) -> list[str]:
+    """Of the model's config, but for those that the run itself sets from its tokenizer or its kind."""
+    before, now = (json.loads(each.to_json_string(False)) for each in (build_config(earlier["model"], {}), plan.config))
+    set_later = ("bos_token_id", "eos_token_id", "hc_mult", "use_cache", "dtype", *earlier["recipe"])
+    return [key for key, value in now.items() if key not in set_later and before.get(key) != value]
+
+
 def check_same_plan(earlier: Record, plan: Plan) -> None:
     now: Settings = dict(describe_plan(plan))
     # Through this release's config, so that a field which a later one adds is no difference.
     model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
     before: Settings = {**earlier, "hc_stream_dtype": recorded_stream_dtype(earlier, plan.args)}
     pairs = [(key, before[key], now[key]) for key in ("preset", "hc_stream_dtype")]
+    had = earlier["settings"].get("special_tokens", "text")
+    pairs.append(("special_tokens", had, plan.settings.get("special_tokens", "text")))
     if not plan.args.optimizer_fits_any_layout:
         pairs.append(("sharded", earlier["sharded"], plan.layout.is_split))
     pairs += [(key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
