@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from functools import partial
 from pathlib import Path
 
 from . import options
@@ -36,20 +37,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-length", type=options.length, metavar="N", help="tokens of context (default: the model's)")
     options.add_device_flags(parser)
     add("--peft", metavar="ADAPTER", help="a PEFT adapter for each MODEL")
+    add("--apply-chat-template", action="store_true", help="put the tasks' prompts to the model as a chat")
     add("--overwrite", action="store_true", help="score again what O already holds")
     options.add_reading_flags(parser, usual_split="test")
 
 
+def _documents(args: argparse.Namespace) -> list[str]:
+    source = options.data_source(vars(args) | {"data": args.text}, args.output_dir, usual_split="test")
+    if not (documents := list(filter(str.strip, source.documents()))):
+        raise ValueError(f"{source.name} has no text.")
+    for note in source.notes:
+        logging.getLogger("mhc_eval").info(note)
+    return documents
+
+
 def run(args: argparse.Namespace) -> None:
-    documents = []
-    if args.text is not None:
-        source = options.data_source(vars(args) | {"data": args.text}, args.output_dir, usual_split="test")
-        if not (documents := list(filter(str.strip, source.documents()))):
-            raise ValueError(f"{source.name} has no text.")
-        for note in source.notes:
-            logging.getLogger("mhc_eval").info(note)
-    elif unused := [name for name in ("text_field", "encoding", "quoting", "split", "subset") if getattr(args, name)]:
+    reading = ("text_field", "encoding", "quoting", "special_tokens", "split", "subset")
+    if args.text is None and (unused := [name for name in reading if getattr(args, name)]):
         raise ValueError(f"--{unused[0].replace('_', '-')} does not apply: there is no --text.")
+    if args.apply_chat_template and args.text is not None and not args.tasks:
+        raise ValueError("--apply-chat-template is for --tasks. --text is scored as it stands.")
 
     from mhc_eval.benchmarks.run import Request, run_evaluation
 
@@ -57,9 +64,11 @@ def run(args: argparse.Namespace) -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     request = Request(
         models=list(dict.fromkeys(args.models)),
-        tasks=args.tasks or ([] if documents else ["mhc_paper"]),
+        tasks=args.tasks or ([] if args.text is not None else ["mhc_paper"]),
         output_dir=args.output_dir.expanduser(),
-        documents=documents,
+        read_documents=list if args.text is None else partial(_documents, args),
+        parses_special_tokens=args.special_tokens == "parse",
+        is_chat=args.apply_chat_template,
         adapter=args.peft,
         data_dir=args.data_dir,
         limit=args.limit,

@@ -20,4 +20,5 @@ def run(args: argparse.Namespace) -> None:
     from mhc_eval.reports.inspection import write_inspection
 
     source = options.data_source(vars(args), args.output_dir)
-    print(write_inspection(args.model, source.documents(), source.name, args.max_tokens, args.output_dir.expanduser()))
+    folder, parses = args.output_dir.expanduser(), source.parses_special_tokens
+    print(write_inspection(args.model, source.documents(), source.short_name, args.max_tokens, folder, parses))

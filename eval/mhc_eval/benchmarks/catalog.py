@@ -1,6 +1,11 @@
 """Finds lm-eval's tasks by name, and loads their datasets from the Hub or from a folder."""
 
 import difflib
+import hashlib
+import inspect
+import json
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
@@ -10,17 +15,16 @@ from unittest import mock
 
 import datasets
 import lm_eval.tasks
-from huggingface_hub import DatasetCard, HfApi
+from huggingface_hub import DatasetCard, HfApi, constants
 from lm_eval.tasks import TaskManager
 
 from modeling_mhc.io.loading import hub_refusal
+from modeling_mhc.processes import fetched_by_the_first, of_the_first
 
 from .. import TASKS_PATH
 from .paper import BENCHMARKS
 
 LoadedTask = dict[str, Any]  # lm-eval's `TaskDict`.
-
-_HUB_TIMEOUT = 3  # Seconds.
 
 
 @cache
@@ -76,21 +80,21 @@ class Catalog:
         offline = self.data_dir is not None or self._hub_trouble is not None
         try:
             with _datasets_settings(offline), _reading_from(self.data_dir) if self.data_dir else nullcontext():
-                loaded: LoadedTask = manager.load([spec])
+                loaded: LoadedTask = fetched_by_the_first(lambda: manager.load([spec]))
         except Exception as error:  # A task may run any code of its own.
             raise ValueError(self._describe_failure(name, error)) from error
         if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
             raise ValueError(f"{name} runs code that the model writes. Run it with lm_eval, in a sandbox.")
+        if not hasattr(signal, "SIGALRM") and any(map(_needs_an_alarm, loaded["tasks"].values())):
+            raise ValueError(
+                f"{name}'s scorer needs SIGALRM, which this system lacks, and would mark right answers wrong. "
+                "Leave it out of --tasks, or run it on Linux, macOS or WSL."
+            )
         return loaded
 
     @cached_property
     def _hub_trouble(self) -> str | None:
-        """One short try. `datasets` would retry for minutes before it turned to its cache."""
-        try:
-            HfApi().dataset_info(BENCHMARKS["gsm8k"].dataset, timeout=_HUB_TIMEOUT)
-        except Exception as error:  # The errors of the Hub's client and of its HTTP library share no base class.
-            return hub_refusal(error) or "The Hub cannot be reached."
-        return None
+        return of_the_first(_try_the_hub)
 
     def _describe_failure(self, name: str, error: Exception) -> str:
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
@@ -102,6 +106,31 @@ class Catalog:
             return f"{self._hub_trouble} {name}'s dataset is not in the cache. Pass --data-dir with a copy."
         cause = hub_refusal(error) or cause
         return f"{name} could not be loaded from the Hub: {cause} --data-dir reads a copy from a folder."
+
+
+def _try_the_hub() -> str | None:
+    """Once. `datasets` would retry for minutes before it turned to its cache."""
+    try:
+        HfApi().dataset_info(BENCHMARKS["gsm8k"].dataset, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:  # The errors of the Hub's client and of its HTTP library share no base class.
+        return hub_refusal(error) or "The Hub cannot be reached."
+    return None
+
+
+def _needs_an_alarm(task: Any) -> bool:
+    """Such a scorer takes any failure, even that of setting its time limit, for a wrong answer."""
+    scorer = task.get_config("process_results")
+    return inspect.isfunction(scorer) and b"SIGALRM" in Path(inspect.getfile(scorer)).read_bytes()
+
+
+def rows_fingerprint(loaded: LoadedTask) -> str:
+    """Of all that the subtasks ask, and draw their examples from."""
+    digest = hashlib.sha256()
+    for _, task in sorted(loaded["tasks"].items()):
+        for _, split in sorted(task.dataset.items()):
+            for rows in split.iter(1000) if isinstance(split, datasets.Dataset) else split:
+                digest.update(json.dumps(rows, default=str).encode())
+    return digest.hexdigest()[:16]
 
 
 def _reading_from(data_dir: Path) -> AbstractContextManager[object]:
@@ -127,8 +156,8 @@ def _files_of(folder: Path, config: str | None) -> dict[str, object]:
 def _datasets_settings(offline: bool) -> Iterator[None]:
     was_offline, had_bars = datasets.config.HF_HUB_OFFLINE, datasets.is_progress_bar_enabled()
     datasets.config.HF_HUB_OFFLINE = was_offline or offline
-    if offline:
-        datasets.disable_progress_bars()  # With no download they are noise: several for each of 96 subtasks.
+    if offline or not sys.stderr.isatty():
+        datasets.disable_progress_bars()  # With no download to watch they are noise: several for each of 96 subtasks.
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """lm-eval's Hugging Face model, made to fit short contexts, to count what it cuts, and to share work exactly."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -78,8 +79,9 @@ class Harness(HFLM):  # type: ignore[misc]
         # By question, since its choices can share one forward pass.
         owners = {key: index % count for index, key in enumerate(dict.fromkeys(map(_question, requests)))}
         own = [index for index, request in enumerate(requests) if owners[_question(request)] == rank]
+        is_quiet = rank > 0 or not sys.stderr.isatty()
         with self._sized_batches(min(longest, self.max_length)):
-            answers = answer([requests[index] for index in own], disable_tqdm=rank > 0) if own else []
+            answers = answer([requests[index] for index in own], disable_tqdm=is_quiet) if own else []
         numbered = list(zip(own, answers, strict=True))
         everyones = dict(gather_object(numbered) if count > 1 else numbered)
         return [everyones[index] for index in range(len(requests))]

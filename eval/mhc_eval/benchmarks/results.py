@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import read_versioned
 
@@ -23,9 +25,23 @@ class Results:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = OutputFolder(folder, "eval", self._files_of_format_1), folder / "results.json"
         saved = read_versioned(self.path, FORMAT_VERSION, ["results"]) if self.path.exists() else {}
-        self.entries: dict[str, dict[str, Entry]] = saved.get("results", {})
+        self.entries: dict[str, dict[str, Entry]] = {}
+        for model, tasks in saved.get("results", {}).items():  # Earlier releases stored paths in full.
+            place = {"place": place_of(model)} if short_name(model) != model else {}
+            self.entries[self.label(model)] = {
+                task: entry | place | {"adapter": entry["adapter"] and short_name(entry["adapter"])}
+                for task, entry in tasks.items()
+            }
         stored = [entry["samples_file"] for tasks in self.entries.values() for entry in tasks.values()]
         self._stored = ["results.json", "results.md", *stored] if saved else []
+
+    def label(self, model: str, taken: Iterable[str] = ()) -> str:
+        """A short name. If a model from another folder has that, it gets a mark."""
+        if (name := short_name(model)) == model:
+            return name
+        marked = f"{name} ({place_of(model)})"
+        places = {entry.get("place", place_of(name)) for entry in self.entries.get(name, {}).values()}
+        return marked if marked in self.entries or name in taken or places - {place_of(model)} else name
 
     def _files_of_format_1(self) -> list[str]:
         return self._stored
@@ -70,6 +86,11 @@ class Results:
         self.folder.write_json(self.path.name, content)
         self.folder.write("results.md", table := render(entries))
         return table
+
+
+def place_of(model: str) -> str:
+    """Tells folders apart, without telling where they are."""
+    return hashlib.sha256(os.fsencode(Path(model).resolve())).hexdigest()[:6]
 
 
 def _samples_file(model: str, task: str) -> str:

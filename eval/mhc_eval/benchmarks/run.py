@@ -2,9 +2,11 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,15 @@ from accelerate import PartialState
 
 from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
 from modeling_mhc.io.fingerprints import fingerprint
+from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.precision import dtype_name
+from modeling_mhc.processes import join_processes, of_the_first
 
-from .catalog import Catalog, LoadedTask, resolve_names
+from .catalog import Catalog, LoadedTask, resolve_names, rows_fingerprint
 from .harness import Harness
 from .paper import BENCHMARKS
-from .results import Results
+from .results import Results, place_of
 from .scoring import score_task
 from .table import describe
 from .text import TEXT, score_text
@@ -33,7 +37,9 @@ class Request:
     models: list[str]
     tasks: list[str]
     output_dir: Path
-    documents: list[str] = field(default_factory=list)  # For perplexity.
+    read_documents: Callable[[], list[str]] = list  # For perplexity.
+    parses_special_tokens: bool = False  # In those.
+    is_chat: bool = False
     adapter: str | None = None
     data_dir: Path | None = None
     limit: int | None = None
@@ -50,37 +56,31 @@ def run_evaluation(request: Request) -> str | None:
     if not processes.is_main_process:
         _logger.setLevel(logging.ERROR)
     dtype = request.dtype or default_dtype(device)
+    # Only the first process asks the Hub, and only it need see the output folder.
     catalog, results = Catalog(request.data_dir), Results(request.output_dir)
-    names = resolve_names(request.tasks) + [TEXT] * bool(request.documents)
-    sources = {model: ModelSource.find(model, request.adapter) for model in request.models}
+    documents, results.entries = of_the_first(lambda: (request.read_documents(), results.entries))
+    names = resolve_names(request.tasks) + [TEXT] * bool(documents)
+    given = _by_label(request.models, results)
+    sources = of_the_first(lambda: {model: _find(name, request) for model, name in given.items()})
 
-    shared = {"limit": request.limit, "dtype": dtype, "max_length": request.max_length, "lm_eval": version("lm-eval")}
-    data = {name: _data_fingerprint(name, request) for name in names}
-    pending: dict[str, dict[str, dict[str, Any]]] = {}  # By model and task: what its result depends on.
-    for model, source in sources.items():
-        weights = source.fingerprint()
-        for name in names:
-            inputs = {"model": weights, "data": data[name]} | shared
-            if results.is_done(model, name, inputs, request.overwrite):
-                _logger.info(f"{model}, {name}: {describe(results.entries[model][name])}, kept from before")
-            else:
-                pending.setdefault(model, {})[name] = inputs
-    results.check_room(pending)
-    needed = [name for name in names if name != TEXT and any(name in tasks for tasks in pending.values())]
-    loaded = {name: catalog.load(name) for name in needed}
+    load = cache(catalog.load)
+    data = {name: _data_fingerprint(name, request, documents, load) for name in names}
+    pending = of_the_first(lambda: _pending(request, sources, data, dtype, results))
+    loaded = {name: load(name) for name in names if name != TEXT and any(name in tasks for tasks in pending.values())}
 
-    processes.wait_for_everyone()  # All have read the earlier results before one writes new ones.
     with results.folder.locked() if processes.is_main_process else nullcontext():
         if processes.is_main_process:  # Another job may have added some while the tasks were loaded.
             results.entries = Results(request.output_dir).entries
-        results.put_first(request.models)
+        results.put_first(list(given))
         for model, tasks in pending.items():
             harness = Harness(*sources[model].load(device, dtype), request.batch_size, request.max_length, processes)
             for name, inputs in tasks.items():
                 _logger.info(f"{model}, {name}: running")
                 with attention_for_any_length():
-                    entry, samples = _score(harness, name, loaded.get(name), request)
-                entry |= {"adapter": sources[model].adapter, "inputs": inputs}
+                    entry, samples = _score(harness, name, loaded.get(name), documents, request)
+                adapter = short_name(request.adapter) if request.adapter else sources[model].adapter and model
+                entry |= {"adapter": adapter, "inputs": inputs}
+                entry |= {"place": place_of(given[model])} if given[model] != model else {}
                 if processes.is_main_process:
                     results.add(model, name, entry, samples)
                 _logger.info(f"{model}, {name}: {describe(entry)}")
@@ -89,10 +89,47 @@ def run_evaluation(request: Request) -> str | None:
         return results.save() if processes.is_main_process else None
 
 
+def _by_label(models: list[str], results: Results) -> dict[str, str]:
+    labelled = {model: model for model in models if short_name(model) == model}
+    for model in models:
+        labelled[results.label(model, taken=labelled)] = model
+    return dict(sorted(labelled.items(), key=lambda item: models.index(item[1])))
+
+
+def _find(name: str, request: Request) -> ModelSource:
+    source = ModelSource.find(name, request.adapter)
+    if request.is_chat and not source.load_tokenizer().chat_template:
+        raise ValueError(f"The tokenizer of {name} has no chat template. Leave out --apply-chat-template.")
+    return source
+
+
+def _pending(
+    request: Request, sources: dict[str, ModelSource], data: dict[str, str], dtype: str, results: Results
+) -> dict[str, dict[str, dict[str, Any]]]:
+    """By model and task, for each result that is not there yet: what it depends on."""
+    shared = {"limit": request.limit, "dtype": dtype, "max_length": request.max_length, "lm_eval": version("lm-eval")}
+    pending: dict[str, dict[str, dict[str, Any]]] = {}
+    for model, source in sources.items():
+        weights = source.fingerprint()
+        template = fingerprint([], source.load_tokenizer().chat_template) if request.is_chat else None
+        for name in data:
+            inputs = {
+                "model": weights,
+                "data": data[name],
+                "chat_template": None if name == TEXT else template,
+            } | shared
+            if results.is_done(model, name, inputs, request.overwrite):
+                _logger.info(f"{model}, {name}: {describe(results.entries[model][name])}, kept from before")
+            else:
+                pending.setdefault(model, {})[name] = inputs
+    results.check_room(pending)
+    return pending
+
+
 def _join_processes(name: str | None) -> tuple[PartialState, torch.device]:
     device = choose_device(name)
     # One process may be done with its share of a task hours before another.
-    processes = PartialState(cpu=device.type == "cpu", timeout=timedelta(days=7))
+    processes = join_processes(device.type == "cpu", timedelta(days=7), "--device cpu")
     if processes.num_processes > 1 and device.type != "cpu":
         if device.index is not None:
             raise ValueError(f"Each process takes a device of its own, so pass --device {device.type}.")
@@ -100,11 +137,11 @@ def _join_processes(name: str | None) -> tuple[PartialState, torch.device]:
     return processes, device
 
 
-def _data_fingerprint(name: str, request: Request) -> str:
+def _data_fingerprint(name: str, request: Request, documents: list[str], load: Callable[[str], LoadedTask]) -> str:
     if name == TEXT:
-        return fingerprint([], request.documents)
+        return fingerprint([], documents, *["parse"] * request.parses_special_tokens)
     if request.data_dir is None:
-        return "hub"
+        return rows_fingerprint(load(name))
     folder = request.data_dir / (BENCHMARKS[name].dataset if name in BENCHMARKS else "")
     files = (path for path in folder.rglob("*") if path.is_file())
     return fingerprint(
@@ -112,12 +149,14 @@ def _data_fingerprint(name: str, request: Request) -> str:
     )
 
 
-def _score(harness: Harness, name: str, loaded: LoadedTask | None, request: Request) -> tuple[Any, Any]:
+def _score(
+    harness: Harness, name: str, loaded: LoadedTask | None, documents: list[str], request: Request
+) -> tuple[Any, Any]:
     if loaded is None:
-        entry, samples = score_text(harness, request.documents[: request.limit])
-        entry["available_samples"] = len(request.documents)
+        entry, samples = score_text(harness, documents[: request.limit], request.parses_special_tokens)
+        entry["available_samples"] = len(documents)
     else:
-        entry, samples = score_task(harness, name, loaded, request.limit)
+        entry, samples = score_task(harness, name, loaded, request.limit, request.is_chat)
     entry["limited"] = request.limit is not None and entry["samples"] < entry["available_samples"]
     entry["local"] = loaded is not None and request.data_dir is not None
     entry["context"] = harness.max_length

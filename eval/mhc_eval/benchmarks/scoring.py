@@ -19,7 +19,9 @@ SEEDS = {"python": 0, "numpy": 1234, "torch": 1234, "fewshot": 1234}  # The stoc
 _SHARES = ("acc", "acc_norm", "exact_match")  # Metrics of other tasks that are given in percent.
 
 
-def score_task(harness: Any, name: str, loaded: LoadedTask, limit: int | None) -> tuple[Entry, list[Sample]]:
+def score_task(
+    harness: Any, name: str, loaded: LoadedTask, limit: int | None, is_chat: bool = False
+) -> tuple[Entry, list[Sample]]:
     random.seed(SEEDS["python"])
     np.random.seed(SEEDS["numpy"])
     torch.manual_seed(SEEDS["torch"])
@@ -27,7 +29,7 @@ def score_task(harness: Any, name: str, loaded: LoadedTask, limit: int | None) -
         task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
         task.set_fewshot_seed(SEEDS["fewshot"])
     harness.cut_prompts, harness.answer_limit = set(), None
-    report = evaluate(harness, loaded, limit=limit)
+    report = evaluate(harness, loaded, limit=limit, apply_chat_template=is_chat, fewshot_as_multiturn=is_chat)
 
     metrics = {key: _number(value) for key, value in report["results"][lm_eval_name(name)].items() if "," in key}
     key = BENCHMARKS[name].metric if name in BENCHMARKS else next(iter(metrics))
@@ -55,6 +57,7 @@ def score_task(harness: Any, name: str, loaded: LoadedTask, limit: int | None) -
         "subtasks": len(loaded["tasks"]),
         "truncated_prompts": len(harness.cut_prompts),
         "scorer": SCORER,
+        "chat": is_chat,
         "answer_limit": harness.answer_limit,
         "lm_eval": {
             task: {

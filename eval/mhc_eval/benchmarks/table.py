@@ -12,7 +12,8 @@ Entries = dict[str, dict[str, Entry]]  # By model, then by task.
 
 def caveat(entry: Entry) -> str:
     """Why this score is not the benchmark's, or "" if it is."""
-    return ", ".join([*(mark for mark in ("limited", "local") if entry[mark]), *["old scorer"] * is_outdated(entry)])
+    marks = [mark for mark in ("limited", "local", "chat") if entry.get(mark)]
+    return ", ".join([*marks, *["old scorer"] * is_outdated(entry)])
 
 
 def describe(entry: Entry) -> str:
@@ -79,6 +80,8 @@ def render(entries: Entries) -> str:
         notes.append("Limited: only the first samples of each subtask were scored, so this is no benchmark result.")
     if any(entry["local"] for entry in every):
         notes.append("Local: the rows came from a folder, and may not be the whole benchmark.")
+    if any(entry.get("chat") for entry in every):
+        notes.append("Chat: the prompts went through the model's chat template.")
     if any(map(is_outdated, every)):
         notes.append("Old scorer: it is compared with no newer score. --overwrite scores it again.")
     notes += [f"{_label(model, tasks)}: {_details(tasks)}." for model, tasks in entries.items()]

@@ -11,7 +11,9 @@ from .scoring import Entry, Sample
 TEXT = "text"  # Its name among the tasks.
 
 
-def score_text(harness: Harness, documents: list[str]) -> tuple[Entry, list[Sample]]:
+def score_text(
+    harness: Harness, documents: list[str], parses_special_tokens: bool = False
+) -> tuple[Entry, list[Sample]]:
     """Scores each token once, in windows of the model's context. A document starts from the beginning-of-text token."""
     if not (documents := [document for document in documents if document.strip()]):
         raise ValueError("There is no text to score.")
@@ -20,13 +22,13 @@ def score_text(harness: Harness, documents: list[str]) -> tuple[Entry, list[Samp
         for index, document in enumerate(documents)
     ]
     # A token that the tokenizer adds by itself is no part of the text, and must not be scored.
-    before: Any = harness.add_bos_token
-    harness.add_bos_token = False
+    before: Any = harness.add_bos_token, harness.tokenizer.split_special_tokens
+    harness.add_bos_token, harness.tokenizer.split_special_tokens = False, not parses_special_tokens
     try:
         likelihoods = harness.loglikelihood_rolling(requests)
         tokens = [len(harness.tok_encode(document)) for document in documents]
     finally:
-        harness.add_bos_token = before
+        harness.add_bos_token, harness.tokenizer.split_special_tokens = before
     if not all(map(math.isfinite, likelihoods)):
         raise FloatingPointError("The model's likelihood of the text is not finite. Try --dtype float32.")
 

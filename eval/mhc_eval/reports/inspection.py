@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.devices import choose_device
+from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.sources import ModelSource
 
 from ..stability.findings import readable
@@ -41,9 +42,12 @@ _SEQUENCE_LENGTH = 512
 _CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document is not tokenised whole.
 
 
-def measure(source: ModelSource, documents: Iterable[str], max_tokens: int) -> Stability:
+def measure(
+    source: ModelSource, documents: Iterable[str], max_tokens: int, parses_special_tokens: bool = False
+) -> Stability:
     device = choose_device()
     model, tokenizer = source.load(device, "float32" if device.type == "cpu" else "auto", needs_head=False)
+    tokenizer.split_special_tokens = not parses_special_tokens
     context = getattr(model.config.get_text_config(), "max_position_embeddings", _SEQUENCE_LENGTH)
     return inspect_model(model, _sequences(documents, tokenizer, min(context, _SEQUENCE_LENGTH), max_tokens))
 
@@ -58,11 +62,19 @@ def _sequences(
             return
 
 
-def write_inspection(model: str, documents: Iterable[str], data_name: str, max_tokens: int, folder: Path) -> str:
+def write_inspection(
+    model: str,
+    documents: Iterable[str],
+    data_name: str,
+    max_tokens: int,
+    folder: Path,
+    parses_special_tokens: bool = False,
+) -> str:
     """Returns the findings."""
     output = report_folder(folder, "inspect", "stability.json", ["gains", "heat_maps", "streams", "maps", "experts"])
     source = ModelSource.find(model, adapter=None)
-    report = measure(source, documents, max_tokens)
+    report = measure(source, documents, max_tokens, parses_special_tokens)
+    model = short_name(model)
     about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.fingerprint(), "data": data_name}
     lines = [*report["findings"], f"Measured on the first {report['tokens']:,} tokens of {data_name}."]
     with output.locked():

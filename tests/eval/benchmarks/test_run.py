@@ -3,14 +3,19 @@
 import json
 import shutil
 import sys
+from pathlib import Path
+from unittest import mock
 
+import datasets
 import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
 from mhc_cli.main import main
 from mhc_eval import TASKS_PATH
+from mhc_eval.benchmarks import catalog
 from mhc_eval.benchmarks import run as evaluation
+from support.benchmark_rows import in_memory
 from support.processes import ROOT, run, two_ranks
 from support.runs import byte_tokenizer, in_children, snapshot
 
@@ -33,7 +38,7 @@ def evaluate(tmp_path, data_dir):
 
 def samples(folder, model=None):
     results = json.loads((folder / "results.json").read_text())["results"]
-    tasks = results[model] if model else next(iter(results.values()))
+    tasks = results[Path(model).name] if model else next(iter(results.values()))
     lines = (line for entry in tasks.values() for line in (folder / entry["samples_file"]).read_text().splitlines())
     return list(map(json.loads, lines))
 
@@ -49,13 +54,13 @@ def test_several_models_give_one_marked_table(evaluate, checkpoints, tmp_path, c
     byte_tokenizer().save_pretrained(llama)
     saved = evaluate(checkpoints[0], llama, "--limit", 2, tasks="piqa,hellaswag")
 
-    ours, theirs = saved["results"][checkpoints[0]], saved["results"][str(llama)]
+    ours, theirs = saved["results"][Path(checkpoints[0]).name], saved["results"][llama.name]
     for task, shots in (("piqa", 0), ("hellaswag", 10)):
         rows = [row for row in samples(tmp_path / "out", checkpoints[0]) if row["subtask"] == task]
         assert [row["score"] for row in rows] == [row["answer"] == int(row["target"]) for row in rows]
         assert ours[task]["score"] == 50 * sum(row["score"] for row in rows)
         assert [ours[task][key] for key in ("metric", "shots", "samples")] == ["acc_norm", shots, 2]
-        assert saved["differences_from_first"][str(llama)][task] == theirs[task]["score"] - ours[task]["score"]
+        assert saved["differences_from_first"][llama.name][task] == theirs[task]["score"] - ours[task]["score"]
     assert [entry["truncated_prompts"] for entry in (*ours.values(), *theirs.values())] == [0, 2, 0, 0]
     assert saved["seeds"]["fewshot"] == 1234
     assert "lm-eval" in saved["versions"]
@@ -116,7 +121,7 @@ def test_a_result_from_other_inputs_is_neither_reused_nor_lost(evaluate, checkpo
 
     evaluate(model, "--overwrite", tasks="piqa")
     assert samples(tmp_path / "out") != first
-    assert list(evaluate(checkpoints[0], tasks="piqa")["results"]) == [checkpoints[0], str(model)]
+    assert list(evaluate(checkpoints[0], tasks="piqa")["results"]) == [Path(checkpoints[0]).name, "model"]
 
 
 def test_an_adapter_scores_as_its_merged_model(evaluate, checkpoints, tmp_path):
@@ -203,11 +208,48 @@ def test_a_saved_generation_config_changes_no_answer(evaluate, checkpoints, tmp_
 
 def test_a_score_of_the_old_scorer_is_kept_marked_and_not_compared(evaluate, checkpoints, tmp_path):
     stored = evaluate(checkpoints[0], "--limit", 1, tasks="triviaqa,piqa") | {"format_version": 1}
-    for entry in stored["results"][checkpoints[0]].values():
+    first, second = (Path(each).name for each in checkpoints)
+    for entry in stored["results"][first].values():
         del entry["scorer"]
     (tmp_path / "out/results.json").write_text(json.dumps(stored))
     (tmp_path / "out/.mhc-files.json").unlink()
     both = evaluate(*checkpoints, "--limit", 1, tasks="triviaqa,piqa")
-    assert both["results"][checkpoints[0]] == stored["results"][checkpoints[0]]
-    assert list(both["differences_from_first"][checkpoints[1]]) == ["piqa"]
+    assert both["results"][first] == stored["results"][first]
+    assert list(both["differences_from_first"][second]) == ["piqa"]
     assert (tmp_path / "out/results.md").read_text().count("old scorer)") == 1
+
+
+def test_a_chat_model_is_scored_through_its_template(evaluate, checkpoints, tmp_path, refusal):
+    model = shutil.copytree(checkpoints[0], tmp_path / "model")
+    assert "has no chat template" in refusal(*evaluate.command(model, "--apply-chat-template"))
+    (model / "chat_template.jinja").write_text(
+        "{% for each in messages %}<{{ each.role }}>{{ each.content }}{% endfor %}"
+    )
+    evaluate(model, "--apply-chat-template", "--limit", 1, tasks="piqa,gsm8k")
+    assert [row["prompt"].count("<user>") for row in samples(tmp_path / "out")] == [1, 9]
+    assert "(limited, local, chat)" in (tmp_path / "out/results.md").read_text()
+    assert "another chat template" in refusal(*evaluate.command(model, "--limit", 1, tasks="piqa"))
+
+
+def test_math_is_refused_where_its_scorer_would_fail_in_silence(checkpoints, tmp_path, refusal, monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", in_memory)
+    monkeypatch.delattr("signal.SIGALRM")
+    message = refusal("eval", checkpoints[0], "--tasks", "drop,math", "--output-dir", tmp_path)
+    assert "math's scorer needs SIGALRM" in message
+
+
+def test_a_score_is_not_kept_for_other_rows_from_the_hub(checkpoints, data_dir, tmp_path, refusal, monkeypatch):
+    load_dataset, rows = datasets.load_dataset, [0, 1]
+
+    def from_the_hub(path, name=None, **options):
+        splits = load_dataset(str(data_dir / path), name, **options)
+        return datasets.DatasetDict({key: split.select(rows) for key, split in splits.items()})
+
+    monkeypatch.setattr(datasets, "load_dataset", from_the_hub)
+    monkeypatch.setattr(catalog.HfApi, "dataset_info", probe := mock.Mock(side_effect=OSError))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 77)
+    command = ["eval", checkpoints[0], "--tasks", "piqa", "--output-dir", str(tmp_path)]
+    assert main(command) == main(command) == 0
+    assert probe.call_args.kwargs["timeout"] == 77
+    rows[1] = 2
+    assert "with another data" in refusal(*command)

@@ -43,7 +43,7 @@ def test_the_command_and_the_metric_match_the_models_own_logits(checkpoints, tmp
 
     text = write_json_lines(tmp_path / "text.jsonl", DOCUMENTS)
     assert main(["eval", checkpoints[0], "--text", str(text), "--batch-size", "2", "--output-dir", str(tmp_path)]) == 0
-    results = json.loads((tmp_path / "results.json").read_text())["results"][checkpoints[0]]
+    [results] = json.loads((tmp_path / "results.json").read_text())["results"].values()
     assert list(results) == ["text"]
     assert {key: results["text"][key] for key in expected} == pytest.approx(expected, rel=1e-5)
     assert "The paper's" not in (tmp_path / "results.md").read_text()
