@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=(*options.DTYPES, "q8_0"),
         help="connections and routers stay float32; q8_0 is for gguf (default: the checkpoint's)",
     )
+    add("--allow-drift", action="store_true", help="export even if the logits or the token ids would differ")
     add("--output-dir", type=Path, required=True, metavar="O", help="for gguf, it may be MODEL itself")
 
 
@@ -29,4 +30,6 @@ def run(args: argparse.Namespace) -> None:
     from mhc_hub.export.exporting import export
 
     sample = next(iter(options.data_source({}).documents()))
-    print("\n".join(export(args.model, args.format, args.dtype, args.output_dir.expanduser(), sample)))
+    print(
+        "\n".join(export(args.model, args.format, args.dtype, args.output_dir.expanduser(), sample, args.allow_drift))
+    )

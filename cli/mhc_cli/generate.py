@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 
 from . import options
 
@@ -18,10 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import torch
-    from transformers import TextStreamer
-
-    from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
+    from mhc_hub.serving.generation import Sampling, Writer
+    from modeling_mhc.io.devices import choose_device, default_dtype
     from modeling_mhc.io.sources import ModelSource
 
     if re.search("[\ud800-\udfff]", args.prompt):
@@ -30,25 +29,16 @@ def run(args: argparse.Namespace) -> None:
     source = ModelSource.find(args.model, adapter=None)
     if args.chat and not source.load_tokenizer().chat_template:
         raise ValueError(f"The tokenizer of {args.model} has no chat template. Leave out --chat.")
-    model, tokenizer = source.load(device, args.dtype or default_dtype(device))
-    # A model needs one token to start from.
-    prompt = args.prompt or tokenizer.bos_token or tokenizer.eos_token
+    writer = Writer(*source.load(device, args.dtype or default_dtype(device)))
     if args.chat:
-        messages = [{"role": "user", "content": args.prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    if not prompt:
-        raise ValueError("--prompt is empty, and this tokenizer has no token to start a text with.")
-    inputs = tokenizer(
-        prompt, add_special_tokens=bool(args.prompt) and not args.chat, return_tensors="pt", return_token_type_ids=False
-    ).to(model.device)
-    if args.seed is None:
-        torch.seed()
+        prompt = writer.chat_prompt([{"role": "user", "content": args.prompt}])
     else:
-        torch.manual_seed(args.seed)
-    # Transformers would otherwise sample among the 50 likeliest tokens only.
-    sampling = (
-        {"do_sample": True, "temperature": args.temperature, "top_k": 0} if args.temperature else {"do_sample": False}
-    )
-    streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True)
-    with attention_for_any_length():
-        model.generate(**inputs, **sampling, max_new_tokens=args.max_new_tokens, streamer=streamer)
+        # A model needs one token to start from.
+        start = writer.tokenizer.bos_token or writer.tokenizer.eos_token or ""
+        prompt = writer.prompt(args.prompt or start, add_special_tokens=bool(args.prompt))
+        print(args.prompt, end="", flush=True)
+    sampling = Sampling(args.max_new_tokens, args.temperature, seed=args.seed)
+    ending = writer.write(prompt, sampling, lambda text: print(text, end="", flush=True), continues=not args.chat)
+    print()
+    if ending.reason == "length" and ending.tokens < args.max_new_tokens:
+        print(f"The model's context of {writer.context:,} tokens is full.", file=sys.stderr)

@@ -1,10 +1,8 @@
-"""Serve a model at an OpenAI-compatible endpoint, with Transformers' own server."""
+"""Serve a model at an OpenAI-compatible endpoint."""
 
 import argparse
-from functools import partial
 
 from . import options
-from .plugins import run_plugins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mhc_hub.serving import Served, serve
+    from mhc_hub.serving.server import serve
     from modeling_mhc.io.devices import choose_device, default_dtype
     from modeling_mhc.io.sources import ModelSource
 
     source, device = ModelSource.find(args.model, adapter=None), choose_device(args.device)
-    served = Served(source, device, args.dtype or default_dtype(device), partial(run_plugins, args.plugin))
-    serve(args.model, served, args.host, args.port)
+    serve(args.model, source, device, args.dtype or default_dtype(device), args.host, args.port)

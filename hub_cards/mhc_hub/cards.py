@@ -99,7 +99,8 @@ def _text(value: object) -> str:
 
 def _hub_id(name: str | None) -> str | None:
     """A run keeps its local paths absolute, so none has this form."""
-    return name if name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) else None
+    match = re.fullmatch(r"(\w[\w.-]*(/\w[\w.-]*)?)(@.+)?", name or "")
+    return match[1] if match else None
 
 
 def _data_names(settings: Mapping[str, Any]) -> list[str]:
@@ -176,7 +177,7 @@ def _score_row(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> l
     shots = "varies" if entry["shots"] is None else str(entry["shots"])
     return [
         _text(benchmarks[task].title if task in benchmarks else task),
-        _text(entry["metric"]) + " (old scorer)" * entry["outdated"],
+        _text(entry["metric"]) + " (old scorer)" * entry["outdated"] + " (chat)" * bool(entry.get("chat")),
         shots,
         score,
         samples,

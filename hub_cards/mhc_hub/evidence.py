@@ -11,7 +11,7 @@ from modeling_mhc.io.storage import is_versioned, read_versioned
 from modeling_mhc.io.weights import find_shards
 
 _logger = logging.getLogger("mhc_hub")
-_NEWEST_FORMATS = {"run.json": 2, "results.json": 2, "stability.json": 1}
+_NEWEST_FORMATS = {"run.json": 3, "results.json": 2, "stability.json": 1}
 
 
 @dataclass

@@ -66,6 +66,8 @@ def stage(source: ModelSource, scratch: Path, dtype: str | None) -> Staged:
         first, *others = find_shards(folder)
         index = folder / f"{first.name.partition('-')[0]}{first.suffix}.index.json"
         kept += [first, *others, *[index] * ("-" in first.name)]
+    if getattr(config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
+        config.output_router_logits = False
     config.save_pretrained(scratch / "repo")
     written = {path.relative_to(scratch / "repo").as_posix(): path for path in (scratch / "repo").rglob("*.*")}
     files = {path.name: path for path in kept if path.is_file()} | written

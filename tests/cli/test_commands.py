@@ -51,10 +51,10 @@ def test_generate_streams_the_greedy_text(checkpoint, monkeypatch):
     ids = AutoModelForCausalLM.from_pretrained(checkpoint).generate(
         **tokenizer("We the", return_tensors="pt"), max_new_tokens=9
     )
-    monkeypatch.setattr("builtins.print", lambda text, end, flush: writes.append(text))
+    monkeypatch.setattr("builtins.print", lambda text="", **_: writes.append(text))
     assert main(["generate", str(checkpoint), "--prompt", "We the", "--temperature", "0", "--max-new-tokens", "9"]) == 0
     assert "".join(writes) == tokenizer.decode(ids[0], skip_special_tokens=True)
-    assert len(writes) > 9
+    assert len(writes) > 5  # The first bytes of a character are held back.
 
 
 def test_sampling_follows_the_seed_even_with_no_prompt(checkpoint, capsys):

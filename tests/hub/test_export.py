@@ -1,19 +1,23 @@
 """`mhc export`, as far as it can be checked without llama.cpp."""
 
 import re
+import shlex
 
 import pytest
 import torch
 from gguf import GGUFReader, dequantize
 from peft import get_peft_model
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
+from tokenizers.processors import TemplateProcessing
+from transformers import GenerationConfig
 
+from mhc_cli.main import main
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.loading import load_model
 from support.exports import CHAT_TEMPLATE, THEIR_ORDER, export, saved_model, small_tokenizer
-from support.runs import snapshot, weights
-from support.small_models import assert_same, random_ids
+from support.runs import sentences, snapshot, train, weights, write_json_lines
+from support.small_models import PAPERS_FORM, assert_same, random_ids
 from support.stock_models import saved, stock
 from support.xing import float64_logits, write_xing
 
@@ -46,17 +50,65 @@ def test_their_order_exports_exactly(tmp_path, capsys):
     assert "gives the same logits.\nSaved" in capsys.readouterr().out
 
 
-def test_the_printed_drift_is_that_of_their_order(tmp_path, capsys, monkeypatch):
+def test_an_export_that_moves_the_logits_is_refused_with_a_line_that_adapts_it(tmp_path, capsys, monkeypatch, refusal):
     monkeypatch.setattr(
         "mhc_training.data.sources.StateOfTheUnion.documents", lambda self: ["In 1801 the union is free."]
     )
-    folder = saved_model(tmp_path / "model", hc_sinkhorn_iters=2)
+    folder = saved_model(tmp_path / "my model", hc_sinkhorn_iters=2, **PAPERS_FORM)
+    message = refusal("export", folder, "--format", "gguf", "--output-dir", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
     ids = small_tokenizer()("In 1801 the union is free.", return_tensors="pt").input_ids
-    drift = (float64_logits(export(folder, "xing4_0"), ids) - load_model(str(folder))(ids).logits).abs().max().item()
-    printed = capsys.readouterr().out
+    exported = export(folder, "xing4_0", "--allow-drift")
+    drift = (float64_logits(exported, ids) - load_model(str(folder))(ids).logits).abs().max().item()
     assert drift > 1e-2
-    assert float(re.search(r"and (\S+) at most", printed)[1]) == pytest.approx(drift, rel=0.05)
-    assert "--hc-sinkhorn-order rows_first" in printed
+    for printed in (message, capsys.readouterr().out):
+        assert float(re.search(r"and (\S+) at most", printed)[1]) == pytest.approx(drift, rel=0.05)
+
+    monkeypatch.chdir(tmp_path)
+    line = message.split("`")[1].replace("TEXT", str(write_json_lines(tmp_path / "text.jsonl", sentences(100))))
+    assert main([*shlex.split(line)[1:], "--sequence-length", "16", "--global-batch-size", "1"]) == 0
+    export(tmp_path / "NEW", "gguf")
+
+
+def test_a_model_that_was_trained_with_no_flag_exports(tmp_path, capsys):
+    export(train(tmp_path, learning_rate=0.1), "xing4_0")
+    assert "gives the same logits" in capsys.readouterr().out
+
+
+def special_ids(file):
+    fields = GGUFReader(file).fields
+    return {key[15:18]: field.contents() for key, field in fields.items() if key.endswith("_token_id")}
+
+
+def test_every_end_token_is_kept_and_a_missing_start_token_is_the_configs(tmp_path, refusal):
+    tokenizer = small_tokenizer()
+    tokenizer.bos_token = None
+    folder = saved_model(tmp_path / "model", tokenizer, bos_token_id=7)
+    GenerationConfig(eos_token_id=[2, 299]).save_pretrained(folder)
+    assert special_ids(export(folder, "gguf")) == {"bos": 7, "eos": 0, "eot": 2, "eom": 299, "pad": 0}
+    GenerationConfig(eos_token_id=[2, 3, 299]).save_pretrained(folder)
+    assert "GGUF holds 3 end tokens" in refusal("export", folder, "--format", "gguf", "--output-dir", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda backend: backend.add_tokens([AddedToken("<x>", rstrip=True)]),
+        lambda backend: backend.add_tokens([AddedToken("<x>", lstrip=True)]),
+        lambda backend: backend.add_tokens([AddedToken("xyz", single_word=True)]),
+        lambda backend: setattr(backend, "normalizer", normalizers.NFC()),
+        lambda backend: setattr(backend.model, "end_of_word_suffix", "e"),
+        lambda backend: setattr(backend, "post_processor", TemplateProcessing("a $A", special_tokens=[("a", 5)])),
+    ],
+    ids=["rstrip", "lstrip", "single_word", "NFC", "suffix", "opening"],
+)
+def test_other_token_ids_are_found_by_tokenising(tmp_path, refusal, capsys, change):
+    change((tokenizer := small_tokenizer()).backend_tokenizer)
+    folder = saved_model(tmp_path / "model", tokenizer)
+    assert "other token ids" in refusal("export", folder, "--format", "gguf", "--output-dir", tmp_path / "out")
+    export(folder, "gguf", "--allow-drift")
+    assert "other token ids" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -143,6 +195,7 @@ def test_an_overflow_leaves_no_file(tmp_path, refusal):
     model = load_model(str(folder := saved_model(tmp_path / "model")))
     model.lm_head.weight.data[0, 0] = -1e5
     model.save_pretrained(folder)
-    message = refusal("export", folder, "--format", "gguf", "--dtype", "float16", "--output-dir", tmp_path / "out")
+    flags = "--format", "gguf", "--dtype", "float16", "--allow-drift"
+    message = refusal("export", folder, *flags, "--output-dir", tmp_path / "out")
     assert "lm_head.weight holds 1e+05" in message
     assert not list(tmp_path.rglob("*.gguf"))

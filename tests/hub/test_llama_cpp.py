@@ -5,10 +5,13 @@ import json
 
 import pytest
 import torch
-from tokenizers import Regex, Tokenizer, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from gguf import GGUFWriter
+from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from modeling_mhc.io.loading import load_model, load_tokenizer
+from mhc_hub.export.gguf_tokenizer import add_tokenizer
+from mhc_hub.export.token_drift import trial_texts
+from modeling_mhc.io.loading import load_config, load_model, load_tokenizer
 from support.exports import CORPUS, THEIR_ORDER, export, saved_model, small_tokenizer
 from support.small_models import random_ids
 from support.xing import AWKWARD_TEXTS, float64_logits, sentencepiece_model, write_xing
@@ -90,9 +93,29 @@ def tokenizer_named(name, folder):
 @pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "deepseek-v3", "sentencepiece"])
 def test_the_token_ids_are_ours(tmp_path, name):
     tokenizer = tokenizer_named(name, tmp_path / "tokenizer")
-    model = llama(export(saved_model(tmp_path / "model", tokenizer), "gguf"), vocab_only=True)
+    model = llama(export(saved_model(tmp_path / "model", tokenizer), "gguf", "--allow-drift"), vocab_only=True)
     for text in [*AWKWARD_TEXTS, f"one{tokenizer.eos_token}two"]:
         assert model.tokenize(text.encode(), special=True) == tokenizer(text).input_ids, text
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "qwen2", "sentencepiece"])
+def test_the_export_foresees_llama_cpps_ids_where_they_are_not_ours(tmp_path, name):
+    tokenizer = tokenizer_named(name, tmp_path / "tokenizer")
+    tokenizer.add_tokens([AddedToken("<x>", rstrip=True), AddedToken("<y>", lstrip=True, special=True)])
+    folder = saved_model(tmp_path / "model", tokenizer, vocab_size=420)
+    model, config = llama(export(folder, "gguf", "--allow-drift"), vocab_only=True), load_config(str(folder))
+    twin = add_tokenizer(GGUFWriter(None, "xing4_0"), tokenizer, config, config)
+    texts = list(trial_texts(tokenizer, "\n".join(CORPUS[:9])))
+    theirs = [model.tokenize(text.encode(), special=True) for text in texts]
+    assert [twin.encode(text).ids for text in texts] == theirs != tokenizer(texts).input_ids
+
+
+def test_it_stops_on_every_end_token(tmp_path):
+    folder = saved_model(tmp_path / "model")
+    GenerationConfig(eos_token_id=[2, 299]).save_pretrained(folder)
+    model, library = llama(export(folder, "gguf"), vocab_only=True), importlib.import_module("llama_cpp")
+    vocabulary = library.llama_model_get_vocab(model.model)
+    assert [token for token in range(400) if library.llama_vocab_is_eog(vocabulary, token)] == [0, 2, 299]
 
 
 def test_a_chat_uses_the_template(tmp_path):

@@ -1,9 +1,11 @@
 import json
 import runpy
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from modeling_mhc import add_hyper_connections
 from support.processes import ROOT
 from support.runs import byte_tokenizer
 from support.small_models import assert_same
@@ -23,16 +25,23 @@ def test_nanogpt_starts_as_the_plain_model_and_learns():
     assert sum(line.endswith("# mHC") for line in path.read_text().splitlines()) <= 10
 
 
-def test_trl_tunes_an_upgraded_model_on_chats(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_trl_tunes_a_model_on_the_replies_in_chats(tmp_path, monkeypatch, is_upgraded):
     monkeypatch.chdir(tmp_path)
     source, tokenizer = stock("smollm3"), byte_tokenizer()
-    tokenizer.chat_template = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}"
-    for part in (source, tokenizer):
-        part.save_pretrained("stock")
-    chat = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": "Four."}]
-    (tmp_path / "chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 16)
-    monkeypatch.setattr("sys.argv", ["trl_chat.py", "stock", "chats.jsonl", "tuned"])
-    runpy.run_path(str(ROOT / "examples/trl_chat.py"))
+    tokenizer.chat_template = (
+        "{% for each in messages %}{{ each.role }}:{{ each.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    for part in (add_hyper_connections(source) if is_upgraded else source, tokenizer):
+        part.save_pretrained("start")
+    turns = zip(["user", "assistant"] * 2, ["How many?", "Four.", "Sure?", "Yes."], strict=True)
+    chat = [{"role": role, "content": content} for role, content in turns]
+    (tmp_path / "chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 8)
+    monkeypatch.setattr("sys.argv", ["trl_chat.py", "start", "chats.jsonl", "tuned"])
+    trainer = runpy.run_path(str(ROOT / "examples/trl_chat.py"))["trainer"]
+    labels = next(iter(trainer.get_train_dataloader()))["labels"]
+    assert {tokenizer.decode(row[row >= 0]) for row in labels} == {"Four.\n", "Yes.\n"}
 
     tuned = AutoModelForCausalLM.from_pretrained("tuned")
     ids = AutoTokenizer.from_pretrained("tuned").apply_chat_template(chat, return_tensors="pt")["input_ids"]

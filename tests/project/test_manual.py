@@ -8,7 +8,7 @@ import pytest
 
 from mhc_cli.main import main
 from support.processes import ROOT, free_port, run
-from support.runs import fork_instead_of_spawning, serving_child, wait_until_listening
+from support.runs import serving_child, wait_until_listening
 from support.stock_models import saved, stock
 
 pytestmark = pytest.mark.slow
@@ -41,7 +41,7 @@ def follow(page, capsys):
             else:
                 for arguments in commands_in(block):
                     if arguments[0] == "serve":
-                        child, log = servers.enter_context(serving_child(arguments, fork_instead_of_spawning))
+                        child, log = servers.enter_context(serving_child(arguments, None))
                         wait_until_listening(child, log)
                         printed += log.read_text()
                     else:

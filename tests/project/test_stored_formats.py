@@ -5,6 +5,7 @@ import pickle
 import shutil
 import signal
 
+import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, TrainingArguments
@@ -16,7 +17,7 @@ from mhc_training.recipe import Recipe
 from mhc_training.study import Study
 from modeling_mhc.io.adapters import find_base
 from support.processes import ROOT
-from support.runs import sentences
+from support.runs import record, rows, sentences
 from support.small_models import assert_same
 
 UPGRADED = ROOT / "tests/data/upgraded_format_1"
@@ -45,11 +46,12 @@ def test_a_study_keeps_its_grid_and_settings(tmp_path):
 def test_a_study_of_format_1_keeps_the_recipe_of_its_release(tmp_path, monkeypatch):
     recipes = []
 
-    def plan_only(settings, path, resume):
-        recipes.append(make_plan(settings, path).recipe)
+    def plan_only(study, settings, path):
+        recipes.append((plan := make_plan(settings, path)).recipe)
+        assert (plan.config.hc_sinkhorn_order, plan.settings["special_tokens"]) == ("columns_first", "parse")
         return signal.SIGTERM
 
-    monkeypatch.setattr("mhc_training.study.train", plan_only)
+    monkeypatch.setattr(Study, "_train", plan_only)
     folder = shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study")
     for _ in range(2):  # The second reads the file as the first wrote it anew.
         Study(folder, {}).train()
@@ -68,6 +70,20 @@ def test_an_adapter_of_format_2_finds_its_base_and_its_results_are_its_own():
     assert results.entries["model"]["text"]["samples"] == 1
 
 
-def test_shards_of_format_1_give_their_text(capsys):
-    assert main(["data", str(ROOT / "tests/data/shards_format_1"), "--show", "99"]) == 0
+@pytest.mark.parametrize(
+    ("version", "form", "special_tokens"), [(2, "columns_first", "parse"), (3, "rows_first", "text")]
+)
+def test_a_stopped_study_goes_on_as_it_began(tmp_path, monkeypatch, version, form, special_tokens):
+    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/data/study_format_{version}", tmp_path / "sample"))
+    assert main(["compare", "--output-dir", "study"]) == 0
+    stopped, added = (tmp_path / f"sample/study/runs/tiny-{kind}-seed0" for kind in ("mhc", "residual"))
+    for run in (stopped, added):
+        assert record(run)["model"]["hc_sinkhorn_order"] == form
+        assert record(run)["settings"].get("special_tokens", "text") == special_tokens
+    assert [row["step"] for row in rows(stopped)] == [1, 2]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_shards_give_their_text(capsys, version):
+    assert main(["data", str(ROOT / f"tests/data/shards_format_{version}"), "--show", "99"]) == 0
     assert sorted(map(json.loads, capsys.readouterr().out.splitlines())) == sentences(30)

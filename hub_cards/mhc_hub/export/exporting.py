@@ -1,5 +1,6 @@
 """One whole export. Every refusal that the config or the tokenizer calls for comes before the first write."""
 
+import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 
-from mhc_configuration.xing import XING
-from modeling_mhc.io.loading import fetch, is_local, load_config
+from mhc_configuration.xing import XING, XING_ARITHMETIC
+from modeling_mhc.io.loading import fetch, is_local, load_config, load_generation_config
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.sources import ModelSource
@@ -21,16 +22,17 @@ from .gguf_file import GgufFile
 from .gguf_tensors import as_llama_cpp_runs
 from .gguf_tokenizer import add_tokenizer
 from .limits import check_exportable
+from .token_drift import first_difference
 from .xing_folder import CARRIED_FILES, as_xing_runs, write_xing
 
 _SAMPLE_TOKENS = 256
-_OTHER_ORDER = (
-    "This model's Sinkhorn takes the columns first, and the export's takes the rows first. A model trained with "
-    "--hc-sinkhorn-order rows_first --hc-eps-placement divisors has the export's arithmetic."
-)
+_MOST_DRIFT = 5e-3  # Of a logit. That moves a token's probability by at most 1%.
+_ADAPTING_STEPS = 20
 
 
-def export(name: str, target: str, dtype: str | None, output_dir: Path, sample: str) -> list[str]:
+def export(
+    name: str, target: str, dtype: str | None, output_dir: Path, sample: str, allows_drift: bool = False
+) -> list[str]:
     """Returns the lines to print. Without a `dtype` the weights keep theirs."""
     source, output = ModelSource.find(name, adapter=None), OutputFolder(output_dir, f"export {target}")
     config = load_config(source.base)
@@ -41,25 +43,30 @@ def export(name: str, target: str, dtype: str | None, output_dir: Path, sample: 
     weights = _open_weights(source, config, dtype)
 
     write: Callable[[Path], None]
+    notes: list[str] = []
     if target == XING:
         exported, latent_norm_eps, saved = as_xing_runs(weights), None, output_dir
         cast = weights.cast(getattr(torch, dtype)) if dtype else weights
         write = partial(write_xing, weights=cast, tokenizer=tokenizer, source=fetch(source.base, *CARRIED_FILES))
-        notes = []
     else:
         exported, latent_norm_eps = as_llama_cpp_runs(weights), config.rms_norm_eps  # Transformers' is always 1e-6.
         title = Path(name).resolve().name if is_local(name) else name
         file = GgufFile(exported, dtype or str(weights.dtype).removeprefix("torch."), title, source.fingerprint())
-        notes = add_tokenizer(file.writer, tokenizer, config.vocab_size, _other_ends(config, tokenizer))
+        twin = add_tokenizer(file.writer, tokenizer, config, load_generation_config(source.base))
+        if difference := first_difference(tokenizer, twin, sample):
+            if not allows_drift:
+                raise ValueError(f"{difference} Pass --allow-drift to export it all the same.")
+            notes.append(difference)
         if dtype == "q8_0" and (wider := [key for key, kind in file.types.items() if kind.name == "F16"]):
             notes.append(f"{len(wider)} tensors such as {wider[0]} are float16, since q8_0 needs rows of 32 numbers.")
         output.check_free([file.name])
         write, saved = file.write, output_dir / file.name
 
     ids = tokenizer(sample, truncation=True, max_length=min(_SAMPLE_TOKENS, config.max_position_embeddings)).input_ids
-    notes.append(describe_drift(logits_of(weights, ids), logits_of(exported, ids, latent_norm_eps)))
-    if config.hc_sinkhorn_order != "rows_first":
-        notes.append(_OTHER_ORDER)
+    own, theirs = logits_of(weights, ids), logits_of(exported, ids, latent_norm_eps)
+    notes.append(describe_drift(own, theirs))
+    if not (allows_drift or (own - theirs).abs().max() <= _MOST_DRIFT):
+        raise ValueError(f"{notes[-1]} {_remedy(name, source, config)}Pass --allow-drift to export it as it is.")
     with output.locked():
         output.publish(write, replacing=output.files if target == XING else ())
     return [*notes, f"Saved to {saved}"]
@@ -82,6 +89,12 @@ def _open_weights(source: ModelSource, config: Any, dtype: str | None) -> Weight
     return weights_on_disk(source.base, StoredWeights(folder, model), model)
 
 
-def _other_ends(config: Any, tokenizer: Any) -> list[int]:
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return [end for end in ends if end not in (None, tokenizer.eos_token_id)]
+def _remedy(name: str, source: ModelSource, config: Any) -> str:
+    changes = {key: value for key, value in XING_ARITHMETIC.items() if getattr(config, key) != value}
+    if source.adapter or not changes.keys() & {"hc_sinkhorn_order", "hc_eps_placement"}:
+        return ""
+    flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in changes.items())
+    return (
+        "Its form of Sinkhorn is not the export's. A short run on text like its own adapts it: "
+        f"`mhc train --model {shlex.quote(name)} {flags} --max-steps {_ADAPTING_STEPS} --data TEXT --output-dir NEW`. "
+    )

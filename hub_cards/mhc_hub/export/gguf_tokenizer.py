@@ -5,8 +5,14 @@ import re
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
+from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+
+from modeling_mhc.io.loading import end_tokens
 
 _BYTES = "ByteLevel"
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
@@ -24,37 +30,49 @@ _SPLITS = {
 }
 
 
-def add_tokenizer(writer: GGUFWriter, tokenizer: Any, vocab_size: int, end_ids: list[int]) -> list[str]:
-    """Returns what the user should know."""
+def add_tokenizer(writer: GGUFWriter, tokenizer: Any, config: Any, generation: Any) -> Tokenizer:
+    """Returns one that is built from the written metadata alone, and so tokenises as llama.cpp will."""
     described = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     if (model := described.get("model", {})).get("type") != "BPE":
         raise _refusal(f"it is {model.get('type', 'not a fast tokenizer')}, and not BPE")
-    tokens, types = _vocabulary(described, vocab_size)
+    tokens, types = _vocabulary(described, config.vocab_size)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     normalising, splitting = _steps(described["normalizer"]), _steps(described["pre_tokenizer"])
-    notes = []
     if model["byte_fallback"]:
-        _add_sentencepiece(writer, model, tokens, [*normalising, *splitting])
-        if any(step["type"] == "Split" and step["behavior"] == "Isolated" for step in splitting):
-            notes.append("llama.cpp does not split off the tokenizer's user-defined symbols, so some ids may differ.")
+        twin = _add_sentencepiece(writer, model, tokens, [*normalising, *splitting])
     else:
-        _add_byte_level(writer, model, normalising, splitting)
-        if normalising:
-            notes.append("llama.cpp does not compose accents as this tokenizer does. Give it text in Unicode NFC.")
-
-    for role in ("bos", "eos", "unk", "pad"):
-        if (token_id := getattr(tokenizer, f"{role}_token_id")) is not None:
-            getattr(writer, f"add_{role}_token_id")(token_id)
-    for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), end_ids, strict=False):
-        add(token_id)
-    writer.add_add_bos_token(tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id])
-    writer.add_add_eos_token(False)  # It would end every prompt.
+        twin = _add_byte_level(writer, model, normalising, splitting)
+        twin.pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer  # It is one of llama.cpp's.
+    twin.add_tokens([AddedToken(each["content"], normalized=False) for each in described["added_tokens"]])
+    if (start := _add_roles(writer, tokenizer, config, generation)) is not None:
+        twin.post_processor = TemplateProcessing(
+            "start $A", special_tokens=[{"id": "start", "ids": [start], "tokens": [""]}]
+        )
     if isinstance(templates := tokenizer.chat_template, dict):
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
     elif templates:
         writer.add_chat_template(templates)
-    return notes
+    return twin
+
+
+def _add_roles(writer: GGUFWriter, tokenizer: Any, config: Any, generation: Any) -> int | None:
+    """Returns the token that llama.cpp will put before each text. For a role with no token it would take token 11."""
+    ends, slots = end_tokens(tokenizer, generation, config), ("eos", "eot", "eom")
+    if len(ends) > len(slots):
+        raise ValueError(f"GGUF holds {len(slots)} end tokens, and this model has {ends}. Remove some from its config.")
+    if not ends:
+        raise ValueError("GGUF needs an end token, and this model has none. Give its tokenizer an eos_token.")
+    starts = [*(owner.bos_token_id for owner in (tokenizer, config, generation)), ends[0]]
+    roles = dict(zip(slots, ends, strict=False)) | {"unk": tokenizer.unk_token_id, "pad": tokenizer.pad_token_id}
+    roles["bos"] = start = next(each for each in starts if each is not None)
+    for role, token_id in roles.items():
+        if token_id is not None:
+            getattr(writer, f"add_{role}_token_id")(token_id)
+    opens = tokenizer("a").input_ids[:1] == [start] != tokenizer("a", add_special_tokens=False).input_ids[:1]
+    writer.add_add_bos_token(opens)
+    writer.add_add_eos_token(False)  # It would end every prompt.
+    return start if opens else None
 
 
 def _refusal(reason: str) -> ValueError:
@@ -85,7 +103,9 @@ def _type_of(token: str, model: dict[str, Any]) -> TokenType:
     return TokenType.UNKNOWN if token == model["unk_token"] else TokenType.NORMAL
 
 
-def _add_byte_level(writer: GGUFWriter, model: dict[str, Any], normalising: list[Any], splitting: list[Any]) -> None:
+def _add_byte_level(
+    writer: GGUFWriter, model: dict[str, Any], normalising: list[Any], splitting: list[Any]
+) -> Tokenizer:
     if other := [step["type"] for step in normalising if step["type"] != "NFC"]:
         raise _refusal(f"it normalises text with {other[0]}")
     name = _SPLITS.get(tuple(map(_split_rule, splitting)))
@@ -96,6 +116,7 @@ def _add_byte_level(writer: GGUFWriter, model: dict[str, Any], normalising: list
     if not model["merges"]:
         raise _refusal("it has no merges, and llama.cpp needs at least one")
     writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    return Tokenizer(BPE(model["vocab"], list(map(tuple, model["merges"])), ignore_merges=model["ignore_merges"]))
 
 
 def _split_rule(step: dict[str, Any]) -> str:
@@ -108,13 +129,17 @@ def _split_rule(step: dict[str, Any]) -> str:
     return "other"
 
 
-def _add_sentencepiece(writer: GGUFWriter, model: dict[str, Any], tokens: list[str], steps: list[Any]) -> None:
+def _add_sentencepiece(writer: GGUFWriter, model: dict[str, Any], tokens: list[str], steps: list[Any]) -> Tokenizer:
     if other := [step["type"] for step in steps if step["type"] not in ("Prepend", "Replace", "Metaspace", "Split")]:
         raise _refusal(f"it has byte fallback and a {other[0]} step")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"], start=1)))}
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores([-float(ranks.get(token, 0)) for token in tokens])  # It merges the best score first.
-    writer.add_add_space_prefix(
-        any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    has_prefix = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
+    writer.add_add_space_prefix(has_prefix)
+    twin = Tokenizer(BPE(model["vocab"], list(map(tuple, model["merges"])), byte_fallback=True))
+    twin.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(_SPACE)] * has_prefix, normalizers.Replace(" ", _SPACE)]
     )
+    return twin

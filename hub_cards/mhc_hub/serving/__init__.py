@@ -1,0 +1,1 @@
+"""Text from a model, for `mhc generate` and `mhc serve`."""

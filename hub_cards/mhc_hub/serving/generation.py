@@ -1,0 +1,155 @@
+"""Continues one prompt with Transformers' `generate`, and hands over the text as it comes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
+
+from modeling_mhc.io.devices import attention_for_any_length
+from modeling_mhc.io.loading import end_tokens
+
+_COLDEST = 1e-5  # A lower temperature is greedy in effect, and would overflow the logits.
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Each is as in OpenAI's API. With no `max_tokens`, the text may fill the context."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+class Ending(NamedTuple):
+    reason: Literal["stop", "length"]
+    tokens: int
+
+
+class Writer:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.context: float = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+
+    def prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > self.context * self._longest_token:  # Without the wait for the tokenizer.
+            raise ValueError(f"The prompt has {len(text):,} characters, and the context {self.context:,} tokens.")
+        ids = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids if text else []
+        return self.checked(ids)
+
+    def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
+        if not self.tokenizer.chat_template:
+            raise ValueError("This model's tokenizer has no chat template, so it only continues a prompt.")
+        try:
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise ValueError(f"The model's chat template refuses these messages: {error}") from error
+        return self.prompt(text, add_special_tokens=False)
+
+    def checked(self, prompt: list[int]) -> list[int]:
+        if not prompt:
+            raise ValueError("The prompt is empty.")
+        if len(prompt) >= self.context:
+            raise ValueError(f"The prompt has {len(prompt):,} tokens, which fill the context of {self.context:,}.")
+        self.check_tokens(prompt, "The prompt")
+        return prompt
+
+    def check_tokens(self, ids: Sequence[int], owner: str) -> None:
+        size = self.model.config.get_text_config().vocab_size
+        if strange := [each for each in ids if not 0 <= each < size]:
+            raise ValueError(f"{owner} has token {strange[0]}, and the model's go from 0 to {size - 1}.")
+
+    def write(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        emit: Callable[[str], object],
+        continues: bool,
+        is_cancelled: Callable[[], bool] = bool,
+    ) -> Ending:
+        """If it `continues` the prompt, the two join up. A reply in a chat is a text of its own."""
+        text = _Text(self.tokenizer, prompt if continues else [], sampling.stop, emit)
+        ends, count, has_ended = end_tokens(self.model.generation_config), 0, False
+
+        def take_token(ids: Tensor, scores: object) -> Tensor:
+            nonlocal count, has_ended
+            token, count = int(ids[0, -1]), count + 1
+            has_ended = token in ends or text.add(token)
+            return torch.tensor([has_ended or is_cancelled()], device=ids.device)
+
+        options: dict[str, Any] = {"do_sample": sampling.temperature >= _COLDEST}
+        if options["do_sample"]:  # Transformers would sample among the 50 likeliest tokens only.
+            options |= {"temperature": float(sampling.temperature), "top_p": sampling.top_p, "top_k": 0}
+        if sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias:
+            options["logits_processor"] = LogitsProcessorList([partial(_biased, sampling, len(prompt))])
+        torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
+        ids = torch.tensor([prompt], device=self.model.device)
+        with attention_for_any_length():
+            self.model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=min(sampling.max_tokens or math.inf, self.context - len(prompt)),
+                stopping_criteria=StoppingCriteriaList([take_token]),
+                use_cache=True,
+                **options,
+            )
+        return Ending("stop" if text.finish() or has_ended else "length", count)
+
+
+def _biased(sampling: Sampling, start: int, ids: Tensor, scores: Tensor) -> Tensor:
+    counts = ids[0, start:].bincount(minlength=scores.shape[-1])
+    scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+    scores[0, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
+    return scores
+
+
+class _Text:
+    """Holds back the first bytes of a character, and what may be the start of a stop string."""
+
+    def __init__(self, tokenizer: Any, before: list[int], stops: Sequence[str], emit: Callable[[str], object]) -> None:
+        self._decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        self._stops, self._emit = stops, emit
+        # A token is decoded behind the last ones, since SentencePiece drops the space that a text starts with.
+        self._last, self._waiting, self._held = before, list[int](), ""
+        self._has_stopped = False
+
+    def add(self, token: int) -> bool:
+        """Returns whether a stop string has come."""
+        self._waiting.append(token)
+        if (new := self._decode_waiting()) and not new.endswith(_UNFINISHED):
+            self._last, self._waiting = self._waiting, []
+            self._release(new, is_last=False)
+        return self._has_stopped
+
+    def finish(self) -> bool:
+        if not self._has_stopped:
+            self._release(self._decode_waiting(), is_last=True)
+        return self._has_stopped
+
+    def _decode_waiting(self) -> str:
+        known, whole = self._decode(self._last), self._decode(self._last + self._waiting)
+        # A stray byte would turn the bytes of the character before it into nothing legible too.
+        return str(whole[len(known) :] if whole.startswith(known) else self._decode(self._waiting))
+
+    def _release(self, new: str, is_last: bool) -> None:
+        text = self._held + new
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        self._has_stopped = bool(starts)
+        if not (starts or is_last):
+            starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
+        end = min(starts, default=len(text))
+        self._held = text[end:]
+        if end:
+            self._emit(text[:end])

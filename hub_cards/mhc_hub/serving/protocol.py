@@ -1,0 +1,116 @@
+"""The requests of OpenAI's API that the server carries out. Any other field is refused by name, and never ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from .generation import Sampling, Writer
+
+MOST_CHOICES = 128
+_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+# Clients send these without being asked to.
+_ASKS_NOTHING: dict[str, list[object]] = {
+    "best_of": [1],
+    "logprobs": [False],
+    "parallel_tool_calls": [False, True],
+    "response_format": [{"type": "text"}],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none"],
+    "tools": [[]],
+    "tool_calls": [[]],
+    "annotations": [[]],
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_nothing(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            name: value
+            for name, value in fields.items()
+            if not any(type(value) is type(each) and value == each for each in (None, *_ASKS_NOTHING.get(name, ())))
+        }
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class Request(_Strict):
+    model: str
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    user: str = ""  # It changes no answer.
+
+    def prompts(self, writer: Writer) -> list[list[int]]:
+        raise NotImplementedError
+
+    def sampling(self, choice: int) -> Sampling:
+        """Each of a prompt's `n` choices has a seed of its own."""
+        return Sampling(
+            self.max_tokens,
+            self.temperature,
+            self.top_p,
+            None if self.seed is None else self.seed + choice,
+            [self.stop] if isinstance(self.stop, str) else self.stop,
+            self.frequency_penalty,
+            self.presence_penalty,
+            self.logit_bias,
+        )
+
+
+class Completion(Request):
+    prompt: str | list[str] | list[int] | list[list[int]]
+    echo: bool = False
+
+    @property
+    def given(self) -> list[Any]:
+        """Each prompt, as text or as tokens."""
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    def prompts(self, writer: Writer) -> list[list[int]]:
+        if (count := len(self.given) * self.n) > MOST_CHOICES:
+            raise ValueError(f"prompt and n ask for {count:,} completions, and the most is {MOST_CHOICES}.")
+        return [writer.prompt(each) if isinstance(each, str) else writer.checked(each) for each in self.given]
+
+
+class _TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_TextPart]
+
+    def for_template(self) -> dict[str, str]:
+        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+
+
+class Chat(Request):
+    messages: list[_Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+
+    def model_post_init(self, context: object) -> None:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+
+    def prompts(self, writer: Writer) -> list[list[int]]:
+        return [writer.chat_prompt([message.for_template() for message in self.messages])]
