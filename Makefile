@@ -8,6 +8,7 @@ SEED ?= 0
 MODEL ?= runs/tiny
 
 STUDY_DIR ?= runs/results
+PAPERS_FORM := --hc-sinkhorn-order columns_first --hc-eps-placement everywhere
 
 # Outside the clone, since building it takes about 8 CPU-minutes.
 LLAMA_CPP_VERSION := 0.3.38
@@ -23,9 +24,9 @@ demo: install
 	$(BIN)/mhc generate "$(DEMO_DIR)" --prompt "The state of our Union" --seed 0
 
 study: install
-	$(BIN)/mhc compare --learning-rates 2e-3,4e-3,8e-3 --max-steps 45,90,180 --eval-steps 45 \
+	$(BIN)/mhc compare --learning-rates 2e-3,4e-3,8e-3 --max-steps 45,90,180 --eval-steps 45 $(PAPERS_FORM) \
 		--output-dir "$(STUDY_DIR)/losses"
-	$(BIN)/mhc compare --presets deep --kinds hc,mhc --output-dir "$(STUDY_DIR)/gains"
+	$(BIN)/mhc compare --presets deep --kinds hc,mhc $(PAPERS_FORM) --output-dir "$(STUDY_DIR)/gains"
 
 test: install
 	$(PYTEST)
