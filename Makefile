@@ -8,7 +8,7 @@ SEED ?= 0
 MODEL ?= runs/tiny
 
 STUDY_DIR ?= runs/results
-PAPERS_FORM := --hc-sinkhorn-order columns_first --hc-eps-placement everywhere
+PAPERS_FORM := --hc-sinkhorn-order columns_first --hc-eps 1e-6
 
 # Outside the clone, since building it takes about 8 CPU-minutes.
 LLAMA_CPP_VERSION := 0.3.38

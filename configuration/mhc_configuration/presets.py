@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from .xing import XING_ARITHMETIC
-
 _COMMON: dict[str, Any] = {
     "first_k_dense_replace": 1,
     "q_lora_rank": None,
@@ -14,9 +12,13 @@ _COMMON: dict[str, Any] = {
     # Its embedding would be all zeros, which gives non-finite gradients in deep models once it is attended.
     "pad_token_id": None,
 }
-# Our own presets have the form of Sinkhorn that llama.cpp and Xing4.0's engines run, so that they export exactly.
-# Their runs are short and fast, and with no warm-up their routers would outrun biases that moved at DeepSeek's rate.
-_OURS = _COMMON | XING_ARITHMETIC | {"bias_update_rate": 0.005}
+_OURS = _COMMON | {
+    # llama.cpp's form of Sinkhorn, so that they export exactly. Xing4.0's adds eps elsewhere, which at 1e-6 would show.
+    "hc_sinkhorn_order": "rows_first",
+    "hc_eps": 1e-12,
+    # Their runs are short and fast. With no warm-up, their routers would outrun biases that moved at DeepSeek's rate.
+    "bias_update_rate": 0.005,
+}
 
 
 def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, heads: int) -> dict[str, Any]:

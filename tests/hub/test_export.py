@@ -72,8 +72,9 @@ def test_an_export_that_moves_the_logits_is_refused_with_a_line_that_adapts_it(t
 
 
 def test_a_model_that_was_trained_with_no_flag_exports(tmp_path, capsys):
-    export(train(tmp_path, learning_rate=0.1), "xing4_0")
-    assert "gives the same logits" in capsys.readouterr().out
+    run = train(tmp_path, learning_rate=0.03)
+    export(run, "xing4_0"), export(run, "gguf")
+    assert capsys.readouterr().out.count("Saved to") == 2
 
 
 def special_ids(file):

@@ -21,7 +21,7 @@ SIZES = {
     "initializer_range": 0.1,
     "eos_token_id": None,
 }
-PAPERS_FORM = {"hc_sinkhorn_order": "columns_first", "hc_eps_placement": "everywhere"}
+PAPERS_FORM = {"hc_sinkhorn_order": "columns_first", "hc_eps": 1e-6}
 UNBALANCED = {"bias_update_rate": 0.0, "sequence_loss_weight": 0.0}
 BALANCED = {"bias_update_rate": 0.001, "sequence_loss_weight": 1e-4}
 

@@ -213,7 +213,7 @@ def _as_of_today(stored: Settings, path: Path) -> Settings:
     settings = stored_settings(stored, path)
     if stored["format_version"] > 2 or settings.get("model_config"):
         return settings
-    return {"hc_sinkhorn_order": "columns_first", "hc_eps_placement": "everywhere"} | settings
+    return {"hc_sinkhorn_order": "columns_first", "hc_eps": 1e-6} | settings
 
 
 def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:

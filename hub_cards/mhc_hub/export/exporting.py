@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mhc_configuration.xing import XING, XING_ARITHMETIC
+from mhc_configuration.xing import XING
 from modeling_mhc.io.loading import fetch, is_local, load_config, load_generation_config
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sizes import skeleton
@@ -66,7 +66,9 @@ def export(
     own, theirs = logits_of(weights, ids), logits_of(exported, ids, latent_norm_eps)
     notes.append(describe_drift(own, theirs))
     if not (allows_drift or (own - theirs).abs().max() <= _MOST_DRIFT):
-        raise ValueError(f"{notes[-1]} {_remedy(name, source, config)}Pass --allow-drift to export it as it is.")
+        raise ValueError(
+            f"{notes[-1]} {_remedy(name, source, config, exported.config)}Pass --allow-drift to export it as it is."
+        )
     with output.locked():
         output.publish(write, replacing=output.files if target == XING else ())
     return [*notes, f"Saved to {saved}"]
@@ -89,9 +91,10 @@ def _open_weights(source: ModelSource, config: Any, dtype: str | None) -> Weight
     return weights_on_disk(source.base, StoredWeights(folder, model), model)
 
 
-def _remedy(name: str, source: ModelSource, config: Any) -> str:
-    changes = {key: value for key, value in XING_ARITHMETIC.items() if getattr(config, key) != value}
-    if source.adapter or not changes.keys() & {"hc_sinkhorn_order", "hc_eps_placement"}:
+def _remedy(name: str, source: ModelSource, config: Any, theirs: Any) -> str:
+    form = ("hc_sinkhorn_order", "hc_eps_placement")
+    changes = {key: getattr(theirs, key) for key in form if getattr(config, key) != getattr(theirs, key)}
+    if source.adapter or not changes:
         return ""
     flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in changes.items())
     return (
