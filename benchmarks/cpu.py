@@ -28,25 +28,25 @@ def sublayer() -> None:
         print_times(f"One sublayer, forward + backward, {tokens} x {width}", time_interleaved(steps, rounds, CPU))
 
 
-def _training_step(preset: str, batch: int, length: int, rounds: int, **overrides: int) -> None:
-    pair = models.build_pair(preset, CPU, torch.float32, **overrides)
-    steps = {kind: models.training_step(model, batch, length) for kind, model in pair.items()}
+def _training_step(preset: str, kinds: list[str], batch: int, length: int, rounds: int, **overrides: int) -> None:
+    built = models.build_models(preset, CPU, torch.float32, kinds, **overrides)
+    steps = {kind: models.training_step(model, batch, length) for kind, model in built.items()}
     title = ", ".join([f"Training step, `{preset}`", *(f"{key}={value}" for key, value in overrides.items())])
     print_times(f"{title}, {batch} x {length} tokens", time_interleaved(steps, rounds, CPU, warmup=1), as_overhead=True)
-    shares = [models.kernel_overhead(steps["mhc"]) for _ in range(3)]
-    print(f"\nThe kernels alone, by the profiler: {summarize(shares, '+.1%')}")
+    rows = [(kind, summarize([models.kernel_overhead(step) for _ in range(3)], ".1%")) for kind, step in steps.items()]
+    print_table("The kernels alone, with the norms", ("", "Over the rest of the step, by the profiler"), rows)
 
 
 def tiny() -> None:
-    _training_step("tiny", batch=8, length=256, rounds=100)
+    _training_step("tiny", ["mhc", "hc", "lite", "identity"], batch=16, length=128, rounds=60)
 
 
 def wide() -> None:
-    _training_step("3b", batch=1, length=2048, rounds=6, num_hidden_layers=2, vocab_size=2048)
+    _training_step("3b", ["mhc"], batch=1, length=2048, rounds=6, num_hidden_layers=2, vocab_size=2048)
 
 
 def decode() -> None:
-    pair = models.build_pair("small", CPU, torch.float32)
+    pair = models.build_models("small", CPU, torch.float32)
     steps = {kind: models.decoding_step(model, context=64) for kind, model in pair.items()}
     print_times("Decoding one token after 64, `small`, batch 1", time_interleaved(steps, 500, CPU), as_overhead=True)
 
@@ -54,7 +54,7 @@ def decode() -> None:
 def memory() -> None:
     rows = []
     for dtype in (torch.float32, torch.bfloat16):
-        pair = models.build_pair("small", CPU, dtype, num_hidden_layers=12)
+        pair = models.build_models("small", CPU, dtype, num_hidden_layers=12)
         plain = models.extra_activations(pair, 256)
         pair["mhc"].enable_stream_recompute()
         rows.append((str(dtype), f"{plain:.2f}C", f"{models.extra_activations(pair, 256):.2f}C"))

@@ -1,6 +1,6 @@
 """Checks the Triton backend on a GPU, sweeps its launch settings, and times it beside its peers.
 
-    python benchmarks/gpu.py [check] [sublayer] [decode] [step] [sweep] [--tiny]
+    python benchmarks/gpu.py [check] [sublayer] [stack] [decode] [step] [sweep] [--tiny]
 
 It runs from the checkout. All but `step` and the peers need only torch and Triton, and the last lines say what was
 skipped. `--tiny` runs the same code in Triton's interpreter, and its times mean nothing.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 def main() -> int:
-    names = ["check", "sublayer", "decode", "step", "sweep"]
+    names = ["check", "sublayer", "stack", "decode", "step", "sweep"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--tiny", action="store_true", help="small sizes on the CPU, in the interpreter")

@@ -14,12 +14,14 @@ from triton.runtime.errors import OutOfResources
 
 import sublayers
 from mhc_kernels import hyper_connect
-from mhc_kernels.gpu import launch, starter
-from mhc_kernels.gpu.tuning import TILINGS, Tiling
+from mhc_kernels.gpu import backward, launch, starter
+from mhc_kernels.gpu.tuning import TILINGS, Form, Tiling
+from mhc_kernels.reference import FREE, IDENTITY, PERMUTATIONS, SINKHORN, Settings
 from mhc_kernels.self_check import find_disagreement
 from timing import Step, print_table, print_times, time_interleaved
 
-TRAFFIC = 48.3  # In C for each token, as `launch_counts.py` counts it.
+TRAFFIC = 48.3  # Of `hyper_connect` in C for each token, as `launch_counts.py` counts it.
+GATES = {"mhc": SINKHORN, "hc": FREE, "lite": PERMUTATIONS, "identity": IDENTITY}
 SKIPPED: list[str] = []
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
@@ -29,6 +31,7 @@ class Plan(NamedTuple):
     checks: list[tuple[int, int, int, torch.dtype]]  # Tokens, n, C and dtype.
     huge: tuple[int, int]  # Tokens and C that pass 2^31 elements.
     sublayer: tuple[int, int]
+    depth: int  # Sublayers in a stack.
     decoding_width: int
     preset: str
     overrides: dict[str, Any]
@@ -50,6 +53,7 @@ FULL = Plan(
     ],
     huge=(75_000, 7168),
     sublayer=(16384, 2560),
+    depth=8,
     decoding_width=7168,
     preset="3b",
     overrides={},
@@ -64,6 +68,7 @@ TINY = Plan(
     checks=[(5, 2, 20, torch.float32)],
     huge=(9, 16),
     sublayer=(4, 16),
+    depth=2,
     decoding_width=16,
     preset="tiny",
     overrides={"num_hidden_layers": 1, "first_k_dense_replace": 0, "hidden_size": 16, "hc_sinkhorn_iters": 1},
@@ -108,6 +113,19 @@ def check(plan: Plan) -> None:
         fault = "too far off" if not error < TOLERANCES[dtype] else "differs between runs" if not repeats else complaint
         rows.append((f"{tokens} x {n} x {width}, {dtype}", f"{error:.1e}", fault or "ok"))
 
+    _, n, width, dtype = plan.checks[0]
+    for kind, gate in GATES.items():
+        fault = find_disagreement(
+            "triton",
+            plan.device,
+            dtype,
+            n,
+            width,
+            Settings(20, 1e-6, 1e-6, gate=gate),
+            elements=plan.sublayer[0] * width,
+        )
+        rows.append((f"the fused steps of `{kind}`, {n} x {width}, {dtype}", "", fault or "ok"))
+
     # The last tokens lie beyond any 32-bit offset. Only their own results can be compared.
     (streams, *weights), upstream = _random_case(plan.huge[0], 4, plan.huge[1], torch.bfloat16, plan.device)
     actual = [result[-5:] for result in _results("triton", [streams, *weights], upstream)[:2]]
@@ -126,16 +144,14 @@ def _median_seconds(steps: dict[str, Step], plan: Plan, title: str | None = None
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def sublayer(plan: Plan) -> None:
-    streams = sublayers.random_streams(*plan.sublayer, torch.bfloat16, plan.device)
-    steps = {"ours": sublayers.ours(streams, "triton")}
-    peers = {
-        "Liger": sublayers.liger,
-        "Transformers, eager": sublayers.transformers_module,
-        "Transformers, compiled": partial(sublayers.transformers_module, compiler=plan.compiler),
-        "hyper-connections": sublayers.hyper_connections_package,
+def _peers(streams: Tensor, plan: Plan, depth: int | None = None) -> dict[str, Step]:
+    steps: dict[str, Step] = {}
+    peers: dict[str, Callable[[Tensor], Step]] = {
+        "Liger": partial(sublayers.liger, depth=depth),
+        "Transformers, eager": partial(sublayers.transformers_module, depth=depth),
+        "Transformers, compiled": partial(sublayers.transformers_module, compiler=plan.compiler, depth=depth),
     }
-    for name, build in peers.items():
+    for name, build in (peers if depth else peers | {"hyper-connections": sublayers.hyper_connections_package}).items():
         try:
             step = build(streams)
             step()
@@ -143,6 +159,22 @@ def sublayer(plan: Plan) -> None:
             SKIPPED.append(f"{name}: {error!r}")
         else:
             steps[name] = step
+    return steps
+
+
+def stack(plan: Plan) -> None:
+    streams = sublayers.random_streams(*plan.sublayer, torch.bfloat16, plan.device)
+    steps = {
+        "ours, fused": sublayers.ours_fused(streams, "triton", plan.depth),
+        "ours, unfused": sublayers.ours(streams, "triton", plan.depth),
+    }
+    title = "{} sublayers with their norms, forward + backward, bf16, {} x {}".format(plan.depth, *plan.sublayer)
+    _median_seconds(steps | _peers(streams, plan, plan.depth), plan, title)
+
+
+def sublayer(plan: Plan) -> None:
+    streams = sublayers.random_streams(*plan.sublayer, torch.bfloat16, plan.device)
+    steps = {"ours": sublayers.ours(streams, "triton")} | _peers(streams, plan)
     steps["copy of the streams"] = partial(torch.empty_like(streams).copy_, streams)
 
     seconds = _median_seconds(steps, plan, "One sublayer, forward + backward, bf16, {} x {}".format(*plan.sublayer))
@@ -175,9 +207,11 @@ def _time_with_and_without_graphs(title: str, steps: dict[str, Step], plan: Plan
 @torch.no_grad()
 def decode(plan: Plan) -> None:
     streams = sublayers.random_streams(1, plan.decoding_width, torch.bfloat16, plan.device)
-    connect = partial(hyper_connect, streams, lambda hidden: hidden, *sublayers.random_weights(streams))
-    steps = {backend: partial(connect, backend=backend) for backend in ("triton", "reference")}
-    _time_with_and_without_graphs(f"One sublayer, one token, bf16, C = {plan.decoding_width}", steps, plan)
+    steps: dict[str, Step] = {
+        backend: partial(sublayers.fused_stack(streams, backend, plan.depth)[0], streams)
+        for backend in ("triton", "reference")
+    }
+    _time_with_and_without_graphs(f"{plan.depth} sublayers, one token, bf16, C = {plan.decoding_width}", steps, plan)
 
 
 def step(plan: Plan) -> None:
@@ -186,7 +220,7 @@ def step(plan: Plan) -> None:
     except ImportError as error:
         SKIPPED.append(f"the training step: {error!r}")
         return
-    pair = models.build_pair(plan.preset, plan.device, torch.float32, **plan.overrides)
+    pair = models.build_models(plan.preset, plan.device, torch.float32, **plan.overrides)
     pair["mhc"].set_hc_backend("triton")
     steps = {kind: models.bf16_micro_step(model, *plan.batch) for kind, model in pair.items()}
     title = "Forward + backward as under --bf16, `{}`, {} x {} tokens".format(plan.preset, *plan.batch)
@@ -202,12 +236,18 @@ def _neighbours(tiling: Tiling, least: int) -> Iterator[Tiling]:
     yield from (tiling._replace(stages=stages) for stages in (tiling.stages - 1, tiling.stages + 1) if stages)
 
 
-def _climb(kernel: Any, launch_with: Callable[[Tiling], object], plan: Plan) -> tuple[Tiling, float]:
+def _climb(form: Form, launch_with: Callable[[Tiling], object], plan: Plan) -> tuple[Tiling, float]:
     """Moves to the fastest neighbour, until none is faster or time is up."""
-    best = default = TILINGS[kernel][0]
+    best = default = TILINGS[form][0]
     speed_ups, deadline = {default: 1.0}, time.monotonic() + plan.sweep_seconds / len(TILINGS)
-    least = 16 if "PRECISION" in kernel.arg_names else 1  # tl.dot takes no fewer rows.
-    while untried := [tiling for tiling in _neighbours(best, least) if tiling not in speed_ups]:
+    least = 16 if "PRECISION" in form.kernel.arg_names else 1  # tl.dot takes no fewer rows.
+    # This one's columns decide the size of a tensor that it fills.
+    keeps_columns = form == Form(backward.stream_gradient_kernel, "write")
+    while untried := [
+        tiling
+        for tiling in _neighbours(best, least)
+        if tiling not in speed_ups and (tiling.columns == default.columns or not keeps_columns)
+    ]:
         tiling, speed_ups[untried[0]] = untried[0], 0.0
         with suppress(OutOfResources):
             seconds = _median_seconds({"old": partial(launch_with, default), "new": partial(launch_with, tiling)}, plan)
@@ -223,10 +263,12 @@ def sweep(plan: Plan) -> None:
     (tokens, width), rows = plan.sublayer, []
     streams = plan.device, torch.bfloat16, sublayers.STREAMS, width
 
-    def search(kernel: Any, grid: Any, args: tuple[Any, ...], candidates: list[Any]) -> Any:
+    def search(form: Form, grid: Any, args: tuple[Any, ...], candidates: list[Any]) -> Any:
+        kernel = form.kernel
         options_for = cache(partial(starter.Starter(*streams).options_for, kernel))
-        best, speed_up = _climb(kernel, lambda each: kernel[grid(options_for(each))](*args, **options_for(each)), plan)
-        rows.append((kernel.__name__, str(TILINGS[kernel][0]), str(best), f"{speed_up:.2f}"))
+        best, speed_up = _climb(form, lambda each: kernel[grid(options_for(each))](*args, **options_for(each)), plan)
+        name = kernel.__name__ + (f", with the {form.takes}" if form.takes else "")
+        rows.append((name, str(TILINGS[form][0]), str(best), f"{speed_up:.2f}"))
         return candidates[0]
 
     with mock.patch.object(starter, "fastest", search):

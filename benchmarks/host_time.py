@@ -7,7 +7,6 @@ import torch
 
 import absent_card
 import sublayers
-from mhc_kernels import hyper_connect
 from timing import print_table, summarize, time_interleaved
 
 CPU, SUBLAYERS = torch.device("cpu"), 24
@@ -15,16 +14,12 @@ CPU, SUBLAYERS = torch.device("cpu"), 24
 if __name__ == "__main__":
     absent_card.install()
     streams = sublayers.random_streams(8, 1280, torch.bfloat16, CPU).requires_grad_()
-    weights = [sublayers.random_weights(streams) for _ in range(SUBLAYERS)]
-
-    def forward() -> torch.Tensor:
-        output = streams
-        for own in weights:
-            output = hyper_connect(output, lambda hidden: hidden, *own, backend="triton")
-        return output
-
-    leaves, upstream = [streams, *(weight for own in weights for weight in own)], torch.randn_like(streams)
-    steps = {"Training": lambda: torch.autograd.grad(forward(), leaves, upstream), "Decoding": torch.no_grad()(forward)}
+    stack = sublayers.fused_stack(streams, "triton", SUBLAYERS)[0]
+    steps = {
+        "Training, `hyper_connect`": sublayers.ours(streams, "triton", SUBLAYERS),
+        "Training, fused": sublayers.ours_fused(streams, "triton", SUBLAYERS),
+        "Decoding, fused": torch.no_grad()(lambda: stack(streams)),
+    }
     times = time_interleaved(steps, 200, CPU)
     rows = [(name, summarize([1e6 * each / SUBLAYERS for each in seconds], ".0f")) for name, seconds in times.items()]
     print_table("Python's time for one sublayer", ("", "µs: median (quartiles)"), rows)

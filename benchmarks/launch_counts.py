@@ -18,17 +18,17 @@ from mhc_kernels import hyper_connect
 from timing import print_table
 
 CPU = torch.device("cpu")
-Moved = collections.Counter[tuple[str, tuple[int, ...], str]]  # Bytes, by kernel, program and argument.
+Moved = collections.Counter[tuple[str, tuple[int, ...], str]]  # Bytes, by kernel, launch and program, and argument.
 
 
 def _bytes_moved(step: Callable[[], object]) -> Moved:
     """Every load and store counts, however often an address comes back."""
     moved: Moved = collections.Counter()
-    kernel, tensors, launch = "", {}, GridExecutor.__call__
+    kernel, number, tensors, launch = "", 0, {}, GridExecutor.__call__
 
     def noting_launch(executor: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal kernel, tensors
-        kernel = executor.fn.__name__
+        nonlocal kernel, number, tensors
+        kernel, number = executor.fn.__name__, number + 1
         tensors = {name: arg for name, arg in zip(executor.arg_names, args, strict=False) if torch.is_tensor(arg)}
         launch(executor, *args, **kwargs)
 
@@ -39,7 +39,7 @@ def _bytes_moved(step: Callable[[], object]) -> Moved:
             addresses = np.unique(pointers.data[np.broadcast_to(args[mask_at].data, pointers.data.shape)])
             for name, tensor in tensors.items():
                 if addresses.size and 0 <= int(addresses[0]) - tensor.data_ptr() < tensor.nbytes:
-                    moved[kernel, builder.grid_idx, name] += addresses.size * tensor.itemsize
+                    moved[kernel, (number, *builder.grid_idx), name] += addresses.size * tensor.itemsize
                     break
             return original(builder, pointers, *args)
 
@@ -51,40 +51,59 @@ def _bytes_moved(step: Callable[[], object]) -> Moved:
     return moved
 
 
-def traffic(tokens: int, width: int) -> dict[str, float]:
-    """Of one sublayer by kernel, in C bf16 elements for each token. `fn` and its gradient do not grow with those."""
-    step = sublayers.ours(sublayers.random_streams(tokens, width, torch.bfloat16, CPU), "triton")
-    by_kernel: dict[str, float] = collections.defaultdict(float)
+def _by_kernel(step: Callable[[], object]) -> collections.Counter[str]:
+    """The weights and their gradients are left out, since they do not grow with the tokens."""
+    by_kernel = collections.Counter[str]()
     for (kernel, _, argument), size in _bytes_moved(step).items():
-        by_kernel[kernel] += (argument not in ("fn", "fn_shares", "d_fn")) * size / (2 * tokens * width)
+        by_kernel[kernel] += 0 if argument in ("fn", "fn_shares", "d_fn", "gain", "gain_shares", "d_gain") else size
     return by_kernel
 
 
+def traffic(tokens: int, width: int, is_fused: bool = False) -> dict[str, float]:
+    """Of one sublayer by kernel, in C bf16 elements for each token. A fused one is what a second adds to a stack."""
+    streams = sublayers.random_streams(tokens, width, torch.bfloat16, CPU)
+    if is_fused:
+        two, one = (_by_kernel(sublayers.ours_fused(streams, "triton", depth)) for depth in (2, 1))
+        moved = two - one
+    else:
+        moved = _by_kernel(sublayers.ours(streams, "triton"))
+    return {kernel: size / (2 * tokens * width) for kernel, size in moved.items()}
+
+
 @torch.no_grad()
-def decoding(width: int) -> tuple[int, int]:
-    """For one token: the most bytes that one program moves, weights included, and the launches."""
+def decoding(width: int, is_fused: bool = False) -> int:
+    """For one token: the most bytes that one program moves, weights included."""
     streams = sublayers.random_streams(1, width, torch.bfloat16, CPU)
-    weights, by_program = sublayers.random_weights(streams), collections.Counter[Any]()
-    moved = _bytes_moved(lambda: hyper_connect(streams, lambda hidden: hidden, *weights, backend="triton"))
+    if is_fused:
+        stack = sublayers.fused_stack(streams, "triton", depth=2)[0]
+        moved = _bytes_moved(lambda: stack(streams))
+    else:
+        weights = sublayers.random_weights(streams)
+        moved = _bytes_moved(lambda: hyper_connect(streams, lambda hidden: hidden, *weights, backend="triton"))
+    by_program = collections.Counter[Any]()
     for (kernel, program, _), size in moved.items():
         by_program[kernel, program] += size
-    return max(by_program.values()), len({kernel for kernel, _ in by_program})
+    return max(by_program.values())
 
 
-def training_programs(tokens: int, width: int) -> dict[str, int]:
-    programs = {}
-
-    def only_count(executor: Any, *args: Any, **kwargs: Any) -> None:
-        programs[executor.fn.__name__] = math.prod(executor.grid)
-
-    with mock.patch.object(GridExecutor, "__call__", only_count):
-        sublayers.ours(sublayers.random_streams(tokens, width, torch.bfloat16, CPU), "triton")()
-    return programs
+def launches(step: Callable[[], object]) -> list[tuple[str, int]]:
+    """Each one's kernel and programs. Nothing runs."""
+    with mock.patch.object(GridExecutor, "__call__", autospec=True) as launch:
+        step()
+    return [(call.args[0].fn.__name__, math.prod(call.args[0].grid)) for call in launch.call_args_list]
 
 
 if __name__ == "__main__":
-    moved, programs, (most_bytes, launches) = traffic(37, 1280), training_programs(4096, 1280), decoding(7168)
-    rows = [(kernel, f"{moved[kernel]:.1f}C", str(count)) for kernel, count in programs.items()]
-    rows.append(("All", f"{sum(moved.values()):.1f}C", ""))
-    print_table("One sublayer in bf16, C = 1280", ("Kernel", "Traffic for each token", "Programs at 4096 tokens"), rows)
-    print(f"\nOne token at C = 7168: {launches} launches, and at most {most_bytes / 1024:.0f} KB for one program.")
+    streams = sublayers.random_streams(4096, 1280, torch.bfloat16, CPU)
+    for title, step in (
+        ("`hyper_connect`", sublayers.ours(streams, "triton")),
+        ("A sublayer within a model, with its norm", sublayers.ours_fused(streams, "triton", depth=2)),
+    ):
+        is_fused = "model" in title
+        moved, programs = traffic(37, 1280, is_fused), dict(reversed(launches(step)))
+        rows = [(kernel, f"{size:.1f}C", str(programs[kernel])) for kernel, size in moved.items()]
+        rows.append(("All", f"{sum(moved.values()):.1f}C", ""))
+        print_table(
+            f"{title}, in bf16, C = 1280", ("Kernel", "Traffic for each token", "Programs at 4096 tokens"), rows
+        )
+        print(f"\nOne token at C = 7168: at most {decoding(7168, is_fused) / 1024:.0f} KB for one program.")

@@ -1,5 +1,6 @@
 """Whole models with and without mHC: a training step, decoding, and the activations kept for the backward pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,19 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from modeling_mhc import MHCDeepseekV3Config
 from timing import Step
 
+_OUR_FUNCTIONS = {f"{name}{way}" for name in ("_Step", "_Write", "_Normalise") for way in ("", "Backward")}
 
-def build_pair(preset: str, device: torch.device, dtype: torch.dtype, **overrides: Any) -> dict[str, PreTrainedModel]:
-    """A `residual` and an `mhc` model on the same weights in memory, so that they route alike and cache alike."""
+
+def build_models(
+    preset: str, device: torch.device, dtype: torch.dtype, kinds: Sequence[str] = ("mhc",), **overrides: Any
+) -> dict[str, PreTrainedModel]:
+    """`residual` and the other kinds, on the same weights in memory, so that they route alike and cache alike."""
     models = {}
-    for kind in ("residual", "mhc"):
+    for kind in ("residual", *kinds):
         with device:
-            config = MHCDeepseekV3Config.from_preset(preset, hc_kind=kind, **overrides)
+            config = MHCDeepseekV3Config.from_preset(preset, hc_kind=kind, bias_update_rate=0.0, **overrides)
             models[kind] = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    models["mhc"].load_state_dict(models["residual"].state_dict(), strict=False, assign=True)
+        models[kind].load_state_dict(models["residual"].state_dict(), strict=False, assign=True)
     return models
 
 
@@ -69,11 +74,11 @@ def decoding_step(model: PreTrainedModel, context: int) -> Step:
 
 
 def kernel_overhead(step: Step) -> float:
-    """The time that one CPU step spends in our two autograd functions, over the time it spends elsewhere."""
+    """The time that one CPU step spends in our autograd functions, over the time it spends elsewhere."""
     with profile(activities=[ProfilerActivity.CPU]) as recording, record_function("step"):
         step()
     times = {event.key: event.cpu_time_total for event in recording.key_averages()}
-    inside = sum(times[name] for name in ("_Read", "_Write", "_WriteBackward", "_ReadBackward"))
+    inside = sum(time for name, time in times.items() if name in _OUR_FUNCTIONS)
     return inside / (times["step"] - inside)
 
 

@@ -1,18 +1,24 @@
-"""One connection, forward plus backward, as we and each peer implement it.
+"""Connections, forward plus backward, as we and each peer implement them.
 
-All have four streams, 20 Sinkhorn rounds and the identity as their branch. A peer is imported only when it is built.
+All have four streams and 20 Sinkhorn rounds. One alone has the identity as its branch, and each in a stack has an
+RMSNorm. A peer is imported only when it is built.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mhc_kernels import hyper_connect
+from mhc_kernels.connect import read
+from mhc_kernels.reference import Branch, Norm, Settings, Weights
 from timing import Step
 
 STREAMS = 4
 ROWS = STREAMS * (STREAMS + 2)
+Connection = tuple[Callable[[Tensor, Branch], Tensor], list[Tensor]]  # And its weights.
 
 
 def random_streams(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -25,31 +31,76 @@ def random_weights(streams: Tensor) -> list[Tensor]:
     return [weight.to(streams.device).requires_grad_() for weight in weights]
 
 
+def _random_gain(streams: Tensor) -> Tensor:
+    return torch.ones_like(streams[0, 0, 0]).requires_grad_()
+
+
 def _forward_and_backward(connect: Callable[[Tensor], Tensor], streams: Tensor, weights: Iterable[Tensor]) -> Step:
     leaves = [streams.detach().requires_grad_(), *weights]
     upstream = torch.randn_like(streams)
     return lambda: torch.autograd.grad(connect(leaves[0]), leaves, upstream)
 
 
-def ours(streams: Tensor, backend: str) -> Step:
-    weights = random_weights(streams)
-    return _forward_and_backward(lambda x: hyper_connect(x, lambda h: h, *weights, backend=backend), streams, weights)
+def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | None, compiler: str | None = None) -> Step:
+    """With no `depth`, one connection alone. A compiler sees the whole stack, so it may fuse as we do."""
+    built, gains = [build() for _ in range(depth or 1)], [_random_gain(streams) for _ in range(depth or 0)]
+    branches = [partial(torch.rms_norm, normalized_shape=gain.shape, weight=gain, eps=1e-6) for gain in gains]
+
+    def stack(x: Tensor) -> Tensor:
+        for (connect, _), branch in zip(built, branches or [torch.nn.Identity()], strict=True):
+            x = connect(x, branch)
+        return x
+
+    run = torch.compile(stack, fullgraph=True, dynamic=False, backend=compiler) if compiler else stack
+    return _forward_and_backward(run, streams, [*(weight for _, own in built for weight in own), *gains])
 
 
-def transformers_module(streams: Tensor, compiler: str | None = None) -> Step:
+def ours(streams: Tensor, backend: str, depth: int | None = None) -> Step:
+    """Through `hyper_connect`, which fuses no write with the next read."""
+
+    def build() -> Connection:
+        weights = random_weights(streams)
+        return lambda x, branch: hyper_connect(x, branch, *weights, backend=backend), weights
+
+    return _in_a_row(build, streams, depth)
+
+
+def fused_stack(streams: Tensor, backend: str, depth: int) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+    """As a model runs it, and its weights."""
+    layers = [(random_weights(streams), _random_gain(streams)) for _ in range(depth)]
+
+    def stack(x: Tensor) -> Tensor:
+        last: Any = x
+        for weights, gain in layers:
+            source, norm = Weights(*weights, Settings(20, 1e-6, 1e-6)), Norm(gain, 1e-6, gain.dtype)
+            hidden, carry, writer = read(last, source, backend, norm)
+            last = writer, carry, hidden
+        return writer(carry, hidden)[0]
+
+    return stack, [weight for weights, gain in layers for weight in (*weights, gain)]
+
+
+def ours_fused(streams: Tensor, backend: str, depth: int) -> Step:
+    stack, weights = fused_stack(streams, backend, depth)
+    return _forward_and_backward(stack, streams, weights)
+
+
+def transformers_module(streams: Tensor, compiler: str | None = None, depth: int | None = None) -> Step:
     """`DeepseekV4HyperConnection`, with the write-back that its decoder layer does."""
     from transformers import DeepseekV4Config
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
-    module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=streams.shape[-1]))
-    module.fn, module.base, module.scale = map(torch.nn.Parameter, random_weights(streams))
+    def build() -> Connection:
+        module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=streams.shape[-1]))
+        module.fn, module.base, module.scale = map(torch.nn.Parameter, random_weights(streams))
 
-    def connect(x: Tensor) -> Tensor:
-        post, comb, hidden = module(x)
-        return post.to(x.dtype).unsqueeze(-1) * hidden.unsqueeze(-2) + comb.to(x.dtype).mT @ x
+        def connect(x: Tensor, branch: Branch) -> Tensor:
+            post, comb, hidden = module(x)
+            return post.to(x.dtype).unsqueeze(-1) * branch(hidden).unsqueeze(-2) + comb.to(x.dtype).mT @ x
 
-    step = torch.compile(connect, fullgraph=True, dynamic=False, backend=compiler) if compiler else connect
-    return _forward_and_backward(step, streams, module.parameters())
+        return connect, list(module.parameters())
+
+    return _in_a_row(build, streams, depth, compiler)
 
 
 def hyper_connections_package(streams: Tensor) -> Step:
@@ -62,10 +113,16 @@ def hyper_connections_package(streams: Tensor) -> Step:
     return _forward_and_backward(module, streams[0].transpose(0, 1).contiguous(), module.parameters())
 
 
-def liger(streams: Tensor) -> Step:
+def liger(streams: Tensor, depth: int | None = None) -> Step:
     from liger_kernel.transformers.functional import liger_mhc_forward
 
-    fn, base, scale = (weight.detach() for weight in random_weights(streams))
-    weights = [weight.clone().requires_grad_() for weight in (fn.T.contiguous().to(streams.dtype), base, *scale)]
-    branch = torch.nn.Identity()
-    return _forward_and_backward(lambda x: liger_mhc_forward(x, branch, *weights, tmax=20), streams, weights)
+    def build() -> Connection:
+        fn, base, scale = (weight.detach() for weight in random_weights(streams))
+        weights = [weight.clone().requires_grad_() for weight in (fn.T.contiguous().to(streams.dtype), base, *scale)]
+
+        def connect(x: Tensor, branch: Any) -> Tensor:
+            return liger_mhc_forward(x, branch, *weights, tmax=20)
+
+        return connect, weights
+
+    return _in_a_row(build, streams, depth)

@@ -16,6 +16,7 @@ from mhc_kernels.recompute import best_block_size
 
 from .connections.base import CONNECTION_NAMES, InexactError, StreamConnection, is_connection_weight
 from .connections.collapse import LearnedCollapse
+from .connections.protocol import Connection
 from .hf_compat import ModelHooks, declare_modules
 from .precision import check_float16
 
@@ -46,7 +47,7 @@ class StreamModel(ModelHooks):
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
         check_backend(backend)
         for module in self.modules():
-            if isinstance(module, StreamConnection):
+            if isinstance(module, Connection):
                 module.backend = backend
 
     def set_hc_stream_dtype(self, dtype: torch.dtype | None) -> None:

@@ -28,6 +28,7 @@ CHECKPOINTING = (
     if hasattr(PreTrainedModel, "activation_checkpointing_enable")
     else "gradient_checkpointing"
 )
+CAPTURING_HOOKS = "transformers.utils.output_capturing"  # They stay on a layer, and act only if outputs are asked for.
 
 
 def accepts_cache(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +51,7 @@ def enable_checkpointing(model: Any, *args: Any) -> None:
 
 
 def norm_eps(norm: Any) -> float:
-    """Of the norm in one of Transformers' own connections."""
+    """Of one of Transformers' RMSNorms."""
     return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
 
 

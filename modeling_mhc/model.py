@@ -17,7 +17,8 @@ A residual network carries one hidden state of width C for each token. This one 
     norm, lm_head
 
 So a connection computes x' = H_res x + H_post^T F(H_pre x). It makes the three maps anew from each token's streams,
-and H_res is doubly stochastic. `mhc_kernels/reference.py` has that maths.
+and H_res is doubly stochastic. `mhc_kernels/reference.py` has that maths. All that lies between one F and the next
+is one step of the kernels: the write, the maps, the read and the norm.
 """
 
 from collections.abc import Callable
@@ -43,15 +44,15 @@ from transformers.utils.output_capturing import capture_outputs
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.heads import stock_class_names
-from mhc_configuration.upgraded import Branches
-from mhc_kernels.recompute import StreamTrail
+from mhc_configuration.upgraded import Around
 
 from .balancing import OwnBalancer
 from .base import StreamModel
 from .connections import build_connection
-from .connections.base import StreamMaps
-from .connections.collapse import build_collapse, expand_streams
+from .connections.collapse import build_collapse
+from .connections.protocol import Pending, Shown
 from .hf_compat import CACHE, accepts_cache, kept_positions, load_experts_as, register_model, yields_to_patches_of
+from .layers.forward_pass import ForwardPass
 from .loss import loss_without_logits
 from .moe import adopt_moe, stack_saved_experts
 from .outputs import (
@@ -66,85 +67,51 @@ from .precision import as_input_of, autocast_dtype, check_float16
 from .xing import xing_conversions
 
 
-class StreamPass:
-    """What the layers share in one forward pass: the streams' dtype, their trail, and the outputs asked for."""
-
-    def __init__(
-        self,
-        block_size: int | None = None,
-        keeps_streams: bool = False,
-        keeps_maps: bool = False,
-        dtype: torch.dtype | None = None,
-        means: list[Tensor] | None = None,
-    ) -> None:
-        self.dtype, self.means = dtype, means
-        self.trail = StreamTrail(block_size) if block_size and torch.is_grad_enabled() else None
-        self.streams: list[Tensor] | None = [] if keeps_streams else None
-        self.maps: list[StreamMaps] | None = [] if keeps_maps else None
-        self.last_hidden_state: Tensor | None = None  # Of an upgraded model's decoder, for its head.
-
-    def start(self, embeddings: Tensor, n: int) -> Tensor:
-        return expand_streams(embeddings.to(self.dtype or embeddings.dtype), n)
-
-    def through_mean(self, streams: Tensor) -> Tensor:
-        """The same values, with their mean on the graph: its gradient is that of adding to every stream."""
-        if self.means is None or not (streams.requires_grad and torch.is_grad_enabled()):
-            return streams
-        mean = streams.mean(-2)
-        self.means.append(shown := mean.view_as(mean))
-        return streams + (shown - mean).unsqueeze(-2)
-
-    def finish(self) -> dict[str, Any]:
-        """The output's fields. It keeps nothing, since a checkpointed layer holds it and will run again."""
-        fields = {"hc_streams": self.streams, "hc_maps": self.maps}
-        self.trail = self.streams = self.maps = self.last_hidden_state = None
-        self.means = None if self.means is None else []
-        return {name: tuple(values) for name, values in fields.items() if values is not None}
-
-
 class StreamLayer(nn.Module):
     """A layer with a connection around each sublayer. It comes before a stock layer among the bases."""
 
-    branches = Branches()  # The norm, then attention; and the norm, then the MLP or MoE.
+    around = Around()  # DeepSeek-V3 has a norm before each sublayer, and nothing after.
+    takes_pending = True
+    is_sharded_plainly = False  # By FSDP2, with hooks that cast nothing.
+    self_attn: Any
     mlp: Any
-    post_attention_layernorm: Any
-    gradient_checkpointing: bool
 
     def add_connections(self, config: ModelConfig, layer_idx: int) -> None:
         self.attn_hc = build_connection(config, 2 * layer_idx)
         self.ffn_hc = build_connection(config, 2 * layer_idx + 1)
-        self.num_streams = self.attn_hc.num_streams
+        self.kind = type(self.attn_hc)
+        self.start_state = partial(self.kind.start, config=config)
         if hasattr(self.mlp, "experts"):
             adopt_moe(self.mlp)
             self.register_load_state_dict_pre_hook(stack_saved_experts)
 
-    def forward(self, hidden_states: Tensor, stream_pass: StreamPass | None = None, **kwargs: Any) -> Tensor:
-        """Takes and returns streams `[batch, seq, n, C]`, or starts them from `[batch, seq, C]`."""
-        shared = stream_pass or StreamPass()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is tuple:  # Reentrant checkpointing would lose the gradients of tensors in a tuple.
+            return super().__call__(*args[0], is_state=True, **kwargs)
+        return super().__call__(*args, **kwargs)
 
-        def run(names: tuple[str, ...], x: Tensor) -> Tensor:
-            x = as_input_of(self.post_attention_layernorm, x) if shared.dtype else x
-            for name in names:
-                module = getattr(self, name)
-                x = module(hidden_states=x, **kwargs)[0] if name == "self_attn" else module(x)
-            return x
+    def forward(
+        self, hidden_states: Any, *rest: Tensor, is_state: bool = False, this_pass: Any = None, **kwargs: Any
+    ) -> Shown | Pending:
+        """Takes and returns streams `[batch, seq, n, C]`. If nobody is looking, their last write is left pending."""
+        this_pass, around = this_pass or ForwardPass(), self.around
+        state = this_pass.enter(self, (hidden_states, *rest) if is_state else hidden_states)
 
-        streams = shared.start(hidden_states, self.num_streams) if hidden_states.ndim == 3 else hidden_states
-        if shared.streams is not None and not shared.streams:
-            shared.streams.append(streams)
-        streams = shared.through_mean(streams)
-        # A checkpointed layer already keeps nothing but its input.
-        trail = None if self.gradient_checkpointing and self.training else shared.trail
-        for connection, names in zip((self.attn_hc, self.ffn_hc), self.branches, strict=True):
-            branch = partial(run, names)
-            if shared.maps is None:
-                streams = connection(streams, branch, trail=trail)
-            else:
-                streams, maps = connection(streams, branch, return_maps=True, trail=trail)
-                shared.maps.append(maps)
-        if shared.streams is not None:
-            shared.streams.append(streams)
-        return streams
+        x, carry, write = this_pass.read(self, self.attn_hc, state, self._part(around.before_attention))
+        output = self.self_attn(hidden_states=x, **kwargs)[0]
+        state = Pending(write, carry, self._through(around.after_attention, output))
+
+        x, carry, write = this_pass.read(self, self.ffn_hc, state, self._part(around.before_mlp))
+        output = self.mlp(x)
+        state = Pending(write, carry, self._through(around.after_mlp, output))
+
+        return this_pass.leave(self, state)  # type: ignore[no-any-return]
+
+    def _part(self, name: str | None) -> Any:
+        return getattr(self, name) if name else None
+
+    def _through(self, name: str | None, x: Tensor) -> Any:
+        return getattr(self, name)(x) if name else x
 
 
 class MHCDeepseekV3DecoderLayer(StreamLayer, DeepseekV3DecoderLayer):
@@ -187,8 +154,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
         layers = [MHCDeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
-        self.num_streams = layers[0].num_streams
-        self.hc_head = build_collapse(config, self.num_streams)
+        self.start_state, self.hc_head = layers[0].start_state, build_collapse(config, layers[0].attn_hc)
         # Through the module, where Liger may have replaced it.
         self.norm = modeling_deepseek_v3.DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)
@@ -240,19 +206,25 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
             position_ids = first_position + torch.arange(embeddings.shape[1], device=embeddings.device)[None]
         position_embeddings = self.rotary_emb(embeddings, position_ids)
 
-        shared = StreamPass(
-            self.recompute_block_size, keeps_maps=output_hc_maps, dtype=self.stream_dtype, means=kwargs.pop("means")
+        layers = list(self.layers)[: self.config.num_hidden_layers]
+        may_defer = [] if output_hc_streams else layers
+        this_pass = ForwardPass(
+            may_defer,
+            self.recompute_block_size,
+            self.stream_dtype,
+            keeps_maps=output_hc_maps,
+            means=kwargs.pop("means"),
         )
-        streams = shared.start(embeddings, self.num_streams)
-        all_streams = [streams] if output_hc_streams else None  # Kept here, as a layer's hooks may change them.
-        for layer in self.layers[: self.config.num_hidden_layers]:
+        streams = this_pass.start(self, embeddings)
+        all_streams: Any = [streams] if output_hc_streams else None  # Kept here, as a layer's hooks may change them.
+        for layer in layers:
             streams = layer(
                 streams,
                 attention_mask=mask,
                 position_ids=position_ids,
                 position_embeddings=position_embeddings,
                 use_cache=use_cache,
-                stream_pass=shared,
+                this_pass=this_pass,
                 **with_cache,
                 **kwargs,
             )
@@ -263,7 +235,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
             last_hidden_state=self.norm(as_input_of(self.norm, self.hc_head(streams))),
             hc_streams=None if all_streams is None else tuple(all_streams),
             **with_cache,
-            **shared.finish(),
+            **this_pass.finish(),
         )
 
 

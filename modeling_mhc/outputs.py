@@ -18,7 +18,7 @@ from transformers.modeling_outputs import (
 )
 from transformers.utils.generic import ModelOutput
 
-from .connections.base import StreamMaps
+from .connections.protocol import StreamMaps
 
 
 @dataclass

@@ -20,30 +20,34 @@ from .deepseek_v3 import MHCDeepseekV3Config
 from .hc_fields import ConnectionFields, ModelConfig, checked
 
 
-class Branches(NamedTuple):
-    """What a layer adds to its residual stream: for each sublayer, the names of the modules that it runs in turn."""
+class Around(NamedTuple):
+    """The names of the modules that a layer runs before and after `self_attn` and `mlp`. Those before are RMSNorms."""
 
-    attention: tuple[str, ...] = ("input_layernorm", "self_attn")
-    feed_forward: tuple[str, ...] = ("post_attention_layernorm", "mlp")
+    before_attention: str | None = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
+    gain_offset: float = 0.0  # What a norm adds to its weight.
 
+    @property
+    def names(self) -> set[str]:
+        return {name for name in self[:4] if isinstance(name, str)}
+
+
+_POST_NORMS: dict[str, Any] = {"after_attention": "post_attention_layernorm", "after_mlp": "post_feedforward_layernorm"}
 
 # A dense decoder needs only its row. One with experts needs its parts in `modeling_mhc/moe.py` too.
-FAMILIES: dict[type[PreTrainedConfig], Branches] = {
-    LlamaConfig: Branches(),
-    MistralConfig: Branches(),
-    MixtralConfig: Branches(),
-    Qwen2Config: Branches(),
-    Qwen3Config: Branches(),
-    Qwen3MoeConfig: Branches(),
-    SmolLM3Config: Branches(),
-    Phi3Config: Branches(
-        ("input_layernorm", "self_attn", "resid_attn_dropout"), ("post_attention_layernorm", "mlp", "resid_mlp_dropout")
-    ),
-    Gemma3TextConfig: Branches(
-        ("input_layernorm", "self_attn", "post_attention_layernorm"),
-        ("pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm"),
-    ),
-    Olmo2Config: Branches(("self_attn", "post_attention_layernorm"), ("mlp", "post_feedforward_layernorm")),
+FAMILIES: dict[type[PreTrainedConfig], Around] = {
+    LlamaConfig: Around(),
+    MistralConfig: Around(),
+    MixtralConfig: Around(),
+    Qwen2Config: Around(),
+    Qwen3Config: Around(),
+    Qwen3MoeConfig: Around(),
+    SmolLM3Config: Around(),
+    Phi3Config: Around(after_attention="resid_attn_dropout", after_mlp="resid_mlp_dropout"),
+    Gemma3TextConfig: Around(before_mlp="pre_feedforward_layernorm", gain_offset=1.0, **_POST_NORMS),
+    Olmo2Config: Around(before_attention=None, before_mlp=None, **_POST_NORMS),
 }
 
 

@@ -2,14 +2,15 @@
 
 import math
 import operator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .autograd import read_streams, write_back
+from .autograd import Write, is_fused, normalise, step, write_back
 from .backends import FUSED_DTYPES, check_branch_dtype, choose_backend
 from .recompute import StreamTrail
-from .reference import Branch, MapMaker, MapSource, Projector, Settings, Weights
+from .reference import FREE, Branch, MapMaker, MapSource, Norm, Projector, Settings, Weights, count_rows
 
 
 def hyper_connect(
@@ -51,28 +52,84 @@ def hyper_connect(
     return connect(streams, branch, Weights(fn, base, scale, settings), backend)[0]
 
 
-def connect(
-    streams: Tensor, branch: Branch, source: MapSource, backend: str, trail: StreamTrail | None = None
-) -> tuple[Tensor, Tensor]:
-    """The new streams, and the maps `[..., 2n + n^2]` that made them. With a `trail`, `streams` may not be kept.
+def connect(streams: Tensor, branch: Branch, source: MapSource, backend: str) -> tuple[Tensor, Tensor]:
+    """The new streams, and the maps `[..., 2n + n^2]` that made them."""
+    branch_input, carry, writer = read(streams, source, backend)
+    return writer(carry, branch(branch_input))[0], carry[1]
 
-    `source` is mHC's weights, or a function that computes another kind's maps in PyTorch.
+
+class Writer(NamedTuple):
+    """Finishes what one `read` began."""
+
+    backend: str
+    dtype: torch.dtype  # The streams'.
+    trail: StreamTrail | None
+
+    def __call__(self, carry: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor]:
+        write = self.checked(carry, output)
+        return ((write_back if self.trail is None else self.trail.write_back)(self.backend, write, self.dtype),)
+
+    def checked(self, carry: tuple[Tensor, ...], output: Tensor) -> Write:
+        mixed, maps = carry
+        _check_output(output, mixed, self.dtype)
+        if output.dtype != self.dtype:
+            check_branch_dtype(self.backend, mixed.device, self.dtype, *_sizes(mixed), output.dtype)
+        return Write(mixed, output, maps)
+
+
+def read(
+    streams: Tensor | tuple[Writer, tuple[Tensor, ...], Tensor],
+    source: MapSource,
+    backend: str,
+    norm: Norm | None = None,
+    trail: StreamTrail | None = None,
+) -> tuple[Tensor, tuple[Tensor, Tensor], Writer]:
+    """The branch's input, and the carry with which the writer takes its output.
+
+    Args:
+        streams: Or a write that was put off: the last read's writer and carry, and its branch's output.
+        source: A gate's weights, or a function that computes the maps in PyTorch.
+        norm: Applied to the branch's input.
+        trail: With one, the streams may not be kept for the backward pass.
     """
-    _check_streams(streams)
-    # `index` makes torch.compile treat both sizes as constants.
-    n, width = operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
-    source = _checked_weights(source, streams) if isinstance(source, Weights) else _checked_maps(source, streams)
+    like, dtype = (streams, streams.dtype) if isinstance(streams, Tensor) else (streams[1][0], streams[0].dtype)
+    _check_streams(like)
+    source = _checked_weights(source, like) if isinstance(source, Weights) else _checked_maps(source, like)
+    if norm is not None and (norm.gain.shape != like.shape[-1:] or norm.gain.device != like.device):
+        raise ValueError(f"The norm's weight must be [{like.shape[-1]}] on {like.device}; got {list(norm.gain.shape)}.")
     settings = source.settings if isinstance(source, Weights) else None
-    if backend == "auto" and torch.compiler.is_exporting():  # An exported program must run without our kernels.
-        backend = "reference"
-    backend = choose_backend(backend, streams.device, streams.dtype, n, width, settings)
-    read, write = (read_streams, write_back) if trail is None else (trail.read_streams, trail.write_back)
+    backend = choose_backend(_unless_exporting(backend), like.device, dtype, *_sizes(like), settings)
+    if norm is not None and norm.dtype != dtype:
+        check_branch_dtype(backend, like.device, dtype, *_sizes(like), norm.dtype)
 
-    mixed, branch_input, maps = read(backend, streams, source)
-    branch_output = _checked_call(branch, branch_input.to(streams.dtype))
-    if branch_output.dtype != streams.dtype:
-        check_branch_dtype(backend, streams.device, streams.dtype, n, width, branch_output.dtype)
-    return write(backend, mixed, branch_output, maps, streams.dtype), maps
+    last: Tensor | Write
+    if isinstance(streams, Tensor):
+        last = streams
+    else:
+        writer, carry, output = streams
+        takes_it_in = writer.backend == backend and is_fused(backend, source, like.shape[-2])
+        last = writer.checked(carry, output) if takes_it_in else writer(carry, output)[0]
+    mixed, branch_input, maps = (step if trail is None else trail.step)(backend, last, source, norm)
+    return branch_input, (mixed, maps), Writer(backend, dtype, trail)
+
+
+def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:
+    """For a connection with no streams, so that its norm is as fast as that of one with them."""
+    if hidden.device.type == "cpu" and backend != "triton" and hidden.dtype in FUSED_DTYPES:
+        backend = choose_backend(
+            _unless_exporting(backend), hidden.device, hidden.dtype, 1, operator.index(hidden.shape[-1])
+        )
+    return normalise(backend if hidden.dtype in FUSED_DTYPES else "reference", hidden, norm)
+
+
+def _unless_exporting(backend: str) -> str:
+    """An exported program must run without our kernels."""
+    return "reference" if backend == "auto" and torch.compiler.is_exporting() else backend
+
+
+def _sizes(streams: Tensor) -> tuple[int, int]:
+    """`index` makes torch.compile treat both as constants."""
+    return operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
 
 
 def checked_settings(
@@ -120,10 +177,11 @@ def _checked_maps(make_maps: MapMaker, streams: Tensor) -> MapMaker:
 
 
 def _checked_weights(weights: Weights, streams: Tensor) -> Weights:
-    fn, base, scale, _ = weights
+    fn, base, scale, settings = weights
     n, width, device = streams.shape[-2], streams.shape[-1], streams.device
-    rows = n * (n + 2)
-    for name, tensor, expected in (("fn", fn, (rows, n * width)), ("base", base, (rows,)), ("scale", scale, (3,))):
+    rows = count_rows(operator.index(n), settings.gate)
+    fn_shape = (n + 2, width) if settings.gate == FREE else (rows, n * width)
+    for name, tensor, expected in (("fn", fn, fn_shape), ("base", base, (rows,)), ("scale", scale, (3,))):
         if tensor.shape != expected:
             raise ValueError(
                 f"{name} must have shape {list(expected)} for {n} streams of width {width}; got {list(tensor.shape)}."
@@ -133,16 +191,14 @@ def _checked_weights(weights: Weights, streams: Tensor) -> Weights:
     return weights
 
 
-def _checked_call(branch: Branch, branch_input: Tensor) -> Tensor:
-    shape, output = branch_input.shape, branch(branch_input)
+def _check_output(output: Tensor, streams: Tensor, dtype: torch.dtype) -> None:
     if not isinstance(output, Tensor):
         raise TypeError(f"branch must return one tensor; got {type(output).__name__}.")
-    if output.shape != shape or output.device != branch_input.device:
+    if output.shape != (shape := (*streams.shape[:-2], streams.shape[-1])) or output.device != streams.device:
         raise ValueError(
             f"branch must return the shape and device of its input, {list(shape)} on "
-            f"{branch_input.device}; got {list(output.shape)} on {output.device}."
+            f"{streams.device}; got {list(output.shape)} on {output.device}."
         )
     # Under autocast the branch's dtype rightly differs from the streams'.
-    if output.dtype != branch_input.dtype and output.dtype not in FUSED_DTYPES:
-        raise ValueError(f"branch returned {output.dtype} for streams of {branch_input.dtype}.")
-    return output
+    if output.dtype != dtype and output.dtype not in FUSED_DTYPES:
+        raise ValueError(f"branch returned {output.dtype} for streams of {dtype}.")

@@ -2,18 +2,17 @@
 
 This file allocates the outputs, and a backend's launcher fills them. With n streams of width C and m = 2n + n^2:
 
-    launch           takes                                        gives
-    read             streams [..., n, C]                          branch input [..., C], maps, projection
-    write            streams, branch output [..., C], maps        new streams
-    write_backward   new streams' gradient, branch output, maps   gradients of the branch output and of post
-    read_backward    those of new streams, branch input and maps  gradients of the streams, fn, base and scale
+    launch           takes                                       gives
+    step             streams [..., n, C], any write, any norm    new streams, branch input [..., C], maps, projection
+    write            streams, branch output [..., C], maps       new streams
+    step_backward    the gradients of a step's results           those of all that it took
+    write_backward   the new streams' gradient                   those of the branch output and of the maps
 
-A connection that computes its maps in PyTorch has these two in place of the read:
+A connection that computes its maps in PyTorch has `gather`, the weighted sum alone, in place of a step. One with no
+streams has `normalise`. An output that does not apply is empty.
 
-    gather           streams, maps                                branch input
-    gather_backward  gradients of new streams and branch input    gradients of the streams, and of pre and comb
-
-`maps` is `[..., m]`: pre, post, comb. `projection` is `[..., m + 1]`: z, then 1 / rms. Both are float32.
+`maps` is `[..., m]`: pre, post, comb. `projection` has z, then each stream's 1 / rms, and then the norm's. Both are
+float32. A backend adds comb's gradient where it has both streams at hand: `cpu` in the read, and `triton` in the write.
 """
 
 import inspect
@@ -26,13 +25,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .reference import Settings
+from .reference import Settings, count_rows
 
 
 class Launcher(Protocol):
     """A backend's module. Each launch takes its inputs, contiguous and not empty, any `Settings`, and the outputs."""
 
-    tune: Callable[[torch.device, torch.dtype, int, int], None]  # For streams of that n and C. Only on a card.
+    tune: Callable[[torch.device, torch.dtype, int, int, int], None]  # For that n, C and gate. Only on a card.
 
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot run on such tensors, if there is a reason."""
@@ -74,7 +73,7 @@ def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
     """From a function that allocates the outputs, and has the launch's name and arguments."""
     name = allocate.__name__.removeprefix("ops_")  # As it is called in a checkpoint's copy.
     # An operator takes no tuple of mixed types, so the settings follow its tensors one by one.
-    tensors = [key for key in inspect.signature(allocate).parameters if key not in ("backend", *Settings._fields)]
+    names = [key for key in inspect.signature(allocate).parameters if key not in ("backend", *Settings._fields)]
 
     @wraps(allocate)
     def run(backend: str, *inputs: Any) -> Tensor | tuple[Tensor, ...]:
@@ -82,9 +81,12 @@ def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
         outputs = result if isinstance(result, tuple) else (result,)
         if inputs[0].numel():
             *_, n, width = shape = inputs[0].shape
-            sizes = _sizes(shape.numel() // (n * width), n, width)
-            packed = [_packed(key, each, sizes[key]) for key, each in zip(tensors, inputs, strict=False)]
-            settings = [Settings(*inputs[len(tensors) :])] if len(inputs) > len(tensors) else []
+            settings = [Settings(*inputs[len(names) :])] if len(inputs) > len(names) else []
+            sizes = _sizes(shape.numel() // (n * width), n, width, settings[0].gate if settings else 0)
+            packed = [
+                _packed(key, each, sizes[key]) if isinstance(each, Tensor) else each
+                for key, each in zip(names, inputs, strict=False)
+            ]
             getattr(launcher(backend), name)(*packed, *settings, *outputs)
         else:
             for output in outputs:
@@ -97,14 +99,15 @@ def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
 
 
 @lru_cache(maxsize=64)
-def _sizes(tokens: int, n: int, width: int) -> dict[str, int]:
+def _sizes(tokens: int, n: int, width: int, gate: int) -> dict[str, int]:
     """The elements that a launch touches of each input."""
-    rows = n * (n + 2)
+    rows = count_rows(n, gate)
     return {
-        **dict.fromkeys(("streams", "grad"), tokens * n * width),
+        **dict.fromkeys(("streams", "last_streams", "grad"), tokens * n * width),
         **dict.fromkeys(("branch_output", "d_input"), tokens * width),
-        **dict.fromkeys(("maps", "d_maps"), tokens * rows),
-        **{"projection": tokens * (rows + 1), "fn": rows * n * width, "base": rows, "scale": 3},
+        **dict.fromkeys(("maps", "last_maps", "d_maps"), tokens * n * (n + 2)),
+        **{"projection": tokens * (rows + n + 1), "inverse_rms": tokens},
+        **{"fn": rows * n * width, "base": rows, "scale": 3, "gain": width},
     }
 
 
@@ -127,13 +130,22 @@ def _like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
+def _like_if_given(tensor: Tensor | None, other: Tensor) -> Tensor:
+    return other.new_empty(0) if tensor is None else _like(tensor)
+
+
 @_launch
-def read(
+def step(
     backend: str,
     streams: Tensor,
+    branch_output: Tensor | None,
+    last_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
+    gain: Tensor | None,
+    gain_eps: float,
+    input_dtype: torch.dtype,
     iters: int,
     eps: float,
     norm_eps: float,
@@ -141,33 +153,31 @@ def read(
     eps_everywhere: bool,
     clamp_min: float,
     clamp_max: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    gate: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     *tokens, n, width = streams.shape
-    rows = n * (n + 2)
-    return streams.new_empty((*tokens, width)), fn.new_empty((*tokens, rows)), fn.new_empty((*tokens, rows + 1))
+    return (
+        _like_if_given(None if branch_output is None else streams, streams),
+        streams.new_empty((*tokens, width), dtype=input_dtype),
+        fn.new_empty((*tokens, n * (n + 2))),
+        fn.new_empty((*tokens, fn.shape[0] + n + 1)),
+    )
 
 
 @_launch
-def write(backend: str, streams: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
-    return _like(streams)
-
-
-@_launch
-def write_backward(backend: str, grad: Tensor, branch_output: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
-    """The maps' gradient is zero outside post: `read_backward` has the streams at hand and adds comb's."""
-    return _like(branch_output), _like(maps)
-
-
-@_launch
-def read_backward(
+def step_backward(
     backend: str,
     grad: Tensor,
     d_input: Tensor,
     d_maps: Tensor,
     streams: Tensor,
+    last_streams: Tensor | None,
+    branch_output: Tensor | None,
+    last_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
+    gain: Tensor | None,
     maps: Tensor,
     projection: Tensor,
     iters: int,
@@ -177,8 +187,24 @@ def read_backward(
     eps_everywhere: bool,
     clamp_min: float,
     clamp_max: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _like(streams), _like(fn), _like(base), _like(scale)
+    gate: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`streams` are those that it read, and `last_streams` those that it wrote them from."""
+    of_write = _like_if_given(branch_output, fn), _like_if_given(last_maps, fn)
+    d_gain = fn.new_empty(0 if gain is None else gain.shape)
+    return _like(streams), *of_write, _like(fn), _like(base), _like(scale), d_gain
+
+
+@_launch
+def write(backend: str, streams: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
+    return _like(streams)
+
+
+@_launch
+def write_backward(
+    backend: str, grad: Tensor, streams: Tensor, branch_output: Tensor, maps: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _like(branch_output), _like(maps)
 
 
 @_launch
@@ -191,3 +217,19 @@ def gather_backward(
     backend: str, grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor
 ) -> tuple[Tensor, Tensor]:
     return _like(streams), _like(maps)
+
+
+@_launch
+def normalise(
+    backend: str, streams: Tensor, gain: Tensor, gain_eps: float, input_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Of one stream, on a CPU: torch's own norm is fused only on a card. It also gives 1 / rms."""
+    *tokens, _, width = streams.shape
+    return streams.new_empty((*tokens, width), dtype=input_dtype), streams.new_empty(tokens, dtype=torch.float32)
+
+
+@_launch
+def normalise_backward(
+    backend: str, streams: Tensor, d_input: Tensor, gain: Tensor, inverse_rms: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _like(streams), inverse_rms.new_empty(gain.shape)

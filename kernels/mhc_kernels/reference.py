@@ -2,8 +2,8 @@
 
     x' = H_res x + H_post^T F(H_pre x)
 
-A connection is `compute_maps`, `read`, the branch F, and `write`. `pre`, `post` and `comb` are H_pre, H_post and the
-transpose of H_res. `docs/method.md` has the same steps as formulas.
+A connection is `compute_maps`, `read`, the branch F, and `write`. A `step` is all that lies between two branches.
+`pre`, `post` and `comb` are H_pre, H_post and the transpose of H_res. `docs/method.md` has the formulas.
 """
 
 import math
@@ -18,6 +18,9 @@ Branch = Callable[[Tensor], Tensor]
 Projector = Callable[[Tensor, Tensor, float], Tensor]  # `project`, or a backend's faster form of it.
 MapMaker = Callable[[Tensor, Projector], Tensor]  # From the streams to the maps `[..., 2n + n^2]`.
 
+# The gates, which turn a token's projection into its maps: those of the kinds mhc, identity, lite and hc.
+SINKHORN, IDENTITY, PERMUTATIONS, FREE = range(4)
+
 
 class Settings(NamedTuple):
     """The constants of one connection."""
@@ -29,6 +32,7 @@ class Settings(NamedTuple):
     eps_everywhere: bool = True  # Or else only in Sinkhorn's divisors.
     clamp_min: float = -math.inf
     clamp_max: float = math.inf
+    gate: int = SINKHORN
 
     @property
     def offset(self) -> float:
@@ -37,7 +41,7 @@ class Settings(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """All that mHC's maps depend on, besides the streams."""
+    """All that the maps depend on, besides the streams."""
 
     fn: Tensor
     base: Tensor
@@ -48,22 +52,73 @@ class Weights(NamedTuple):
 MapSource = Weights | MapMaker
 
 
+class Norm(NamedTuple):
+    """A sublayer's RMSNorm. As in Transformers, its input is rounded, and so is what its gain multiplies."""
+
+    gain: Tensor
+    eps: float
+    dtype: torch.dtype  # Of its result.
+
+
+def count_rows(n: int, gate: int) -> int:
+    """Of `base`."""
+    return 2 * n + (0 if gate == IDENTITY else math.factorial(n) if gate == PERMUTATIONS else n * n)
+
+
+def step(
+    streams: Tensor, output: Tensor | None, maps: Tensor | None, weights: Weights, norm: Norm | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Writes the last branch's `output` by its `maps`, and reads for the next: the streams, its input and its maps."""
+    n, dtype = streams.shape[-2], streams.dtype
+    if output is not None and maps is not None:
+        streams = write(widen(streams), output, *split_maps(maps, n)[1:]).to(dtype)
+    maps = compute_maps(x := widen(streams), *weights)
+    hidden = read(x, maps[..., :n]).to(dtype)
+    return streams, rms_norm(hidden, norm) if norm else hidden, maps
+
+
+def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
+    x = widen(hidden)
+    normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+    return (norm.gain * normalised.to(norm.gain.dtype)).to(norm.dtype)
+
+
 def sigmoid(logits: Tensor) -> Tensor:
     """`torch.sigmoid`'s gradient, y (1 - y), loses its digits where a gate is nearly open."""
     return torch.nn.functional.logsigmoid(logits).exp()
 
 
 def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings) -> Tensor:
-    """Each token's pre, post and comb, side by side like the rows of `fn`."""
-    n = x.shape[-2]
-    z_pre, z_post, z_comb = split_maps(project(x, fn, settings.norm_eps), n)
-    base_pre, base_post, base_comb = split_maps(base.to(x.dtype), n)
-    scale_pre, scale_post, scale_comb = scale.to(x.dtype)
+    """Each token's pre, post and comb, side by side."""
+    n, base, scale = x.shape[-2], base.to(x.dtype), scale.to(x.dtype)
+    if settings.gate == FREE:  # Each stream is projected on its own: to its pre, its post and its row of comb.
+        parts = project(x.unsqueeze(-2), fn, settings.norm_eps).tanh().split([1, 1, n], dim=-1)
+        return torch.cat([factor * part.flatten(-2) for factor, part in zip(scale, parts, strict=True)], dim=-1) + base
 
-    pre = sigmoid(scale_pre * z_pre + base_pre) + settings.offset
-    post = 2 * sigmoid(scale_post * z_post + base_post)
-    comb = sinkhorn(scale_comb * z_comb + base_comb, settings)
-    return torch.cat([pre, post, comb.flatten(-2)], dim=-1)
+    pre, post, logits = gate_logits(project(x, fn, settings.norm_eps), base, scale, n)
+    if settings.gate == SINKHORN:
+        comb = sinkhorn(logits.unflatten(-1, (n, n)), settings).flatten(-2)
+    elif settings.gate == PERMUTATIONS:
+        with without_autocast(x.device):
+            comb = logits.softmax(-1) @ permutations(n, x.device).mT.flatten(-2).to(x.dtype)
+    else:
+        comb = torch.eye(n, dtype=x.dtype, device=x.device).flatten().expand(*x.shape[:-2], -1)
+    return torch.cat([sigmoid(pre) + settings.offset, 2 * sigmoid(post), comb], dim=-1)
+
+
+def gate_logits(z: Tensor, base: Tensor, scale: Tensor, n: int) -> list[Tensor]:
+    """Those of pre, of post, and of whatever gives comb."""
+    sizes = [n, n, len(base) - 2 * n]
+    return [a * part + b for a, part, b in zip(scale, z.split(sizes, dim=-1), base.split(sizes), strict=True)]
+
+
+def permutations(n: int, device: torch.device) -> Tensor:
+    """`[n!, n, n]`, in lexicographic order. They are made on the device, since a copy from the host would wait."""
+    number, order = torch.arange(math.factorial(n), device=device), list[Tensor]()
+    for left in range(1, n + 1):  # From the last place on: each takes its rank among those that are left.
+        rank = number // math.factorial(left - 1) % left
+        order = [rank, *(later + (later >= rank) for later in order)]
+    return torch.stack(order, dim=-1).unsqueeze(-1) == torch.arange(n, device=device)
 
 
 def project(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:

@@ -10,14 +10,19 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .autograd import read_streams, write_back
-from .reference import MapSource, Settings, Weights
+from .autograd import Write, has_fused_gate, is_fused, step, write_back
+from .reference import FREE, MapSource, Norm, Settings, Weights, count_rows
 
 _TOKENS = 37  # More than one block, and not a whole number of them.
 _TRAINING_ELEMENTS = 2**23  # Enough for each program that loops over tokens to do so.
 _INTERPRETED_ELEMENTS = 2**13
 _SETTINGS = Settings(iters=20, eps=1e-6, norm_eps=1e-6)
-_RESULTS = ("output", "streams' gradient", "fn's gradient", "base's gradient", "scale's gradient", "decoded token")
+_RESULTS = (
+    "output",
+    "streams' gradient",
+    *(f"{name}'s gradient" for name in ("fn", "base", "scale", "gain")),
+    "decoded token",
+)
 # Wide enough for any sound order of summation. A wrong kernel, or TF32 in place of float32, is further off.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 5e-3}
 _PAUSES = (0.5, 2, 5)  # Seconds before each further try.
@@ -34,11 +39,13 @@ def find_disagreement(
     elements: int = _TRAINING_ELEMENTS,
 ) -> str | None:
     """What went wrong, or None. The settings and both dtypes are compiled in, so they must be those that will run."""
+    if settings is not None and not has_fused_gate(settings, n):
+        settings = None
 
     def measure() -> list[float]:
         is_interpreted = getattr(ops.launcher(backend), "INTERPRETED", False)
         if device.type == "cuda" and not is_interpreted:
-            _tune(backend, device, dtype, n, width)
+            _tune(backend, device, dtype, n, width, (settings or _SETTINGS).gate)
         size = min(elements, _INTERPRETED_ELEMENTS) if is_interpreted else elements
         return relative_errors(backend, device, dtype, n, width, size, settings, branch_dtype)
 
@@ -58,9 +65,9 @@ def find_disagreement(
 
 
 @cache
-def _tune(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> None:
+def _tune(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int) -> None:
     """Before the first check and never after, so that what was checked is what runs."""
-    ops.launcher(backend).tune(device, dtype, n, width)
+    ops.launcher(backend).tune(device, dtype, n, width, gate)
 
 
 def _despite_the_disk(measure: Callable[[], list[float]]) -> list[float]:
@@ -78,7 +85,7 @@ def _despite_the_disk(measure: Callable[[], list[float]]) -> list[float]:
         ) from error
 
 
-def _two_connections(
+def _connections(
     backend: str,
     settings: Settings,
     branch_dtype: torch.dtype | None,
@@ -86,13 +93,23 @@ def _two_connections(
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
+    gain: Tensor,
 ) -> Tensor:
-    """The second has the launches that the other kinds use. No product is torch's, which TF32 would lower."""
-    sources: list[MapSource] = [Weights(fn, base, scale, settings), lambda x, _: x[..., 0, :1].to(base).tanh() + base]
-    for source in sources:
-        mixed, hidden, maps = read_streams(backend, streams, source)
-        streams = write_back(backend, mixed, hidden.to(branch_dtype or hidden.dtype), maps, streams.dtype)
-    return streams
+    """Every form of a step, and then maps from PyTorch. No product is torch's, which TF32 would lower."""
+    dtype, n, weights = streams.dtype, streams.shape[-2], Weights(fn, base, scale, settings)
+    norm = Norm(gain, 1e-6, branch_dtype or dtype)
+
+    def own_maps(x: Tensor, _: object) -> Tensor:
+        return x[..., 0, :1].to(base).tanh() + torch.linspace(-1, 1, n * (n + 2), device=x.device).to(base)
+
+    def two_in_a_row(second: MapSource, norm: Norm | None) -> Tensor:
+        mixed, hidden, maps = step(backend, streams, weights, norm)
+        write = Write(mixed, hidden.to(branch_dtype or dtype), maps)
+        last = write if is_fused(backend, second, n) else write_back(backend, write, dtype)
+        mixed, hidden, maps = step(backend, last, second, norm)
+        return write_back(backend, Write(mixed, hidden.to(branch_dtype or dtype), maps), dtype).to(base.dtype)
+
+    return two_in_a_row(weights, norm) + two_in_a_row(weights, None) + two_in_a_row(own_maps, None)
 
 
 def _with_gradients(connections: Callable[..., Tensor], inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
@@ -100,7 +117,7 @@ def _with_gradients(connections: Callable[..., Tensor], inputs: list[Tensor], up
     output = connections(*leaves)
     # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
     with torch.autograd.set_multithreading_enabled(False):
-        return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+        return [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output))]
 
 
 def relative_errors(
@@ -115,11 +132,18 @@ def relative_errors(
 ) -> list[float]:
     """The backend takes many copies of a few tokens: it meets a training size, and the reference stays quick."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    rows, copies = n * (n + 2), max(1, elements // (_TOKENS * n * width))
-    streams, upstream = random(2, _TOKENS, n, width).to(dtype)
-    weights = [random(rows, n * width) / (n * width) ** 0.5, random(rows), torch.tensor([0.5, 1.0, 2.0])]
-    fused = partial(_two_connections, backend, settings or _SETTINGS, branch_dtype)
-    plain = partial(_two_connections, "reference", settings or _SETTINGS, None)
+    settings = settings or _SETTINGS
+    rows, copies = count_rows(n, settings.gate), max(1, elements // (_TOKENS * n * width))
+    streams, noise = random(2, _TOKENS, n, width)
+    streams, upstream = (
+        streams.to(dtype),
+        (streams + noise).to(dtype),
+    )  # Or the sums over tokens could cancel to nothing.
+    fn = random(n + 2, width) if settings.gate == FREE else random(rows, n * width)
+    scale = torch.tensor([0.5, 1.0, 2.0]) / (8 if settings.gate == FREE else 1)
+    weights = [fn / fn.shape[1] ** 0.5, random(rows), scale, (1 + random(width) / 4).to(branch_dtype or dtype)]
+    fused = partial(_connections, backend, settings, branch_dtype)
+    plain = partial(_connections, "reference", settings, None)
     exact = _with_gradients(plain, [tensor.double() for tensor in (streams, *weights)], upstream.double())
     expected = [*exact[:2], *(copies * gradient for gradient in exact[2:]), exact[0][:1]]
 

@@ -1,17 +1,18 @@
 """What the kinds with streams share: parameters, initial biases and the way to the kernels."""
 
-import os
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mhc_kernels.backends import check_backend
-from mhc_kernels.connect import connect
+from mhc_kernels import connect
+from mhc_kernels.backends import choose_backend
 from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import Branch, Projector, split_maps
+from mhc_kernels.reference import MapSource, Norm, Settings, Weights, split_maps
 
-from ..precision import FullPrecisionModule, full_precision_parameter
+from ..precision import full_precision_parameter
+from .collapse import collapse_streams, expand_streams
+from .protocol import Connection, Pending, Reading, State, StreamMaps, backend_or_default, settled
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc", "hc_head")
 
@@ -24,23 +25,9 @@ class InexactError(ValueError):
     """No initial values make these connections a plain residual one."""
 
 
-class StreamMaps(NamedTuple):
-    """Each token's maps, as in the paper: `new[j] = sum_i res[j, i] x[i] + post[j] F(sum_i pre[i] x[i])`."""
-
-    pre: Tensor  # [..., n]
-    post: Tensor  # [..., n]
-    res: Tensor  # [..., n, n]
-
-
 def unpack_maps(maps: Tensor, n: int) -> StreamMaps:
     pre, post, comb = split_maps(maps, n)
     return StreamMaps(pre, post, comb.mT)
-
-
-def backend_or_default(backend: str | None) -> str:
-    if backend is not None:
-        return check_backend(backend)
-    return check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
 
 
 def gate_biases(n: int, sublayer_index: int) -> Tensor:
@@ -65,8 +52,10 @@ def exact_gate_biases(sublayer_index: int, res: Tensor, eps: float) -> Tensor:
     return torch.cat([pre, post / 2]).logit()
 
 
-class StreamConnection(FullPrecisionModule):
-    """What every kind with streams has: `fn`, `base`, `scale` and a backend. A subclass says how they give the maps."""
+class StreamConnection(Connection):
+    """Its state is n streams. `fn`, `base` and `scale` give the maps, through the gate that its `settings` name."""
+
+    settings: Settings
 
     def __init__(
         self,
@@ -89,15 +78,9 @@ class StreamConnection(FullPrecisionModule):
     def _initial_base(self, exact: bool) -> Tensor:
         raise NotImplementedError
 
-    def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
-        """`[..., 2n + n^2]`: pre, post, comb."""
-        raise NotImplementedError
-
-    def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
-        if streams.shape[-2:] != (self.num_streams, self.hidden_size):
-            expected = f"[..., {self.num_streams}, {self.hidden_size}]"
-            raise ValueError(f"streams must have shape {expected}; got {list(streams.shape)}.")
-        return connect(streams, branch, self._make_maps, self.backend, trail)
+    def source(self, fn: Tensor, base: Tensor, scale: Tensor) -> MapSource:
+        """Of the maps, if its parameters had these values."""
+        return Weights(fn, base, scale, self.settings)
 
     def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
         """The paper's, or with `exact` those for a model that was trained without connections."""
@@ -113,15 +96,35 @@ class StreamConnection(FullPrecisionModule):
         for name, value in self.initial_values().items():
             getattr(self, name).copy_(value)
 
-    def forward(
-        self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
-    ) -> Tensor | tuple[Tensor, StreamMaps]:
-        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm.
+    @staticmethod
+    def start(embeddings: Tensor, config: Any) -> State:
+        return (expand_streams(embeddings, config.hc_mult),)
 
-        With `return_maps` the result is the pair (streams, maps). `trail` is for the models' own use.
-        """
-        streams, maps = self._connect(streams, branch, trail)
-        return (streams, unpack_maps(maps, self.num_streams)) if return_maps else streams
+    def read(self, state: State) -> tuple[Tensor, State]:
+        x, carry, _ = StreamConnection.forward(self, state)
+        return x, (*carry, state[0].new_empty(0))  # The reference backend's carry is wider than the streams' dtype.
+
+    def write(self, carry: State, output: Tensor) -> State:
+        streams = carry[2]
+        return connect.Writer(self.backend_for(streams.device, streams.dtype), streams.dtype, None)(carry[:2], output)
+
+    @staticmethod
+    def hidden(state: State) -> Tensor:
+        return collapse_streams(state[0])
+
+    @staticmethod
+    def maps(carry: State) -> StreamMaps:
+        return unpack_maps(carry[1], carry[0].shape[-2])
+
+    def forward(self, state: State | Pending, norm: Norm | None = None, trail: StreamTrail | None = None) -> Reading:
+        """The last write, the read and the norm, as one step of the kernels."""
+        is_fusable = isinstance(state, Pending) and isinstance(state.write, connect.Writer)
+        last: Any = state if is_fusable else settled(state)[0]
+        return connect.read(last, self.source(self.fn, self.base, self.scale), self.backend, norm, trail)
+
+    def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
+        settings = getattr(self, "settings", None)
+        return str(choose_backend(self.backend, device, dtype, self.num_streams, self.hidden_size, settings))
 
     def extra_repr(self) -> str:
         return f"{self.num_streams} x {self.hidden_size}, backend={self.backend}"

@@ -9,6 +9,7 @@ from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels import reference
 
 from ..precision import FullPrecisionModule, full_precision_parameter
+from .protocol import Connection, Shown
 
 
 def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
@@ -20,12 +21,21 @@ def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
 
 def collapse_streams(streams: Tensor) -> Tensor:
     """Turns the streams `[..., n, C]` into one hidden state `[..., C]`, which is their mean."""
-    return streams.squeeze(-2) if streams.shape[-2] == 1 else streams.mean(-2)
+    if (n := streams.shape[-2]) == 1:
+        return streams.squeeze(-2)
+    # The gradient of `mean` would divide each stream's copy.
+    return (streams.sum(-2, dtype=torch.promote_types(streams.dtype, torch.float32)) / n).to(streams.dtype)
 
 
-class MeanCollapse(nn.Module):
-    def forward(self, streams: Tensor) -> Tensor:
-        return collapse_streams(streams)
+class PlainCollapse(nn.Module):
+    """The kind's own hidden state, which for streams is their mean."""
+
+    def __init__(self, kind: type[Connection]) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, state: Shown) -> Tensor:
+        return self.kind.hidden((state,) if isinstance(state, Tensor) else state)
 
 
 class LearnedCollapse(FullPrecisionModule):
@@ -52,6 +62,7 @@ class LearnedCollapse(FullPrecisionModule):
         return reference.read(x, reference.sigmoid(logits) + self.eps).to(streams.dtype)
 
 
-def build_collapse(config: MHCDeepseekV3Config, num_streams: int) -> nn.Module:
+def build_collapse(config: MHCDeepseekV3Config, connection: Connection) -> nn.Module:
     # A single stream leaves nothing to learn: the final norm would undo any weight.
-    return LearnedCollapse(config) if config.hc_collapse == "learned" and num_streams > 1 else MeanCollapse()
+    is_learned = config.hc_collapse == "learned" and getattr(connection, "num_streams", 1) > 1
+    return LearnedCollapse(config) if is_learned else PlainCollapse(type(connection))

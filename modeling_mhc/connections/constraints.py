@@ -1,6 +1,5 @@
 """Connections with mHC's pre and post, and another constraint on H_res in place of Sinkhorn."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,16 @@ from torch import Tensor
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.kinds import KINDS, Kind, builds
-from mhc_kernels.reference import Projector, sigmoid
+from mhc_kernels.reference import (
+    IDENTITY,
+    PERMUTATIONS,
+    MapSource,
+    Projector,
+    Settings,
+    count_rows,
+    gate_logits,
+    sigmoid,
+)
 
 from .base import StreamConnection, exact_gate_biases, gate_biases
 from .constraint_source import constraint_source
@@ -71,12 +79,12 @@ class ConstrainedConnection(StreamConnection):
                 gates = exact_gate_biases(self.sublayer_index, self.constraint(logits[None])[0].double(), self.eps)
         return torch.cat([gates, logits.flatten()])
 
-    def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
+    def source(self, fn: Tensor, base: Tensor, scale: Tensor) -> MapSource:
+        return partial(self._make_maps, fn, base, scale)
+
+    def _make_maps(self, fn: Tensor, base: Tensor, scale: Tensor, streams: Tensor, project: Projector) -> Tensor:
         n, tokens = self.num_streams, streams.shape[:-2]
-        sizes = [n, n, len(self.base) - 2 * n]
-        z = project(streams, self.fn, self.norm_eps)
-        parts = zip(self.scale.unbind(), z.split(sizes, dim=-1), self.base.split(sizes), strict=True)
-        pre, post, logits = (scale * part + base for scale, part, base in parts)
+        pre, post, logits = gate_logits(project(streams, fn, self.norm_eps), base, scale, n)
         res = self.constraint(logits.reshape(tokens + self.initial_logits.shape))
         if res.shape != (*tokens, n, n):
             name = type(self.constraint).__name__
@@ -100,50 +108,41 @@ def register_constraint(name: str) -> Callable[[_ConstraintClass], _ConstraintCl
         if name in KINDS and KINDS[name].registered_class != constraint.__name__:
             raise ValueError(f"There is already an hc_kind {name!r}.")
         KINDS[name] = Kind(registered_class=constraint.__name__, source=constraint_source(name, constraint))
-        return _constrains(name)(constraint)
+        builds(name)(partial(ConstrainedConnection, constraint=constraint))
+        return constraint
 
     return register
 
 
-def _constrains(name: str) -> Callable[[_ConstraintClass], _ConstraintClass]:
-    def attach(constraint: _ConstraintClass) -> _ConstraintClass:
-        builds(name)(partial(ConstrainedConnection, constraint=constraint))
-        return constraint
+class _BuiltInConstraint(StreamConnection):
+    """Its gate is in the kernels. Its H_res is doubly stochastic whatever the logits."""
 
-    return attach
+    gate: int
 
+    def __init__(self, config: ModelConfig, sublayer_index: int) -> None:
+        n, width = config.hc_mult, config.hidden_size
+        rows = count_rows(n, self.gate)
+        super().__init__(width, sublayer_index, n, config.hc_scale_init, None, (rows, n * width), rows)
+        self.settings = Settings(1, float(config.hc_eps), float(config.rms_norm_eps), gate=self.gate)
+        self.reset_parameters()
 
-@_constrains("lite")
-class Lite(Constraint):
-    """A mixture of the n! permutations, and so exactly doubly stochastic (mHC-lite, arXiv 2601.05732)."""
-
-    def __init__(self, n: int) -> None:
-        super().__init__(n)
-        # In lexicographic order, so the identity is first.
-        self.permutations = torch.eye(n)[torch.tensor(list(itertools.permutations(range(n))))].flatten(1)
-        self._copies: dict[torch.device, Tensor] = {}
-
-    def initial_logits(self) -> Tensor:
-        return torch.tensor([0.0] + [-8.0] * (len(self.permutations) - 1))
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        permutations = self.permutations if torch.compiler.is_compiling() else self._copy_on(logits.device)
-        return torch.unflatten(logits.softmax(-1) @ permutations.to(logits), -1, (self.n, self.n))
-
-    def _copy_on(self, device: torch.device) -> Tensor:
-        """A copy from the host in each pass would wait for the card, and could not be captured in a CUDA graph."""
-        if device not in self._copies:
-            with torch.inference_mode(False):  # Training may follow.
-                self._copies[device] = self.permutations.to(device)
-        return self._copies[device]
+    def _initial_base(self, exact: bool) -> Tensor:
+        n, index = self.num_streams, self.sublayer_index
+        identity = torch.eye(n, device="cpu", dtype=torch.float64)
+        gates = exact_gate_biases(index, identity, self.settings.eps) if exact else gate_biases(n, index)
+        # The first permutation is the identity.
+        return torch.cat([gates, -8 * torch.arange(len(self.base) - 2 * n, device="cpu").sign()])
 
 
-@_constrains("identity")
-class Identity(Constraint):
+@builds("lite")
+class LiteConnection(_BuiltInConstraint):
+    """H_res is a mixture of the n! permutations (mHC-lite, arXiv 2601.05732)."""
+
+    gate = PERMUTATIONS
+
+
+@builds("identity")
+class IdentityConnection(_BuiltInConstraint):
     """The streams never mix."""
 
-    def initial_logits(self) -> Tensor:
-        return torch.empty(0)
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        return torch.eye(self.n, dtype=logits.dtype, device=logits.device).expand(*logits.shape[:-1], -1, -1)
+    gate = IDENTITY

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mhc_kernels.reference import Settings, Weights, compute_maps, widen
 
 from ..hf_compat import norm_eps
-from .base import StreamConnection, StreamMaps, unpack_maps
-from .mhc import HyperConnection
-from .residual import ResidualConnection
+from .base import unpack_maps
+from .mhc import SinkhornConnection
+from .protocol import Connection, StreamMaps
 
 # By name, so that their modules need not be imported.
 _STOCK_CONNECTIONS = ("DeepseekV4HyperConnection", "Glm5NextTextHyperConnection")
@@ -21,11 +20,11 @@ def is_stock_connection(module: nn.Module) -> bool:
 
 
 def is_connection(module: nn.Module) -> bool:
-    return isinstance(module, StreamConnection | ResidualConnection) or is_stock_connection(module)
+    return isinstance(module, Connection) or is_stock_connection(module)
 
 
 def uses_sinkhorn(connection: nn.Module) -> bool:
-    return isinstance(connection, HyperConnection) or is_stock_connection(connection)
+    return isinstance(connection, SinkhornConnection) or is_stock_connection(connection)
 
 
 def stock_weights(connection: Any) -> Weights:
@@ -37,5 +36,5 @@ def maps_for(connection: Any, streams: Tensor) -> StreamMaps:
     """The maps that it makes from these streams. No hook runs."""
     if is_stock_connection(connection):  # It does not return pre.
         return unpack_maps(compute_maps(widen(streams), *stock_weights(connection)), connection.hc_mult)
-    maps: StreamMaps = connection.forward(streams, torch.zeros_like, return_maps=True)[1]
+    maps: StreamMaps = connection.maps(connection.read((streams,))[1])
     return maps

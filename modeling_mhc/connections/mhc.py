@@ -5,27 +5,15 @@ from torch import Tensor
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.kinds import builds
-from mhc_kernels.connect import checked_settings, connect
-from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import Branch, Weights, sinkhorn
+from mhc_kernels.connect import checked_settings
+from mhc_kernels.reference import Branch, sinkhorn
 
 from .base import StreamConnection, exact_gate_biases, gate_biases
+from .protocol import StreamMaps
 
 
-class HyperConnection(StreamConnection):
-    """One mHC connection, with the parameters `fn`, `base` and `scale` of Transformers' DeepSeek-V4.
-
-    It starts out as a plain residual connection on each stream.
-
-    Args:
-        hidden_size: C, the width of a stream.
-        sublayer_index: Its place among the model's connections, from 0. Connection k starts by reading mostly
-            stream k mod n, which is what lets the streams grow apart.
-        num_streams: n.
-        iters, eps, norm_eps, sinkhorn_order, eps_placement, clamp_min, clamp_max: As in `mhc_kernels.hyper_connect`.
-        scale_init: The first value of `scale`.
-        backend: As in `hyper_connect`. The default is `$MHC_BACKEND`, or else "auto".
-    """
+class SinkhornConnection(StreamConnection):
+    """mHC, as a model's layer uses it."""
 
     def __init__(
         self,
@@ -59,16 +47,43 @@ class HyperConnection(StreamConnection):
             gates = gate_biases(self.num_streams, self.sublayer_index)
         return torch.cat([gates, comb.flatten()])
 
-    def _connect(self, streams: Tensor, branch: Branch, trail: StreamTrail | None) -> tuple[Tensor, Tensor]:
-        return connect(streams, branch, Weights(self.fn, self.base, self.scale, self.settings), self.backend, trail)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, iters={self.settings.iters}"
 
 
+class HyperConnection(SinkhornConnection):
+    """One mHC connection, with the parameters `fn`, `base` and `scale` of Transformers' DeepSeek-V4.
+
+    It starts out as a plain residual connection on each stream.
+
+    Args:
+        hidden_size: C, the width of a stream.
+        sublayer_index: Its place among the model's connections, from 0. Connection k starts by reading mostly
+            stream k mod n, which is what lets the streams grow apart.
+        num_streams: n.
+        iters, eps, norm_eps, sinkhorn_order, eps_placement, clamp_min, clamp_max: As in `mhc_kernels.hyper_connect`.
+        scale_init: The first value of `scale`.
+        backend: As in `hyper_connect`. The default is `$MHC_BACKEND`, or else "auto".
+    """
+
+    def forward(  # type: ignore[override]
+        self, streams: Tensor, branch: Branch, *, return_maps: bool = False
+    ) -> Tensor | tuple[Tensor, StreamMaps]:
+        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm.
+
+        With `return_maps` the result is the pair (streams, maps).
+        """
+        if streams.shape[-2:] != (self.num_streams, self.hidden_size):
+            expected = f"[..., {self.num_streams}, {self.hidden_size}]"
+            raise ValueError(f"streams must have shape {expected}; got {list(streams.shape)}.")
+        x, carry, write = super().forward((streams,))
+        (streams,) = write(carry, branch(x))
+        return (streams, self.maps(carry)) if return_maps else streams
+
+
 @builds("mhc")
-def _build_mhc(config: ModelConfig, sublayer_index: int) -> HyperConnection:
-    return HyperConnection(
+def _build_mhc(config: ModelConfig, sublayer_index: int) -> SinkhornConnection:
+    return SinkhornConnection(
         config.hidden_size,
         sublayer_index,
         num_streams=config.hc_mult,

@@ -1,30 +1,37 @@
 """The baseline."""
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mhc_configuration.kinds import builds
-from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import Branch
 
-from .base import StreamMaps
+from .protocol import Connection, State, StreamMaps
 
 
 @builds("residual")
-class ResidualConnection(nn.Module):
+class ResidualConnection(Connection):
     """x + F(x) on a single stream."""
 
     num_streams = 1
 
-    def __init__(self, *_: object) -> None:
-        super().__init__()
+    @staticmethod
+    def start(embeddings: Tensor, config: Any) -> State:
+        return (embeddings.unsqueeze(-2),)
 
-    def forward(
-        self, streams: Tensor, branch: Branch, *, return_maps: bool = False, trail: StreamTrail | None = None
-    ) -> Tensor | tuple[Tensor, StreamMaps]:
-        hidden_states = streams.squeeze(-2)
-        streams = (hidden_states + branch(hidden_states)).to(streams.dtype).unsqueeze(-2)
-        if not return_maps:
-            return streams
-        ones = streams.new_ones(streams.shape[:-1], dtype=torch.float32)
-        return streams, StreamMaps(ones, ones, ones.unsqueeze(-1))
+    def read(self, state: State) -> tuple[Tensor, State]:
+        return (x := state[0].squeeze(-2)), (x,)
+
+    @staticmethod
+    def write(carry: State, output: Tensor) -> State:
+        return ((carry[0] + output).to(carry[0].dtype).unsqueeze(-2),)
+
+    @staticmethod
+    def hidden(state: State) -> Tensor:
+        return state[0].squeeze(-2)
+
+    @staticmethod
+    def maps(carry: State) -> StreamMaps:
+        ones = torch.ones_like(carry[0][..., :1], dtype=torch.float32)
+        return StreamMaps(ones, ones, ones.unsqueeze(-1))

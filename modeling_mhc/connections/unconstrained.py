@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.kinds import builds
-from mhc_kernels.reference import Projector
+from mhc_kernels.reference import FREE, Settings
 
 from .base import StreamConnection
 
@@ -20,15 +20,9 @@ class UnconstrainedConnection(StreamConnection):
     def __init__(self, config: ModelConfig, sublayer_index: int) -> None:
         n, width = config.hc_mult, config.hidden_size
         super().__init__(width, sublayer_index, n, config.hc_scale_init, None, (n + 2, width), n * (n + 2))
-        self.norm_eps = config.rms_norm_eps
+        self.settings = Settings(iters=1, eps=0.0, norm_eps=float(config.rms_norm_eps), gate=FREE)
         self.reset_parameters()
 
     def _initial_base(self, exact: bool) -> Tensor:
         identity = torch.eye(self.num_streams, device="cpu")
         return torch.cat([identity[self.sublayer_index % self.num_streams], identity.sum(0), identity.flatten()])
-
-    def _make_maps(self, streams: Tensor, project: Projector) -> Tensor:
-        by_stream = project(streams.unsqueeze(-2), self.fn, self.norm_eps).tanh()  # [..., n, n + 2]
-        pre, post, comb = by_stream.split([1, 1, self.num_streams], dim=-1)
-        scaled = [alpha * part.flatten(-2) for alpha, part in zip(self.scale.unbind(), (pre, post, comb), strict=True)]
-        return torch.cat(scaled, dim=-1) + self.base

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from mhc_configuration.upgraded import CONFIGS, like_stock
-from mhc_kernels.connect import connect
-from mhc_kernels.reference import Branch
+from mhc_kernels.connect import read
 
-from ..connections.base import StreamConnection, unpack_maps
+from ..connections.base import StreamConnection
 from ..connections.collapse import LearnedCollapse
-from ..connections.discovery import maps_for
+from ..connections.protocol import settled
 
 _QUERIES_AND_VALUES = ["q_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"]
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
@@ -71,26 +70,20 @@ def _remember_stored_weights(config_class: Any, load_weights: Callable[..., Any]
 
 
 def _allow_mixed_batches(wrapper_class: Any) -> None:
-    """PEFT would run a saved module on each adapter's rows alone, but a connection's branch needs them all."""
-    stock_forward = wrapper_class._mixed_batch_forward
+    """PEFT shares out a batch among adapters' saved modules only if they are of a few of torch's own classes."""
+    stock_forward = wrapper_class.forward
 
     @wraps(stock_forward)
-    def forward(wrapper: Any, streams: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any) -> Any:
-        original, own = wrapper.original_module, dict(wrapper.modules_to_save)
-        if not isinstance(original, StreamConnection | LearnedCollapse):
-            return stock_forward(wrapper, streams, *args, adapter_names=adapter_names, **kwargs)
-        rows = list(zip((own.get(name, original) for name in adapter_names), streams.split(1), strict=True))
+    def forward(wrapper: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        original, names = wrapper.original_module, kwargs.get("adapter_names")
+        if names is None or not isinstance(original, StreamConnection | LearnedCollapse):
+            return stock_forward(wrapper, state, *args, **kwargs)
+        own = dict(wrapper.modules_to_save)
         if isinstance(original, LearnedCollapse):
-            return torch.cat([collapse(row) for collapse, row in rows])
-        return _connect_by_row(rows, streams, *args, **kwargs)
+            return torch.cat([own.get(name, original)(row) for name, row in zip(names, state.split(1), strict=True)])
+        (streams,) = settled(state)
+        maps = {name: own.get(name, original).read((streams,))[1][1] for name in dict.fromkeys(names)}
+        chosen = torch.stack([maps[name][row] for row, name in enumerate(names)])
+        return read(streams, lambda *_: chosen, original.backend, *args)
 
-    wrapper_class._mixed_batch_forward = forward
-
-
-def _connect_by_row(
-    rows: list[tuple[Any, Tensor]], streams: Tensor, branch: Branch, return_maps: bool = False, **_: object
-) -> Any:
-    each_row = (maps_for(connection, row) for connection, row in rows)
-    maps = torch.cat([torch.cat([pre, post, res.mT.flatten(-2)], -1) for pre, post, res in each_row])
-    new_streams = connect(streams, branch, lambda *_: maps, rows[0][0].backend)[0]
-    return (new_streams, unpack_maps(maps, streams.shape[-2])) if return_maps else new_streams
+    wrapper_class.forward = forward

@@ -11,13 +11,14 @@ from transformers.utils.generic import can_return_tuple
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.heads import stock_class_names
-from mhc_configuration.upgraded import CONFIGS, FAMILIES, Branches
+from mhc_configuration.upgraded import CONFIGS, FAMILIES, Around
 
 from ..base import StreamModel
-from ..connections.collapse import collapse_streams
+from ..connections.protocol import Connection, Shown
 from ..hf_compat import change_class, load_experts_as, register_model, yields_to_patches_of
+from ..layers.forward_pass import ForwardPass
 from ..loss import loss_without_logits
-from ..model import StreamLayer, StreamPass
+from ..model import StreamLayer
 from ..outputs import (
     OUTPUTS,
     MHCCausalLMOutput,
@@ -36,8 +37,8 @@ class Family(NamedTuple):
         return self.models["AutoModel"]
 
 
-def _collapse(norm: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-    return (as_input_of(norm, collapse_streams(*args)),)
+def _collapse(kind: type[Connection], norm: nn.Module, args: tuple[Shown]) -> tuple[Tensor]:
+    return (as_input_of(norm, kind.hidden((args[0],) if isinstance(args[0], Tensor) else args[0])),)
 
 
 def connect_decoder(decoder: Any, family: Family) -> None:
@@ -45,7 +46,7 @@ def connect_decoder(decoder: Any, family: Family) -> None:
     for index, layer in enumerate(decoder.layers):
         change_class(layer, family.layer)
         layer.add_connections(decoder.config, index)
-    decoder.norm.register_forward_pre_hook(_collapse)
+    decoder.norm.register_forward_pre_hook(partial(_collapse, decoder.layers[0].kind))
 
 
 class UpgradedModel(StreamModel):
@@ -59,7 +60,7 @@ class UpgradedModel(StreamModel):
 
 
 def _without_logits(
-    model: Any, run: Callable[..., Any], shared: StreamPass, labels: Tensor | None = None, **kwargs: Any
+    model: Any, run: Callable[..., Any], shared: ForwardPass, labels: Tensor | None = None, **kwargs: Any
 ) -> MHCCausalLMOutput:
     """The stock head has to make some logits, so it makes the last token's."""
     if getattr(model.config, "final_logit_softcapping", None):
@@ -79,16 +80,17 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
     def forward(
         self: Any, *args: Any, output_hc_streams: bool = False, output_hc_maps: bool = False, **kwargs: Any
     ) -> Any:
-        if "stream_pass" in kwargs:  # A head has called its decoder.
+        if "this_pass" in kwargs:  # A head has called its decoder.
             decoded = stock_forward(self, *args, return_dict=True, **kwargs)
-            kwargs["stream_pass"].last_hidden_state = decoded.last_hidden_state
+            kwargs["this_pass"].last_hidden_state = decoded.last_hidden_state
             return decoded
         decoder = self.base_model
         means = list_for_means(self.config, kwargs)
-        shared = StreamPass(
-            decoder.recompute_block_size, output_hc_streams, output_hc_maps, decoder.stream_dtype, means
+        layers = list(decoder.layers)[: self.config.num_hidden_layers]
+        shared = ForwardPass(
+            layers, decoder.recompute_block_size, decoder.stream_dtype, output_hc_streams, output_hc_maps, means
         )
-        run = partial(stock_forward, self, *args, stream_pass=shared, return_dict=True)
+        run = partial(stock_forward, self, *args, this_pass=shared, return_dict=True)
         if output_class is MHCCausalLMOutput and kwargs.pop("skip_logits", False):
             output = _without_logits(self, run, shared, **kwargs)
         else:
@@ -98,7 +100,7 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
     return forward
 
 
-def _family(config: ModelConfig, branches: Branches) -> Family:
+def _family(config: ModelConfig, around: Around) -> Family:
     stock_models = {auto: getattr(transformers, name) for auto, name in stock_class_names(config.model_type).items()}
     module = sys.modules[stock_models["AutoModel"].__module__]
     stock_layer = getattr(module, stock_models["AutoModelForCausalLM"].__name__.replace("ForCausalLM", "DecoderLayer"))
@@ -115,7 +117,7 @@ def _family(config: ModelConfig, branches: Branches) -> Family:
         register_model(auto, config, models[auto])
     load_experts_as(config.model_type.removeprefix("mhc_"))
     globals()[config.__name__] = config
-    return Family(subclass(StreamLayer, stock_layer, branches=branches), models)
+    return Family(subclass(StreamLayer, stock_layer, around=around), models)
 
 
 FAMILY_CLASSES = {stock.model_type: _family(CONFIGS[f"mhc_{stock.model_type}"], row) for stock, row in FAMILIES.items()}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..connections.base import backend_or_default
+from ..connections.protocol import backend_or_default
 from ..hf_compat import change_class
 from .layer_checks import SUBLAYERS, check_class, check_same_forward, made_up, stock_class
 

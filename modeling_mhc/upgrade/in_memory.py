@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -92,12 +93,13 @@ def _check_layers(model: Any, family: Family) -> None:
     check_class(model, [type(model)])
     check_class(model.base_model, [stock_class(family.decoder)])
     for layer in model.base_model.layers:
-        check_class(layer, [stock_class(family.layer)], {name for branch in family.layer.branches for name in branch})
+        check_class(layer, [stock_class(family.layer)], family.layer.around.names | {"self_attn", "mlp"})
         if layer.post_attention_layernorm.weight.is_meta:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
-    plain = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection(), "num_streams": 1}
+    plain: dict[str, Any] = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection()}
+    plain["start_state"] = partial(ResidualConnection.start, config=None)
     # Functions that do not commute, so that each shows where it stands.
-    others = sorted({name for branch in family.layer.branches for name in branch} - {"self_attn", "mlp"})
+    others = sorted(family.layer.around.names)
     around = dict(zip(others, (torch.tanh, torch.sigmoid, torch.atan, torch.exp), strict=False))
     state = {"gradient_checkpointing": False, "training": False}
     check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state | around)

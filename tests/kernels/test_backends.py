@@ -169,9 +169,9 @@ def test_a_disk_that_fails_is_tried_again_and_is_then_an_error(monkeypatch):
 
 def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
     cpu, forms = ops.launcher("cpu"), set()
-    sound = cpu.read
+    sound = cpu.step
     monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a card.
-    monkeypatch.setattr(cpu, "read", lambda *args: (forms.add(args[4]), sound(*args), checked.append(len(args[0]))))
+    monkeypatch.setattr(cpu, "step", lambda *args: (forms.add(args[9]), sound(*args), checked.append(len(args[0]))))
     checked = []
     call(iters=3, **XING)
     assert len(checked) > 1
@@ -233,8 +233,8 @@ def test_the_self_check_leaves_no_trace_on_its_caller():
 )
 def test_the_self_check_finds_faults(monkeypatch, fault, verdict):
     cpu = ops.launcher("cpu")
-    sound = cpu.read_backward
-    monkeypatch.setattr(cpu, "read_backward", lambda *args: (sound(*args), fault(args[-3])))
+    sound = cpu.step_backward
+    monkeypatch.setattr(cpu, "step_backward", lambda *args: (sound(*args), fault(args[-4])))
     assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
 
 
@@ -251,7 +251,7 @@ def test_on_a_gpu_auto_checks_once_and_obeys(monkeypatch, caplog, verdict, path)
 def test_an_old_numba_is_tried_before_it_is_trusted(monkeypatch, caplog):
     monkeypatch.setattr(ops.launcher("cpu"), "IS_TESTED", False)
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 32) == "cpu"
-    monkeypatch.setattr(ops.launcher("cpu"), "read", mock.Mock(side_effect=TypeError("no such argument")))
+    monkeypatch.setattr(ops.launcher("cpu"), "step", mock.Mock(side_effect=TypeError("no such argument")))
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 48) == "reference"
     assert "this Numba is older than 0.68, and its self-check raised TypeError" in caplog.text
 

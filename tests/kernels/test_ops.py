@@ -15,17 +15,24 @@ SETTINGS = Settings(2, 1e-6, 1e-6)
 
 def test_opcheck(backend):
     streams, fn, base, scale, grad = make_case((2, 3), width=16).to(device_for(backend))
-    hidden, maps, projection = ops.read.directly(backend, streams, fn, base, scale, *SETTINGS)
-    calls = {
-        ops.read.as_operator: (streams, fn, base, scale, *SETTINGS),
-        ops.write.as_operator: (streams, hidden, maps),
-        ops.write_backward.as_operator: (grad, hidden, maps),
-        ops.read_backward.as_operator: (grad, hidden, maps, streams, fn, base, scale, maps, projection, *SETTINGS),
-        ops.gather.as_operator: (streams, maps),
-        ops.gather_backward.as_operator: (grad, hidden, streams, maps),
-    }
-    for operator, arguments in calls.items():
-        assert set(torch.library.opcheck(operator, (backend, *arguments)).values()) == {"SUCCESS"}
+    alone = streams, None, None, fn, base, scale, None, 0.0, streams.dtype, *SETTINGS
+    _, hidden, maps, projection = ops.step.directly(backend, *alone)
+    inputs = hidden, maps, fn, base, scale, hidden[0, 0].clone()
+    calls = [
+        (ops.step, alone),
+        (ops.step, (streams, *inputs, 1e-6, streams.dtype, *SETTINGS)),
+        (ops.write, (streams, hidden, maps)),
+        (ops.write_backward, (grad, streams, hidden, maps)),
+        (ops.step_backward, (grad, hidden, maps, streams, streams, *inputs, maps, projection, *SETTINGS)),
+        (ops.gather, (streams, maps)),
+        (ops.gather_backward, (grad, hidden, streams, maps)),
+    ]
+    if backend == "cpu":
+        stream, gain = hidden.unsqueeze(-2), inputs[-1]
+        calls.append((ops.normalise, (stream, gain, 1e-6, stream.dtype)))
+        calls.append((ops.normalise_backward, (stream, hidden, gain, hidden[..., 0].clone())))
+    for launch, arguments in calls:
+        assert set(torch.library.opcheck(launch.as_operator, (backend, *arguments)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.slow
@@ -65,7 +72,7 @@ def test_a_tensor_that_was_resized_or_freed_never_reaches_a_kernel(backend):
     with torch.no_grad(), pytest.raises(ValueError, match="branch must return the shape"):
         connect(streams, lambda hidden: hidden.resize_(1, 16))
     with torch.no_grad(), pytest.raises(ValueError, match="has been resized"):
-        connect(shrinking := streams.clone(), lambda hidden: (shrinking.resize_(1, 4, 16), hidden)[1])
+        connect(shrinking := streams.clone(), lambda hidden: (shrinking.resize_(1, 4, 16), hidden[:1])[1])
     output = connect(streams, torch.tanh)
     fn.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="memory of fn has been freed"):

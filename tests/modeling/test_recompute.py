@@ -94,11 +94,11 @@ def test_with_ddp_on_two_processes():
 
 def test_activations_kept():
     sizes = {"num_hidden_layers": 12, "hidden_size": 256}
-    pair = benchmark_models.build_pair("tiny", torch.device("cpu"), torch.float32, **sizes)
+    pair = benchmark_models.build_models("tiny", torch.device("cpu"), torch.float32, **sizes)
     pair["mhc"].enable_stream_recompute()
-    assert 1 < benchmark_models.extra_activations(pair, 64) <= 2.5
+    assert 0.5 < benchmark_models.extra_activations(pair, 64) <= 1.5
     pair["mhc"].disable_stream_recompute()
-    assert 4 < benchmark_models.extra_activations(pair, 64) <= 5.5
+    assert 4 < benchmark_models.extra_activations(pair, 64) <= 4.5
 
 
 def test_the_backward_pass_frees_everything_even_while_the_loss_is_held():

@@ -10,7 +10,15 @@ pytestmark = [needs_triton, pytest.mark.slow]
 
 def test_every_part_runs_in_the_interpreter(tmp_path):
     output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", cwd=tmp_path).stdout
-    for row in ("| ours |", "| Transformers, compiled |", "| mhc |", "| triton |", "| write_kernel |", "| ok |"):
+    for row in (
+        "| ours |",
+        "| ours, fused |",
+        "| Transformers, compiled |",
+        "| mhc |",
+        "| triton |",
+        "| write_kernel |",
+        "| ok |",
+    ):
         assert row in output
     assert output.count("Skipped the CUDA graphs") == 2
     assert "passed" not in output

@@ -1,6 +1,8 @@
 """Runs what Triton's compiler makes for an H100 on the CPU, with ttsem, and prints its errors against float64 as JSON.
 
-    python compiled_kernels.py TOKENS,N,C,DTYPE...
+    python compiled_kernels.py TOKENS,N,C,DTYPE[,KIND]...
+
+With a kind, it runs two connections of that kind with their norms, fused and unfused.
 
 Unlike the interpreter, that has the pipelined loops and the tensor cores' bf16 pieces. ttsem raises on an access out
 of bounds, and on a race between programs.
@@ -14,6 +16,7 @@ from ttsem import harness, mlir, sanitize
 
 from mhc_kernels.gpu import launch
 from support.kernel_cases import evaluate, make_case, relative_error, with_free_maps
+from support.step_cases import make_inputs, results
 
 
 def after_the_gpu_passes(record, stage, target):
@@ -37,13 +40,26 @@ def errors_of(case):
     return errors
 
 
+def step_errors(kind, *sizes):
+    inputs, errors = make_inputs(kind, *sizes), {}
+    expected = results("float64", kind, *inputs)
+    for variant in ("fused", "unfused"):
+        with sanitize.session(90, cuda_is_cpu=False):
+            actual = results("triton", kind, *inputs, is_fused=variant == "fused")
+        errors[variant] = {name: relative_error(actual[name], expected[name]) for name in expected}
+    return errors
+
+
 if __name__ == "__main__":
     mlir.enable_generic_printing()
     harness.ir_for_launch = after_the_gpu_passes
     sanitize._check_shared = launch.obstacle = lambda *_: None
     report = {}
     for shape in sys.argv[1:]:
-        tokens, n, width, dtype = shape.split(",")
+        tokens, n, width, dtype, *kind = shape.split(",")
+        tokens, *sizes = int(tokens), int(n), int(width), getattr(torch, dtype)
         torch.manual_seed(0)
-        report[shape] = errors_of(make_case((int(tokens),), int(n), int(width), getattr(torch, dtype), logit_std=3))
+        report[shape] = (
+            step_errors(*kind, tokens, *sizes) if kind else errors_of(make_case((tokens,), *sizes, logit_std=3))
+        )
     print(json.dumps(report))

@@ -9,8 +9,7 @@ import torch
 
 from mhc_kernels import connect
 from mhc_training.loop.trainer import RecipeTrainer
-from modeling_mhc.connections.base import StreamConnection
-from modeling_mhc.connections.residual import ResidualConnection
+from modeling_mhc.connections.protocol import Connection, settled
 from modeling_mhc.moe import FullPrecisionRouter
 
 BF16_RUN = {
@@ -23,26 +22,26 @@ BF16_RUN = {
 
 @contextmanager
 def watch_dtypes():
-    seen, grouped_mm, write = defaultdict(set), torch.nn.functional.grouped_mm, connect.write_back
+    seen, grouped_mm, step = defaultdict(set), torch.nn.functional.grouped_mm, connect.step
 
     def noting_product(tokens, weights, **options):
         seen["experts"] |= {tokens.dtype, weights.dtype}
         return grouped_mm(tokens, weights, **options)
 
-    def noting_write(backend, streams, output, maps, dtype):
-        seen["maps"].add(maps.dtype)
-        return write(backend, streams, output, maps, dtype)
+    def noting_step(*args):
+        seen["maps"].add((results := step(*args))[-1].dtype)
+        return results
 
     def note_module(module, args, output):
         if isinstance(module, FullPrecisionRouter):
             seen["router"] |= {module.weight.dtype, output[0].dtype}
-        if isinstance(module, StreamConnection | ResidualConnection):
-            seen["streams"] |= {args[0].dtype, (output if torch.is_tensor(output) else output[0]).dtype}
+        if isinstance(module, Connection):
+            seen["streams"] |= {settled(args[0])[0].dtype, output[1][0].dtype}
             seen["maps"] |= {weight.dtype for weight in module.parameters()} or {torch.float32}  # A residual has none.
 
     with (
         mock.patch("torch.nn.functional.grouped_mm", noting_product),
-        mock.patch.object(connect, "write_back", noting_write),
+        mock.patch.object(connect, "step", noting_step),
         torch.nn.modules.module.register_module_forward_hook(note_module),
     ):
         yield seen

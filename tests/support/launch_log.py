@@ -7,6 +7,7 @@ import torch
 import absent_card
 from mhc_kernels.gpu import forward, launch, starter, tuning
 from support.kernel_cases import evaluate, make_case, with_free_maps
+from support.step_cases import make_inputs, results
 
 DEFAULT, FAST, FASTER_BUT_OTHER_BITS = (tuning.Tiling(warps, 256, warps, 1) for warps in (4, 2, 1))
 launched, timed = [], []
@@ -30,6 +31,7 @@ def launches_of(case):
     launched.clear()
     evaluate("triton", case)
     evaluate("triton", case, connect=with_free_maps)
+    results("triton", "mhc", *make_inputs("mhc", 9, 2, 32, torch.bfloat16))
     return list(launched)
 
 
@@ -37,7 +39,7 @@ if __name__ == "__main__":
     absent_card.install(on_launch, benchmark)
     for kernel, tilings in tuning.TILINGS.items():  # One kernel's choice is enough, and quicker to compile.
         tuning.TILINGS[kernel] = tilings[:1]
-    tuning.TILINGS[forward.write_kernel] = [DEFAULT, FAST, FASTER_BUT_OTHER_BITS]
+    tuning.TILINGS[tuning.Form(forward.write_kernel)] = [DEFAULT, FAST, FASTER_BUT_OTHER_BITS]
     case = make_case((9,), n=2, width=32, dtype=torch.bfloat16)
     launch.tune(torch.device("cpu"), torch.bfloat16, 2, 32, elements=640)
     tuned = starter.starter_for(case.streams)[0]

@@ -1,6 +1,6 @@
 """Compiles the Triton path for a GPU that is not there, and prints what came out as JSON.
 
-    python triton_builds.py TARGET [--tuned] N,C,DTYPE,TOKENS[,xing]...
+    python triton_builds.py TARGET [--tuned] N,C,DTYPE,TOKENS[,xing or a kind]...
 
 `--tuned` compiles every setting that the autotuner may choose, and not only the default.
 The interpreter accepts code that the compiler rejects, and the two cannot share a process.
@@ -22,7 +22,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from mhc_kernels import ops
 from mhc_kernels.gpu import starter
-from mhc_kernels.reference import Settings
+from mhc_kernels.reference import Settings, count_rows
+from support.step_cases import GATES
 
 
 def record_builds(target):
@@ -38,21 +39,25 @@ def record_builds(target):
     return builds
 
 
-def try_all(kernel, grid, args, candidates):
+def try_all(form, grid, args, candidates):
     for options in candidates[1:]:
-        kernel[grid](*args, **options)
+        form.kernel[grid](*args, **options)
     return candidates[0]
 
 
 def launch_all(n, width, dtype, tokens, settings):
-    rows = n * (n + 2)
+    rows = count_rows(n, settings.gate)
     with torch.device("meta"):
-        streams = torch.empty(tokens, n, width, dtype=dtype)
+        streams, gain = torch.empty(tokens, n, width, dtype=dtype), torch.empty(width, dtype=dtype)
         weights = torch.empty(rows, n * width), torch.empty(rows), torch.empty(3)
-    hidden, maps, projection = ops.read.directly("triton", streams, *weights, *settings)
+    last = hidden = maps = None
+    for norm in (None, gain):  # A connection alone, and then one within a model.
+        inputs = hidden, maps, *weights, norm
+        _, hidden, maps, projection = ops.step.directly("triton", streams, *inputs, 1e-6, dtype, *settings)
+        ops.step_backward.directly("triton", streams, hidden, maps, streams, last, *inputs, maps, projection, *settings)
+        last = streams
     ops.write.directly("triton", streams, hidden, maps)
-    ops.write_backward.directly("triton", streams, hidden, maps)
-    ops.read_backward.directly("triton", streams, hidden, maps, streams, *weights, maps, projection, *settings)
+    ops.write_backward.directly("triton", streams, streams, hidden, maps)
     ops.gather.directly("triton", streams, maps)
     ops.gather_backward.directly("triton", streams, hidden, streams, maps)
 
@@ -65,7 +70,9 @@ def describe(kernel, target):
         "shared": kernel.metadata.shared,
         "atomics": "tt.atomic" in ir,
         # The offset types of the tiles of 16-bit tensors, which are the stream-sized ones.
-        "offsets": re.findall(r"tt\.addptr .*: tensor<[\dx]+!tt\.ptr<b?f16>>, tensor<\d+x1x(i\d+)>", ir),
+        "offsets": re.findall(r"tt\.addptr .*: tensor<[\dx]+!tt\.ptr<b?f16>>, tensor<\d+x1x(i\d+)>", ir)
+        or re.findall(r"tt\.addptr %streams.*: !tt\.ptr<b?f16>, (i\d+)", ir),  # A tile of one token.
+        "writes_back_too": kernel.name == "stream_gradient_kernel" and "%mixing_shares" in ir,
     }
     if target.backend == "cuda":
         with tempfile.TemporaryDirectory() as folder:
@@ -81,6 +88,8 @@ def describe(kernel, target):
 def sixteen_bit_accesses(ir):
     """For each load or store of a 16-bit tensor, how many bits of a row one thread takes."""
     runs = dict(re.findall(r"(#\w+) = #ttg\.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir))
+    for name, registers in re.findall(r"(#\w+) = #ttg\.linear<\{register = (\[.*?\]\])", ir):
+        runs[name] = next(2**k for k in range(12) if [0, 2**k] not in json.loads(registers))
     access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?: tensor<[\dx]+!tt\.ptr<b?f16>, (#\w+)>"
     return [16 * int(runs[layout]) for layout in re.findall(access, ir)]
 
@@ -89,10 +98,12 @@ if __name__ == "__main__":
     name, *shapes = sys.argv[1:]
     target = GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
     builds, report, starter.fastest = record_builds(target), {}, try_all
+    starter.card_of = lambda device: (132, target.arch)
     is_tuned = shapes[0] == "--tuned"
     for shape in shapes[is_tuned:]:
-        n, width, dtype, tokens, *xing = shape.split(",")
-        settings = Settings(20, 1e-6, 1e-6, *((True, False, -30.0, 30.0) if xing else ()))
+        n, width, dtype, tokens, form, *_ = *shape.split(","), "mhc"
+        arithmetic = (True, False, -30.0, 30.0) if form == "xing" else ()
+        settings = Settings(20, 1e-6, 1e-6, *arithmetic, gate=GATES.get(form, 0))
         with starter.autotuning() if is_tuned else nullcontext():
             launch_all(int(n), int(width), getattr(torch, dtype), int(tokens), settings)
         report[shape] = [describe(kernel, target) for kernel in builds]

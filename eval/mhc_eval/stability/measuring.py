@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modeling_mhc.connections.base import StreamMaps
 from modeling_mhc.connections.discovery import is_connection, maps_for, uses_sinkhorn
 from modeling_mhc.connections.gains import GAINS, amax_gains
+from modeling_mhc.connections.protocol import StreamMaps, settled
 
 from .findings import find_trouble
 from .movement import Movement, initial_maps
@@ -58,7 +58,7 @@ class _Recorder:
         self._worst_error, self._tokens = torch.zeros((), dtype=torch.float64), 0
 
     def see_streams(self, connection: nn.Module, args: tuple[Any, ...]) -> None:
-        streams = args[0]
+        streams = args[0] if isinstance(args[0], Tensor) else settled(args[0])[0]
         if not streams.isfinite().all():
             raise FloatingPointError(
                 f"The streams are not finite at sublayer {len(self._maps)}: the signal overflowed."

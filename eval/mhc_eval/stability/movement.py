@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from modeling_mhc.connections.base import StreamConnection, StreamMaps
+from mhc_kernels.connect import read
+from modeling_mhc.connections.base import StreamConnection
+from modeling_mhc.connections.protocol import StreamMaps
 from modeling_mhc.connections.residual import ResidualConnection
 
 MAPS = StreamMaps._fields
@@ -16,10 +18,8 @@ def initial_maps(connection: nn.Module) -> StreamMaps | None:
     if not isinstance(connection, StreamConnection):
         return None
     streams = connection.fn.new_ones(1, connection.num_streams, connection.hidden_size)
-    _, maps = torch.func.functional_call(
-        connection, connection.initial_values(), (streams, torch.zeros_like), {"return_maps": True}
-    )
-    return StreamMaps(*(each[0].cpu() for each in maps))
+    _, carry, _ = read(streams, connection.source(**connection.initial_values()), "reference")
+    return StreamMaps(*(each[0].cpu() for each in connection.maps(carry)))
 
 
 def _entries(maps: list[StreamMaps]) -> dict[str, Tensor]:

@@ -1,15 +1,30 @@
-"""The read and the write-back, for the tokens `start` to `stop`.
+"""The step and the write-back, for the tokens `start` to `stop`.
 
-`x` is `[tokens, n, C]` and `fn` is `[2n + n^2, n, C]`. The read works on LANES tokens at a time, which stay in
-cache between its two passes.
+`x` is `[tokens, n, C]` and `fn` is `[rows, n, C]`. A step works on LANES tokens at a time, which stay in cache from
+their write to their read. An input that it does not have comes with a length of 0.
 """
 
 import math
 
-from .gates import Constants, Slots, gates
+from ..reference import FREE
+from .gates import Constants, Slots, gates, stream_of
 from .jit import helper, inline_helper, kernel
 from .memory import View, arrays
-from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
+from .simd import (
+    LANES,
+    REGISTERS,
+    Array,
+    Edge,
+    Vector,
+    load,
+    prefetch,
+    rounded_for,
+    splat,
+    spread,
+    store,
+    total,
+    zero_bank,
+)
 
 # The block of dot products that the projection keeps in registers.
 _TOKENS, _ROWS = 4, 6 if REGISTERS == 32 else 3
@@ -34,59 +49,132 @@ def _project(x: Array, fn: Array, first: int, last: int, edge: Edge, z: Array, l
 
 
 @inline_helper
-def _mean_square(x: Array, token: int, n: int, edge: Edge) -> float:
-    sums = zero_bank(n)
-    for c in range(0, x.shape[2], LANES):
+def _measure_token(x: Array, token: int, n: int, edge: Edge, constants: Constants, inverse_rms: Array) -> None:
+    """The free gate takes each stream on its own, and the others take all as one."""
+    sums, width, norm_eps = zero_bank(n), x.shape[2], constants[2]
+    for c in range(0, width, LANES):
         for i in range(n):
             values = load(x, (token, i, c), edge)
             sums[i] += values * values
-    for i in range(1, n):
-        sums[0] += sums[i]
-    return float(total(sums[0])) / (n * int(x.shape[2]))
+    if constants[7] == FREE:
+        for i in range(n):
+            inverse_rms[i] = 1 / math.sqrt(total(sums[i]) / width + norm_eps)
+    else:
+        for i in range(1, n):
+            sums[0] += sums[i]
+        shared = 1 / math.sqrt(total(sums[0]) / (n * width) + norm_eps)
+        for i in range(n):
+            inverse_rms[i] = shared
+
+
+@inline_helper
+def gathered(x: Array, maps: Array, token: int, n: int, edge: Edge, c: int) -> Vector:
+    """sum_i pre[i] x[i]"""
+    mixed = splat(0)
+    for i in range(n):
+        mixed += load(x, (token, i, c), edge) * spread(maps, (token, i))
+    return mixed
 
 
 @inline_helper
 def _gather_token(x: Array, maps: Array, token: int, n: int, edge: Edge, branch_input: Array) -> None:
-    """branch_input = sum_i pre[i] x[i]"""
     for c in range(0, x.shape[2], LANES):
-        mixed = splat(0)
+        store(branch_input, (token, c), edge, gathered(x, maps, token, n, edge, c))
+
+
+@inline_helper
+def _gather_and_normalise(
+    x: Array, maps: Array, token: int, n: int, edge: Edge, gain: Array, eps: float, branch_input: Array
+) -> float:
+    squares, width = splat(0), x.shape[2]
+    for c in range(0, width, LANES):
+        values = rounded_for(x, gathered(x, maps, token, n, edge, c))
+        squares += values * values
+    inverse_rms = 1 / math.sqrt(total(squares) / width + eps)
+    for c in range(0, width, LANES):
+        normalised = rounded_for(x, gathered(x, maps, token, n, edge, c)) * inverse_rms
+        store(branch_input, (token, c), edge, rounded_for(gain, normalised) * load(gain, (c,), edge))
+    return inverse_rms
+
+
+@helper
+def _write_token(
+    x: Array, branch_output: Array, maps: Array, token: int, slots: Slots, edge: Edge, new_x: Array
+) -> None:
+    n = len(slots)
+    weights = zero_bank(n * n)  # Or each would be loaded anew after every store, which might have changed it.
+    for k in range(n * n):
+        weights[k] = spread(maps, (token, 2 * n + k))
+    for c in range(0, x.shape[2], LANES):
+        output, values = load(branch_output, (token, c), edge), zero_bank(n)
         for i in range(n):
-            mixed += load(x, (token, i, c), edge) * spread(maps, (token, i))
-        store(branch_input, (token, c), edge, mixed)
+            values[i] = load(x, (token, i, c), edge)
+        for j in range(n):
+            mixed = output * spread(maps, (token, n + j))
+            for i in range(n):
+                mixed += values[i] * weights[i * n + j]
+            store(new_x, (token, j, c), edge, mixed)
 
 
 @kernel
-def read(
+def step(
     start: int,
     stop: int,
     slots: Slots,
     edge: Edge,
     views: tuple[View, ...],
     constants: Constants,
+    gain_eps: float,
+    places: Array,
     scratch: Array,
 ) -> None:
-    x, fn, base, scale, branch_input, maps, projection = arrays(views)
-    n, norm_eps = len(slots), constants[2]
-    rows = n * (n + 2)
-    z, tile_maps, divisors = scratch[:rows], scratch[rows : 2 * rows], scratch[2 * rows :]
+    last_x, branch_output, last_maps, x, fn, base, scale, gain, branch_input, maps, projection = arrays(views)
+    n, rows = len(slots), len(fn)
+    size = n * (n + 2)
+    z, tile_maps, spare = scratch[:rows], scratch[rows : rows + size], scratch[rows + size :]
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         for lane in range(count):
             token = first + lane
             if lane % _TOKENS == 0:
+                for each in range(token, min(token + _TOKENS, stop, len(branch_output))):
+                    _write_token(last_x, branch_output, last_maps, each, slots, edge, x)
                 _project(x, fn, token, stop - 1, edge, z, lane)
-            inverse_rms = 1 / math.sqrt(_mean_square(x, token, n, edge) + norm_eps)
-            projection[token, rows] = inverse_rms
+            inverse_rms = projection[token, rows:]
+            _measure_token(x, token, n, edge, constants, inverse_rms)
             for row in range(rows):
-                z[row, lane] = projection[token, row] = z[row, lane] * inverse_rms
+                own = stream_of(row, n) if constants[7] == FREE else 0
+                z[row, lane] = projection[token, row] = z[row, lane] * inverse_rms[own]
 
-        gates(z, base, scale, slots, constants, divisors, tile_maps)
+        gates(z, base, scale, slots, constants, places, spare, tile_maps)
 
         for lane in range(count):
             token = first + lane
-            for row in range(rows):
+            for row in range(size):
                 maps[token, row] = tile_maps[row, lane]
-            _gather_token(x, maps, token, n, edge, branch_input)
+            if len(gain):
+                projection[token, rows + n] = _gather_and_normalise(
+                    x, maps, token, n, edge, gain, gain_eps, branch_input
+                )
+            else:
+                projection[token, rows + n] = 1
+                _gather_token(x, maps, token, n, edge, branch_input)
+
+
+@kernel
+def normalise(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], eps: float) -> None:
+    x, gain, result, inverse_rms = arrays(views)
+    width = x.shape[1]
+    for token in range(start, stop):
+        squares = splat(0)
+        for c in range(0, width, LANES):
+            values = load(x, (token, c), edge)
+            squares += values * values
+        inverse_rms[token] = factor = 1 / math.sqrt(total(squares) / width + eps)
+        for c in range(0, width, LANES):
+            store(
+                result, (token, c), edge, rounded_for(gain, load(x, (token, c), edge) * factor) * load(gain, (c,), edge)
+            )
 
 
 @kernel
@@ -99,14 +187,5 @@ def gather(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, .
 @kernel
 def write(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]) -> None:
     x, branch_output, maps, new_x = arrays(views)
-    n = len(slots)
     for token in range(start, stop):
-        for c in range(0, x.shape[2], LANES):
-            output, values = load(branch_output, (token, c), edge), zero_bank(n)
-            for i in range(n):
-                values[i] = load(x, (token, i, c), edge)
-            for j in range(n):
-                mixed = output * spread(maps, (token, n + j))
-                for i in range(n):
-                    mixed += values[i] * spread(maps, (token, 2 * n + i * n + j))
-                store(new_x, (token, j, c), edge, mixed)
+        _write_token(x, branch_output, maps, token, slots, edge, new_x)

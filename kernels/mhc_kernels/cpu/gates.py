@@ -1,15 +1,17 @@
-"""The sigmoid gates and Sinkhorn, forward and backward, with one token in each lane.
+"""The gates, which turn the projection into the maps, forward and backward, with one token in each lane.
 
-A tile is a float32 array `[rows, LANES]` whose rows are ordered like those of `fn`.
+A tile is a float32 array `[rows, LANES]` whose rows are ordered like those of `fn`, or like the maps. `places[p, j]` is
+the row of the maps to which permutation p adds for new stream j. It is empty for the other gates.
 """
 
+from ..reference import FREE, IDENTITY, PERMUTATIONS
 from .jit import helper, inline_helper
 from .simd import Array, Bank, Vector, equal, ldexp, load, maximum, minimum, splat, store, zero_bank
 
 # One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
 Slots = tuple[int, ...]
 # `reference.Settings` as a plain tuple, which Numba takes fastest.
-Constants = tuple[int, float, float, bool, bool, float, float]
+Constants = tuple[int, float, float, bool, bool, float, float, int]
 
 
 @inline_helper
@@ -36,13 +38,13 @@ def _comb_row(n: int, k: int, constants: Constants) -> int:
 
 @inline_helper
 def _clamp(logit: Vector, constants: Constants) -> Vector:
-    low, high = constants[5:]
+    low, high = constants[5:7]
     return minimum(high, maximum(low, logit))
 
 
 @inline_helper
 def _offset(constants: Constants) -> float:
-    _, eps, _, _, eps_everywhere, _, _ = constants
+    eps, eps_everywhere = constants[1], constants[4]
     return eps if eps_everywhere else 0.0
 
 
@@ -101,35 +103,116 @@ def _sinkhorn(softmax: Bank, n: int, constants: Constants, divisors: Array, comb
         _normalize(comb, n, 1, n, eps, divisors, 2 * turn)
 
 
+@inline_helper
+def _sigmoid(logit: Vector) -> Vector:
+    return 1 / (1 + _exp(0 - logit))
+
+
+@inline_helper
+def _sigmoid_slope(logit: Vector) -> Vector:
+    """In a form that keeps its precision where the gate saturates."""
+    decay = _exp(minimum(logit, 0 - logit))
+    return decay / ((1 + decay) * (1 + decay))
+
+
+@inline_helper
+def tanh_and_slope(z: Vector) -> tuple[Vector, Vector]:
+    """Near zero, where a new connection's z lies, only the series keeps its digits."""
+    near, decay = minimum(0.25, maximum(-0.25, z)), _exp(-2 * z)
+    is_near, square = equal(z, near), near * near
+    series = near * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return is_near * series + (1 - is_near) * ((1 - decay) / (1 + decay)), 4 * _sigmoid_slope(2 * z)
+
+
+@inline_helper
+def stream_of(row: int, n: int) -> int:
+    """Which one a row of the free gate projects."""
+    return row % n if row < 2 * n else row // n - 2
+
+
+@helper
+def _shares(z: Array, base: Array, scale: Array, n: int) -> None:
+    """Turns the permutations' rows of the tile `z` into the softmax of their logits."""
+    largest, row_sum = splat(-3e38), splat(0)
+    for row in range(2 * n, len(base)):
+        largest = maximum(largest, _logit(z, base, scale, 2, row))
+    for row in range(2 * n, len(base)):
+        power = _exp(_logit(z, base, scale, 2, row) - largest)
+        store(z, (row, 0), None, power)
+        row_sum += power
+    inverse = 1 / row_sum
+    for row in range(2 * n, len(base)):
+        store(z, (row, 0), None, load(z, (row, 0), None) * inverse)
+
+
 @helper
 def gates(
-    z: Array, base: Array, scale: Array, slots: Slots, constants: Constants, divisors: Array, maps: Array
+    z: Array, base: Array, scale: Array, slots: Slots, constants: Constants, places: Array, spare: Array, maps: Array
 ) -> None:
-    """Fills the tile `maps` from the tile `z`. `divisors` is scratch space."""
-    n = len(slots)
+    """Fills the tile `maps` from the tile `z`. Both `z` and `spare` are scratch space."""
+    n, gate = len(slots), constants[7]
+    if gate == FREE:
+        for row in range(len(base)):
+            value = tanh_and_slope(load(z, (row, 0), None))[0]
+            store(maps, (row, 0), None, value * scale[min(row // n, 2)] + base[row])
+        return
     for i in range(n):
-        store(maps, (i, 0), None, 1 / (1 + _exp(0 - _logit(z, base, scale, 0, i))) + _offset(constants))
-        store(maps, (n + i, 0), None, 2 / (1 + _exp(0 - _logit(z, base, scale, 1, n + i))))
+        store(maps, (i, 0), None, _sigmoid(_logit(z, base, scale, 0, i)) + _offset(constants))
+        store(maps, (n + i, 0), None, 2 * _sigmoid(_logit(z, base, scale, 1, n + i)))
+    if gate in (IDENTITY, PERMUTATIONS):
+        for k in range(n * n):
+            store(maps, (2 * n + k, 0), None, splat(gate == IDENTITY and k // n == k % n))
+        _shares(z, base, scale, n)
+        for number in range(len(places)):
+            for j in range(n):
+                place = places[number, j], 0
+                store(maps, place, None, load(maps, place, None) + load(z, (2 * n + number, 0), None))
+        return
     softmax, comb = zero_bank(n * n), zero_bank(n * n)
     _softmax(z, base, scale, n, constants, softmax)
-    _sinkhorn(softmax, n, constants, divisors, comb)
+    _sinkhorn(softmax, n, constants, spare, comb)
     for k in range(n * n):
         store(maps, (_comb_row(n, k, constants), 0), None, comb[k])
 
 
 @helper
-def gates_backward(
-    z: Array, base: Array, scale: Array, slots: Slots, constants: Constants, divisors: Array, grads: Array
+def _permutations_backward(
+    z: Array, base: Array, scale: Array, n: int, places: Array, shares: Array, grads: Array
 ) -> None:
-    """Turns the tile `grads` from the maps' gradients into the logits'."""
-    n = len(slots)
+    for row in range(2 * n, len(base)):
+        store(shares, (row, 0), None, load(z, (row, 0), None))
+    _shares(shares, base, scale, n)
+    d_shares, inner = zero_bank(len(places)), splat(0)
+    for number in range(len(places)):
+        for j in range(n):
+            d_shares[number] += load(grads, (places[number, j], 0), None)
+        inner += d_shares[number] * load(shares, (2 * n + number, 0), None)
+    for number in range(len(places)):
+        row = 2 * n + number
+        store(grads, (row, 0), None, load(shares, (row, 0), None) * (d_shares[number] - inner))
+
+
+@helper
+def gates_backward(
+    z: Array,
+    base: Array,
+    scale: Array,
+    slots: Slots,
+    constants: Constants,
+    places: Array,
+    divisors: Array,
+    grads: Array,
+) -> None:
+    """Turns the tile `grads` from the maps' gradients into the logits'. The free gate's maps are its logits."""
+    n, gate = len(slots), constants[7]
+    if gate == FREE:
+        return
     for row in range(2 * n):
-        group = row // n
-        # The sigmoid's slope, in a form that keeps its precision where the gate saturates.
-        logit = _logit(z, base, scale, group, row)
-        decay = _exp(minimum(logit, 0 - logit))
-        slope = (1 + group) * decay / ((1 + decay) * (1 + decay))
+        slope = (1 + row // n) * _sigmoid_slope(_logit(z, base, scale, row // n, row))
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
+    if gate in (IDENTITY, PERMUTATIONS):
+        _permutations_backward(z, base, scale, n, places, divisors, grads)
+        return
 
     softmax, comb, grad = zero_bank(n * n), zero_bank(n * n), zero_bank(n * n)
     _softmax(z, base, scale, n, constants, softmax)

@@ -1,16 +1,18 @@
 """The launches of the `cpu` backend, as `ops.Launcher` defines them."""
 
+import itertools
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..reference import Settings
+from ..reference import PERMUTATIONS, Settings
 from . import backward, forward
-from .memory import prefer_huge_pages, view
+from .memory import View, prefer_huge_pages, view
 from .simd import HAS_FLOAT16, LANES, Array
 from .threads import run_parts
 
@@ -55,9 +57,20 @@ def _run(
         run_parts(work, parts)
 
 
-def _scratch(parts: int, n: int, iters: int) -> Array:
-    """Two tiles with a spare row each, and Sinkhorn's divisors. Zeros, as stray denormals would be slow."""
-    return np.zeros((parts, 2 * (n + 1) ** 2 + 2 * iters * n, LANES), np.float32)
+def _scratch(parts: int, n: int, rows: int, iters: int) -> Array:
+    """Two tiles, and room for a third or for Sinkhorn's divisors. Zeros, as stray denormals would be slow."""
+    return np.zeros((parts, 3 * max(rows + n, n * (n + 2)) + 2 * iters * n, LANES), np.float32)
+
+
+@cache
+def _places(n: int, gate: int) -> Array:
+    orders = list(itertools.permutations(range(n))) if gate == PERMUTATIONS else []
+    return 2 * n + n * np.array(orders, np.int64).reshape(-1, n) + np.arange(n)
+
+
+def _optional(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: int) -> View:
+    """With a length of 0 if it is absent, so that one build of a kernel serves both cases."""
+    return view(stand_in, 0, *sizes) if tensor is None else view(tensor, length, *sizes)
 
 
 def _zeros(*shape: int) -> Array:
@@ -68,22 +81,35 @@ def _zeros(*shape: int) -> Array:
     return buffer[skipped : skipped + size].reshape(shape)
 
 
-def read(
+def step(
     streams: Tensor,
+    branch_output: Tensor | None,
+    last_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
+    gain: Tensor | None,
+    gain_eps: float,
+    input_dtype: torch.dtype,
     settings: Settings,
+    new_streams: Tensor,
     branch_input: Tensor,
     maps: Tensor,
     projection: Tensor,
 ) -> None:
     tokens, n, width, parts = sizes = _measure(streams)
-    rows = n * (n + 2)
-    prefer_huge_pages(branch_input)
-    inputs = view(streams, tokens, n, width), view(fn, rows, n, width), view(base, rows), view(scale, 3)
-    outputs = view(branch_input, tokens, width), view(maps, tokens, rows), view(projection, tokens, rows + 1)
-    _run(forward.read, sizes, (inputs + outputs, tuple(settings)), _scratch(parts, n, settings.iters))
+    rows, size = len(base), n * (n + 2)
+    prefer_huge_pages(new_streams, branch_input)
+    views = (
+        view(streams, tokens, n, width),
+        _optional(branch_output, streams, tokens, width),
+        _optional(last_maps, fn, tokens, size),
+        view(streams if branch_output is None else new_streams, tokens, n, width),
+        *(view(fn, rows, n, width), view(base, rows), view(scale, 3), _optional(gain, branch_input, width)),
+        *(view(branch_input, tokens, width), view(maps, tokens, size), view(projection, tokens, rows + n + 1)),
+    )
+    shared = views, tuple(settings), float(gain_eps), _places(n, settings.gate)
+    _run(forward.step, sizes, shared, _scratch(parts, n, rows, settings.iters))
 
 
 def write(streams: Tensor, branch_output: Tensor, maps: Tensor, new_streams: Tensor) -> None:
@@ -93,7 +119,9 @@ def write(streams: Tensor, branch_output: Tensor, maps: Tensor, new_streams: Ten
     _run(forward.write, sizes, ((*inputs, view(new_streams, tokens, n, width)),))
 
 
-def write_backward(grad: Tensor, branch_output: Tensor, maps: Tensor, d_output: Tensor, d_maps: Tensor) -> None:
+def write_backward(
+    grad: Tensor, streams: Tensor, branch_output: Tensor, maps: Tensor, d_output: Tensor, d_maps: Tensor
+) -> None:
     tokens, n, width, _ = sizes = _measure(grad)
     rows = n * (n + 2)
     prefer_huge_pages(d_output)
@@ -102,37 +130,71 @@ def write_backward(grad: Tensor, branch_output: Tensor, maps: Tensor, d_output: 
     _run(backward.write_backward, sizes, (inputs + outputs,))
 
 
-def read_backward(
+def step_backward(
     grad: Tensor,
     d_input: Tensor,
     d_maps: Tensor,
     streams: Tensor,
+    last_streams: Tensor | None,
+    branch_output: Tensor | None,
+    last_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
+    gain: Tensor | None,
     maps: Tensor,
     projection: Tensor,
     settings: Settings,
     d_streams: Tensor,
+    d_output: Tensor,
+    d_last_maps: Tensor,
     d_fn: Tensor,
     d_base: Tensor,
     d_scale: Tensor,
+    d_gain: Tensor,
 ) -> None:
     tokens, n, width, parts = sizes = _measure(streams)
-    rows = n * (n + 2)
-    prefer_huge_pages(d_streams)
+    rows, size = len(base), n * (n + 2)
+    prefer_huge_pages(d_streams, d_output)
     panels = _zeros(-(-width // LANES), rows * n * LANES)
     backward.to_panels((view(fn, rows * n, width),), panels)
-    upstream = view(grad, tokens, n, width), view(d_input, tokens, width), view(d_maps, tokens, rows)
-    inputs = view(streams, tokens, n, width), view(base, rows), view(scale, 3)
-    saved = view(maps, tokens, rows), view(projection, tokens, rows + 1)
-    views = *upstream, *inputs, *saved, view(d_streams, tokens, n, width)
+    views = (
+        *(view(grad, tokens, n, width), view(d_input, tokens, width), view(d_maps, tokens, size)),
+        *(view(streams, tokens, n, width), view(base, rows), view(scale, 3), _optional(gain, d_input, width)),
+        *(view(maps, tokens, size), view(projection, tokens, rows + n + 1), view(d_streams, tokens, n, width)),
+    )
+    of_write = [None] * 4 if branch_output is None else [branch_output, last_maps, d_output, d_last_maps]
+    write_views = tuple(map(_optional, of_write, [streams, fn] * 2, [tokens] * 4, [width, size] * 2))
 
+    padded = len(panels) * LANES
     shares = [_zeros(parts, *shape) for shape in (panels.shape, (rows, LANES), (3, LANES))]
-    through_fn = _zeros(parts, backward.MAX_GROUP, len(panels), n * LANES)
-    scratch = _scratch(parts, n, settings.iters)
-    _run(backward.read_backward, sizes, (views, panels, tuple(settings)), *shares, scratch, through_fn)
+    gain_shares = _zeros(parts, LANES, padded)
+    through_fn, d_hidden = _zeros(parts, backward.GROUP, len(panels), n * LANES), _zeros(parts, LANES, padded)
+    shared = (0,) * rows, views, write_views, panels, tuple(settings), _places(n, settings.gate)
+    scratch = _scratch(parts, n, rows, settings.iters)
+    _run(backward.step_backward, sizes, shared, *shares, gain_shares, scratch, through_fn, d_hidden)
     backward.add_shares((view(d_fn, rows * n, width), view(d_base, rows), view(d_scale, 3)), *shares)
+    gain_shares[..., : len(d_gain)].sum((0, 1), out=d_gain.numpy())
+
+
+def normalise(
+    stream: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, result: Tensor, inverse_rms: Tensor
+) -> None:
+    tokens, _, width, _ = sizes = _measure(stream)
+    prefer_huge_pages(result)
+    views = view(stream, tokens, width), view(gain, width), view(result, tokens, width), view(inverse_rms, tokens)
+    _run(forward.normalise, sizes, (views, float(eps)))
+
+
+def normalise_backward(
+    stream: Tensor, grad: Tensor, gain: Tensor, inverse_rms: Tensor, d_stream: Tensor, d_gain: Tensor
+) -> None:
+    tokens, _, width, parts = sizes = _measure(stream)
+    prefer_huge_pages(d_stream)
+    inputs = view(stream, tokens, width), view(grad, tokens, width), view(gain, width), view(inverse_rms, tokens)
+    shares = _zeros(parts, LANES, -(-width // LANES) * LANES)
+    _run(backward.normalise_backward, sizes, ((*inputs, view(d_stream, tokens, width)),), shares)
+    shares[..., :width].sum((0, 1), out=d_gain.numpy())
 
 
 def gather(streams: Tensor, maps: Tensor, branch_input: Tensor) -> None:
@@ -151,4 +213,4 @@ def gather_backward(
     upstream = view(grad, tokens, n, width), view(d_input, tokens, width)
     inputs = view(streams, tokens, n, width), view(maps, tokens, rows)
     outputs = view(d_streams, tokens, n, width), view(d_maps, tokens, rows)
-    _run(backward.gather_backward, sizes, (upstream + inputs + outputs,), _scratch(parts, n, 0))
+    _run(backward.gather_backward, sizes, (upstream + inputs + outputs,), _scratch(parts, n, 0, 0))

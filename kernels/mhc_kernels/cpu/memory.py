@@ -54,10 +54,11 @@ def arrays(_: object, views: Any) -> Any:
     return types.Tuple(kinds)(views), emit
 
 
-def prefer_huge_pages(tensor: Tensor) -> None:
+def prefer_huge_pages(*tensors: Tensor) -> None:
     """Faulting in a fresh buffer 4 KiB at a time takes longer than the kernel that fills it."""
-    if tensor.nbytes >= 2 * _HUGE_PAGE and _madvise is not None:
-        skipped = -tensor.data_ptr() % _HUGE_PAGE
-        length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        # Only a hint: the result is the same if the system declines.
-        _madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    for tensor in tensors:
+        if tensor.nbytes >= 2 * _HUGE_PAGE and _madvise is not None:
+            skipped = -tensor.data_ptr() % _HUGE_PAGE
+            length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+            # Only a hint: the result is the same if the system declines.
+            _madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

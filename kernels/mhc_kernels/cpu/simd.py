@@ -141,6 +141,16 @@ def store(_: object, array: Any, index: Any, edge: Any, value: Any) -> Any:
 
 
 @primitive
+def rounded_for(_: object, array: Any, value: Any) -> Any:
+    """The value as it would be after a store to the array and a load."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        return _widen(builder, _narrow(builder, args[1], array.dtype), array.dtype)
+
+    return _vector(array, value), emit
+
+
+@primitive
 def zero_bank(_: object, count: Any) -> Any:
     """`count` zero vectors on the stack, at most 64. Where the loops over them unroll, LLVM keeps them in registers."""
 

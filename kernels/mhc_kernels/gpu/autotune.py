@@ -8,18 +8,20 @@ import torch
 import triton
 from torch import Tensor
 
+from .tuning import Form
+
 Options = dict[str, Any]
 
 
-def fastest(kernel: Any, grid: Callable[[Options], Any], args: tuple[Any, ...], candidates: list[Options]) -> Options:
+def fastest(form: Form, grid: Callable[[Options], Any], args: tuple[Any, ...], candidates: list[Options]) -> Options:
     """The fastest of the candidates that give the first one's bits. So no result ever depends on a timing."""
-    default = candidates[0]
+    kernel, default = form.kernel, candidates[0]
     kernel[grid(default)](*args, **default)
     expected = [(arg, arg.clone()) for arg in args if isinstance(arg, Tensor)]
 
     def time_if_identical(launch: Callable[[], None], quantiles: tuple[float, ...]) -> Any:
         launch()
-        if not all(torch.equal(*pair) for pair in expected):
+        if not all(torch.equal(now.view(torch.uint8), before.view(torch.uint8)) for now, before in expected):
             return [math.inf] * len(quantiles)
         return triton.runtime.driver.active.get_benchmarker()(launch, quantiles=quantiles)
 
@@ -29,6 +31,9 @@ def fastest(kernel: Any, grid: Callable[[Options], Any], args: tuple[Any, ...], 
         for each in candidates
     ]
     shared = {key: value for key, value in default.items() if key not in configs[0].all_kwargs()}
-    tuner = triton.autotune(configs, key=["N", "C"], do_bench=time_if_identical, cache_results=True)(kernel)
+    # Triton's own key has the dtypes of the tensors that are there, which do not tell which ones are.
+    key = [name for name in ("N", "C", "M", "SQUARES") if name in shared]
+    key += [name for name, arg in zip(kernel.arg_names, args, strict=False) if arg is None]
+    tuner = triton.autotune(configs, key=key, do_bench=time_if_identical, cache_results=True)(kernel)
     tuner[grid](*args, **shared)
     return candidates[configs.index(tuner.best_config)]

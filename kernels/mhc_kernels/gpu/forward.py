@@ -1,74 +1,102 @@
-"""The read and the write-back. A program takes a block of tokens and a chunk of columns, so even one token fills many.
+"""A step is two launches: the write and the projection, and then the gates, the read and the norm.
 
-The chunks are the same for any number of tokens, and so is the order of every sum.
+A program takes a block of tokens and a chunk of columns, so even one token fills many. The chunks are the same for any
+number of tokens, and so is the order of every sum. An input that a step does not have is None.
 """
 
 import triton
 import triton.language as tl
 
-from .gates import gates, sigmoid_and_slope
+from .gates import FREE_GATE, gates, sigmoid_and_slope, stream_of, tanh_and_slope
 from .tiles import (
     block_and_chunk,
     load_as_stored,
+    load_gain,
+    load_part,
     load_streams,
     load_tile,
     load_weights,
+    side_by_side,
+    store_part,
     store_tile,
     stream_product,
     token_block,
     weighted_sum,
+    written,
+    zero_tiles,
 )
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_kernel(
     streams: tl.tensor,
+    branch_output: tl.tensor,
+    last_maps: tl.tensor,
+    new_streams: tl.tensor,
     fn: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
+    GATE: tl.constexpr,
     N: tl.constexpr,
     C: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    M: tl.constexpr,
+    SQUARES: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPANS: tl.constexpr,
     PAD_M: tl.constexpr,
+    PAD_N: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """`partials[token, chunk]` is that chunk's share of fn vec(x), and then of the sum of squares."""
-    M: tl.constexpr = N * (N + 2)
-    block, first, end = block_and_chunk(tl.program_id(0), tokens, N * C, CHUNK, BLOCK_T)
+    """`partials[token, span]` is those columns' share of fn vec(x), and then of the sums of squares.
+
+    The free gate has one such sum for each stream, and the others one for all.
+    """
+    block, first, end = block_and_chunk(tl.program_id(0), tokens, C, SPAN, BLOCK_T)
     row = tl.arange(0, PAD_M)
-    product = tl.zeros([BLOCK_T, PAD_M], tl.float32)
-    squares = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
+    if branch_output is not None:
+        mixing = load_weights(last_maps, block, N, N * (N + 1), N * (N + 2))
+    product, squares = tl.zeros([BLOCK_T, PAD_M], tl.float32), zero_tiles(SQUARES, BLOCK_T, 1)
     for start in range(first, end, BLOCK_C):
         column = start + tl.arange(0, BLOCK_C)
-        x = load_as_stored(streams, block, 0, column, 1, N * C)
-        weights = load_tile(fn, (row, row < M), 0, column, 1, N * C)
-        product = stream_product(x, tl.trans(weights), product, PRECISION)
-        squares += x.to(tl.float32) * x.to(tl.float32)
-    shares = tl.where(row[None, :] < M, product, tl.sum(squares, 1, keep_dims=True))
-    store_tile(partials, block, first // CHUNK, row, CHUNKS, M + 1, shares)
+        if branch_output is not None:
+            last, output = load_streams(streams, block, column, N, C), load_tile(branch_output, block, 0, column, 1, C)
+        updated: tl.tuple = ()
+        together = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
+        for i in tl.static_range(N):
+            if branch_output is not None:  # Rounded first, as if it had been stored and loaded.
+                x = written(last, output, mixing, i, N)
+                # This changes no value. Without it the compiler makes the write again in each product's layout.
+                x = tl.where(column[None, :] < C, x, 0.0).to(streams.dtype.element_ty)
+                store_tile(new_streams, block, i, column, N, C, x)
+            else:
+                x = load_as_stored(streams, block, i, column, N, C)
+            product = stream_product(x, tl.trans(load_tile(fn, (row, row < M), i, column, N, C)), product, PRECISION)
+            if GATE == FREE_GATE:
+                updated += (squares[i] + tl.sum(x.to(tl.float32) * x.to(tl.float32), 1, keep_dims=True),)
+            else:
+                together += x.to(tl.float32) * x.to(tl.float32)
+        if GATE != FREE_GATE:
+            updated = (squares[0] + tl.sum(together, 1, keep_dims=True),)
+        squares = updated
+    place = first // SPAN * (M + SQUARES)
+    store_part(partials, block, place, M, SPANS * (M + SQUARES), product)
+    store_part(partials, block, place + M, SQUARES, SPANS * (M + SQUARES), side_by_side(squares, 0, PAD_N))
 
 
 @triton.jit
 def _total(
-    partials: tl.tensor,
-    block: tl.tuple,
-    ROW: tl.constexpr,
-    M: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    PAD_CHUNKS: tl.constexpr,
+    partials: tl.tensor, block: tl.tuple, ROW: tl.constexpr, WIDTH: tl.constexpr, SPANS: tl.constexpr, PAD: tl.constexpr
 ) -> tl.tensor:
-    """One row's sum over the chunks, shaped to scale a tile."""
-    shares = load_tile(partials, block, 0, tl.arange(0, PAD_CHUNKS) * (M + 1) + ROW, 1, CHUNKS * (M + 1))
-    return tl.sum(shares, 1, keep_dims=True)
+    """One row's sum over the spans, shaped to scale a tile."""
+    return tl.sum(load_tile(partials, block, 0, tl.arange(0, PAD) * WIDTH + ROW, 1, SPANS * WIDTH), 1, keep_dims=True)
 
 
 @triton.jit
-def _inverse_rms(squares: tl.tensor, block: tl.tuple, norm_eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _inverse_rms(squares: tl.tensor, block: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     _, exists = block
-    return tl.rsqrt(tl.where(exists[:, None], squares / SIZE + norm_eps, 1.0))
+    return tl.rsqrt(tl.where(exists[:, None], squares / SIZE + eps, 1.0))
 
 
 @triton.jit
@@ -90,15 +118,45 @@ def _gather_chunk(
         store_tile(branch_input, block, 0, column, 1, C, mixed)
 
 
+@triton.jit
+def _gather_and_normalise(
+    streams: tl.tensor,
+    pre: tl.tuple,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    branch_input: tl.tensor,
+    block: tl.tuple,
+    N: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tl.tensor:
+    """Whole rows, which wait in registers for their rms. Returns its inverse."""
+    sums: tl.tuple = ()
+    squares = tl.zeros([pre[0].shape[0], BLOCK_C], tl.float32)
+    for k in tl.static_range((C + BLOCK_C - 1) // BLOCK_C):
+        x = load_streams(streams, block, k * BLOCK_C + tl.arange(0, BLOCK_C), N, C)
+        sums += (weighted_sum(x, pre, 0, 1, N).to(streams.dtype.element_ty),)
+        squares += sums[k].to(tl.float32) * sums[k].to(tl.float32)
+    inverse_rms = _inverse_rms(tl.sum(squares, 1, keep_dims=True), block, eps, C)
+    for k in tl.static_range((C + BLOCK_C - 1) // BLOCK_C):
+        column = k * BLOCK_C + tl.arange(0, BLOCK_C)
+        weight = load_gain(gain, block, column, C)
+        normalised = (sums[k].to(tl.float32) * inverse_rms).to(gain.dtype.element_ty)
+        store_tile(branch_input, block, 0, column, 1, C, normalised.to(tl.float32) * weight)
+    return inverse_rms
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def read_kernel(
     streams: tl.tensor,
     partials: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
+    gain: tl.tensor,
     branch_input: tl.tensor,
     maps: tl.tensor,
     projection: tl.tensor,
+    gain_eps: tl.tensor,
     eps: tl.tensor,
     norm_eps: tl.tensor,
     ITERS: tl.constexpr,
@@ -107,39 +165,75 @@ def read_kernel(
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
     tokens: tl.tensor,
+    GATE: tl.constexpr,
     N: tl.constexpr,
     C: tl.constexpr,
+    M: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    PAD_CHUNKS: tl.constexpr,
+    SQUARES: tl.constexpr,
+    SPANS: tl.constexpr,
+    PAD_SPANS: tl.constexpr,
     PAD_N: tl.constexpr,
-    PAD_M: tl.constexpr,
+    PAD_ROW: tl.constexpr,
+    MAP_TOKENS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """The first programs make a block's maps. The others need only pre, so they do not wait for Sinkhorn."""
-    M: tl.constexpr = N * (N + 2)
-    program, blocks = tl.program_id(0), tl.cdiv(tokens, BLOCK_T)
+    WIDTH: tl.constexpr = M + SQUARES
+    program, blocks = tl.program_id(0), tl.cdiv(tokens, MAP_TOKENS)
     if program < blocks:
-        block, row = token_block(program, tokens, BLOCK_T), tl.arange(0, PAD_M)[None, :]
-        totals = tl.zeros([BLOCK_T, PAD_M], tl.float32)
-        for chunk in tl.static_range(CHUNKS):
-            totals += load_tile(partials, block, chunk, tl.arange(0, PAD_M), CHUNKS, M + 1)
-        squares = tl.sum(tl.where(row == M, totals, 0.0), 1, keep_dims=True)
-        z = tl.where(row < M, totals, 1.0) * _inverse_rms(squares, block, norm_eps, N * C)
-        store_tile(projection, block, 0, tl.arange(0, PAD_M), 1, M + 1, z)
+        own, row = token_block(program, tokens, MAP_TOKENS), tl.arange(0, PAD_ROW)[None, :]
+        totals, factors = tl.zeros([MAP_TOKENS, PAD_ROW], tl.float32), tl.zeros([MAP_TOKENS, PAD_ROW], tl.float32)
+        for span in tl.static_range(SPANS):
+            totals += load_part(partials, own, span * WIDTH, M, PAD_ROW, SPANS * WIDTH)
+        for i in tl.static_range(SQUARES):
+            factor = _inverse_rms(
+                _total(partials, own, M + i, WIDTH, SPANS, PAD_SPANS), own, norm_eps, N * C // SQUARES
+            )
+            store_part(projection, own, M + i, 1, M + N + 1, factor)
+            factors = tl.where(stream_of(row, N) % SQUARES == i, factor, factors)
+        store_part(projection, own, 0, M, M + N + 1, totals * factors)
         tl.debug_barrier()  # Other threads read it back, as gates and a matrix.
-        gates(projection, base, scale, maps, block, eps, ITERS, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)
+        gates(
+            projection,
+            base,
+            scale,
+            maps,
+            own,
+            eps,
+            ITERS,
+            ROWS_FIRST,
+            EPS_EVERYWHERE,
+            LOW,
+            HIGH,
+            GATE,
+            N,
+            M,
+            PAD_N,
+            PAD_ROW,
+        )
     else:
-        place = block_and_chunk(program - blocks, tokens, C, CHUNK, BLOCK_T)
-        inverse_rms = _inverse_rms(_total(partials, place[0], M, M, CHUNKS, PAD_CHUNKS), place[0], norm_eps, N * C)
-        offset = eps if EPS_EVERYWHERE else 0.0
+        place = block_and_chunk(program - blocks, tokens, C, CHUNK if gain is None else C, BLOCK_T)
+        inverse_rms: tl.tuple = ()
+        for i in tl.static_range(SQUARES):
+            squares = _total(partials, place[0], M + i, WIDTH, SPANS, PAD_SPANS)
+            inverse_rms += (_inverse_rms(squares, place[0], norm_eps, N * C // SQUARES),)
         pre: tl.tuple = ()
         for i in tl.static_range(N):
-            z_pre = _total(partials, place[0], i, M, CHUNKS, PAD_CHUNKS) * inverse_rms
-            pre += (sigmoid_and_slope(tl.load(scale) * z_pre + tl.load(base + i))[0] + offset,)
-        _gather_chunk(streams, pre, branch_input, place, N, C, BLOCK_C, STAGES)
+            z = _total(partials, place[0], i, WIDTH, SPANS, PAD_SPANS) * inverse_rms[i % SQUARES]
+            if GATE == FREE_GATE:
+                pre += (tl.load(scale) * tanh_and_slope(z)[0] + tl.load(base + i),)
+            else:
+                pre += (
+                    sigmoid_and_slope(tl.load(scale) * z + tl.load(base + i))[0] + (eps if EPS_EVERYWHERE else 0.0),
+                )
+        if gain is None:
+            _gather_chunk(streams, pre, branch_input, place, N, C, BLOCK_C, STAGES)
+        else:
+            of_norm = _gather_and_normalise(streams, pre, gain, gain_eps, branch_input, place[0], N, C, BLOCK_C)
+            store_part(projection, place[0], M + N, 1, M + N + 1, of_norm)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -174,11 +268,10 @@ def write_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     block, first, end = block_and_chunk(tl.program_id(0), tokens, C, CHUNK, BLOCK_T)
-    post = load_weights(maps, block, N, N, N * (N + 2))
-    comb = load_weights(maps, block, 2 * N, N * N, N * (N + 2))
+    mixing = load_weights(maps, block, N, N * (N + 1), N * (N + 2))
     for start in tl.range(first, end, BLOCK_C, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK_C)
         x = load_streams(streams, block, column, N, C)
         output = load_tile(branch_output, block, 0, column, 1, C)
         for j in tl.static_range(N):
-            store_tile(new_streams, block, j, column, N, C, weighted_sum(x, comb, j, N, N) + post[j] * output)
+            store_tile(new_streams, block, j, column, N, C, written(x, output, mixing, j, N))

@@ -1,13 +1,18 @@
-"""The sigmoid gates and Sinkhorn, forward and backward, for a block of tokens.
+"""The gates, which turn the projection into the maps, forward and backward, for a block of tokens.
 
-A gate is `[tokens, PAD_N]` and a matrix `[tokens, PAD_N, PAD_N]`. Padding holds zeros and is divided by one.
+M is the number of `fn`'s rows. Sinkhorn's matrix is `[tokens, PAD_N, PAD_N]`, and all else is flat.
+Padding holds zeros and is divided by one.
 With ROWS_FIRST the matrix is the transpose of comb, and takes the same steps. LOW and HIGH are the clamp's, or None.
 """
 
 import triton
 import triton.language as tl
 
-from .tiles import load_tile, load_weights, store_tile, token_block
+from .. import reference
+from .tiles import load_part, load_weights, side_by_side, store_part, token_block
+
+SINKHORN_GATE, PERMUTATIONS_GATE = tl.constexpr(reference.SINKHORN), tl.constexpr(reference.PERMUTATIONS)
+FREE_GATE = tl.constexpr(reference.FREE)
 
 
 @triton.jit
@@ -19,22 +24,59 @@ def sigmoid_and_slope(logits: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _gate(
+def tanh_and_slope(z: tl.tensor) -> tl.tuple:
+    """Near zero, where a new connection's z lies, only the series keeps its digits."""
+    decay, is_near = tl.exp(-2 * tl.abs(z)), tl.abs(z) < 0.25
+    near, inverse = tl.where(is_near, z, 0.0), 1 / (1 + decay)
+    square = near * near
+    series = near * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return tl.where(is_near, series, tl.where(z < 0, decay - 1, 1 - decay) * inverse), 4 * decay * inverse * inverse
+
+
+@triton.jit
+def stream_of(row: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Which one a row of the free gate projects."""
+    return tl.where(row < 2 * N, row % N, row // N - 2)
+
+
+@triton.jit
+def _flat(
     projection: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
     block: tl.tuple,
-    GROUP: tl.constexpr,
+    COUNT: tl.constexpr,
     N: tl.constexpr,
-    PAD_N: tl.constexpr,
+    M: tl.constexpr,
+    PAD_ROW: tl.constexpr,
 ) -> tl.tuple:
-    """z, the sigmoid and its slope, of pre (group 0) or of post (group 1)."""
-    token, exists = block
-    stream = tl.arange(0, PAD_N)[None, :]
-    row = GROUP * N + stream
-    z = tl.load(projection + token[:, None] * (N * (N + 2) + 1) + row, exists[:, None] & (stream < N), other=0.0)
-    value, slope = sigmoid_and_slope(tl.load(scale + GROUP) * z + tl.load(base + row, stream < N, other=0.0))
-    return z, value, slope
+    """The first COUNT rows' z, scale and base."""
+    row = tl.arange(0, PAD_ROW)[None, :]
+    z = load_part(projection, block, 0, COUNT, PAD_ROW, M + N + 1)
+    return z, tl.load(scale + tl.minimum(row // N, 2)), tl.load(base + row, row < COUNT, other=0.0)
+
+
+@triton.jit
+def _shares(logits: tl.tensor, N: tl.constexpr, M: tl.constexpr) -> tl.tensor:
+    """The softmax over the permutations' rows."""
+    row = tl.arange(0, logits.shape[1])[None, :]
+    logits = tl.where((row >= 2 * N) & (row < M), logits, -1e38)
+    powers = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+    return powers / tl.sum(powers, 1, keep_dims=True)
+
+
+@triton.jit
+def _orders(N: tl.constexpr, PAD_ROW: tl.constexpr) -> tl.tuple:
+    """For each new stream, the old one that each row's permutation gives it. They are in lexicographic order."""
+    number = tl.maximum(tl.arange(0, PAD_ROW)[None, :] - 2 * N, 0)
+    order: tl.tuple = ()
+    for left in tl.static_range(1, N + 1):
+        rank, number = number % left, number // left
+        updated: tl.tuple = (rank,)
+        for later in tl.static_range(left - 1):
+            updated += (tl.where(order[later] >= rank, order[later] + 1, order[later]),)
+        order = updated
+    return order
 
 
 @triton.jit
@@ -74,7 +116,7 @@ def _softmax(
 ) -> tl.tuple:
     """Comb's z, the softmax of its logits, and which of them the clamp has changed."""
     row, real = _comb_rows(N, PAD_N, ROWS_FIRST)
-    address, inside = _comb_address(projection, block, N * (N + 2) + 1, N, PAD_N, ROWS_FIRST)
+    address, inside = _comb_address(projection, block, N * (N + 3) + 1, N, PAD_N, ROWS_FIRST)
     z = tl.load(address, inside, other=0.0)
     logits = tl.load(scale + 2) * z + tl.load(base + row, real, other=0.0)
     clamped = tl.zeros(z.shape, tl.int1)
@@ -107,22 +149,39 @@ def gates(
     EPS_EVERYWHERE: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
+    GATE: tl.constexpr,
     N: tl.constexpr,
+    M: tl.constexpr,
     PAD_N: tl.constexpr,
+    PAD_ROW: tl.constexpr,
 ) -> None:
-    """Fills `maps` from `projection`. A token's maps are N + 2 rows of N: pre, post, then comb."""
-    stream, offset = tl.arange(0, PAD_N), eps if EPS_EVERYWHERE else 0.0
-    store_tile(maps, block, 0, stream, N + 2, N, _gate(projection, base, scale, block, 0, N, PAD_N)[1] + offset)
-    store_tile(maps, block, 1, stream, N + 2, N, 2 * _gate(projection, base, scale, block, 1, N, PAD_N)[1])
+    """Fills `maps` from `projection`."""
+    K: tl.constexpr = N * (N + 2)
+    row, offset = tl.arange(0, PAD_ROW)[None, :], eps if EPS_EVERYWHERE else 0.0
+    z, factor, bias = _flat(projection, base, scale, block, 2 * N if GATE == SINKHORN_GATE else M, N, M, PAD_ROW)
+    if GATE == FREE_GATE:
+        flat = factor * tanh_and_slope(z)[0] + bias
+    else:
+        value = sigmoid_and_slope(factor * z + bias)[0]
+        mixing = tl.where(row // N - 2 == row % N, 1.0, 0.0)
+        if GATE == PERMUTATIONS_GATE:
+            shares, order = _shares(factor * z + bias, N, M), _orders(N, PAD_ROW)
+            parts: tl.tuple = ()
+            for k in tl.static_range(N * N):
+                parts += (tl.where(order[k % N] == k // N, shares, 0.0),)
+            mixing = side_by_side(parts, 2 * N, PAD_ROW)
+        flat = tl.where(row < N, value + offset, tl.where(row < 2 * N, 2 * value, mixing))
+    store_part(maps, block, 0, 2 * N if GATE == SINKHORN_GATE else K, K, flat)
 
-    softmax = _softmax(projection, base, scale, block, eps, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)[1]
-    comb = tl.where(_comb_rows(N, PAD_N)[1], softmax + offset, 0.0)
-    comb /= _divisor(comb, 1, eps, N)
-    for _ in range(1, ITERS):
-        comb /= _divisor(comb, 2, eps, N)
+    if GATE == SINKHORN_GATE:
+        softmax = _softmax(projection, base, scale, block, eps, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)[1]
+        comb = tl.where(_comb_rows(N, PAD_N)[1], softmax + offset, 0.0)
         comb /= _divisor(comb, 1, eps, N)
-    address, inside = _comb_address(maps, block, N * (N + 2), N, PAD_N, ROWS_FIRST)
-    tl.store(address, comb, inside)
+        for _ in range(1, ITERS):
+            comb /= _divisor(comb, 2, eps, N)
+            comb /= _divisor(comb, 1, eps, N)
+        address, inside = _comb_address(maps, block, K, N, PAD_N, ROWS_FIRST)
+        tl.store(address, comb, inside)
 
 
 @triton.jit
@@ -164,38 +223,67 @@ def gate_gradient_kernel(
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
     tokens: tl.tensor,
+    GATE: tl.constexpr,
     N: tl.constexpr,
     C: tl.constexpr,
+    M: tl.constexpr,
     PAD_N: tl.constexpr,
+    PAD_ROW: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ) -> None:
-    """From the maps' gradient to that of fn vec(x), and to the factor on x that is the norm's part of x's gradient.
+    """From the maps' gradient to that of fn vec(x), and to the factor on each stream that is its rms's part.
 
     A row of `gate_shares` is one program's share of the gradients of `base` and then of `scale`.
     """
-    M: tl.constexpr = N * (N + 2)
-    program, stream = tl.program_id(0).to(tl.int64), tl.arange(0, PAD_N)
+    K: tl.constexpr = N * (N + 2)
+    COUNT: tl.constexpr = 2 * N if GATE == SINKHORN_GATE else M
+    program, row = tl.program_id(0).to(tl.int64), tl.arange(0, PAD_ROW)[None, :]
     block, shares = token_block(program, tokens, BLOCK_T), gate_shares + program * (M + 3)
-    inverse_rms = load_weights(projection, block, M, 1, M + 1)[0]
+    by_stream = load_weights(projection, block, M, N if GATE == FREE_GATE else 1, M + N + 1)
+    z, factor, bias = _flat(projection, base, scale, block, COUNT, N, M, PAD_ROW)
 
-    address, inside = _comb_address(map_grads, block, M, N, PAD_N, ROWS_FIRST)
-    z, softmax, clamped = _softmax(projection, base, scale, block, eps, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N)
-    d_logits = _sinkhorn_backward(softmax, tl.load(address, inside, other=0.0), eps, ITERS, EPS_EVERYWHERE, N, PAD_N)
-    d_logits = tl.where(clamped, 0.0, d_logits)
-    address, inside = _comb_address(product_grads, block, M, N, PAD_N, ROWS_FIRST)
-    tl.store(address, d_logits * tl.load(scale + 2) * inverse_rms[:, :, None], inside)
-    row, real = _comb_rows(N, PAD_N, ROWS_FIRST)
-    tl.store(shares + row, tl.sum(d_logits, 0, keep_dims=True), real)
-    d_scale = tl.sum(tl.sum(d_logits * z, 2), 1, keep_dims=True)
-    tl.store(shares + M + 2, tl.sum(d_scale))
-    along_z = d_scale * tl.load(scale + 2)
+    if GATE == FREE_GATE:
+        d_logits, inverse_rms = load_part(map_grads, block, 0, K, PAD_ROW, K), tl.zeros(z.shape, tl.float32)
+        scaled, slope = tanh_and_slope(z)
+        d_z = d_logits * factor * slope
+        for i in tl.static_range(N):
+            inverse_rms = tl.where(stream_of(row, N) == i, by_stream[i], inverse_rms)
+    else:
+        slope = tl.where(row < N, 1.0, 2.0) * sigmoid_and_slope(factor * z + bias)[1]
+        d_logits = load_part(map_grads, block, 0, 2 * N, PAD_ROW, K) * slope
+        if GATE == PERMUTATIONS_GATE:
+            softmax, order = _shares(factor * z + bias, N, M), _orders(N, PAD_ROW)
+            d_comb, d_softmax = load_weights(map_grads, block, 2 * N, N * N, K), tl.zeros(z.shape, tl.float32)
+            for k in tl.static_range(N * N):
+                d_softmax += tl.where(order[k % N] == k // N, d_comb[k], 0.0)
+            d_logits += softmax * (d_softmax - tl.sum(d_softmax * softmax, 1, keep_dims=True))
+        scaled, d_z, inverse_rms = z, d_logits * factor, by_stream[0]
+    store_part(product_grads, block, 0, COUNT, M, d_z * inverse_rms)
+    tl.store(shares + row, tl.sum(d_logits, 0, keep_dims=True), row < COUNT)
+    for group in tl.static_range(2 if GATE == SINKHORN_GATE else 3):
+        tl.store(shares + M + group, tl.sum(tl.where(tl.minimum(row // N, 2) == group, d_logits * scaled, 0.0)))
 
-    for group in tl.static_range(2):
-        z_gate, _, slope = _gate(projection, base, scale, block, group, N, PAD_N)
-        d_gate = (1 + group) * slope * load_tile(map_grads, block, group, stream, N + 2, N)
-        store_tile(product_grads, block, group, stream, N + 2, N, d_gate * tl.load(scale + group) * inverse_rms)
-        tl.store(shares + group * N + stream, tl.sum(d_gate, 0), stream < N)
-        d_scale = tl.sum(d_gate * z_gate, 1, keep_dims=True)
-        tl.store(shares + M + group, tl.sum(d_scale))
-        along_z += d_scale * tl.load(scale + group)
-    store_tile(norm_grads, block, 0, tl.arange(0, 1), 1, 1, -along_z * inverse_rms * inverse_rms / (N * C))
+    if GATE == FREE_GATE:
+        parts: tl.tuple = ()
+        for i in tl.static_range(N):
+            parts += (tl.where(stream_of(row, N) == i, d_z * z * inverse_rms * inverse_rms, 0.0),)
+        store_part(norm_grads, block, 0, N, N, side_by_side(parts, 0, PAD_N) / -C)
+    else:
+        along_z = tl.sum(d_z * z, 1, keep_dims=True)
+        if GATE == SINKHORN_GATE:
+            z_comb, start, clamped = _softmax(
+                projection, base, scale, block, eps, ROWS_FIRST, EPS_EVERYWHERE, LOW, HIGH, N, PAD_N
+            )
+            address, inside = _comb_address(map_grads, block, K, N, PAD_N, ROWS_FIRST)
+            d_matrix = _sinkhorn_backward(
+                start, tl.load(address, inside, other=0.0), eps, ITERS, EPS_EVERYWHERE, N, PAD_N
+            )
+            d_matrix = tl.where(clamped, 0.0, d_matrix)
+            address, inside = _comb_address(product_grads, block, M, N, PAD_N, ROWS_FIRST)
+            tl.store(address, d_matrix * tl.load(scale + 2) * inverse_rms[:, :, None], inside)
+            rows, real = _comb_rows(N, PAD_N, ROWS_FIRST)
+            tl.store(shares + rows, tl.sum(d_matrix, 0, keep_dims=True), real)
+            d_scale = tl.sum(tl.sum(d_matrix * z_comb, 2), 1, keep_dims=True)
+            tl.store(shares + M + 2, tl.sum(d_scale))
+            along_z += d_scale * tl.load(scale + 2)
+        store_part(norm_grads, block, 0, 1, 1, -along_z * inverse_rms * inverse_rms / (N * C))

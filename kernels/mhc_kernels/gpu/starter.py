@@ -10,16 +10,18 @@ import torch
 import triton
 from torch import Tensor
 
+from ..reference import FREE, SINKHORN, count_rows
 from . import backward, forward
 from .autotune import Options, fastest
 from .gates import gate_gradient_kernel
-from .tuning import CHUNK, Tiling, tilings_for
+from .tuning import CHUNK, FUSING_CAPABILITIES, Form, Tiling, tilings_for
 
 INTERPRETED = not isinstance(forward.read_kernel, triton.JITFunction)
 Programs = tuple[int, int, int]
 Grid = Callable[[int, Options], Programs]  # From the token count and the kernel's options.
 
 _REUSES_BUILDS = not INTERPRETED and torch.version.hip is None
+_WARPS_AT_ONCE = 8  # On one multiprocessor, if each thread takes all the registers that it may.
 _is_tuning: ContextVar[bool] = ContextVar("is_tuning", default=False)
 
 
@@ -44,42 +46,53 @@ def _precision(dtype: torch.dtype) -> str:
     return "bf16x6" if dtype == torch.float32 else "bf16x3"
 
 
-class Starter:
-    """For streams of one device, dtype, n and C."""
+def card_of(device: torch.device) -> tuple[int, int]:
+    """Its multiprocessors, and its compute capability. With no card, an H100's."""
+    if device.type != "cuda":
+        return 132, 90
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count, 10 * card.major + card.minor
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, n: int, width: int) -> None:
-        self.dtype, self.n, self.width, self.rows = dtype, n, width, n * (n + 2)
+
+class Starter:
+    """For streams of one device, dtype, n and C, and for one gate."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int = SINKHORN) -> None:
+        self.dtype, self.n, self.width, self.rows = dtype, n, width, count_rows(n, gate)
         self.group = n if n <= 4 else 1  # The streams whose part of `fn` fits in one program's registers.
-        self.chunks = ceil_div(n * width, CHUNK)
-        self.gate_tokens = tilings_for(gate_gradient_kernel, n, dtype)[0].tokens
+        self.squares = n if gate == FREE else 1
+        self.spans = ceil_div(width, span := CHUNK // triton.next_power_of_2(n))
+        self.gate_tokens = self._default(Form(gate_gradient_kernel)).tokens
+        self.mixing_shares = ceil_div(width, self._default(Form(backward.stream_gradient_kernel, "write")).columns)
         self._constants = {
-            "N": n,
-            "C": width,
-            "CHUNK": CHUNK,
-            "CHUNKS": self.chunks,
-            "PAD_CHUNKS": triton.next_power_of_2(self.chunks),
+            **{"GATE": gate, "N": n, "C": width, "M": self.rows, "SQUARES": self.squares, "GROUP": self.group},
+            **{"CHUNK": CHUNK, "SPAN": span, "SPANS": self.spans, "PAD_SPANS": triton.next_power_of_2(self.spans)},
             "PAD_N": triton.next_power_of_2(n),
-            # Room for `scale` after `base`, and the least that tl.dot takes.
-            "PAD_M": max(16, triton.next_power_of_2(self.rows + 3)),
-            "GROUP": self.group,
-            "GATE_TOKENS": self.gate_tokens,
+            "PAD_M": max(16, triton.next_power_of_2(self.rows)),  # The least that tl.dot takes.
+            "PAD_K": triton.next_power_of_2(n * (n + 2)),
+            "PAD_ROW": triton.next_power_of_2(max(self.rows, n * (n + 2))),
+            **{"MAP_TOKENS": 4, "GATE_TOKENS": self.gate_tokens},
+            **{"MIXING_TOKENS": 16, "MIXING_SHARES": self.mixing_shares},
             "PRECISION": _precision(dtype),
         }
         self._options: dict[object, Options] = {}
         self._builds: dict[object, tuple[Any, Options, list[object]]] = {}
+        self._processors, capability = card_of(device)
+        # That needs all the streams in one program's registers, beside their part of `fn`.
+        self.fuses_write_backward = n <= 4 and dtype.itemsize == 2 and capability in FUSING_CAPABILITIES
 
-        # Two programs for each multiprocessor, which all run at once. With no card, those of an H100.
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
-        tiling = tilings_for(backward.stream_gradient_kernel, n, dtype)[0]
-        programs_per_share = ceil_div(width, tiling.columns) * n // self.group
-        self._most_shares, self._share_tokens = max(1, 2 * processors // programs_per_share), tiling.tokens
+    def _default(self, form: Form) -> Tiling:
+        return tilings_for(form, self.n, self.width, self.dtype)[0]
 
-    def count_fn_shares(self, tokens: int) -> int:
+    def count_fn_shares(self, form: Form, tokens: int) -> int:
         """It decides the order of a sum, so it follows the default settings and never the tuned ones."""
-        return min(self._most_shares, ceil_div(tokens, self._share_tokens))
+        tiling = self._default(form)
+        programs_per_share = ceil_div(self.width, tiling.columns) * self.n // self.group
+        at_once = self._processors * _WARPS_AT_ONCE // tiling.warps
+        return min(max(1, at_once // programs_per_share), ceil_div(tokens, tiling.tokens))
 
-    def candidates(self, kernel: Any) -> list[Options]:
-        return [self.options_for(kernel, tiling) for tiling in tilings_for(kernel, self.n, self.dtype)]
+    def candidates(self, form: Form) -> list[Options]:
+        return [self.options_for(form.kernel, tiling) for tiling in tilings_for(form, self.n, self.width, self.dtype)]
 
     def options_for(self, kernel: Any, tiling: Tiling) -> Options:
         constants = self._constants | {"BLOCK_T": tiling.tokens, "BLOCK_C": tiling.columns, "STAGES": tiling.stages}
@@ -87,23 +100,27 @@ class Starter:
         # Triton 3.10 turns fusion off by default.
         return named | {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
 
-    def start(self, kernel: Any, grid: Grid, tokens: int, tensors: tuple[Tensor, ...], *scalars: float | None) -> None:
+    def start(
+        self, form: Form, grid: Grid, tokens: int, tensors: tuple[Tensor | None, ...], *scalars: float | None
+    ) -> None:
         """The kernel's arguments are the tensors, the scalars and `tokens`, and then constants."""
         # What was tuned or built holds for these dtypes alone, and a branch's output may have another.
-        signature, args = (kernel.__name__, *[tensor.dtype for tensor in tensors]), (*tensors, *scalars, tokens)
-        if _is_tuning.get() and len(candidates := self.candidates(kernel)) > 1:
-            self._options[signature] = fastest(kernel, partial(grid, tokens), args, candidates)
+        kernel, args = form.kernel, (*tensors, *scalars, tokens)
+        signature = kernel.__name__, *[None if tensor is None else tensor.dtype for tensor in tensors]
+        if _is_tuning.get() and len(candidates := self.candidates(form)) > 1:
+            self._options[signature] = fastest(form, partial(grid, tokens), args, candidates)
             self._builds.clear()
 
         # Triton takes longer to find the build that suits the arguments than to start it. For NVIDIA it tells them
         # apart by dtype, by alignment and by the width of an integer, so one build serves all usual calls.
-        is_usual = _REUSES_BUILDS and tokens < 2**31 and not any(tensor.data_ptr() % 16 for tensor in tensors)
+        is_aligned = not any(tensor.data_ptr() % 16 for tensor in tensors if tensor is not None)
+        is_usual = _REUSES_BUILDS and tokens < 2**31 and is_aligned
         if is_usual and (found := self._builds.get((signature, scalars))):
             build, options, constants = found
             build[grid(tokens, options)](*args, *constants)
             return
         if signature not in self._options:
-            self._options[signature] = self.candidates(kernel)[0]
+            self._options[signature] = self.candidates(form)[0]
         options = self._options[signature]
         build = kernel[grid(tokens, options)](*args, **options)
         if is_usual and build is not None:
@@ -113,8 +130,8 @@ class Starter:
 _starter = cache(Starter)
 
 
-def starter_for(streams: Tensor) -> tuple[Starter, int]:
+def starter_for(streams: Tensor, gate: int = SINKHORN) -> tuple[Starter, int]:
     """And their number of tokens."""
     shape = streams.shape
     n, width = shape[-2], shape[-1]
-    return _starter(streams.device, streams.dtype, n, width), streams.numel() // (n * width)
+    return _starter(streams.device, streams.dtype, n, width, gate), streams.numel() // (n * width)

@@ -49,6 +49,12 @@ def load_tile(
 
 
 @triton.jit
+def load_gain(gain: tl.tensor, block: tl.tuple, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A copy for each token, so that it is laid out as the streams are and threads need not exchange it."""
+    return load_tile(gain, (0 * block[0], block[1]), 0, column, 1, C)
+
+
+@triton.jit
 def store_tile(
     pointer: tl.tensor,
     block: tl.tuple,
@@ -60,6 +66,44 @@ def store_tile(
 ) -> None:
     address, inside = _address(pointer, block, stream, column, N, C)
     tl.store(address, values.to(pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def load_part(
+    pointer: tl.tensor, block: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, PAD: tl.constexpr, ROW: tl.constexpr
+) -> tl.tensor:
+    """COUNT columns of a float32 `[tokens, ROW]`, from FIRST on, padded with zeros."""
+    token, exists = block
+    column = tl.arange(0, PAD)[None, :]
+    return tl.load(pointer + token[:, None] * ROW + FIRST + column, exists[:, None] & (column < COUNT), other=0.0)
+
+
+@triton.jit
+def store_part(
+    pointer: tl.tensor, block: tl.tuple, first: tl.tensor, COUNT: tl.constexpr, ROW: tl.constexpr, values: tl.tensor
+) -> None:
+    token, exists = block
+    column = tl.arange(0, values.shape[1])[None, :]
+    tl.store(pointer + token[:, None] * ROW + first + column, values, exists[:, None] & (column < COUNT))
+
+
+@triton.jit
+def side_by_side(tiles: tl.tuple, FIRST: tl.constexpr, PAD: tl.constexpr) -> tl.tensor:
+    """Each tile's sum over its columns, as the columns of one from FIRST on."""
+    column = tl.arange(0, PAD)[None, :]
+    result = tl.zeros([tiles[0].shape[0], PAD], tl.float32)
+    for k in tl.static_range(len(tiles)):
+        result = tl.where(column == FIRST + k, tl.sum(tiles[k], 1, keep_dims=True), result)
+    return result
+
+
+@triton.jit
+def written(x: tl.tuple, output: tl.tensor, mixing: tl.tuple, J: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """New stream J, where `mixing` is post and comb. Its order is fixed, since several kernels must get its bits."""
+    result = mixing[J] * output
+    for i in tl.static_range(N):
+        result = tl.fma(tl.broadcast_to(mixing[N + i * N + J], output.shape), x[i], result)
+    return result
 
 
 @triton.jit

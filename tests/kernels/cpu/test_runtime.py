@@ -75,7 +75,7 @@ def test_forked_data_loader_workers(case):
 def test_a_new_token_count_compiles_nothing():
     def compiled():
         return [
-            len(k.signatures) for k in (forward.read, forward.write, backward.write_backward, backward.read_backward)
+            len(k.signatures) for k in (forward.step, forward.write, backward.write_backward, backward.step_backward)
         ]
 
     evaluate("cpu", make_case((2,)))

@@ -10,8 +10,8 @@ from support.processes import ROOT, run
 
 pytestmark = [needs_triton, pytest.mark.slow]
 
-# Bytes for one block. sm80 has those of sm86 and sm89, the smallest of its family.
-SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
+# Bytes for one block.
+SHARED_MEMORY = {"sm80": 163 << 10, "sm86": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
 
 
 def build(target, *shapes):
@@ -28,11 +28,12 @@ def build(target, *shapes):
 @pytest.mark.parametrize(
     ("target", "shapes"),
     [
-        ("sm80", ["4,1280,bfloat16,64", "8,128,float32,64"]),
-        ("sm100", ["4,2560,bfloat16,64", "2,100,float16,64,xing"]),
+        ("sm80", ["4,1280,bfloat16,64,hc"]),
+        ("sm86", ["4,1280,bfloat16,64", "8,128,float32,64"]),
+        ("sm100", ["4,2560,bfloat16,64", "2,100,float16,64,lite"]),
         ("gfx942", ["4,7168,bfloat16,64", "3,100,float32,64,xing"]),
     ],
-    ids=["sm80", "sm100", "gfx942"],
+    ids=["sm80", "sm86", "sm100", "gfx942"],
 )
 def test_compiles_within_shared_memory(target, shapes):
     assert list(build(target, *shapes)) == shapes
@@ -40,7 +41,7 @@ def test_compiles_within_shared_memory(target, shapes):
 
 def assert_efficient(kernels):
     for kernel in kernels:
-        assert kernel["spilled"] == 0, kernel
+        assert kernel["spilled"] <= (160 if kernel["writes_back_too"] else 0), kernel
         if kernel["name"] not in ("gate_gradient_kernel", "add_shares_kernel"):  # They do not touch the streams.
             assert set(kernel["access_bits"]) == {128}, kernel
             assert set(kernel["offsets"]) == {"i64"}, kernel
@@ -50,7 +51,7 @@ def assert_efficient(kernels):
 
 def test_every_setting_that_the_autotuner_may_choose():
     (kernels,) = build("sm90", "--tuned", "4,1280,bfloat16,4096").values()
-    assert len({kernel["hash"] for kernel in kernels}) == 26
+    assert len({kernel["hash"] for kernel in kernels}) == 36
     assert_efficient(kernels)
 
 

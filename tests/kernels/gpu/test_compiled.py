@@ -12,11 +12,30 @@ from support.processes import ROOT, run
 pytestmark = [needs_triton, pytest.mark.slow]
 
 
+def errors_of(shape):
+    script = ROOT / "tests/support/compiled_kernels.py"
+    return json.loads(run(sys.executable, script, shape, TRITON_INTERPRET=None, PYTHONPATH=ROOT / "tests").stdout)[
+        shape
+    ]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "19,4,320,bfloat16,mhc",
+        "5,4,100,float32,mhc",
+        *(f"5,3,40,float16,{kind}" for kind in ("hc", "lite", "identity")),
+    ],
+)
+def test_two_steps_match_float64(shape):
+    tolerance = 2 * TOLERANCE[getattr(torch, shape.split(",")[3])]  # Of two connections.
+    for variant, by_result in errors_of(shape).items():
+        assert all(error < tolerance for error in by_result.values()), (variant, by_result)
+
+
 @pytest.mark.parametrize("shape", ["19,4,320,bfloat16", "5,4,100,float32", "5,5,40,float16"])
-def test_matches_float64(shape):
-    script, dtype = ROOT / "tests/support/compiled_kernels.py", getattr(torch, shape.rpartition(",")[2])
-    output = run(sys.executable, script, shape, TRITON_INTERPRET=None, PYTHONPATH=ROOT / "tests").stdout
-    errors = json.loads(output)[shape]
+def test_one_connection_matches_float64(shape):
+    errors, dtype = errors_of(shape), getattr(torch, shape.rpartition(",")[2])
     del errors["own"]["d_scale"]  # It is torch's own sum.
     for variant, by_result in errors.items():
         assert all(error < TOLERANCE[dtype] for error in by_result.values()), (variant, by_result)

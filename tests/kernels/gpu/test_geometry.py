@@ -2,33 +2,53 @@
 
 import pytest
 import torch
+from transformers import AutoModel
 
 from support.kernel_cases import evaluate, make_case, needs_triton
+from support.small_models import fresh_model, random_ids
 
 pytestmark = [needs_triton, pytest.mark.skipif(torch.cuda.is_available(), reason="It needs the interpreter")]
 
 
-def test_no_program_reads_much_for_one_token():
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_no_program_reads_much_for_one_token(is_fused):
     import launch_counts
 
-    most_bytes, launches = launch_counts.decoding(width=7168)
-    assert 96 << 10 < most_bytes <= 128 << 10
-    assert launches == 3
+    assert 96 << 10 < launch_counts.decoding(7168, is_fused) <= 128 << 10
 
 
 def test_every_training_launch_has_a_program_for_each_multiprocessor():
     import launch_counts
+    import sublayers
 
-    programs = launch_counts.training_programs(tokens=4096, width=1280)
-    assert len(programs) == 8
-    assert min(programs.values()) >= 132
+    streams = sublayers.random_streams(4096, 1280, torch.bfloat16, torch.device("cpu"))
+    alone = launch_counts.launches(sublayers.ours(streams, "triton"))
+    assert len(alone) == 8
+    assert min(programs for _, programs in alone) >= 132
+    # The one with the write has eight warps, so a multiprocessor holds one.
+    assert min(programs for _, programs in launch_counts.launches(sublayers.ours_fused(streams, "triton", 2))) >= 130
+
+
+@pytest.mark.parametrize("kind", ["mhc", "hc", "lite", "identity"])
+def test_launches_for_a_sublayer_within_a_model(kind):
+    import launch_counts
+
+    def count(layers, trains):
+        model = fresh_model(AutoModel, hc_kind=kind, num_hidden_layers=layers, first_k_dense_replace=3).bfloat16()
+        model.set_hc_backend("triton")
+        ids = random_ids()
+        with torch.set_grad_enabled(trains):
+            return len(launch_counts.launches(lambda: model(ids)[0].sum().backward() if trains else model(ids)))
+
+    assert [(count(2, trains) - count(1, trains)) / 2 for trains in (False, True)] == [2, 6]
 
 
 def test_traffic():
     import launch_counts
 
-    # The streams' own readings and writings are 4 + 5 + 9 + 6 + 9 + 13.
+    # The streams' own readings and writings are 4 + 5 + 9 + 10 + 5 + 13 alone, and 9 + 5 + 5 + 15 when fused.
     assert 46 < sum(launch_counts.traffic(tokens=5, width=1280).values()) <= 49
+    assert 34 < sum(launch_counts.traffic(tokens=5, width=1280, is_fused=True).values()) <= 38
 
 
 def test_a_token_gets_the_same_bits_alone_and_in_a_batch():

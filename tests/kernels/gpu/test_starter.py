@@ -25,6 +25,6 @@ def test_tuning_and_reusing_builds(tmp_path):
     for each in (cold, warm):
         write = next(launch for launch in each["first"] if launch["name"] == "write_kernel")
         assert (write["warps"], write["grid"]) == (2, [5, 1, 1])
-        assert each["signatures_tuned"] == each["signatures_used"] == 10
+        assert each["signatures_tuned"] == each["signatures_used"] == 17
         assert each["again"] == each["first"]
         assert each["unaligned"]["hash"] != write["hash"]

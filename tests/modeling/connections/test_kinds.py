@@ -43,7 +43,8 @@ def expected_maps(kind, connection, x):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_connection_follows_its_formula(kind):
     connection, streams = stirred_model(hc_kind=kind).model.layers[0].ffn_hc, torch.randn(1, 4, 32)
-    new, maps = connection(streams, torch.tanh, return_maps=True)
+    hidden, carry = connection.read((streams,))
+    (new,), maps = connection.write(carry, hidden.tanh()), connection.maps(carry)
     x = streams[0].double()
     pre, post, res = expected = expected_maps(kind, connection, x)
     assert_same([each[0].double() for each in maps], list(expected))
@@ -67,7 +68,7 @@ def test_gradients_are_the_same_fused_and_recomputed(kind):
     model.set_hc_backend("cpu")
     with torch.profiler.profile() as recording:
         assert_same(gradients(model, ids), expected)
-    assert {"_Gather", "_Write", "_GatherBackward"} <= {event.name for event in recording.events()}
+    assert {"_Step", "_StepBackward"} <= {event.name for event in recording.events()}
     model.enable_stream_recompute(3)
     assert_same(gradients(model, ids), expected)
 

@@ -22,6 +22,8 @@ def test_residual_is_stock_deepseek_v3():
     model, ids = fresh_model(hc_kind="residual", q_lora_rank=8, n_group=2), random_ids()
     stock = stock_model(model.config)
     stock.load_state_dict(model.state_dict())
+    assert_same(model(ids).logits, stock(ids).logits)
+    model.set_hc_backend("reference")  # Its norm too is then the stock one's arithmetic.
     assert torch.equal(model(ids).logits, stock(ids).logits)
     assert_same(gradients(model, ids), gradients(stock, ids))
 

@@ -36,7 +36,7 @@ def test_logits_and_every_gradient_match(model_type, checkpointing):
         enable_checkpointing(fused)
     with torch.profiler.profile() as recording:
         actual = logits_and_gradients(fused, ids)
-    assert sum(event.name == "_ReadBackward" for event in recording.events()) == 6
+    assert sum(event.name == "_StepBackward" for event in recording.events()) == 6
     expected = logits_and_gradients(original, ids)
     assert actual.keys() == expected.keys()
     for name, value in expected.items():

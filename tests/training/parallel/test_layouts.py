@@ -175,3 +175,13 @@ def test_format_1s_fsdp2_checkpoints_resume(tmp_path, monkeypatch, saved_as, lay
     shutil.copytree(ROOT / "tests/data/fsdp2_format_1" / saved_as, copy / "run/checkpoint-2")
     finish(["train", "--output-dir", "run", "--resume"], layout)
     assert [row["loss"] for row in rows(copy / "run")] == pytest.approx([row["loss"] for row in rows(copy)], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["hc", "lite", "identity", "residual"])  # The other tests have mhc.
+def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
+    torch.manual_seed(2)
+    start = saved(stirred_model(vocab_size=290, num_hidden_layers=LAYERS, hc_kind=kind), tmp_path / "start")
+    settings = settings | {"model": str(start), "max_steps": 2}
+    log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
+    assert ("backend: cpu, fused across layers" in log) == (kind != "residual")
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)

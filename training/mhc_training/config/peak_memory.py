@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from mhc_configuration.upgraded import expert_width_field
-from modeling_mhc.connections.base import backend_or_default
+from modeling_mhc.connections.protocol import backend_or_default
 from modeling_mhc.hf_compat import enable_checkpointing
 
 from ..parallel.layout import round_size

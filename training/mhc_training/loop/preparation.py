@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerBase, set_seed
 
-from mhc_kernels.backends import choose_backend
+from mhc_kernels.autograd import is_fused
 from modeling_mhc.connections.base import StreamConnection
 from modeling_mhc.io.loading import (
     end_tokens,
@@ -22,6 +22,7 @@ from modeling_mhc.io.loading import (
     load_tokenizer,
     repo_and_revision,
 )
+from modeling_mhc.layers.observers import layers_that_may_defer
 from modeling_mhc.precision import dtype_name
 
 from ..config.estimates import describe_batch
@@ -146,7 +147,7 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path
     precision = {"no": "float32"}.get(plan.args.mixed_precision, plan.args.mixed_precision)
     _logger.info(
         f"Model: {counts}, hc_kind={config.hc_kind}, {precision}, streams: {dtype_name(plan.stream_dtype)}, "
-        f"device: {plan.args.device}, backend: {_backend_in_use(model, plan.args.device, plan.stream_dtype)}"
+        f"device: {plan.args.device}, backend: {_backend_in_use(model, plan)}"
     )
     _logger.info(f"Recipe: {plan.preset}, {describe_batch(plan)}")
     return model
@@ -181,15 +182,19 @@ def _generation_config(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoin
     return generation
 
 
-def _backend_in_use(model: Any, device: torch.device, dtype: torch.dtype) -> str:
+def _backend_in_use(model: Any, plan: Plan) -> str:
     connection = next((module for module in model.modules() if isinstance(module, StreamConnection)), None)
     if connection is None:
         return "none (plain residual connections)"
-    sizes, settings = (connection.num_streams, connection.hidden_size), getattr(connection, "settings", None)
-    names = gather_object([choose_backend(connection.backend, device, dtype, *sizes, settings)])
+    names = gather_object([connection.backend_for(plan.args.device, plan.stream_dtype)])
     if "reference" in names and len(set(names)) > 1:
         raise ValueError(
             f"Process {names.index('reference')} would run the reference backend, and hold all others back. Mend its "
             "machine, or set MHC_BACKEND=reference for all."
         )
-    return str(names[0])
+    if not is_fused(
+        names[0], connection.source(connection.fn, connection.base, connection.scale), connection.num_streams
+    ):
+        return str(names[0])
+    may_defer = not plan.args.recomputes_layers and layers_that_may_defer(list(model.get_decoder().layers))
+    return f"{names[0]}, fused {'across' if may_defer else 'within'} layers"

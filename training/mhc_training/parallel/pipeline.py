@@ -1,7 +1,7 @@
 """DeepSeek-V3 cut into stages, on torch's DualPipeV schedule. All n streams cross from one stage to the next."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
 from transformers.masking_utils import create_causal_mask
 
 from modeling_mhc.hf_compat import CACHE
+from modeling_mhc.layers.forward_pass import ForwardPass
 from modeling_mhc.loss import loss_without_logits
-from modeling_mhc.model import StreamPass
 from modeling_mhc.precision import as_input_of
 
 from .layout import Layout
@@ -27,7 +27,7 @@ class Stage(nn.Module):
         super().__init__()
         decoder, self.config, self.weight_dtype = model.model, model.config, weight_dtype
         self.first_layer, self.is_last = layers.start, layers.stop == len(decoder.layers)
-        self.num_streams, self.stream_dtype = decoder.num_streams, decoder.stream_dtype
+        self.num_streams, self.stream_dtype = decoder.layers[0].attn_hc.num_streams, decoder.stream_dtype
         self.block_size, self.rotary_emb = decoder.recompute_block_size, decoder.rotary_emb
         self.layers = decoder.layers[layers.start : layers.stop]
         if layers.start == 0:
@@ -39,10 +39,10 @@ class Stage(nn.Module):
     def forward(
         self, streams: Tensor, *, input_ids: Tensor, targets: Tensor, position_ids: Tensor | None = None
     ) -> Tensor:
-        # A pass of its own, so that no block of recomputation reaches back into another stage.
-        shared = StreamPass(self.block_size, keeps_maps=not self.training, dtype=self.stream_dtype)
+        # A pass of its own, so that neither a pending write nor a block of recomputation reaches into another stage.
+        shared = ForwardPass(list(self.layers), self.block_size, self.stream_dtype, keeps_maps=not self.training)
         if self.first_layer == 0:
-            streams = shared.start(self.embed_tokens(input_ids), self.num_streams)
+            streams = cast(Tensor, shared.start(self.layers[0], self.embed_tokens(input_ids)))
         like_embeddings = streams.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
         mask = create_causal_mask(
             config=self.config,
@@ -58,7 +58,7 @@ class Stage(nn.Module):
             "position_embeddings": self.rotary_emb(like_embeddings, position_ids),
         }
         for layer in self.layers:
-            streams = layer(streams, attention_mask=mask, stream_pass=shared, **positions)
+            streams = layer(streams, attention_mask=mask, this_pass=shared, **positions)
         if all_maps := shared.finish().get("hc_maps"):
             self.kept_res.append(torch.stack([maps.res.float() for maps in all_maps]))
         if not self.is_last:

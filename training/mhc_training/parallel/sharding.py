@@ -37,7 +37,8 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
             fully_shard(module, mp_policy=unchanged, **gathered_once)
     for module in list(model.modules()):
         if isinstance(module, GradientCheckpointingLayer):
-            # The streams keep the dtype that the model gave them.
+            # The streams keep the dtype that the model gave them, and a pending write's maps keep theirs.
+            vars(module)["is_sharded_plainly"] = True
             fully_shard(module, mp_policy=replace(mixed, cast_forward_inputs=False), **options)
     fully_shard(model, mp_policy=mixed, **gathered_once)
 

@@ -1,0 +1,1 @@
+"""What a layer needs in order to fuse its sublayers, and to report on them."""

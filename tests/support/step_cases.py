@@ -1,0 +1,46 @@
+"""Two connections in a row, on a backend with the write fused into the next read or not, and by `reference.step`."""
+
+import torch
+
+from mhc_kernels import reference
+from mhc_kernels.connect import read
+from mhc_kernels.reference import FREE, IDENTITY, PERMUTATIONS, SINKHORN, Norm, Settings, Weights
+from support.kernel_cases import device_for
+
+GATES = {"mhc": SINKHORN, "identity": IDENTITY, "lite": PERMUTATIONS, "hc": FREE}
+
+
+def make_inputs(kind, tokens, n, width, dtype):
+    """The upstream gradient, and all that takes one."""
+    rows = reference.count_rows(n, GATES[kind])
+    shape = (n + 2, width) if kind == "hc" else (rows, n * width)
+    inputs = {"streams": torch.randn(tokens, n, width).to(dtype)}
+    for place in "01":
+        inputs |= {
+            f"fn{place}": torch.randn(shape) / shape[1] ** 0.5,
+            f"base{place}": torch.randn(rows),
+            f"scale{place}": torch.tensor([0.8, 1.2, 1.0]),
+            f"gain{place}": (1 + 0.3 * torch.randn(width)).to(dtype),
+        }
+    return torch.randn(tokens, n, width).to(dtype), inputs
+
+
+def results(way, kind, upstream, inputs, has_norm=True, is_fused=True):
+    """`way` is a backend, or "float64"."""
+    place = torch.float64 if way == "float64" else device_for(way)
+    leaves = {name: each.to(place).requires_grad_() for name, each in inputs.items() if has_norm or "gain" not in name}
+    settings, dtype = Settings(3, 1e-6, 1e-6, gate=GATES[kind]), leaves["streams"].dtype
+    streams, output, maps = leaves["streams"], None, None
+    for index in range(2):
+        weights = Weights(*(leaves[f"{name}{index}"] for name in ("fn", "base", "scale")), settings)
+        norm = Norm(leaves[f"gain{index}"], 1e-5, dtype) if has_norm else None
+        if way == "float64":
+            streams, hidden, maps = reference.step(streams, output, maps, weights, norm)
+            output = hidden.tanh()
+        else:
+            hidden, carry, writer = read(streams, weights, way, norm)
+            streams = (writer, carry, hidden.tanh()) if is_fused and not index else writer(carry, hidden.tanh())[0]
+    if way == "float64":
+        streams = reference.step(streams, output, maps, weights, None)[0]
+    gradients = torch.autograd.grad(streams, list(leaves.values()), upstream.to(place))
+    return {name: each.detach().cpu() for name, each in zip(["output", *leaves], [streams, *gradients], strict=True)}
