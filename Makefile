@@ -39,7 +39,7 @@ test-quick: install
 		tests/modeling/connections tests/modeling/test_model.py tests/modeling/test_outputs.py \
 		tests/modeling/test_loss.py tests/modeling/test_precision.py tests/modeling/upgrade/test_on_disk.py \
 		tests/training/test_recipe.py tests/training/test_balancing.py tests/training/config/test_settings.py \
-		tests/hub/test_export.py tests/project/test_stored_formats.py tests/project/test_public_names.py \
+		tests/serving/test_export.py tests/project/test_stored_formats.py \
 		tests/project/test_layout.py tests/project/test_docs.py
 
 test-slow: install
@@ -55,7 +55,7 @@ test-oldest: .venv/oldest
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ --requirement $<
 
 test-llama-cpp: llama-cpp
-	PYTHONPATH="$(LLAMA_CPP)" $(PYTEST) -m llama_cpp tests/hub
+	PYTHONPATH="$(LLAMA_CPP)" $(PYTEST) -m llama_cpp tests/serving
 
 llama-cpp: install $(LLAMA_CPP)/built
 

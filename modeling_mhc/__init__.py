@@ -42,6 +42,7 @@ integrations.install()
 
 def __getattr__(name: str) -> object:
     """The classes of upgraded models, such as MHCLlamaForCausalLM, which their checkpoints' code asks for."""
-    if not (name.startswith("MHC") and hasattr(families, name)):
+    classes = {config.__name__: config for config in CONFIGS.values()} | vars(families)
+    if not (name.startswith("MHC") and name in classes):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(families, name)
+    return classes[name]

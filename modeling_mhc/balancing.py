@@ -58,7 +58,6 @@ class ExpertBalancer:
         sequence_loss: That of the last forward pass, with its weight. Add it yourself if you pass no `labels`.
     """
 
-    _counts_routed = False
     _group: Any = None  # The processes that have these routers. None is all.
     _max_violation: Tensor | None = None
     sequence_loss: Tensor | float = 0.0
@@ -129,8 +128,7 @@ class ExpertBalancer:
         return _with_gradient_of(loss, output, inputs)
 
     def _loss_of(self, logits: Tensor, chosen: Tensor, is_token: Tensor) -> Tensor:
-        if not self._counts_routed:  # The paper's eq. 18 has the top scores without the bias.
-            chosen = logits.detach().topk(chosen.shape[-1]).indices
+        chosen = logits.detach().topk(chosen.shape[-1]).indices  # The paper's eq. 18 leaves out the bias.
         counts = _count_by_sequence(chosen, is_token, experts=logits.shape[-1])
         return _sequence_loss(logits, counts, is_token.to(logits.device)).to(is_token.device)
 

@@ -43,8 +43,6 @@ from transformers.utils.output_capturing import capture_outputs
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
-from mhc_configuration.heads import stock_class_names
-from mhc_configuration.upgraded import Around
 
 from .balancing import OwnBalancer
 from .base import StreamModel
@@ -70,11 +68,13 @@ from .xing import xing_conversions
 class StreamLayer(nn.Module):
     """A layer with a connection around each sublayer. It comes before a stock layer among the bases."""
 
-    around = Around()  # DeepSeek-V3 has a norm before each sublayer, and nothing after.
+    gain_offset = 0.0  # What its pre-norms add to their weight.
     takes_pending = True
     is_sharded_plainly = False  # By FSDP2, with hooks that cast nothing.
     self_attn: Any
     mlp: Any
+    input_layernorm: Any
+    post_attention_layernorm: Any
 
     def add_connections(self, config: ModelConfig, layer_idx: int) -> None:
         self.attn_hc = build_connection(config, 2 * layer_idx)
@@ -94,24 +94,25 @@ class StreamLayer(nn.Module):
         self, hidden_states: Any, *rest: Tensor, is_state: bool = False, this_pass: Any = None, **kwargs: Any
     ) -> Shown | Pending:
         """Takes and returns streams `[batch, seq, n, C]`. If nobody is looking, their last write is left pending."""
-        this_pass, around = this_pass or ForwardPass(), self.around
+        this_pass, (attention_norm, mlp_norm) = this_pass or ForwardPass(), self.pre_norms()
         state = this_pass.enter(self, (hidden_states, *rest) if is_state else hidden_states)
 
-        x, carry, write = this_pass.read(self, self.attn_hc, state, self._part(around.before_attention))
-        output = self.self_attn(hidden_states=x, **kwargs)[0]
-        state = Pending(write, carry, self._through(around.after_attention, output))
+        x, carry, write = this_pass.read(self, self.attn_hc, state, attention_norm)
+        state = Pending(write, carry, self.attend(x, **kwargs))
 
-        x, carry, write = this_pass.read(self, self.ffn_hc, state, self._part(around.before_mlp))
-        output = self.mlp(x)
-        state = Pending(write, carry, self._through(around.after_mlp, output))
+        x, carry, write = this_pass.read(self, self.ffn_hc, state, mlp_norm)
+        state = Pending(write, carry, self.feed_forward(x))
 
         return this_pass.leave(self, state)  # type: ignore[no-any-return]
 
-    def _part(self, name: str | None) -> Any:
-        return getattr(self, name) if name else None
+    def pre_norms(self) -> tuple[Any, Any]:
+        return self.input_layernorm, self.post_attention_layernorm
 
-    def _through(self, name: str | None, x: Tensor) -> Any:
-        return getattr(self, name)(x) if name else x
+    def attend(self, x: Tensor, **kwargs: Any) -> Any:
+        return self.self_attn(hidden_states=x, **kwargs)[0]
+
+    def feed_forward(self, x: Tensor) -> Any:
+        return self.mlp(x)
 
 
 class MHCDeepseekV3DecoderLayer(StreamLayer, DeepseekV3DecoderLayer):
@@ -323,7 +324,12 @@ class MHCDeepseekV3ForTokenClassification(GenericForTokenClassification, MHCDeep
     forward = _with_stream_outputs(GenericForTokenClassification.forward, MHCTokenClassifierOutput)
 
 
-for _auto_name, _stock_name in stock_class_names("deepseek_v3").items():
-    register_model(_auto_name, MHCDeepseekV3Config, globals()[f"MHC{_stock_name}"])
+for _auto_name, _model_class in {
+    "AutoModel": MHCDeepseekV3Model,
+    "AutoModelForCausalLM": MHCDeepseekV3ForCausalLM,
+    "AutoModelForSequenceClassification": MHCDeepseekV3ForSequenceClassification,
+    "AutoModelForTokenClassification": MHCDeepseekV3ForTokenClassification,
+}.items():
+    register_model(_auto_name, MHCDeepseekV3Config, _model_class)
     # By the class's name too, since a stock config may be passed with a stock checkpoint.
-    load_experts_as("deepseek_v3", f"MHC{_stock_name}", also=xing_conversions())
+    load_experts_as("deepseek_v3", _model_class.__name__, also=xing_conversions())

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mhc_hub.export.exporting import export
+    from mhc_serving.export.exporting import export
 
     sample = next(iter(options.data_source({}).documents()))
     print(

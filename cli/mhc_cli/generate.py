@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mhc_hub.serving.generation import Sampling, Writer
+    from mhc_serving.generation import Sampling, Writer
     from modeling_mhc.io.devices import choose_device, default_dtype
     from modeling_mhc.io.sources import ModelSource
 

@@ -14,6 +14,13 @@ from .out_of_memory import explaining_out_of_memory
 from .plugins import run_plugins
 
 _DEBUG_HELP = "show the traceback of an error"
+_EXTRAS = {  # By the module that is missing.
+    **dict.fromkeys(["fastapi", "pydantic", "uvicorn"], "serve"),
+    **dict.fromkeys(["matplotlib", "scipy"], "reports"),
+    **dict.fromkeys(["sentencepiece", "google"], "xing"),
+    "gguf": "export",
+    "lz4": "lz4",
+}
 _COMMANDS = {
     "train": train,
     "data": data,
@@ -58,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and "other_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.other_flags = unknown
-    for progress in map(logging.getLogger, ("mhc_training", "mhc_eval", "mhc_hub")):
+    for progress in map(logging.getLogger, ("mhc_training", "mhc_eval", "mhc_hub", "mhc_serving")):
         progress.setLevel(logging.INFO)
         progress.handlers, progress.propagate = [logging.StreamHandler()], False
     if args.command not in ("data", "upgrade"):
@@ -72,6 +79,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except ModuleNotFoundError as error:
+        extra = _EXTRAS.get(str(error.name).partition(".")[0])
+        advice = f'. In your clone of mhc-transformers: pip install ".[{extra}]"' if extra else ""
+        return _fail(args, f"mhc {args.command}: error: {error}{advice}", status=1)
     except (ValueError, OSError, MemoryError, FloatingPointError, ImportError) as error:
         return _fail(args, f"mhc {args.command}: error: {error}", status=1)
     except Exception as error:  # Its text alone may be a bare key, or nothing.

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import itertools
-import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -127,13 +126,10 @@ def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _check_repeats(keys: list[str]) -> None:
-    for key in ("embedding_lr_scale", "hc_lr_scale"):
+    for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale"):
         if keys.count(key) > 1:
-            raise ValueError(f"{key} is given twice.")
-    if keys.count("learning_rate") > 1:  # Released scripts may override it so.
-        logging.getLogger("mhc_training").warning(
-            "learning_rate is given twice, and the last counts. mhc compare --learning-rates tries several."
-        )
+            advice = " mhc compare --learning-rates tries several." * (key == "learning_rate")
+            raise ValueError(f"{key} is given twice.{advice}")
 
 
 def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dict[str, Any]:

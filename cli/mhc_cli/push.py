@@ -19,10 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-card", action="store_true", help="generate the card even if a README of yours exists")
 
 
+def _find_exports(folder: Path, fingerprint: str) -> dict[str, Path]:
+    if not (paths := [*sorted(folder.glob("*.gguf")), *sorted(folder.glob("[!.]*/*.gguf"))]):
+        return {}
+    from mhc_serving.export.gguf_file import exports_among  # Only now, since it needs an extra.
+
+    return exports_among(paths, fingerprint)
+
+
 def run(args: argparse.Namespace) -> None:
-    from mhc_eval.benchmarks.paper import BENCHMARKS, is_outdated
+    from mhc_eval.benchmarks.paper import BENCHMARKS
     from mhc_hub.publishing import Request, push
 
     names = "private", "dry_run", "results", "stability", "new_card", "dtype", "revision"
     flags = {name: getattr(args, name) for name in names}
-    print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, is_outdated, **flags)))
+    print(push(Request(args.model.expanduser(), args.repo_id, BENCHMARKS, _find_exports, **flags)))

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mhc_hub.serving.server import serve
+    from mhc_serving.server import serve
     from modeling_mhc.io.devices import choose_device, default_dtype
     from modeling_mhc.io.sources import ModelSource
 

@@ -10,13 +10,6 @@ from transformers.activations import ACT2CLS
 from .kinds import KINDS, MAX_STREAMS
 
 FORMAT_VERSION = 2
-# The fields that format 1 lacks, with the values that it stands for.
-FORMAT_2_FIELDS = {
-    "hc_sinkhorn_order": "columns_first",
-    "hc_eps_placement": "everywhere",
-    "hc_clamp_min": None,
-    "hc_clamp_max": None,
-}
 BALANCING_FIELDS = ("bias_update_rate", "sequence_loss_weight")
 HC_COLLAPSES = ("mean", "learned")
 MAX_SINKHORN_ITERS = 100
@@ -45,11 +38,6 @@ def check_format_version(version: object) -> None:
             f"This checkpoint has mhc_format_version {version}, but this release of mhc-transformers reads formats "
             f"up to {FORMAT_VERSION}. Upgrade mhc-transformers to load it."
         )
-
-
-def oldest_format(config: Any) -> int:
-    """The one to save in. A release that does not know a field must refuse the model, and not ignore the field."""
-    return 1 if all(getattr(config, field) == value for field, value in FORMAT_2_FIELDS.items()) else 2
 
 
 def _require(config: Any, field: str, rule: str, holds: Callable[[Any], bool]) -> None:

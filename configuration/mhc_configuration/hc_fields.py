@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
-from .checks import check_common_fields, check_format_version, oldest_format
+from .checks import FORMAT_VERSION, check_common_fields, check_format_version
 from .remote_code.saving import auto_map, save_code
 from .xing import XING, from_xing
 
@@ -67,7 +67,7 @@ class ConnectionFields:
     hc_eps_placement: str = "everywhere"
     hc_clamp_min: float | int | None = None
     hc_clamp_max: float | int | None = None
-    mhc_format_version: int = 1
+    mhc_format_version: int = FORMAT_VERSION
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
@@ -76,7 +76,7 @@ class ConnectionFields:
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.
         self.validate_fields()
-        self.mhc_format_version = oldest_format(self)
+        self.mhc_format_version = FORMAT_VERSION
         save_code(self, Path(save_directory))
         self.auto_map = auto_map(self)
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

@@ -155,7 +155,7 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
 def _is_benchmark(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> bool:
     """A local copy of a dataset may be a part of it, unless its size says otherwise."""
     is_whole = not entry["local"] or (task in benchmarks and entry["samples"] == benchmarks[task].samples)
-    return task != "text" and is_whole and not (entry["limited"] or entry["outdated"])
+    return task != "text" and is_whole and not entry["limited"]
 
 
 def _eval_result(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> EvalResult:
@@ -177,7 +177,7 @@ def _score_row(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> l
     shots = "varies" if entry["shots"] is None else str(entry["shots"])
     return [
         _text(benchmarks[task].title if task in benchmarks else task),
-        _text(entry["metric"]) + " (old scorer)" * entry["outdated"] + " (chat)" * bool(entry.get("chat")),
+        _text(entry["metric"]) + " (chat)" * bool(entry.get("chat")),
         shots,
         score,
         samples,

@@ -2,16 +2,15 @@
 
 import filecmp
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modeling_mhc.io.storage import is_versioned, read_versioned
+from modeling_mhc.io.formats import RESULTS, RUN, STABILITY
+from modeling_mhc.io.storage import is_versioned
 from modeling_mhc.io.weights import find_shards
 
 _logger = logging.getLogger("mhc_hub")
-_NEWEST_FORMATS = {"run.json": 3, "results.json": 2, "stability.json": 1}
 
 
 @dataclass
@@ -22,16 +21,10 @@ class Evidence:
     figure: Path | None = None
 
 
-def gather_evidence(
-    folder: Path,
-    fingerprint: str,
-    results: Path | None,
-    stability: Path | None,
-    is_outdated: Callable[[dict[str, Any]], bool],
-) -> Evidence:
+def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stability: Path | None) -> Evidence:
     evidence = Evidence()
     if (path := folder / "run.json").is_file():
-        run = read_versioned(path, _NEWEST_FORMATS["run.json"], ["recipe", "data", "settings"])
+        run = RUN.read(path)
         last_step = run["recipe"]["max_steps"]
         if run.get("model_stamp") == fingerprint or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
             evidence.run = {"outcome": {"step": last_step}} | run
@@ -39,16 +32,13 @@ def gather_evidence(
             _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
 
     for path in _candidates("results.json", results, folder):
-        for tasks in read_versioned(path, _NEWEST_FORMATS["results.json"], ["results"])["results"].values():
+        for tasks in RESULTS.read(path)["results"].values():
             for task, entry in tasks.items():
                 if entry["inputs"]["model"] == fingerprint and entry["score"] is not None:
-                    entry["outdated"] = is_outdated(entry)
                     rivals = entry, evidence.results.get(task, entry)
-                    evidence.results[task] = max(rivals, key=lambda each: (each["samples"], not each["outdated"]))
+                    evidence.results[task] = max(rivals, key=lambda each: each["samples"])
     for path in _candidates("stability.json", stability, folder):
-        if (report := read_versioned(path, _NEWEST_FORMATS["stability.json"], ["model_stamp"]))[
-            "model_stamp"
-        ] == fingerprint:
+        if (report := STABILITY.read(path))["model_stamp"] == fingerprint:
             evidence.stability = report
             evidence.figure = figure if (figure := path.with_name("gains.png")).is_file() else None
 

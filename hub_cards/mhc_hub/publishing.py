@@ -17,17 +17,17 @@ from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
 from mhc_configuration.remote_code.files import MODEL_FILE
-from modeling_mhc.io.output_folder import FORMAT_VERSION, RECORD, read_record
+from modeling_mhc.io.formats import FILE_LIST
+from modeling_mhc.io.output_folder import RECORD, read_record
 from modeling_mhc.io.sources import ModelSource
 
 from .cards import FIGURE, Benchmarks, is_generated, model_card
 from .evidence import gather_evidence
-from .export.gguf_file import exports_in
 from .staging import check_links, stage
 
 _logger = logging.getLogger("mhc_hub")
 _README = "README.md"
-_OF_FORMAT_1 = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # Transformers would load these in place of the new weights.
 _LOADED_FIRST = {"model.safetensors", "model.safetensors.index.json", "adapter_config.json"}
 
@@ -37,7 +37,7 @@ class Request:
     folder: Path
     repo_id: str
     benchmarks: Benchmarks
-    is_outdated: Callable[[dict[str, Any]], bool]  # Of a score.
+    find_exports: Callable[[Path, str], dict[str, Path]]  # In a folder, of the weights with that fingerprint.
     private: bool = False
     dry_run: bool = False
     results: Path | None = None
@@ -63,8 +63,8 @@ def _push(request: Request) -> str:
         raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to one that may write.")
     source = ModelSource.find(str(request.folder), adapter=None)
     fingerprint = source.fingerprint()
-    evidence = gather_evidence(request.folder, fingerprint, request.results, request.stability, request.is_outdated)
-    exports = exports_in(request.folder, fingerprint)
+    evidence = gather_evidence(request.folder, fingerprint, request.results, request.stability)
+    exports = request.find_exports(request.folder, fingerprint)
     check_links(filter(None, [evidence.figure, *exports.values()]))
 
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
@@ -95,9 +95,7 @@ def _push(request: Request) -> str:
                     f"{repo_id} holds {name}, which no push of ours wrote. Remove it, or choose another."
                 )
             stale, pushed = sorted(ours & present - uploads.keys()), sorted(uploads.keys() - {_README, "LICENSE"})
-            uploads[RECORD] = json.dumps(
-                {"format_version": FORMAT_VERSION, "files": {"push": dict.fromkeys(pushed)}}
-            ).encode()
+            uploads[RECORD] = json.dumps(FILE_LIST.stamped({"files": {"push": dict.fromkeys(pushed)}})).encode()
             changes: list[Any] = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, stale)]
             return str(
                 api.create_commit(repo_id, changes, commit_message="Upload the model", revision=revision).commit_url
@@ -126,12 +124,10 @@ def _open_repo(api: HfApi, request: Request) -> tuple[str, set[str]]:
 def _earlier_files(download: Callable[[str], Path], present: set[str], uploads: Set[str]) -> set[str]:
     if RECORD in present:
         return set(read_record(download(RECORD)).get("push", ()))
-    # A push that kept no record, or the model's own `push_to_hub`, is known by the code that it carries.
-    return (
-        {name for name in present if name in uploads or _OF_FORMAT_1.fullmatch(name)}
-        if MODEL_FILE in present
-        else set()
-    )
+    if MODEL_FILE not in present:
+        return set()
+    # What the model's own `push_to_hub` wrote is known by the code that it carries.
+    return {name for name in present if name in uploads or _WEIGHTS.fullmatch(name)}
 
 
 def _own_readme(folder: Path) -> bytes | None:

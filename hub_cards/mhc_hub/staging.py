@@ -8,13 +8,12 @@ import torch
 import transformers
 
 from mhc_configuration.hc_fields import ConnectionFields
+from modeling_mhc.io.lazy_weights import weights_on_disk
 from modeling_mhc.io.loading import load_config
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.io.weights import StoredWeights, check_weights, find_shards
 from modeling_mhc.precision import check_float16
-
-from .weights import weights_on_disk
 
 _BESIDE_THE_WEIGHTS = ("generation_config.json", "LICENSE")
 # Not the weights, which are checked against the config, and often lie on another disk.

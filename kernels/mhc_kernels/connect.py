@@ -83,7 +83,7 @@ def read(
     backend: str,
     norm: Norm | None = None,
     trail: StreamTrail | None = None,
-) -> tuple[Tensor, tuple[Tensor, Tensor], Writer]:
+) -> tuple[Tensor, tuple[Tensor, ...], Writer]:
     """The branch's input, and the carry with which the writer takes its output.
 
     Args:

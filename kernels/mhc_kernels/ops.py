@@ -18,7 +18,7 @@ float32. A backend adds comb's gradient where it has both streams at hand: `cpu`
 import inspect
 import zlib
 from collections.abc import Callable
-from functools import cache, lru_cache, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -27,10 +27,20 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .reference import Settings, count_rows
 
+Fill = Callable[..., None]  # Takes a launch's inputs, contiguous and not empty, any `Settings`, and the outputs.
+
 
 class Launcher(Protocol):
-    """A backend's module. Each launch takes its inputs, contiguous and not empty, any `Settings`, and the outputs."""
+    """`cpu/launch.py` or `gpu/launch.py`."""
 
+    step: Fill
+    step_backward: Fill
+    write: Fill
+    write_backward: Fill
+    gather: Fill
+    gather_backward: Fill
+    normalise: Fill  # These two only on a CPU.
+    normalise_backward: Fill
     tune: Callable[[torch.device, torch.dtype, int, int, int], None]  # For that n, C and gate. Only on a card.
 
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -69,8 +79,12 @@ class Launch(NamedTuple):
         return self.as_operator if is_traced else self.directly
 
 
-def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
-    """From a function that allocates the outputs, and has the launch's name and arguments."""
+def _filled_by(fill: Callable[[Launcher], Fill]) -> Callable[[Callable[..., Any]], Launch]:
+    """Decorates a function that allocates the outputs, and has the launch's name and arguments."""
+    return partial(_launch, fill)
+
+
+def _launch(fill: Callable[[Launcher], Fill], allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
     name = allocate.__name__.removeprefix("ops_")  # As it is called in a checkpoint's copy.
     # An operator takes no tuple of mixed types, so the settings follow its tensors one by one.
     names = [key for key in inspect.signature(allocate).parameters if key not in ("backend", *Settings._fields)]
@@ -87,7 +101,7 @@ def _launch(allocate: Callable[..., Tensor | tuple[Tensor, ...]]) -> Launch:
                 _packed(key, each, sizes[key]) if isinstance(each, Tensor) else each
                 for key, each in zip(names, inputs, strict=False)
             ]
-            getattr(launcher(backend), name)(*packed, *settings, *outputs)
+            fill(launcher(backend))(*packed, *settings, *outputs)
         else:
             for output in outputs:
                 output.zero_()
@@ -134,7 +148,7 @@ def _like_if_given(tensor: Tensor | None, other: Tensor) -> Tensor:
     return other.new_empty(0) if tensor is None else _like(tensor)
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.step)
 def step(
     backend: str,
     streams: Tensor,
@@ -164,7 +178,7 @@ def step(
     )
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.step_backward)
 def step_backward(
     backend: str,
     grad: Tensor,
@@ -195,31 +209,31 @@ def step_backward(
     return _like(streams), *of_write, _like(fn), _like(base), _like(scale), d_gain
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.write)
 def write(backend: str, streams: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
     return _like(streams)
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.write_backward)
 def write_backward(
     backend: str, grad: Tensor, streams: Tensor, branch_output: Tensor, maps: Tensor
 ) -> tuple[Tensor, Tensor]:
     return _like(branch_output), _like(maps)
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.gather)
 def gather(backend: str, streams: Tensor, maps: Tensor) -> Tensor:
     return streams.new_empty((*streams.shape[:-2], streams.shape[-1]))
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.gather_backward)
 def gather_backward(
     backend: str, grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor
 ) -> tuple[Tensor, Tensor]:
     return _like(streams), _like(maps)
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.normalise)
 def normalise(
     backend: str, streams: Tensor, gain: Tensor, gain_eps: float, input_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -228,7 +242,7 @@ def normalise(
     return streams.new_empty((*tokens, width), dtype=input_dtype), streams.new_empty(tokens, dtype=torch.float32)
 
 
-@_launch
+@_filled_by(lambda launcher: launcher.normalise_backward)
 def normalise_backward(
     backend: str, streams: Tensor, d_input: Tensor, gain: Tensor, inverse_rms: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,8 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Runs a function once a module has been imported, without importing it.
+
+PEFT and Liger have no entry points for other models. Importing them ourselves would cost every user some seconds, and
+Liger's import fails where there is no Triton. So a finder on `sys.meta_path` waits for the one module that it names.
+"""
 
 import importlib.util
 import sys

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from .fingerprints import fingerprint
+from .formats import ADAPTER_BASE
 from .loading import fetch_weights, is_local
-from .storage import read_versioned, write_json
+from .storage import fingerprint, write_json
 from .weights import find_shards
 
-FORMAT_VERSION = 1
 BASE_FILE = "adapter_base.json"
 
 
@@ -30,7 +29,7 @@ class AdapterBase:
             with suppress(ValueError):  # On Windows, no relative path leads to another drive.
                 place = {"path": str(Path(self.name).resolve())}
                 place = {"path": os.path.relpath(place["path"], (as_if_in or adapter).resolve())}
-        write_json(adapter / BASE_FILE, {"format_version": FORMAT_VERSION, **place, "weights": self.weights})
+        write_json(adapter / BASE_FILE, ADAPTER_BASE.stamped({**place, "weights": self.weights}))
 
 
 def is_base_of(adapter: Path, name: str) -> bool:
@@ -39,14 +38,14 @@ def is_base_of(adapter: Path, name: str) -> bool:
         return True
     if is_local(name) and not (Path(name) / "config.json").is_file():
         return False
-    return AdapterBase.of(name).weights == str(read_versioned(path, FORMAT_VERSION, ["weights"])["weights"])
+    return AdapterBase.of(name).weights == str(ADAPTER_BASE.read(path)["weights"])
 
 
 def find_base(adapter: Path, named: str) -> str:
     """Where it was, or where it is if both have moved."""
     if not (adapter / BASE_FILE).is_file():
         return named
-    stored = read_versioned(adapter / BASE_FILE, FORMAT_VERSION, ["weights"])
+    stored = ADAPTER_BASE.read(adapter / BASE_FILE)
     named = str(stored.get("hub", named))
     if ("hub" in stored or is_local(named)) and is_base_of(adapter, named):
         return named

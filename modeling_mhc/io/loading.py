@@ -1,5 +1,6 @@
 """Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -59,6 +60,11 @@ def pinned(name: str, file: str = "config.json") -> str:
     repo, revision = repo_and_revision(name)
     with naming(name):
         return f"{repo}@{Path(hf_hub_download(repo, file, revision=revision)).parent.name}"
+
+
+def place_of(name: str) -> str:
+    """Tells folders apart, without telling where they are."""
+    return hashlib.sha256(os.fsencode(Path(name).resolve())).hexdigest()[:6]
 
 
 def short_name(name: str) -> str:

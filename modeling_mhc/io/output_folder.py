@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 
-from .storage import file_lock, flush, read_versioned, settle, write_json, write_whole
+from .formats import FILE_LIST
+from .formats.migrations import unlisted_files
+from .storage import file_lock, flush, settle, write_json, write_whole
 
-FORMAT_VERSION = 1
 RECORD = ".mhc-files.json"
 CONFIG_FILES = ("config.json", "adapter_config.json")
 Files = dict[str, str | None]  # By name. A report has its digest, which shows whether the user has edited it.
@@ -19,7 +20,7 @@ Files = dict[str, str | None]  # By name. A report has its digest, which shows w
 
 def read_record(path: Path) -> dict[str, Files]:
     """By owner: "model" for a run or an upgrade, or else the command."""
-    owners: dict[str, Files] = read_versioned(path, FORMAT_VERSION, ["files"])["files"] if path.exists() else {}
+    owners: dict[str, Files] = FILE_LIST.read(path)["files"] if path.exists() else {}
     if outside := [name for files in owners.values() for name in files if not is_inside(name)]:
         raise ValueError(f"{path} is damaged: it lists {outside[0]}, which is outside its folder.")
     return owners
@@ -30,22 +31,21 @@ def is_inside(name: str) -> bool:
 
 
 class OutputFolder:
-    """`before_records` names the owner's files in a folder from a release that kept no record."""
-
-    def __init__(self, path: Path, owner: str, before_records: Callable[[], Iterable[str]] = tuple) -> None:
+    def __init__(self, path: Path, owner: str) -> None:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(f"{path} is a file. Choose another --output-dir.")
-        self.path, self._owner, self._before_records = path, owner, before_records
+        self.path, self._owner = path, owner
 
     @property
     def files(self) -> Files:
         if (files := read_record(self.path / RECORD).get(self._owner)) is not None:
             return files
-        return dict.fromkeys(name for name in self._before_records() if is_inside(name) and (self.path / name).exists())
+        names = unlisted_files(self.path, self._owner)
+        return dict.fromkeys(name for name in names if is_inside(name) and (self.path / name).exists())
 
     def _record(self, files: Files) -> None:
         owners = read_record(self.path / RECORD) | {self._owner: dict(sorted(files.items()))}
-        write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, "files": owners})
+        write_json(self.path / RECORD, FILE_LIST.stamped({"files": owners}))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

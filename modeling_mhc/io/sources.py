@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from .adapters import find_base, is_base_of
-from .fingerprints import fingerprint
 from .loading import end_tokens, fetch, is_local, load_config, load_model, load_tokenizer, naming, pinned
+from .storage import fingerprint
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _FILES = ("config.json", "generation_config.json", _ADAPTER_CONFIG, "tokenizer*", "*.safetensors", "*model*.bin")

@@ -1,13 +1,14 @@
 """Reading, writing and locking one file. A write is whole or absent, even if the process or the machine dies."""
 
 import errno
+import hashlib
 import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -59,21 +60,13 @@ def is_versioned(path: Path) -> bool:
     return path.is_file() and b'"format_version"' in path.read_bytes()[:100]
 
 
-def read_versioned(path: Path, newest: int, sections: Iterable[str]) -> dict[str, Any]:
-    """A JSON file of ours, with a `format_version` up to `newest`."""
-    try:
-        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = content["format_version"] > newest
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged, or not from mhc: {error!r}") from None
-    if is_newer:
-        raise ValueError(
-            f"{path} has format {content['format_version']}, but this release reads formats up to {newest}. "
-            "Upgrade mhc-transformers to open it."
-        )
-    if missing := [section for section in sections if section not in content]:
-        raise ValueError(f"{path} is damaged: it lacks {missing[0]!r}.")
-    return content
+def fingerprint(files: Iterable[Path], *values: object) -> str:
+    """By content, so that a copy is the same and a retrained model is not."""
+    digest = hashlib.sha256(json.dumps(values).encode())
+    for path in sorted(files):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """A checkpoint's weights files, checked, read and written without the whole model in memory."""
 
-import itertools
 import json
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -127,23 +128,19 @@ class StoredWeights:
 
 def write_weights(folder: Path, model_type: str, shapes: dict[str, Tensor], tensors: Named) -> None:
     """As `save_pretrained` would, which needs them all at once. This holds one file's worth."""
-    ends = list(itertools.accumulate(tensor.nbytes for tensor in shapes.values()))
-    counts = [len(list(group)) for _, group in itertools.groupby(ends, lambda end: end // _FILE_BYTES)]
+    split = split_state_dict_into_shards_factory(
+        shapes,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
     places: dict[str, str] = {}
-    for number, count in enumerate(counts, start=1):
-        file = f"model-{number:05}-of-{len(counts):05}.safetensors" if len(counts) > 1 else "model.safetensors"
-        content = dict(
-            pair
-            for name, tensor in itertools.islice(tensors, count)
-            for pair in _as_saved(model_type, name, tensor.cpu())
-        )
-        save_file(content, folder / file, metadata={"format": "pt"})
-        places |= dict.fromkeys(content, file)
-        del content
-    if len(counts) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": ends[-1]}, "weight_map": dict(sorted(places.items()))})
-
-
-def _as_saved(model_type: str, name: str, tensor: Tensor) -> Named:
-    keys = saved_keys(model_type, name, tensor)
-    return zip(keys, saved_pieces(tensor, len(keys)), strict=True)
+    waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors:
+        file, keys = split.tensor_to_filename[name], saved_keys(model_type, name, tensor)
+        waiting[file] |= zip(keys, saved_pieces(tensor.cpu(), len(keys)), strict=True)
+        places |= dict.fromkeys(keys, file)
+        if name == split.filename_to_tensors[file][-1]:
+            save_file(waiting.pop(file), folder / file, metadata={"format": "pt"})
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": dict(sorted(places.items()))})

@@ -7,7 +7,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
@@ -19,6 +18,7 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 def load_xing_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
+
     model, *configs, template = (folder / file for file in FILES)
     stored = {key: value for path in configs if path.is_file() for key, value in json.loads(path.read_bytes()).items()}
     if template.is_file():
@@ -37,6 +37,8 @@ def _content(token: str | dict[str, Any]) -> str:
 
 
 def _rebuild(path: Path) -> Tokenizer:
+    from sentencepiece import sentencepiece_model_pb2  # It is in the extra `xing`.
+
     proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     training, normalising = proto.trainer_spec, proto.normalizer_spec
     if training.model_type != training.BPE or normalising.precompiled_charsmap or normalising.remove_extra_whitespaces:

@@ -46,7 +46,7 @@ class ForwardPass:
 
     def read(self, layer: Any, connection: nn.Module, state: State | Pending, norm: nn.Module | None) -> Reading:
         """The connection takes in the sublayer's norm, if nobody could tell."""
-        plain = as_plain_norm(norm, layer.around.gain_offset)
+        plain = as_plain_norm(norm, layer.gain_offset)
         # A checkpointed layer already keeps nothing but its input.
         trail = None if layer.gradient_checkpointing and layer.training else self.trail
         x, carry, write = connection(state, plain, trail)

@@ -1,6 +1,5 @@
 """Each upgraded family's classes. A decoder keeps its own forward pass, in which the layers now hand on streams."""
 
-import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from transformers.utils.generic import can_return_tuple
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.heads import stock_class_names
-from mhc_configuration.upgraded import CONFIGS, FAMILIES, Around
+from mhc_configuration.upgraded import UPGRADED_CONFIGS
 
 from ..base import StreamModel
 from ..connections.protocol import Connection, Shown
@@ -26,6 +25,7 @@ from ..outputs import (
     list_for_means,
 )
 from ..precision import as_input_of
+from .layers import LAYERS
 
 
 class Family(NamedTuple):
@@ -100,24 +100,18 @@ def _with_streams(stock_forward: Callable[..., Any], output_class: type) -> Any:
     return forward
 
 
-def _family(config: ModelConfig, around: Around) -> Family:
-    stock_models = {auto: getattr(transformers, name) for auto, name in stock_class_names(config.model_type).items()}
-    module = sys.modules[stock_models["AutoModel"].__module__]
-    stock_layer = getattr(module, stock_models["AutoModelForCausalLM"].__name__.replace("ForCausalLM", "DecoderLayer"))
-
-    def subclass(first_base: type, stock: type, **members: Any) -> Any:
-        ours = type(f"MHC{stock.__name__}", (first_base, stock), members | {"__module__": __name__})
-        globals()[ours.__name__] = ours  # A checkpoint's code imports it by name.
-        return ours
-
+def _family(config: ModelConfig) -> Family:
+    """The classes are made and not written out, since the heads that a family has depend on Transformers' version."""
     models = {}
-    for auto, stock in stock_models.items():
+    for auto, name in stock_class_names(config.model_type).items():
+        stock = getattr(transformers, name)
         forward = yields_to_patches_of(stock)(_with_streams(stock.forward, OUTPUTS[auto]))
-        models[auto] = subclass(UpgradedModel, stock, config_class=config, forward=forward)
+        members = {"config_class": config, "forward": forward, "__module__": __name__}
+        # Pickle and a checkpoint's code look it up by name.
+        models[auto] = globals()[f"MHC{name}"] = type(f"MHC{name}", (UpgradedModel, stock), members)
         register_model(auto, config, models[auto])
     load_experts_as(config.model_type.removeprefix("mhc_"))
-    globals()[config.__name__] = config
-    return Family(subclass(StreamLayer, stock_layer, around=around), models)
+    return Family(LAYERS[config.model_type], models)
 
 
-FAMILY_CLASSES = {stock.model_type: _family(CONFIGS[f"mhc_{stock.model_type}"], row) for stock, row in FAMILIES.items()}
+FAMILY_CLASSES = {config.model_type.removeprefix("mhc_"): _family(config) for config in UPGRADED_CONFIGS}

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import itertools
 from functools import partial
 from typing import Any, TypeVar
 
@@ -55,7 +56,10 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
 
 
 def _with_its_head(model: nn.Module) -> nn.Module:
-    """A head whose decoder was upgraded on its own would save as a stock model. A module does not know its owner."""
+    """A head whose decoder was upgraded on its own would save as a stock model, and lose its connections.
+
+    Only the collector can find that head: a module has no link to its owner, and is not told when that is saved.
+    """
     if not isinstance(model, PreTrainedModel) or model.base_model is not model:
         return model
     models = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel) and each is not model]
@@ -92,14 +96,15 @@ def _config_for(stock_config: ModelConfig, family: Family, fields: dict[str, Any
 def _check_layers(model: Any, family: Family) -> None:
     check_class(model, [type(model)])
     check_class(model.base_model, [stock_class(family.decoder)])
+    parts = {name for name, _ in model.base_model.layers[0].named_children()}
     for layer in model.base_model.layers:
-        check_class(layer, [stock_class(family.layer)], family.layer.around.names | {"self_attn", "mlp"})
+        check_class(layer, [stock_class(family.layer)], parts)
         if layer.post_attention_layernorm.weight.is_meta:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
     plain: dict[str, Any] = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection()}
     plain["start_state"] = partial(ResidualConnection.start, config=None)
     # Functions that do not commute, so that each shows where it stands.
-    others = sorted(family.layer.around.names)
-    around = dict(zip(others, (torch.tanh, torch.sigmoid, torch.atan, torch.exp), strict=False))
+    others = sorted(parts - {"self_attn", "mlp"})
+    around = dict(zip(others, itertools.cycle((torch.tanh, torch.sigmoid, torch.atan, torch.exp))))
     state = {"gradient_checkpointing": False, "training": False}
     check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state | around)

@@ -14,8 +14,8 @@ from mhc_configuration.kinds import KINDS
 from mhc_configuration.presets import PRESETS
 from modeling_mhc.io.devices import default_dtype
 from support.dtypes import watch_dtypes
-from support.processes import run
-from support.runs import byte_tokenizer
+from support.processes import run, run_python
+from support.runs import byte_tokenizer, train_command
 from support.small_models import stirred_model
 
 GENERATE = "transformers.GenerationMixin.generate"
@@ -179,3 +179,38 @@ def test_a_prompt_gets_one_bos_token_and_no_end(tmp_path, prompt):
     with mock.patch(GENERATE) as generate:
         assert main(["generate", str(tmp_path), "--prompt", prompt]) == 0
     assert tokenizer.decode(generate.call_args.kwargs["input_ids"][0]) == f"<s>{prompt}"
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        ("serve m", "uvicorn", "serve"),
+        ("inspect m --output-dir o", "matplotlib", "reports"),
+        ("compare --output-dir o", "scipy", "reports"),
+        ("export m --format gguf --output-dir o", "gguf", "export"),
+        ("data a.txt.lz4", "lz4", "lz4"),
+    ],
+)
+@pytest.mark.slow
+def test_a_command_names_the_extra_that_it_lacks(tmp_path, command, module, extra):
+    (tmp_path / "a.txt.lz4").write_text("a")
+    script = (
+        f"import sys; sys.modules[{module!r}] = None; from mhc_cli.main import main; print(main({command.split()}))"
+    )
+    result = run_python(script, cwd=tmp_path)
+    assert result.stdout.strip() == "1"
+    assert f'pip install ".[{extra}]"' in result.stderr
+    assert not (tmp_path / "o").exists()
+
+
+@pytest.mark.slow
+def test_training_scoring_and_pushing_need_no_extra(tmp_path):
+    absent = ["uvicorn", "fastapi", "matplotlib", "gguf", "lz4", "sentencepiece"]
+    commands = [
+        train_command(tmp_path, max_steps=1),
+        ["generate", "run", "--prompt", "In", "--max-new-tokens", "1"],
+        ["eval", "run", "--text", "corpus.jsonl", "--limit", "1", "--output-dir", "scores"],
+        ["push", "run", "me/model", "--dry-run"],
+    ]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from mhc_cli.main import main"
+    run_python(f"{script}; sys.exit(max(map(main, {commands})))", cwd=tmp_path)

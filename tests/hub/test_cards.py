@@ -98,11 +98,11 @@ def test_a_residual_run_claims_no_connections(tmp_path, capsys):
     assert "| Trained | all weights |" in dry_push(capsys, train(tmp_path, hc_kind="residual", max_steps=1))[1].text
 
 
-def test_a_score_of_the_old_scorer_is_no_benchmark_result(run, capsys):
+def test_a_score_of_the_first_scorer_is_on_no_card(run, capsys):
     results = json.loads((run / "scores/results.json").read_text())
     (tasks,) = results["results"].values()
     tasks["bbh"] = tasks["text"] | {"limited": False, "metric": "exact_match"}
-    (run / "scores/results.json").write_text(json.dumps(results))
-    card = dry_push(capsys, run)[1]
-    assert card.data.eval_results is None
-    assert "(old scorer)" in card.text
+    for version, is_shown in ((3, True), (1, False)):
+        (run / "scores/results.json").write_text(json.dumps(results | {"format_version": version}))
+        card = dry_push(capsys, run)[1]
+        assert ("| BBH |" in card.text, bool(card.data.eval_results)) == (is_shown, is_shown)

@@ -1,6 +1,7 @@
 """Lines that people type, run on the stock model and on ours. Each must give the same, or fail the same."""
 
 import copy
+import re
 import warnings
 
 import datasets
@@ -250,19 +251,20 @@ def sources(tmp_path_factory):
     return root
 
 
-# What the stock model itself cannot do, with today's libraries.
+# What the stock model itself cannot do, and its error. Newer libraries may have learnt some of it.
 NOT_IN_STOCK = {
-    "get_peft_model_with defaults": (*WITH_EXPERTS, "smollm3", "phi3", "olmo2"),
-    "get_peft_model_with ia3": ("deepseek_v3", "qwen3_moe", "smollm3", "phi3", "olmo2"),
-    "get_peft_model_with prefix": ("deepseek_v3",),
-    "a_head_for tokens": ("gemma3_text", "olmo2"),
-    "a_head_for answers": ("deepseek_v3", "phi3", "gemma3_text", "olmo2"),
+    "get_peft_model_with defaults": ((*WITH_EXPERTS, "smollm3", "phi3", "olmo2"), "target_modules"),
+    "get_peft_model_with ia3": (("deepseek_v3", "qwen3_moe", "smollm3", "phi3", "olmo2"), "target_modules"),
+    "get_peft_model_with prefix": (("deepseek_v3",), "[Ss]izes? of tensor"),
+    "a_head_for tokens": (("gemma3_text", "olmo2"), "Unrecognized configuration class"),
+    "a_head_for answers": (("deepseek_v3", "phi3", "gemma3_text", "olmo2"), "Unrecognized configuration class"),
 }
 
 
 @pytest.mark.parametrize(("name", "family"), [(name, family) for name, (*_, only) in LINES.items() for family in only])
 def test_the_same_line_gives_the_same_result(sources, tmp_path, name, family):
     function, arguments, _ = LINES[name]
+    families, cause = NOT_IN_STOCK.get(name, ((), ""))
 
     def run(is_ours):
         torch.manual_seed(0)
@@ -270,13 +272,13 @@ def test_the_same_line_gives_the_same_result(sources, tmp_path, name, family):
 
     try:
         expected = run(is_ours=False)
-    except Exception as error:
-        if family not in NOT_IN_STOCK.get(name, ()):
+    except (ValueError, RuntimeError) as error:
+        if family not in families or not re.search(cause, str(error)):
             raise
-        if name.endswith("defaults"):  # We give these families some.
-            assert run(is_ours=True)[0]
-        else:
-            with pytest.raises(type(error)):
+        if not name.endswith("defaults"):
+            with pytest.raises(type(error), match=cause):
                 run(is_ours=True)
+            pytest.skip(f"The stock model cannot do it either: {str(error)[:80]}")
+        assert run(is_ours=True)[0]  # We give these families some.
     else:
         torch.testing.assert_close(run(is_ours=True), expected, rtol=1e-4, atol=1e-4)

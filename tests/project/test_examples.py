@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 
 import pytest
@@ -22,7 +23,15 @@ def test_nanogpt_starts_as_the_plain_model_and_learns():
         x = x + block.mlp(x)
     assert_same(model(ids), model.head(x))
     assert example["train"](model, "Four streams. " * 20) < 1
-    assert sum(line.endswith("# mHC") for line in path.read_text().splitlines()) <= 10
+    assert all(connection.fn.any() for block in model.blocks for connection in (block.attn_hc, block.ffn_hc))
+
+
+def test_nanogpt_marks_its_ten_lines_of_mhc():
+    code = (ROOT / "examples/nanogpt.py").read_text().split('"""')[2].splitlines()
+    marked = [line for line in code if line.endswith("# mHC")]
+    assert len(marked) <= 10
+    assert {line for line in code if re.search("mhc|_hc|HyperConnection|_streams|parameter_groups", line)} <= {*marked}
+    assert any("HyperConnection(" in line for line in marked)
 
 
 @pytest.mark.parametrize("is_upgraded", [False, True])

@@ -68,4 +68,8 @@ def test_the_walkthrough(capsys):
     outputs = list(follow("docs/walkthrough.md", capsys))
     assert len(outputs) == 8
     for shown, printed in outputs:
-        assert without_numbers(shown)[:16] in without_numbers(printed)
+        if shown.startswith("The state of our Union"):  # The rest is sampled, from a model of two steps.
+            assert len(printed.partition("The state of our Union")[2].strip()) > 20
+        else:
+            for line in shown.splitlines():
+                assert without_numbers(line) in without_numbers(printed)

@@ -1,14 +1,15 @@
 """What earlier releases stored. The samples are never written again."""
 
 import json
-import pickle
+import re
+import shlex
 import shutil
 import signal
 
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM
 
 from mhc_cli.main import main
 from mhc_eval.benchmarks.results import Results
@@ -17,7 +18,7 @@ from mhc_training.recipe import Recipe
 from mhc_training.study import Study
 from modeling_mhc.io.adapters import find_base
 from support.processes import ROOT
-from support.runs import record, rows, sentences
+from support.runs import record, rows, sentences, snapshot
 from support.small_models import assert_same
 
 UPGRADED = ROOT / "tests/data/upgraded_format_1"
@@ -43,7 +44,7 @@ def test_a_study_keeps_its_grid_and_settings(tmp_path):
     assert (len(runs), runs[-1]) == (18, ("deep-mhc-seed2", 300))
 
 
-def test_a_study_of_format_1_keeps_the_recipe_of_its_release(tmp_path, monkeypatch):
+def test_a_study_of_format_1_keeps_the_recipe_of_its_runs(tmp_path, monkeypatch):
     recipes = []
 
     def plan_only(study, settings, path):
@@ -53,13 +54,78 @@ def test_a_study_of_format_1_keeps_the_recipe_of_its_release(tmp_path, monkeypat
 
     monkeypatch.setattr(Study, "_train", plan_only)
     folder = shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study")
+    shutil.copytree(ROOT / "tests/data/run_format_1/run", begun := folder / "runs/tiny-lite-seed0")
+    edit(folder / "study.json", data=str(ROOT / "tests/data/run_format_1/corpus.jsonl"), pretraining_tp=2)
     for _ in range(2):  # The second reads the file as the first wrote it anew.
         Study(folder, {}).train()
-    assert recipes == [Recipe(256, 8, 8, max_steps=300, warmup_steps=34, save_steps=100, learning_rate=3e-3)] * 2
+    assert recipes == [Recipe(**record(begun)["recipe"] | {"max_steps": 300})] * 2
 
 
-def test_the_class_that_a_checkpoints_training_args_pickle_names_is_still_there():
-    assert issubclass(pickle.loads(b"cmhc_training.arguments\nRunArguments\n."), TrainingArguments)
+def edit(path, **settings):
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"settings": stored["settings"] | settings}))
+
+
+@pytest.fixture
+def old_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/run_format_1", tmp_path / "copy"))
+    return tmp_path / "copy/run"
+
+
+@pytest.mark.parametrize("marks", [None, {"began_in_format": 1}], ids=["format 1", "resumed by format 2"])
+def test_an_old_run_goes_on_under_todays_settings_and_says_so_once(old_run, capsys, marks):
+    lines = (old_run.parent / "corpus.jsonl").read_text().splitlines(keepends=True)
+    (texts := old_run.parent / "texts").mkdir()
+    for name, part in (("test.jsonl", lines[:5]), ("train.jsonl", lines[5:])):  # It read every split.
+        (texts / name).write_text("".join(part))
+    edit(old_run / "run.json", data=str(texts), gradient_checkpointing=True, pretraining_tp=2, **marks or {})
+    (old_run / "run.json").write_text(json.dumps(record(old_run) | {"format_version": 2 if marks else 1}))
+    for steps, notices in ((4, 1), (5, 0)):
+        edited = record(old_run)
+        (old_run / "run.json").write_text(json.dumps(edited | {"model": edited["model"] | {"pretraining_tp": 2}}))
+        assert main(["train", "--output-dir", "run", "--resume", "--max-steps", str(steps)]) == 0
+        assert capsys.readouterr().err.count("is from an earlier release") == notices
+    settings = record(old_run)["settings"]
+    assert (settings["split"], settings["special_tokens"], settings["activation_checkpointing"]) == (
+        "all",
+        "parse",
+        True,
+    )
+
+
+@pytest.mark.parametrize("cause", ["tokens at the start of a document", "order of the sequences", "nested"])
+def test_a_run_that_cannot_go_on_gives_a_line_that_carries_on(old_run, refusal, monkeypatch, cause):
+    corpus = old_run.parent / "corpus.jsonl"
+    clean = corpus.read_text()
+    if cause == "nested":
+        rows = [{"body": json.loads(line)["text"], "more": [99 * "a "]} for line in clean.splitlines()]
+        corpus.write_text("\n".join(map(json.dumps, rows)))
+    elif "order" in cause:
+        monkeypatch.setattr("mhc_training.data.sampling.order.MOST_LISTED", 0)
+    else:
+        monkeypatch.setattr("mhc_training.data.corpus.opening_tokens", lambda tokenizer: [5])
+    before, message = snapshot(old_run), refusal("train", "--output-dir", "run", "--resume")
+    assert cause in message
+    assert snapshot(old_run) == before
+    corpus.write_text(clean)
+    line = shlex.split(message.partition("from its weights: mhc ")[2])
+    assert main([*line, "--max-steps", "1", "--sequence-length", "16"]) == 0
+    assert record(old_run.with_name("run-continued"))["settings"]["model"] == str(old_run / "checkpoint-2")
+
+
+@pytest.mark.parametrize("sample", ["results_format_1", "run_format_2/scores", "results_format_3"])
+def test_results_open_whole(sample):
+    stored = json.loads((ROOT / "tests/data" / sample / "results.json").read_text())["results"]
+    opened = Results(ROOT / "tests/data" / sample).entries
+    assert [[entry["score"] for entry in tasks.values()] for tasks in opened.values()] == [
+        [entry["score"] for entry in tasks.values()] for tasks in stored.values()
+    ]
+
+
+def test_only_the_migrations_know_of_an_earlier_format():
+    knows = re.compile(r"format[ _]?[12]\b|began_in|format_version.\]\s*(<|==)", re.IGNORECASE)
+    sources = [path for marker in ROOT.glob("[!.]*/**/py.typed") for path in marker.parent.rglob("*.py")]
+    assert [path.name for path in sources if knows.search(path.read_text())] == ["migrations.py"]
 
 
 def test_an_adapter_of_format_2_finds_its_base_and_its_results_are_its_own():

@@ -10,11 +10,14 @@ from transformers import DeepseekV3Config
 import modeling_mhc
 from mhc_cli.main import build_parser
 from mhc_configuration.heads import stock_class_names
-from mhc_configuration.upgraded import FAMILIES
+from mhc_configuration.upgraded import UPGRADED_CONFIGS
 
 _PACKAGES = ("modeling_mhc", "mhc_configuration", "mhc_kernels", "mhc_training", "mhc_eval")
 _INTERNAL = {
     "add_connections",
+    "backend_for",
+    "restrict",
+    "source",
     "declare_connections",
     "forget_source",
     "init_own_weights",
@@ -43,7 +46,8 @@ def _of_class(name, cls):
         yield name, _parameters(cls)
     inherited = {key for base in cls.__mro__ if not base.__module__.startswith(_PACKAGES) for key in vars(base)}
     for key in sorted(set(dir(cls)) - _INTERNAL - (inherited - {"forward", "reset_parameters"})):
-        if not key.startswith("_") and inspect.isroutine(getattr(cls, key)):
+        is_protocol = cls.__name__ == "HyperConnection" and key not in ("forward", "reset_parameters")
+        if not (key.startswith("_") or is_protocol) and inspect.isroutine(getattr(cls, key)):
             yield f"{name}.{key}", _parameters(getattr(cls, key))
 
 
@@ -68,7 +72,7 @@ def public_surface():
                 if inspect.isclass(value)
                 else {name: _parameters(value) if callable(value) else []}
             )
-    for family in FAMILIES:  # A checkpoint's code imports these.
+    for family in (config.__bases__[-1] for config in UPGRADED_CONFIGS):  # A checkpoint's code imports these.
         names = family.__name__, *stock_class_names(family.model_type).values()
         key = f"modeling_mhc ({family.__name__.removesuffix('Config')})"
         surface[key] = [f"*MHC{name}" for name in names if hasattr(modeling_mhc, f"MHC{name}")]

@@ -1,10 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from mhc_training import ExpertBalancer
-from mhc_training.balancing import Format1Balancing
 from modeling_mhc.hf_compat import enable_checkpointing
 from support.small_models import assert_same, fresh_model, gradients, random_ids
 
@@ -107,12 +104,3 @@ def test_reentrant_checkpointing_is_refused_since_it_would_lose_the_loss():
         gradients(model, random_ids())
     balancer.remove()
     gradients(model, random_ids())
-
-
-def test_format_1_counts_the_experts_that_the_bias_chose():
-    model, ids = fresh_model(num_hidden_layers=2).train(), random_ids(batch=1)
-    routing_bias(model)[:2] = 5
-    callback = Format1Balancing(rate=0, sequence_loss_weight=1)
-    callback.on_train_begin(SimpleNamespace(label_smoothing_factor=0), model=model)
-    scores = model(ids, output_router_logits=True).router_logits[-1].sigmoid()
-    assert_same(callback.balancer.sequence_loss, 2 * (scores[:, :2].sum(-1) / scores.sum(-1)).mean())

@@ -133,12 +133,6 @@ def test_a_bad_rate_is_refused_by_name(tmp_path, refusal, flags, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_last_learning_rate_counts_and_is_named(tmp_path, capsys):
-    run = train(tmp_path, "run", "--learning-rate", 1, "--learning-rate", 0.002, max_steps=1)
-    assert record(run)["recipe"]["learning_rate"] == 0.002
-    assert "learning_rate is given twice" in capsys.readouterr().err
-
-
 def test_a_scale_needs_its_rate():
     with pytest.raises(ValueError, match="need the learning_rate"):
         parameter_groups(fresh_model(), embedding_lr_scale=10)

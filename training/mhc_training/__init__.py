@@ -23,7 +23,7 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that `mhc data` need not wait for torch."""
+    """Imports on first use, which only a name can do, so that `mhc data` need not wait for torch."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

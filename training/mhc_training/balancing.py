@@ -11,7 +11,6 @@ from modeling_mhc.balancing import ExpertBalancer as ExpertBalancer
 class ExpertBalancingCallback(TrainerCallback):
     """Runs an `ExpertBalancer`, with these arguments, in Transformers' `Trainer`."""
 
-    _counts_routed = False
     _make_balancer: Callable[..., ExpertBalancer] = ExpertBalancer
 
     def __init__(self, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
@@ -21,7 +20,6 @@ class ExpertBalancingCallback(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
         self.on_train_end()  # An earlier `train` may have ended in an error.
         self.balancer = self._make_balancer(kwargs["model"], *self._arguments)
-        self.balancer._counts_routed = self._counts_routed
         if self.balancer._routers:
             check_label_smoothing(args, self.balancer.sequence_loss_weight)
 
@@ -32,12 +30,6 @@ class ExpertBalancingCallback(TrainerCallback):
     def on_train_end(self, *_: object, **__: object) -> None:
         if self.balancer is not None:
             self.balancer.remove()
-
-
-class Format1Balancing(ExpertBalancingCallback):
-    """For runs that began with a sequence-wise loss that counted the experts as they were chosen, with the bias."""
-
-    _counts_routed = True
 
 
 def check_label_smoothing(args: TrainingArguments, sequence_loss_weight: float) -> None:

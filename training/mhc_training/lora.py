@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from modeling_mhc.connections.base import CONNECTION_NAMES, is_connection_weight
 
-from .arguments import MUON, RunArguments
+from .config.arguments import MUON, RunArguments
 
 _RANK = 16
 

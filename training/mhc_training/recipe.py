@@ -34,7 +34,7 @@ class Recipe:
     warmup_steps: float
     save_steps: float
     learning_rate: float
-    # The defaults are the paper's, which is also what a run has if its record lacks the field.
+    # The defaults are the paper's.
     embedding_lr_scale: float = 1.0
     hc_lr_scale: float = 1.0
     decay_share: float = 0.0
@@ -135,13 +135,6 @@ RECIPES = {
     "9b": _table_5(global_batch_size=512, max_steps=50_000, learning_rate=5.9e-4),
     "27b": _table_5(global_batch_size=1280, max_steps=50_000, learning_rate=4.0e-4),
     "3b-1t": _table_5(global_batch_size=2560, max_steps=100_000, learning_rate=9.0e-4),
-}
-
-# A study of format 1 did not record its recipes.
-FORMAT_1_RECIPES = {
-    "tiny": Recipe(256, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
-    "deep": Recipe(128, 8, max_micro_batch_size=8, max_steps=360, warmup_steps=40, save_steps=100, learning_rate=3e-3),
-    "small": Recipe(1024, 16, 4, max_steps=600, warmup_steps=60, save_steps=50, learning_rate=1e-3),
 }
 
 FINE_TUNING = "fine-tuning"

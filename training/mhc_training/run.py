@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,7 +27,7 @@ from .loop.split_trainers import trainer_class
 from .loop.trainer import RecipeTrainer
 from .run_dir.checkpoints import step_of, whole_checkpoints
 from .run_dir.folder import RunFolder
-from .run_dir.record import check_same_plan, describe_data, describe_plan
+from .run_dir.record import NotTheSameRunError, check_same_plan, describe_data, describe_plan
 
 _logger = logging.getLogger("mhc_training")
 
@@ -40,9 +40,10 @@ def dry_run(
     cluster = cluster or Cluster()
     if cluster.device_bytes and not {"bf16", "fp16"} & {*settings, *(earlier["settings"] if earlier else ())}:
         settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings  # As on a card.
-    plan = _plan(settings, output_dir or Path(), earlier, processes=cluster.processes)
-    if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
-        return describe(plan, cluster, prepare_data(plan, earlier).tokens_by_source())
+    with _advising(RunFolder(output_dir or Path()), earlier):
+        plan = _plan(settings, output_dir or Path(), earlier, processes=cluster.processes)
+        if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
+            return describe(plan, cluster, prepare_data(plan, earlier).tokens_by_source())
     return describe(plan, cluster, estimate_tokens(plan))
 
 
@@ -57,6 +58,29 @@ def train(
     """Leaves the model, its tokenizer and the run's files in `output_dir`. Returns the signal that stopped it early."""
     folder = RunFolder(output_dir)
     earlier = folder.find_run() if resume else None
+    with _advising(folder, earlier):
+        return _train(settings, folder, earlier, resume, overwrite, signals)
+
+
+@contextmanager
+def _advising(folder: RunFolder, earlier: Record | None) -> Iterator[None]:
+    try:
+        yield
+    except NotTheSameRunError as error:
+        assert earlier is not None
+        advice = f"To start a new run from its weights: {folder.line_to_carry_on(earlier)}"
+        raise ValueError(f"Cannot resume: {error}. {advice}") from None
+
+
+def _train(
+    settings: Settings,
+    folder: RunFolder,
+    earlier: Record | None,
+    resume: bool,
+    overwrite: bool,
+    signals: StopOnSignal | None,
+) -> signal.Signals | None:
+    output_dir = folder.path
     if overwrite:
         _check_inputs_survive(settings, output_dir)
     elif not resume:
@@ -76,7 +100,9 @@ def train(
     record = describe_plan(plan)
     record["data"] = describe_data(
         [part.corpus for part in data.parts], plan.shares, data.own_held_out.corpus if data.own_held_out else None
-    )
+    ) | {"sequences": data.describe()}
+    if earlier and "notice" in earlier:
+        _logger.warning(earlier["notice"])
     if checkpoint:
         plan.args.eval_on_start = False
 
@@ -148,7 +174,7 @@ def _plan(
     has_tokenizer: bool = False,
     processes: int | None = None,
 ) -> Plan:
-    if earlier and earlier["settings"].get("lora") and not earlier.get("model_commit"):
+    if earlier and earlier["settings"].get("lora") and not earlier["model_commit"]:
         earlier["settings"]["model"] = find_base(output_dir, earlier["settings"]["model"])
     plan = make_plan(settings, output_dir, earlier, has_tokenizer, processes)
     if not plan.args.should_save:

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 
 from accelerate.utils import wait_for_everyone
 
+from modeling_mhc.io.formats import STUDY
 from modeling_mhc.io.output_folder import OutputFolder
-from modeling_mhc.io.storage import read_versioned
 from modeling_mhc.processes import of_the_first
 
 from .config.estimates import estimate, memory_shortage
-from .config.plan import Plan, anchored, make_plan, recorded_stream_dtype
-from .config.settings import Settings, stored_settings
+from .config.idle_settings import IdleSettingError
+from .config.plan import Plan, anchored, make_plan
+from .config.settings import Settings, check_stored_settings
 from .loop.guards import StopOnSignal, runaway_loss
 from .loop.preparation import changed_input
 from .optimization import PAPERS_FULL_RATE_SHARE
-from .recipe import FORMAT_1_RECIPES, RECIPES, Recipe
+from .recipe import RECIPES, Recipe
 from .run import train
 from .run_dir.folder import RunFolder
 from .run_dir.record import read_record
 
-FORMAT_VERSION = 3
 _logger = logging.getLogger("mhc_training")
 
 _DEFAULTS = {"kinds": ["residual", "hc", "mhc"], "presets": ["tiny"], "seeds": 3}
@@ -61,14 +61,15 @@ class Study:
     """What an earlier study in the folder had is the default. The grid may change; settings may not."""
 
     def __init__(self, folder: Path, settings: Settings, max_steps: list[int] | None = None, **grid: Any) -> None:
-        self.output = OutputFolder(folder, "study", lambda: ["study.json"])
+        self.output = OutputFolder(folder, "study")
         for key in _REFUSED.keys() & settings.keys():
             raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
         self.folder, self.path = folder, folder / "study.json"
         self.settings: Settings = json.loads(json.dumps(anchored(settings)))
         earlier: dict[str, Any] = _DEFAULTS
         if self.path.exists():
-            earlier = read_versioned(self.path, FORMAT_VERSION, ["settings", *_DEFAULTS])
+            earlier = STUDY.read(self.path)
+            check_stored_settings(earlier["settings"], self.path)
         elif (folder / "run.json").exists():
             raise FileExistsError(f"{folder} has a run.json that is no study's. Choose another --output-dir.")
         if max_steps and (len(max_steps) > 1 or earlier.get("budgets")):
@@ -78,11 +79,12 @@ class Study:
         if grid.get("learning_rates") and "learning_rate" in settings:
             raise ValueError("Give learning_rate or --learning-rates, not both.")
         if self.path.exists():
-            self._take_settings(_as_of_today(earlier, self.path))
+            self._take_settings(earlier["settings"])
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
         if len(self.grid["kinds"]) < 2:
             raise ValueError("--kinds must name at least two kinds to compare.")
-        self._recipes = self._recipes_as_begun(earlier)
+        self._recipes, self._notice = self._recipes_as_begun(earlier), earlier.get("notice")
+        self._idle: set[str] = set()
         self._check_every_plan()
 
     def _take_settings(self, earlier: Any) -> None:
@@ -94,9 +96,8 @@ class Study:
 
     def _recipes_as_begun(self, earlier: dict[str, Any]) -> dict[str, Recipe]:
         """So that runs which a later release adds are comparable with those that are there."""
-        recipes = RECIPES | (FORMAT_1_RECIPES if "settings" in earlier and "recipes" not in earlier else {})
         try:
-            return recipes | {preset: Recipe(**fields) for preset, fields in earlier.get("recipes", {}).items()}
+            return RECIPES | {preset: Recipe(**fields) for preset, fields in earlier.get("recipes", {}).items()}
         except (TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{self.path} has a damaged recipe: {error}") from None
 
@@ -106,7 +107,7 @@ class Study:
         self._vocab_sizes: dict[_Variant, int] = {}
         for preset, steps, rate, kind in itertools.product(*axes):
             variant = _Variant(preset, kind, steps, rate)
-            plan = make_plan(self._settings_of(variant, seed=0), self.folder)
+            plan = self._plan(variant)
             cost = estimate(plan)
             if shortage := memory_shortage(plan, cost):
                 raise MemoryError(shortage)
@@ -119,10 +120,19 @@ class Study:
         self.is_main_process, self._device = plan.args.should_save, plan.args.device
         self._stream_dtype: Settings = {}
         if begun := next(self.folder.glob("runs/*-*-seed*/run.json"), None):  # Further runs must be comparable with it.
-            self._stream_dtype["hc_stream_dtype"] = recorded_stream_dtype(read_record(begun), plan.args)
+            self._stream_dtype["hc_stream_dtype"] = read_record(begun)["hc_stream_dtype"]
         # Kinds take turns, so that a drift in the machine's speed reaches them alike.
         grid = itertools.product(range(self.grid["seeds"]), self._facts)
         self._runs = [(variant, seed, self._folder_of(variant, seed)) for seed, variant in grid]
+
+    def _plan(self, variant: _Variant) -> Plan:
+        try:
+            return make_plan(self._settings_of(variant, seed=0), self.folder)
+        except IdleSettingError as error:  # A study that has begun with it goes on.
+            if not self.path.exists() or error.key in self._idle:
+                raise
+            self._idle.add(error.key)
+            return self._plan(variant)
 
     def _settings_of(self, variant: _Variant, seed: int) -> Settings:
         preset = variant.preset
@@ -137,7 +147,8 @@ class Study:
         }
         own = {"preset": preset, "hc_kind": variant.kind, "seed": seed, "max_steps": steps}
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
-        return defaults | _differences(recipe, todays, steps) | self.settings | own | rate
+        settings = defaults | _differences(recipe, todays, steps) | self.settings | own | rate
+        return {key: value for key, value in settings.items() if key not in self._idle}
 
     def _folder_of(self, variant: _Variant, seed: int) -> Path:
         """A run from before the study had several budgets or rates keeps its shorter name."""
@@ -166,8 +177,10 @@ class Study:
         with self.output.locked() if self.is_main_process else nullcontext():
             if self.is_main_process:
                 recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self._recipes.items()}
-                stored = {"format_version": FORMAT_VERSION, **self.grid, "settings": self.settings, "recipes": recipes}
-                self.output.write_json(self.path.name, stored)
+                stored = {**self.grid, "settings": self.settings, "recipes": recipes}
+                self.output.write_json(self.path.name, STUDY.stamped(stored))
+                if self._notice:
+                    _logger.warning(self._notice)
             for number, (variant, seed, path) in enumerate(self._runs, start=1):
                 is_over = (path / "run.json").exists() and any((path / name).exists() for name in _ENDINGS)
                 _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_over)
@@ -180,7 +193,7 @@ class Study:
 
     def _check_inputs(self, variant: _Variant) -> None:
         """The settings hold only their names."""
-        plan = make_plan(self._settings_of(variant, seed=0), self.folder)
+        plan = self._plan(variant)
         for path in of_the_first(lambda: sorted(self.folder.glob("runs/*-*-seed*/run.json"))):
             if changed := changed_input(path.parent, read_record(path), plan):
                 raise ValueError(
@@ -206,14 +219,6 @@ class Study:
         rows, note = RunFolder(path).rows(), path / "diverged.txt"
         cause = note.read_text(encoding="utf-8") if note.exists() else runaway_loss(rows, self._vocab_sizes[variant])
         return self._facts[variant] | {"seed": seed, "folder": path, "rows": rows, "diverged": cause}
-
-
-def _as_of_today(stored: Settings, path: Path) -> Settings:
-    """Up to format 2, every preset had the paper's form of Sinkhorn."""
-    settings = stored_settings(stored, path)
-    if stored["format_version"] > 2 or settings.get("model_config"):
-        return settings
-    return {"hc_sinkhorn_order": "columns_first", "hc_eps": 1e-6} | settings
 
 
 def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:

@@ -10,12 +10,13 @@ from pathlib import Path
 from accelerate.utils import patch_environment
 from transformers import PreTrainedTokenizerBase
 
+from modeling_mhc.io.formats import SHARDS
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import write_json
 
 from .data.corpus import Corpus
 from .data.files import SHARDS_MANIFEST
-from .data.shards import BLOCK, FORMAT_VERSION, HELD_OUT, Manifest, Shard, read_manifest
+from .data.shards import BLOCK, HELD_OUT, Manifest, Shard, read_manifest
 from .data.sources import Source, TokenShards
 from .data.survey import progress
 from .data.tokenizer import load_training_tokenizer, opening_tokens, tokenizer_digest
@@ -62,7 +63,7 @@ def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers:
 
 def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Path) -> Manifest:
     manifest: Manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": SHARDS.version,
         "finished": False,
         "tokenizer_digest": tokenizer_digest(tokenizer),
         "opening": opening_tokens(tokenizer),

@@ -1,6 +1,6 @@
 """The benchmarks of the mHC paper's Table 4, and its scores (arXiv 2512.24880)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Benchmark(NamedTuple):
@@ -30,11 +30,3 @@ SCORES = {
         "27B mHC": (51.0, 53.9, 53.8, 74.7, 26.0, 63.4, 80.5, 57.6),
     }.items()
 }
-
-SCORER = 2  # Raise it if the same model could get another score from generating.
-_BY_LIKELIHOOD = ("acc", "acc_norm", "bits_per_byte", "byte_perplexity", "word_perplexity", "perplexity")
-
-
-def is_outdated(entry: dict[str, Any]) -> bool:
-    """The first scorer obeyed a model's generation config, and missed right answers in BBH and TriviaQA."""
-    return entry["metric"] not in _BY_LIKELIHOOD and entry.get("scorer", 1) < SCORER

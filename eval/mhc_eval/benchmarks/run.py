@@ -15,16 +15,16 @@ import torch
 from accelerate import PartialState
 
 from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
-from modeling_mhc.io.fingerprints import fingerprint
-from modeling_mhc.io.loading import short_name
+from modeling_mhc.io.loading import place_of, short_name
 from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.storage import fingerprint
 from modeling_mhc.precision import dtype_name
 from modeling_mhc.processes import join_processes, of_the_first
 
 from .catalog import Catalog, LoadedTask, resolve_names, rows_fingerprint
 from .harness import Harness
 from .paper import BENCHMARKS
-from .results import Results, place_of
+from .results import Results
 from .scoring import score_task
 from .table import describe
 from .text import TEXT, score_text

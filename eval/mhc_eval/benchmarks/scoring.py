@@ -10,7 +10,7 @@ import torch
 from lm_eval.evaluator import evaluate
 
 from .catalog import LoadedTask, lm_eval_name
-from .paper import BENCHMARKS, SCORER
+from .paper import BENCHMARKS
 
 Entry = dict[str, Any]  # One model's result on one task.
 Sample = dict[str, Any]
@@ -56,7 +56,6 @@ def score_task(
         "available_samples": sum(counts["original"] for counts in report["n-samples"].values()),
         "subtasks": len(loaded["tasks"]),
         "truncated_prompts": len(harness.cut_prompts),
-        "scorer": SCORER,
         "chat": is_chat,
         "answer_limit": harness.answer_limit,
         "lm_eval": {

@@ -3,7 +3,6 @@
 import re
 
 from . import paper
-from .paper import is_outdated
 from .scoring import Entry
 from .text import TEXT
 
@@ -12,8 +11,7 @@ Entries = dict[str, dict[str, Entry]]  # By model, then by task.
 
 def caveat(entry: Entry) -> str:
     """Why this score is not the benchmark's, or "" if it is."""
-    marks = [mark for mark in ("limited", "local", "chat") if entry.get(mark)]
-    return ", ".join([*marks, *["old scorer"] * is_outdated(entry)])
+    return ", ".join(mark for mark in ("limited", "local", "chat") if entry.get(mark))
 
 
 def describe(entry: Entry) -> str:
@@ -45,12 +43,12 @@ def differences(entries: Entries) -> dict[str, dict[str, float]]:
 
 
 def _alike(entry: Entry, other: Entry | None) -> bool:
-    if other is None or None in (entry["score"], other["score"]) or is_outdated(entry) != is_outdated(other):
+    if other is None or None in (entry["score"], other["score"]):
         return False
     return bool(entry["samples"] == other["samples"] and entry["inputs"]["data"] == other["inputs"]["data"])
 
 
-def render(entries: Entries) -> str:
+def render(entries: Entries, not_comparable: Entries) -> str:
     columns = {task: entry for tasks in entries.values() for task, entry in tasks.items()}
     order = [
         *(task for task in paper.BENCHMARKS if task in columns),
@@ -82,8 +80,9 @@ def render(entries: Entries) -> str:
         notes.append("Local: the rows came from a folder, and may not be the whole benchmark.")
     if any(entry.get("chat") for entry in every):
         notes.append("Chat: the prompts went through the model's chat template.")
-    if any(map(is_outdated, every)):
-        notes.append("Old scorer: it is compared with no newer score. --overwrite scores it again.")
+    for model, tasks in not_comparable.items():
+        kept = "; ".join(f"{_title(task)} {describe(entry)}" for task, entry in tasks.items())
+        notes.append(f"Scored in another way, and not comparable with the table: {_label(model, tasks)}, {kept}.")
     notes += [f"{_label(model, tasks)}: {_details(tasks)}." for model, tasks in entries.items()]
     table = ["| " + " | ".join(row) + " |" for row in rows]
     return "\n".join([*table, "", *(f"- {note}" for note in notes)]) + "\n"

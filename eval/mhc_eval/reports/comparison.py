@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from modeling_mhc.io.formats import SUMMARY
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
 
@@ -12,7 +13,6 @@ from .comparison_figures import FIGURES, budgets_of, comparison_sections, has_la
 from .inspection import measure
 from .page import Table, report_folder, write_page
 
-FORMAT_VERSION = 1
 _INSPECTED_TOKENS = 2048
 _METHOD = (
     "A gap is a kind's held-out loss minus the baseline's, in nats, so below 0 is better. It is taken within each "
@@ -48,7 +48,7 @@ def _summarize(runs: list[Run], documents: Callable[[], Iterable[str]]) -> dict[
     baseline = "residual" if "residual" in kinds else kinds[0]
     presets = {preset: _summarize_preset(by_kind, baseline, documents) for preset, by_kind in grid.items()}
     seeds = len({run["seed"] for run in runs})
-    return {"format_version": FORMAT_VERSION, "baseline": baseline, "kinds": kinds, "seeds": seeds, "presets": presets}
+    return SUMMARY.stamped({"baseline": baseline, "kinds": kinds, "seeds": seeds, "presets": presets})
 
 
 def _summarize_preset(

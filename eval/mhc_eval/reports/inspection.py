@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.devices import choose_device
+from modeling_mhc.io.formats import STABILITY
 from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.sources import ModelSource
 
@@ -20,7 +21,6 @@ from ..stability.movement import MAPS
 from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
 from .page import Section, Table, report_folder, write_page
 
-FORMAT_VERSION = 1
 GAINS_CAPTION = (
     "A matrix's gain is its largest |row sum| forward and its largest |column sum| backward, for each token, then "
     "averaged. The composite map runs from the first sublayer to this one forward, and from this one to the last "
@@ -75,7 +75,7 @@ def write_inspection(
     source = ModelSource.find(model, adapter=None)
     report = measure(source, documents, max_tokens, parses_special_tokens)
     model = short_name(model)
-    about = {"format_version": FORMAT_VERSION, "model": model, "model_stamp": source.fingerprint(), "data": data_name}
+    about = STABILITY.stamped({"model": model, "model_stamp": source.fingerprint(), "data": data_name})
     lines = [*report["findings"], f"Measured on the first {report['tokens']:,} tokens of {data_name}."]
     with output.locked():
         output.write_json("stability.json", about | report)

@@ -11,13 +11,11 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from modeling_mhc.io.output_folder import OutputFolder
-from modeling_mhc.io.storage import is_versioned
 
 Table = list[list[str]]  # The first row is the header.
 # With no date, so that the same numbers give the same files.
 _METADATA: dict[str, dict[str, None]] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 _FOR_PAPERS: Any = {"pdf.fonttype": 42, "svg.hashsalt": "mhc"}  # Publishers refuse the default Type 3 fonts.
-_NEWER_FIGURES = ("ladder", "rates", "maps")  # In a report of format 1, a file of such a name is the user's.
 
 
 class Section(NamedTuple):
@@ -29,8 +27,7 @@ class Section(NamedTuple):
 
 def report_folder(path: Path, owner: str, numbers: str, figures: Sequence[str]) -> OutputFolder:
     """`numbers` is the report's JSON file. It refuses at once if a file of the user's is in the way."""
-    of_format_1 = [numbers, "report.html", *(f"{name}.png" for name in figures if name not in _NEWER_FIGURES)]
-    folder = OutputFolder(path, owner, lambda: of_format_1 if is_versioned(path / numbers) else [])
+    folder = OutputFolder(path, owner)
     folder.check_free([numbers, "report.html", *(f"{name}.{form}" for name in figures for form in _METADATA)])
     return folder
 

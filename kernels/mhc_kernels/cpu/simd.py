@@ -34,8 +34,13 @@ _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _INT32S = ir.VectorType(ir.IntType(32), LANES)
 _INT16S = ir.VectorType(ir.IntType(16), LANES)
 
-_vector = type("VectorType", (types.Type,), {})("mhc_vector")
-register_model(type(_vector))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+class _VectorType(types.Type):
+    """Numba finds a type's layout by its class."""
+
+
+_vector = _VectorType("mhc_vector")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
 def primitive(definition: Callable[..., Any]) -> Any:

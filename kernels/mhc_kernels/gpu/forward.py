@@ -194,6 +194,9 @@ def read_kernel(
             )
             store_part(projection, own, M + i, 1, M + N + 1, factor)
             factors = tl.where(stream_of(row, N) % SQUARES == i, factor, factors)
+        # The rest of the row is not used, but an operator's result must not depend on what the memory held.
+        unused = tl.full([MAP_TOKENS, 2 * PAD_N], 1.0, tl.float32)
+        store_part(projection, own, M + SQUARES, N - SQUARES + (gain is None), M + N + 1, unused)
         store_part(projection, own, 0, M, M + N + 1, totals * factors)
         tl.debug_barrier()  # Other threads read it back, as gates and a matrix.
         gates(

@@ -183,9 +183,10 @@ def tune(
             gather_backward(grad, hidden, streams, maps, result, d_maps)
             # A connection alone, the first in a model or in a checkpointed layer, and any later one.
             for last, *of_write, gain in ([None] * 4, [None, None, None, norm], [streams, hidden, last_maps, norm]):
-                inputs: Any = *of_write, *weights, gain
-                step(streams, *inputs, 1e-6, dtype, settings, result, branch_result, maps, projection)
-                inputs = grad, hidden, d_maps, result, last, *inputs, maps, projection
-                step_backward(*inputs, settings, d_streams, branch_result, d_last_maps, *d_weights)
+                for_step: Any = streams, *of_write, *weights, gain, 1e-6, dtype, settings
+                step(*for_step, result, branch_result, maps, projection)
+                saved: Any = result, last, *of_write, *weights, gain, maps, projection, settings
+                for_backward: Any = grad, hidden, d_maps, *saved, d_streams, branch_result, d_last_maps
+                step_backward(*for_backward, *d_weights)
     except torch.OutOfMemoryError:
         logging.getLogger("mhc_kernels").warning(f"{device} is too full to tune mHC's kernels, which may be slower.")

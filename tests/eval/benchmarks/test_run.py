@@ -206,17 +206,19 @@ def test_a_saved_generation_config_changes_no_answer(evaluate, checkpoints, tmp_
     assert texts[0] == texts[1]
 
 
-def test_a_score_of_the_old_scorer_is_kept_marked_and_not_compared(evaluate, checkpoints, tmp_path):
+def test_a_score_of_the_first_scorer_is_kept_apart_with_its_samples(evaluate, checkpoints, tmp_path):
     stored = evaluate(checkpoints[0], "--limit", 1, tasks="triviaqa,piqa") | {"format_version": 1}
     first, second = (Path(each).name for each in checkpoints)
-    for entry in stored["results"][first].values():
-        del entry["scorer"]
+    (old_samples := tmp_path / "out" / stored["results"][first]["triviaqa"]["samples_file"]).write_text("old")
     (tmp_path / "out/results.json").write_text(json.dumps(stored))
     (tmp_path / "out/.mhc-files.json").unlink()
     both = evaluate(*checkpoints, "--limit", 1, tasks="triviaqa,piqa")
-    assert both["results"][first] == stored["results"][first]
-    assert list(both["differences_from_first"][second]) == ["piqa"]
-    assert (tmp_path / "out/results.md").read_text().count("old scorer)") == 1
+    assert both["results"][first]["piqa"] == stored["results"][first]["piqa"]
+    assert both["not_comparable"] == {first: {"triviaqa": stored["results"][first]["triviaqa"]}}
+    assert set(both["differences_from_first"][second]) == {"piqa", "triviaqa"}  # It has been scored anew.
+    assert old_samples.read_text() == "old"
+    assert f"not comparable with the table: {first}, TriviaQA" in (tmp_path / "out/results.md").read_text()
+    assert evaluate(*checkpoints, "--limit", 1, tasks="triviaqa,piqa") == both
 
 
 def test_a_chat_model_is_scored_through_its_template(evaluate, checkpoints, tmp_path, refusal):

@@ -1,7 +1,5 @@
 """Flags, the YAML file, and what is refused before a run starts."""
 
-import logging
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -101,7 +99,7 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--optim-args a=1", "optim_args would have no effect"),
         ("--label-smoothing-factor 0.1", "Set sequence_loss_weight to 0"),
         ("--metric-for-best-model acc", "must be eval_loss"),
-        ("--began-in-format 1", "cannot be set"),
+        ("--learning-rate 1e-3 --learning_rate 2e-3", "learning_rate is given twice"),
         ("--fsdp", "--fsdp shards a model over processes"),
         ("--attn-implementation flash_attention_2", "error: FlashAttention2"),
         ("--fp16", "overflows float16"),
@@ -158,7 +156,7 @@ def test_a_setting_that_only_says_what_happens_anyway_is_taken(tmp_path):
     assert plan.config.num_mtp_layers == 0
 
 
-def test_a_run_of_format_1_is_only_warned_of_an_idle_setting(tmp_path, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("mhc_training"), "warning", (warnings := []).append)
-    assert make_plan({"num_mtp_layers": 1, "began_in_format": 1}, tmp_path).config.num_mtp_layers == 1
-    assert [each.split()[0] for each in warnings] == ["num_mtp_layers"]
+def test_checkpointing_is_one_setting_under_both_of_its_names(tmp_path):
+    (path := tmp_path / "both.yaml").write_text("gradient_checkpointing: true\nactivation_checkpointing: false")
+    with pytest.raises(ValueError, match="activation_checkpointing is set twice"):
+        read_settings(path)

@@ -164,19 +164,16 @@ def test_no_output_folder_is_data(tmp_path, monkeypatch):
     assert record(run)["data"]["documents"] == 100
 
 
-@pytest.mark.parametrize(("began_in_format", "start"), [(2, "<s>"), (1, "")])
-def test_documents_start_as_the_tokenizer_starts_a_text(tmp_path, began_in_format, start):
+def test_documents_start_as_the_tokenizer_starts_a_text(tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<s>"})
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
     tokenizer.save_pretrained(tmp_path / "bos")
     settings = {"data": str(write_json_lines(tmp_path / "a.jsonl", sentences(100))), "tokenizer": str(tmp_path / "bos")}
-    sequences = prepare_data(make_plan(settings | {"began_in_format": began_in_format}, tmp_path / "run"), None).parts[
-        0
-    ]
+    sequences = prepare_data(make_plan(settings, tmp_path / "run"), None).parts[0]
     for ids in (sequences.rows[0]["input_ids"], sequences.held_out[0]):
         documents = tokenizer.decode(ids).split(tokenizer.eos_token)[:-1]
-        assert {document.partition("In ")[0] for document in documents} == {start}
+        assert {document.partition("In ")[0] for document in documents} == {"<s>"}
 
 
 @pytest.mark.parametrize("pattern", ["*.arrow", "*.json"])

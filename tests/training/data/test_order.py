@@ -34,12 +34,10 @@ def test_each_pass_has_every_sequence_once_in_an_order_of_its_own(monkeypatch, m
     assert order(0, source=1) != first == order(0) != order(1)
 
 
-def test_stored_runs_keep_their_order(monkeypatch):
+def test_stored_runs_keep_their_order():
     expected = np.random.RandomState([7, 1]).permutation(20).tolist()
     assert [Passes(Numbers(20), 7)[index][0] for index in range(20, 40)] == expected
     assert [Passes(Numbers(10**12), 7)[index][0] for index in range(2)] == [948691756198, 105773056983]
-    monkeypatch.setattr("mhc_training.data.sampling.order.MOST_LISTED", 0)  # Format 1 listed any number.
-    assert [Passes(Numbers(20), 7, always_lists=True)[index][0] for index in range(20, 40)] == expected
 
 
 def test_neighbours_in_a_huge_corpus_are_unrelated():

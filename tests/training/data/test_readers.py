@@ -17,7 +17,6 @@ import pytest
 from mhc_cli.main import main
 from mhc_training.data.readers.prose import MAX_DOCUMENT
 from mhc_training.data.readers.reading import MAX_RECORD
-from mhc_training.data.sources import DataOptions, open_source
 
 DOCUMENTS = ["We the people, “free”; at a café.", "NA", "null", "007", 'She said "no",\n\nand left.', " 1e5"]
 
@@ -343,12 +342,6 @@ def test_a_splits_file_beside_others_is_ambiguous(save, read, refusal, tmp_path,
     assert f"named for {split}, and others" in refusal("data", tmp_path)
     assert read(tmp_path, "--split", split) == ["Two"]
     assert read(tmp_path, "--split", "all") == ["One", "Two"]
-
-
-def test_what_format_1_read_it_still_reads(save, tmp_path):
-    save("train.jsonl", json.dumps({"prompt": "One", "messages": CHAT})), save("test.tsv", QUOTED_TSV)
-    documents = open_source(DataOptions(str(tmp_path), began_in_format=1)).documents()
-    assert list(documents) == ["Well, it began\n2\tand went on\n3\tand so it ended", "One"]
 
 
 def test_a_folder_from_save_to_disk(read, refusal, tmp_path):

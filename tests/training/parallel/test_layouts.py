@@ -13,7 +13,7 @@ from modeling_mhc import add_hyper_connections
 from support.faults import signal_at
 from support.processes import ROOT, ranks
 from support.runs import assert_same_run, in_children, rows, train, train_command, weights
-from support.small_models import SIZES, stirred_model
+from support.small_models import SIZES, fresh_model, stirred_model
 from support.stock_models import saved, stir, stock
 
 LAYERS = 5  # Four stages cannot share them evenly.
@@ -180,7 +180,9 @@ def test_format_1s_fsdp2_checkpoints_resume(tmp_path, monkeypatch, saved_as, lay
 @pytest.mark.parametrize("kind", ["hc", "lite", "identity", "residual"])  # The other tests have mhc.
 def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     torch.manual_seed(2)
-    start = saved(stirred_model(vocab_size=290, num_hidden_layers=LAYERS, hc_kind=kind), tmp_path / "start")
+    # Stirred, `hc` would have a gain of 10,000, and so would rounding.
+    model = (fresh_model if kind == "hc" else stirred_model)(vocab_size=290, num_hidden_layers=LAYERS, hc_kind=kind)
+    start = saved(model, tmp_path / "start")
     settings = settings | {"model": str(start), "max_steps": 2}
     log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
     assert ("backend: cpu, fused across layers" in log) == (kind != "residual")

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 
-from mhc_training.arguments import RunArguments
 from mhc_training.config import trainer_arguments
+from mhc_training.config.arguments import RunArguments
 from mhc_training.config.plan import make_plan
 from mhc_training.loop.preparation import prepare_data
 from mhc_training.loop.split_trainers import ShardedTrainer

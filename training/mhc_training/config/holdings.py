@@ -8,9 +8,9 @@ import torch
 
 from modeling_mhc.io.sizes import skeleton
 
-from ..arguments import MUON
 from ..muon import hidden_matrices
 from ..parallel.layout import Layout
+from .arguments import MUON
 from .plan import Plan
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..arguments import MUON, RunArguments
+from .arguments import MUON, RunArguments
 from .settings import Settings
 
 # Why each of these does nothing, and the values that only say what happens anyway.
@@ -35,18 +35,18 @@ _NEUTRAL = {"embedding_lr_scale": 1, "hc_lr_scale": 1}
 _WITHOUT_MOMENTS = ("sgd", "adagrad", "adafactor", "rmsprop")
 
 
-def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Iterator[str]:
-    """A sentence for each. `base` has the fields of the model's config, before the settings change them."""
+class IdleSettingError(ValueError):
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"{key} would have no effect: {reason}.")
+        self.key = key
+
+
+def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Iterator[tuple[str, str]]:
+    """Each with its reason. `base` has the fields of the model's config, before the settings change them."""
     for reason, values in _ALWAYS.items():
-        yield from (
-            f"{key} would have no effect: {reason}." for key in values if settings.get(key, values[key]) != values[key]
-        )
+        yield from ((key, reason) for key in values if settings.get(key, values[key]) != values[key])
     for reason, keys in _in_this_run(settings, args, base).items():
-        yield from (
-            f"{key} would have no effect: {reason}."
-            for key in keys
-            if settings.get(key) and settings[key] != (_NEUTRAL | base).get(key)
-        )
+        yield from ((key, reason) for key in keys if settings.get(key) and settings[key] != (_NEUTRAL | base).get(key))
 
 
 def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict[str, list[str]]:
@@ -69,11 +69,7 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
             "optim_args optim_target_modules",
         ),
         (optimizer.startswith(_WITHOUT_MOMENTS), f"{optimizer} is not Adam", "adam_beta1 adam_beta2 adam_epsilon"),
-        (
-            not args.recomputes_layers,
-            "checkpointing is off",
-            "activation_checkpointing_kwargs gradient_checkpointing_kwargs",
-        ),
+        (not args.recomputes_layers, "checkpointing is off", "activation_checkpointing_kwargs"),
         (args.eval_strategy == "no", "eval_strategy is no", "eval_data"),
         (not args.use_liger_kernel, "it needs use_liger_kernel", "liger_kernel_config"),
         (not args.fsdp, "it needs fsdp", "fsdp_config"),

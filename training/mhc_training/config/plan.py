@@ -1,6 +1,5 @@
 """Resolves the settings into a model's config, a recipe and training arguments. It reads no data and no weights."""
 
-import logging
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -17,9 +16,8 @@ from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
 from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
-from modeling_mhc.precision import check_float16, dtype_name
+from modeling_mhc.precision import check_float16
 
-from ..arguments import RunArguments
 from ..balancing import check_label_smoothing
 from ..data.files import is_pattern
 from ..data.sampling.mixture import mixed_sources
@@ -28,7 +26,8 @@ from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_
 from ..parallel.layout import Layout
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
 from .architectures import starting_fields
-from .idle_settings import idle_settings
+from .arguments import RunArguments
+from .idle_settings import IdleSettingError, idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
 from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, build_layout, implied_global_batch
 
@@ -39,7 +38,7 @@ _LARGE_VOCABULARY = 16_384  # Below it the logits are too small to be worth taki
 
 
 class Record(TypedDict):
-    """`run.json`: a plan as it is stored. A key that is not required is absent from older runs."""
+    """`run.json`: a plan as it is stored."""
 
     format_version: int
     settings: Settings
@@ -50,8 +49,9 @@ class Record(TypedDict):
     processes: int
     sharded: bool
     versions: dict[str, str]
-    hc_stream_dtype: NotRequired[str]
-    model_commit: NotRequired[str | None]  # Of a --model on the Hub.
+    hc_stream_dtype: str
+    model_commit: str | None  # Of a --model on the Hub.
+    notice: NotRequired[str]  # For the user, from its migration. It is never stored.
     data: NotRequired[Settings]
     outcome: NotRequired[Settings]
     model_stamp: NotRequired[str]  # The finished model's fingerprint.
@@ -110,8 +110,7 @@ def make_plan(
 
     options = RunOptions(**among(settings, RUN))
     if start := options.model:
-        # Local paths have no commit, and neither has the record of an older run.
-        commit = earlier.get("model_commit") if earlier else repo_and_revision(pinned(start))[1]
+        commit = earlier["model_commit"] if earlier else repo_and_revision(pinned(start))[1]
         options = replace(options, model=f"{repo_and_revision(start)[0]}@{commit}" if commit else start)
     if options.preset not in (None, *PRESETS):
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {options.preset!r}.")
@@ -126,10 +125,9 @@ def make_plan(
     eval_source = None if options.eval_data is None else open_eval_source(options.eval_data, reading, output_dir)
     args = build_arguments(settings, output_dir)
     layout = build_layout(options, args, processes or args.world_size)
-    for sentence in idle_settings(settings, args, base):
-        if options.began_in_format > 1:
-            raise ValueError(sentence)
-        logging.getLogger("mhc_training").warning(sentence)
+    for key, reason in idle_settings(settings, args, base):
+        if settings[key] != inherited.get(key):  # A run that has begun with it goes on.
+            raise IdleSettingError(key, reason)
     recipe = Recipe(**earlier["recipe"]) if earlier else _new_recipe(preset, base, settings, args, layout)
     changes = among(given, RECIPE) | implied_global_batch(given, layout)
     context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
@@ -147,7 +145,7 @@ def make_plan(
         overrides = fitted | overrides
     config = build_config(base, overrides)
     config.update({key: getattr(recipe, key) for key in BALANCING_FIELDS if hasattr(config, key)})
-    stream_dtype = _stream_dtype(options.hc_stream_dtype or (earlier and recorded_stream_dtype(earlier, args)), args)
+    stream_dtype = _stream_dtype(options.hc_stream_dtype or (earlier["hc_stream_dtype"] if earlier else None), args)
     plan = Plan(
         settings, options, preset, config, recipe, args, layout, sources, shares, eval_source, tokenizer, stream_dtype
     )
@@ -198,11 +196,6 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
     if "rope_theta" in fields and fields.get("rope_parameters"):
         fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
     return config_class(**fields)
-
-
-def recorded_stream_dtype(record: Record, args: RunArguments) -> str:
-    """In a run that recorded none, the streams followed the embeddings, which only FSDP2 lowers."""
-    return record.get("hc_stream_dtype") or dtype_name((record["sharded"] and args.autocast_dtype) or torch.float32)
 
 
 def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:

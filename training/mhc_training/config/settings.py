@@ -1,4 +1,7 @@
-"""The one flat list of settings that flags and a YAML file may give, and how their text becomes values."""
+"""The one flat list of settings that flags and a YAML file may give, and how their text becomes values.
+
+`HfArgumentParser` would load torch for `--help`, and takes no union of types such as most of a config's fields have.
+"""
 
 import dataclasses
 import difflib
@@ -44,7 +47,6 @@ class RunOptions(Tuning):
     expert_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     max_eval_sequences: int | None = None
-    began_in_format: int = 2  # A run of format 1 keeps its ways of reading, packing and balancing.
 
 
 RUN = _types_of(RunOptions)
@@ -76,7 +78,6 @@ _REFUSED = {
     "ignore_data_skip": "a resumed run always continues in its data",
     "save_only_model": "such a checkpoint cannot be resumed",
     "save_on_each_node": "all nodes must share the output folder",
-    "began_in_format": "a run records it by itself",
     "enable_jit_checkpoint": "SIGTERM always saves",
 }
 _UNSET = ("", "null", "~")
@@ -101,25 +102,21 @@ def _check_name(key: str) -> None:
         raise ValueError(f"{key} is not a setting. The nearest is {nearest}.")
 
 
-def stored_settings(stored: Settings, path: Path) -> Settings:
-    """Those of a run's or a study's file, which meet the same refusals as typed ones."""
+def check_stored_settings(settings: Settings, path: Path) -> None:
+    """Those of a run's or a study's file meet the same refusals as typed ones."""
     try:
-        settings = dict(stored["settings"])
         for key, value in settings.items():
-            if key != "began_in_format":
-                _check_name(key)
+            _check_name(key)
             if not (type(value) is int and float in (_TYPES[key], *get_args(_TYPES[key]))):
                 type_validator(key, value, _TYPES[key])
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
-    if stored["format_version"] < 3:
-        settings["special_tokens"] = "parse"
-    return settings | ({"began_in_format": 1} if stored["format_version"] == 1 else {})
 
 
 def parse_setting(name: str, text: str) -> tuple[str, object]:
     """The setting's own type decides: `no` is False for `bf16`, and text for `save_strategy`."""
-    key = name.strip().replace("-", "_")
+    # Transformers has two names for one setting.
+    key = name.strip().replace("-", "_").replace("gradient_checkpointing", "activation_checkpointing")
     _check_name(key)
     readings: list[object] = [text] if text.strip() not in _UNSET else []
     with suppress(yaml.YAMLError, ValueError):

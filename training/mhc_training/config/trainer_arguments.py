@@ -17,9 +17,9 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK,
 from modeling_mhc.hf_compat import CHECKPOINTING
 from modeling_mhc.processes import join_processes
 
-from ..arguments import RunArguments
 from ..parallel.layout import Layout
 from ..recipe import Recipe
+from .arguments import RunArguments
 from .settings import TRAINER, RunOptions, Settings, among
 
 _EVALUATIONS = 4

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import datasets
 
-from modeling_mhc.io.fingerprints import fingerprint
-from modeling_mhc.io.storage import file_lock, write_whole
+from modeling_mhc.io.storage import file_lock, fingerprint, write_whole
 
 FORMAT_VERSION = 2  # Raise it if the same files and options would give other documents or sequences.
 

@@ -62,14 +62,12 @@ class Corpus:
         parses = self.source.parses_special_tokens
         return partial(pack, tokenizer=tokenizer, opening=opening, parses_special_tokens=parses)
 
-    def tokenise(
-        self, tokenizer: PreTrainedTokenizerBase, length: int, opens: bool = True, holds_out: bool = True
-    ) -> Sequences:
-        """With `opens`, a document starts as the tokenizer starts any text, as it will when the model is used.
+    def tokenise(self, tokenizer: PreTrainedTokenizerBase, length: int, holds_out: bool = True) -> Sequences:
+        """A document starts as the tokenizer starts any text, as it will when the model is used.
 
         Without `holds_out`, the text that would be held out comes after the rest.
         """
-        opening = opening_tokens(tokenizer) if opens else []
+        opening = opening_tokens(tokenizer)
         make = self._from_shards if isinstance(self.source, TokenShards) else self._from_text
         rows, held_out = make(tokenizer, length, opening, holds_out)
         if holds_out and len(held_out[0]) < 2:

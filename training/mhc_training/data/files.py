@@ -67,6 +67,8 @@ def opened(files: Iterable[DataFile]) -> Iterator[tuple[DataFile, Opener]]:
             with ZipFile(path) as archive:
                 yield from ((file, partial(archive.open, str(file.member))) for file in members)
         else:
+            if path.suffix.lower() == ".lz4":
+                import lz4  # noqa: F401  Without it, fsspec would hand on the bytes as they are.
             yield DataFile(path), partial(OpenFile, LocalFileSystem(), str(path), compression="infer")
 
 

@@ -15,27 +15,26 @@ from typing import Any
 
 import numpy as np
 
+from modeling_mhc.io.formats import SHARDS
 from modeling_mhc.io.output_folder import is_inside
-from modeling_mhc.io.storage import read_versioned, writing_whole
+from modeling_mhc.io.storage import writing_whole
 
 from .files import SHARDS_MANIFEST
 from .sequences import Tokens
 
-FORMAT_VERSION = 2
 BLOCK = 1024
 HELD_OUT = "held-out.tokens"
 _CHECKSUM_BYTES = 4
 _BLOCKS_CHECKED_AT_START = 8192
-_SECTIONS = ("finished", "tokenizer_digest", "opening", "dtype", "survey", "tokens")
 
 Manifest = dict[str, Any]
 
 
 def read_manifest(folder: Path) -> Manifest:
-    manifest = read_versioned(path := folder / SHARDS_MANIFEST, FORMAT_VERSION, _SECTIONS)
+    manifest = SHARDS.read(path := folder / SHARDS_MANIFEST)
     if manifest["dtype"] not in ("<u2", "<u4") or not all(map(is_inside, manifest["tokens"])):
         raise ValueError(f"{path} is damaged: it has an unknown dtype, or names a file outside its folder.")
-    return manifest | ({"special_tokens": "parse"} if manifest["format_version"] == 1 else {})
+    return manifest
 
 
 @dataclass(frozen=True)

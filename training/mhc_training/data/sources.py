@@ -41,10 +41,9 @@ class DataOptions:
     stream: bool = False
     quoting: str | None = None
     special_tokens: str = "text"  # Or "parse": a special token that a document spells out becomes that token.
-    began_in_format: int = 2
 
     def reading(self, name: str, open_file: Opener = io.BytesIO) -> Reading:
-        return Reading(name, self.text_field, self.encoding, open_file, self.quoting, self.began_in_format == 1)
+        return Reading(name, self.text_field, self.encoding, open_file, self.quoting)
 
 
 class Source(ABC):
@@ -103,7 +102,7 @@ class LocalFiles(Source):
         files, self.left_out, self.shards = find_files(data, output_dir)
         root = root_of(data)
         splits = [split_of(Path(str(file)).relative_to(root)) for file in files]
-        chosen = choose_split(data, splits, "all" if options.began_in_format == 1 else options.split, usual_split)
+        chosen = choose_split(data, splits, options.split, usual_split)
         self.files = [file for file, split in zip(files, splits, strict=True) if split in chosen]
         self.of_other_splits = [file for file, split in zip(files, splits, strict=True) if split not in chosen]
 

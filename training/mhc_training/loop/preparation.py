@@ -30,8 +30,8 @@ from ..config.plan import Plan, Record
 from ..data.corpus import Corpus, train_tokenizer
 from ..data.sampling.mixture import Mixture
 from ..data.sources import HubDataset, Source, TokenShards
-from ..data.tokenizer import tokenizer_digest
-from ..run_dir.record import changed_fields, check_same_data, describe_data
+from ..data.tokenizer import opening_tokens, tokenizer_digest
+from ..run_dir.record import NotTheSameRunError, changed_fields, check_same_data, check_same_sequences, describe_data
 
 _logger = logging.getLogger("mhc_training")
 _CHARACTERS_PER_TOKEN = 4
@@ -39,7 +39,12 @@ _SAMPLED_CHARACTERS = 200_000_000  # Some seconds of reading.
 
 
 def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
-    corpora, evaluated = survey_data(plan)
+    try:
+        corpora, evaluated = survey_data(plan)
+    except ValueError as error:
+        if earlier:
+            raise NotTheSameRunError(str(error).removesuffix(".")) from error
+        raise
     for corpus in corpora:
         _report(corpus, "Data", holds_out=evaluated is None)
     if evaluated:
@@ -51,11 +56,13 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
     if earlier:
         check_same_data(earlier, describe_data(corpora, plan.shares, evaluated))
 
-    config, length, opens = plan.config, plan.recipe.sequence_length, plan.options.began_in_format > 1
+    config, length = plan.config, plan.recipe.sequence_length
     tokenizer = plan.tokenizer or train_tokenizer(corpora, config.vocab_size, config.max_position_embeddings)
-    parts = [corpus.tokenise(tokenizer, length, opens, holds_out=evaluated is None) for corpus in corpora]
-    own_held_out = evaluated.tokenise(tokenizer, length, opens, holds_out=False) if evaluated else None
+    parts = [corpus.tokenise(tokenizer, length, holds_out=evaluated is None) for corpus in corpora]
+    own_held_out = evaluated.tokenise(tokenizer, length, holds_out=False) if evaluated else None
     mixture = Mixture(parts, plan.shares, own_held_out, tokenizer, length)
+    if earlier:
+        check_same_sequences(earlier, mixture.describe())
     plan.fit_to_epochs(mixture.rows)
     _logger.info("\n".join(_describe_tokens(plan, mixture)))
     return mixture
@@ -71,7 +78,7 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
     corpora, evaluated = survey_data(plan)
     now = describe_data(corpora, plan.shares, evaluated)
     for key, name in (("digest", "corpus"), ("eval_digest", "held-out text")):
-        if run["data"].get(key) != now[key]:
+        if run["data"][key] != now[key]:
             return name
     has_tokenizer = any(folder.glob("tokenizer*"))
     if (
@@ -80,6 +87,9 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
         and tokenizer_digest(load_tokenizer(str(folder))) != tokenizer_digest(plan.tokenizer)
     ):
         return "tokenizer"
+    opening = opening_tokens(plan.tokenizer) if plan.tokenizer else []
+    if run["data"].get("sequences", {}).get("opening", opening) != opening:
+        return "start of a document"
     if plan.options.model_config and run["preset"] == plan.preset and set(changed_fields(run, plan)) - {"hc_kind"}:
         return "model's config"
     return None

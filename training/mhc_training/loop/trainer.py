@@ -29,8 +29,8 @@ from modeling_mhc.connections.gains import amax_gains
 from modeling_mhc.hf_compat import TrainerHooks
 from modeling_mhc.io.adapters import AdapterBase
 
-from ..arguments import MUON
-from ..balancing import ExpertBalancingCallback, Format1Balancing
+from ..balancing import ExpertBalancingCallback
+from ..config.arguments import MUON
 from ..config.plan import Plan
 from ..data.sampling.mixture import Mixture
 from ..data.sampling.order import Shuffled
@@ -76,20 +76,18 @@ class RecipeTrainer(TrainerHooks, Trainer):
         signals: StopOnSignal,
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
-        balancing = Format1Balancing if plan.options.began_in_format == 1 else ExpertBalancingCallback
-        self.balancing = balancing(recipe.bias_update_rate, recipe.sequence_loss_weight)
+        self.balancing = ExpertBalancingCallback(recipe.bias_update_rate, recipe.sequence_loss_weight)
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
         data_seed = args.seed if args.data_seed is None else args.data_seed
         self.data, self.held_out = data, data.held_out(plan.options.max_eval_sequences)
         masking = partial(collate_documents, end=data.tokenizer.eos_token_id, opening=data.parts[0].opening)
-        count, is_format_1 = recipe.max_steps * recipe.global_batch_size, plan.options.began_in_format == 1
         super().__init__(
             model,
             args,
             data_collator=masking if plan.options.document_masking else default_data_collator,
-            train_dataset=data.for_training(count, data_seed, always_lists=is_format_1),
+            train_dataset=data.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
             eval_dataset=self.held_out,
             # In this order: a signal asks for a save, which those after it must see.
             callbacks=[self.signals, self.divergence, take_over, metrics, self.checkpoints, self.speedometer],

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from accelerate.utils import broadcast_object_list, gather_object
 
+from modeling_mhc.io.formats.migrations import checkpoint_manifest
 from modeling_mhc.io.output_folder import is_inside
 from modeling_mhc.io.storage import flush, settle, write_json
 
@@ -20,7 +21,7 @@ MANIFEST = "manifest.json"
 
 class Manifest(NamedTuple):
     sizes: dict[str, int]
-    sha256: dict[str, str]  # Empty in format 1.
+    sha256: dict[str, str]
 
     @property
     def names(self) -> list[str]:
@@ -40,8 +41,8 @@ def all_checkpoints(folder: Path) -> list[Path]:
 
 def read_manifest(checkpoint: Path) -> Manifest | None:
     try:
-        content = json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8"))
-        manifest = Manifest(dict(content["sizes"]), dict(content.get("sha256", {})))
+        content = checkpoint_manifest(json.loads((checkpoint / MANIFEST).read_text(encoding="utf-8")))
+        manifest = Manifest(dict(content["sizes"]), dict(content["sha256"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return manifest if all(map(is_inside, manifest.sizes)) else None

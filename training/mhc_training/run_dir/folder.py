@@ -3,8 +3,8 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from mhc_configuration.remote_code.files import COPIED_FILES, entry_file
@@ -24,25 +24,12 @@ _MODEL_FILES = (
     *(*map(entry_file, CONFIGS), *COPIED_FILES),
 )
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
 
 
 class RunFolder(OutputFolder):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, "model", self._files_of_format_1)
+        super().__init__(path, "model")
         self.metrics, self.record = path / "metrics.jsonl", path / "run.json"
-
-    def _files_of_format_1(self) -> Iterator[str]:
-        """A run or an upgraded model is known by its own record, and wrote only files of certain names."""
-        if _has_key(self.record, "training_arguments"):
-            yield from (self.record.name, self.metrics.name)
-            sealed = max((step_of(each) for each in all_checkpoints(self.path) if read_manifest(each)), default=0)
-            yield from (each.name for each in all_checkpoints(self.path) if step_of(each) > sealed)  # Cut off.
-        elif not _has_key(self.path / "config.json", "mhc_upgraded_from"):
-            return
-        yield from (*_MODEL_FILES, *_TOKENIZER_FILES)
-        with suppress(OSError, ValueError, KeyError):
-            yield from json.loads((self.path / INDEX).read_bytes())["weight_map"].values()
 
     def _checkpoints(self) -> list[Path]:
         """Ours: those with a manifest, and those that were begun here."""
@@ -140,9 +127,11 @@ class RunFolder(OutputFolder):
     def publish_model(self, save: Callable[[Path], object]) -> None:
         self.publish(save, replacing=self._model_files())
 
-
-def _has_key(path: Path, key: str) -> bool:
-    try:
-        return key in json.loads(path.read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
+    def line_to_carry_on(self, record: Record) -> str:
+        """The command that starts a new run from this one's latest weights, on its data."""
+        is_finished = any((self.path / name).exists() for name in CONFIG_FILES)
+        weights = self.path if is_finished else [self.path, *whole_checkpoints(self.path)][-1]
+        data = record["settings"].get("data") or []
+        flags = [word for each in ([data] if isinstance(data, str) else data) for word in ("--data", each)]
+        new_folder = f"{self.path.resolve()}-continued"
+        return shlex.join(["mhc", "train", "--model", str(weights), *flags, "--output-dir", new_folder])

@@ -7,18 +7,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
+from modeling_mhc.io.formats import RUN
 from modeling_mhc.io.loading import repo_and_revision
-from modeling_mhc.io.storage import read_versioned
 from modeling_mhc.precision import dtype_name
 
-from ..config.plan import Plan, Record, build_config, recorded_stream_dtype
-from ..config.settings import Settings, stored_settings
+from ..config.plan import Plan, Record, build_config
+from ..config.settings import Settings, check_stored_settings
 from ..data.corpus import Corpus
 from ..recipe import Recipe
 
-FORMAT_VERSION = 3
-
-_SECTIONS = ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded")
 # They decide the run's place in its data, or the saved optimizer would silently overrule them.
 _FIXED = {
     "settings": (
@@ -38,12 +35,15 @@ _FIXED = {
     ),
     "training_arguments": ("seed", "data_seed", "optim", "optim_args", "lr_scheduler_type"),
 }
-_ADVICE = "To start a new run from its weights, pass it as --model with another --output-dir."
+
+
+class NotTheSameRunError(ValueError):
+    """What is asked for now would not continue the run."""
 
 
 def describe_plan(plan: Plan) -> Record:
     record = {
-        "format_version": FORMAT_VERSION,
+        "format_version": RUN.version,
         "settings": plan.settings,
         "preset": plan.preset,
         "recipe": dataclasses.asdict(plan.recipe),
@@ -71,13 +71,13 @@ def describe_data(corpora: list[Corpus], shares: list[Fraction] | None, evaluate
 
 
 def read_record(path: Path) -> Record:
-    record = read_versioned(path, FORMAT_VERSION, _SECTIONS)
-    settings = stored_settings(record, path)
+    record = RUN.read(path)
+    check_stored_settings(record["settings"], path)
     try:
-        recipe = dataclasses.asdict(Recipe(**record["recipe"]))  # With any field that its release lacked.
+        Recipe(**record["recipe"])
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} has a damaged recipe: {error}") from None
-    return cast(Record, record | {"settings": settings, "recipe": recipe})
+    return cast(Record, record)
 
 
 def changed_fields(earlier: Record, plan: Plan) -> list[str]:
@@ -91,7 +91,7 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
     now: Settings = dict(describe_plan(plan))
     # Through this release's config, so that a field which a later one adds is no difference.
     model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
-    before: Settings = {**earlier, "hc_stream_dtype": recorded_stream_dtype(earlier, plan.args)}
+    before: Settings = dict(earlier)
     pairs = [(key, before[key], now[key]) for key in ("preset", "hc_stream_dtype")]
     had = earlier["settings"].get("special_tokens", "text")
     pairs.append(("special_tokens", had, plan.settings.get("special_tokens", "text")))
@@ -103,17 +103,23 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
         pairs.append(("learning_rate", earlier["recipe"]["learning_rate"], plan.recipe.learning_rate))
     for key, old, new in pairs:
         if old != new and (old or new):
-            raise ValueError(f"Cannot resume: the run has {key} = {old!r}, not {new!r}. {_ADVICE}")
+            raise NotTheSameRunError(f"the run has {key} = {old!r}, not {new!r}")
 
 
 def check_same_data(earlier: Record, now: Settings) -> None:
     data = earlier["data"]
     if data["digest"] != now["digest"]:
-        raise ValueError(
-            f"Cannot resume: the corpus is not the run's, which had {data['documents']:,} documents and "
-            f"{data['characters']:,} characters from {data['name']}. {_ADVICE}"
+        raise NotTheSameRunError(
+            f"the corpus is not the run's, which had {data['documents']:,} documents and "
+            f"{data['characters']:,} characters from {data['name']}"
         )
     for key, setting in (("shares", "data_weights"), ("eval_digest", "eval_data")):
-        if data.get(key) != now[key]:
-            had = earlier["settings"].get(setting)
-            raise ValueError(f"Cannot resume: {setting} is not what the run began with ({had!r}). {_ADVICE}")
+        if data[key] != now[key]:
+            raise NotTheSameRunError(f"{setting} is not what the run began with ({earlier['settings'].get(setting)!r})")
+
+
+def check_same_sequences(earlier: Record, now: Settings) -> None:
+    what = {"opening": "tokens at the start of a document", "order": "order of the sequences"}
+    for key, had in earlier["data"].get("sequences", {}).items():
+        if had != now[key]:
+            raise NotTheSameRunError(f"it would lose its place in its data. The {what[key]}: {had}, and now {now[key]}")

@@ -44,8 +44,7 @@ def choose_field(reading: Reading, place: str | None, columns: list[tuple[str, l
     if not candidates:
         wordy = [name for name, values in columns if any(map(is_text, values))]
         candidates = [name for name in (names if len(names) == 1 else wordy) if not _IDENTIFIER.fullmatch(fold(name))]
-        if not reading.guesses_freely:
-            _check_nothing_nested(reading, place, dict(columns), candidates)
+        _check_nothing_nested(reading, place, dict(columns), candidates)
     if not candidates:
         usable = [name for name, values in columns if any(isinstance(value, str) for value in values)]
         advice = " To read one all the same, name it with --text-field." * bool(usable)

@@ -19,7 +19,6 @@ class Reading:
     encoding: str | None = None
     open: Opener = io.BytesIO
     quoting: str | None = None
-    guesses_freely: bool = False  # As format 1 did, for the runs that began in it.
     notes: list[str] = field(default_factory=list)
     found_encoding: str | None = None
 

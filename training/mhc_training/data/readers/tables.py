@@ -53,7 +53,7 @@ def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
 
     # Many programs write TSV with no quoting. CSV they all quote.
     is_tsv = layout.delimiter == "\t" or (layout.delimiter == _NO_DELIMITER and usual_delimiter == "\t")
-    width = len(layout.rows[0][1]) if is_tsv and not (reading.quoting or reading.guesses_freely) else None
+    width = len(layout.rows[0][1]) if is_tsv and not reading.quoting else None
     for number, row in _rows(reading, whole_lines(reading), layout.delimiter, width):
         cells = [cell.strip() for cell in row[: _width(row)]]
         if number <= header_line or (len(names) > 1 and cells == names):  # Joined files repeat their header.

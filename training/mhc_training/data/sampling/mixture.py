@@ -14,6 +14,7 @@ from ..corpus import Sequences
 from ..sequences import InOrder, Streamed, Tokens, unigram_loss
 from ..sources import HubDataset, Source, TokenShards
 from ..survey import Survey
+from . import order
 from .order import Passes, Shuffled
 
 _UNIGRAM_TOKENS = 5_000_000
@@ -68,13 +69,18 @@ class Mixture:
     def tokens_by_source(self) -> list[float]:
         return [len(part.rows) * self.length for part in self.parts]
 
-    def for_training(self, count: int, seed: int, always_lists: bool = False) -> Dataset[Any]:
+    def describe(self) -> dict[str, object]:
+        """What decides the sequence at each step, besides the text and the settings."""
+        is_listed = all(len(part.rows) <= order.MOST_LISTED for part in self.parts)
+        return {"opening": self.parts[0].opening, "order": "listed" if is_listed else "computed"}
+
+    def for_training(self, count: int, seed: int) -> Dataset[Any]:
         first = self.parts[0]
         if isinstance(source := first.corpus.source, HubDataset) and source.is_streamed:
             documents = partial(_shuffled_text, source, Survey() if self.own_held_out else first.corpus.survey)
             packing = partial(first.corpus.packing(self.tokenizer, first.opening), length=self.length)
             return Streamed(documents, packing, count, seed)
-        passes = [Passes(part.rows, seed, number, always_lists) for number, part in enumerate(self.parts)]
+        passes = [Passes(part.rows, seed, number) for number, part in enumerate(self.parts)]
         return Shuffled(passes, self.shares, count)
 
     def held_out(self, limit: int | None = None) -> InOrder:

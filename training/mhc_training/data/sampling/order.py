@@ -23,9 +23,9 @@ _FEISTEL_ROUNDS = 6
 class Passes:
     """One shuffled pass over a source's rows after another."""
 
-    def __init__(self, rows: Any, seed: int, source: int = 0, always_lists: bool = False) -> None:
+    def __init__(self, rows: Any, seed: int, source: int = 0) -> None:
         self._rows, self._seed, self._source = rows, seed, source
-        self._lists = always_lists or len(rows) <= MOST_LISTED
+        self._lists = len(rows) <= MOST_LISTED
         self._epoch, self._order = -1, np.empty(0, np.uint32)
 
     def __getitem__(self, index: int) -> Tokens:
@@ -33,7 +33,7 @@ class Passes:
         key = [self._seed, epoch, *[self._source] * (self._source > 0)]
         if self._lists and epoch != self._epoch:
             self._epoch, self._order = epoch, np.arange(len(self._rows), dtype=np.uint32)
-            # NumPy promises that this generator's numbers never change, so old runs resume in order.
+            # NumPy promises that this generator's numbers never change, so a run resumes in order.
             np.random.RandomState(key).shuffle(self._order)
         row = int(self._order[place]) if self._lists else permuted(place, len(self._rows), key)
         tokens: Tokens = self._rows[row]["input_ids"]

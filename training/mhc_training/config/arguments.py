@@ -1,4 +1,4 @@
-"""`RunArguments`. It must keep this name and place: each checkpoint's `training_args.bin` is a pickle of one."""
+"""`TrainingArguments`, with Muon and with the questions that a run asks of them."""
 
 import os
 

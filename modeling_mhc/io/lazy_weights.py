@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from modeling_mhc.connections.base import is_connection_weight
-from modeling_mhc.io.weights import StoredWeights, check_weights, saved_shapes, write_weights
+from ..connections.base import is_connection_weight
+from .weights import StoredWeights, check_weights, saved_shapes, write_weights
 
 
 class Weights(NamedTuple):

@@ -21,8 +21,8 @@ from gguf import (
 from torch import Tensor
 
 from mhc_configuration.xing import XING
+from modeling_mhc.io.lazy_weights import Weights, rounded, stays_float32
 
-from ..weights import Weights, rounded, stays_float32
 from .gguf_tensors import gguf_tensors
 
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "q8_0": "Q8_0"}
@@ -120,16 +120,16 @@ def _add_architecture(writer: GGUFWriter, config: Any) -> None:
     writer.add_float32(f"{XING}.hyper_connection.epsilon", config.hc_eps)
 
 
-def exports_in(folder: Path, fingerprint: str) -> dict[str, Path]:
-    """The GGUF files in a model's folder, or one level down, that were exported from its present weights."""
+def exports_among(paths: list[Path], fingerprint: str) -> dict[str, Path]:
+    """The GGUF files that were exported from these weights, by a name that is safe in a command."""
     found: dict[str, Path] = {}
-    for path in [*sorted(folder.glob("*.gguf")), *sorted(folder.glob("[!.]*/*.gguf"))]:
+    for path in paths:
         try:
             field = GGUFReader(path).get_field(_FINGERPRINT)
         except (ValueError, IndexError) as error:
             raise ValueError(f"{path} is damaged or cut short: {error}") from error
         if field is None or field.contents() != fingerprint:
-            logging.getLogger("mhc_hub").warning(f"Leaving out {path}, which was not exported from these weights.")
+            logging.getLogger("mhc_serving").warning(f"Leaving out {path}, which was not exported from these weights.")
         else:
-            found.setdefault(re.sub(r"[^\w.+-]", "_", path.name), path)  # The card puts the name in a command.
+            found.setdefault(re.sub(r"[^\w.+-]", "_", path.name), path)
     return found

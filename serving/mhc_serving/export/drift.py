@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from modeling_mhc.io.lazy_weights import Weights
 from modeling_mhc.io.sizes import skeleton
-
-from ..weights import Weights
 
 
 def describe_drift(own: Tensor, exported: Tensor) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mhc_configuration.xing import XING
+from modeling_mhc.io.lazy_weights import Weights, weights_in_memory, weights_on_disk
 from modeling_mhc.io.loading import fetch, is_local, load_config, load_generation_config
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sizes import skeleton
@@ -16,7 +17,6 @@ from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.io.weights import StoredWeights
 from modeling_mhc.precision import check_float16
 
-from ..weights import Weights, weights_in_memory, weights_on_disk
 from .drift import describe_drift, logits_of
 from .gguf_file import GgufFile
 from .gguf_tensors import as_llama_cpp_runs

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modeling_mhc.io.lazy_weights import Weights
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.weights import saved_shapes
 from modeling_mhc.xing import swap_layout
-
-from ..weights import Weights
 
 _PROJECTIONS = ("gate", "up", "down")
 _OUTSIDE_LAYERS = {

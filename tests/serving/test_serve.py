@@ -11,7 +11,7 @@ from tokenizers import decoders
 
 from mhc_cli.main import main
 from mhc_cli.plugins import run_plugins
-from mhc_hub.serving.generation import Sampling, Writer
+from mhc_serving.generation import Sampling, Writer
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.loading import load_model, load_tokenizer

@@ -9,8 +9,8 @@ from gguf import GGUFWriter
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from mhc_hub.export.gguf_tokenizer import add_tokenizer
-from mhc_hub.export.token_drift import trial_texts
+from mhc_serving.export.gguf_tokenizer import add_tokenizer
+from mhc_serving.export.token_drift import trial_texts
 from modeling_mhc.io.loading import load_config, load_model, load_tokenizer
 from support.exports import CORPUS, THEIR_ORDER, export, saved_model, small_tokenizer
 from support.small_models import random_ids
@@ -68,7 +68,7 @@ def _split_by(*patterns):
 
 
 def tokenizer_named(name, folder):
-    from mhc_hub.export.gguf_tokenizer import _DEEPSEEK_V3, _WORDS
+    from mhc_serving.export.gguf_tokenizer import _DEEPSEEK_V3, _WORDS
 
     if name == "sentencepiece":
         (write_xing(folder) / "tokenizer.model").write_bytes(sentencepiece_model())

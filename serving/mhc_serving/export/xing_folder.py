@@ -7,10 +7,9 @@ from transformers import PreTrainedTokenizerBase
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.xing import to_xing
+from modeling_mhc.io.lazy_weights import Weights
 from modeling_mhc.io.storage import write_json
 from modeling_mhc.xing import swap_layout, xing_key
-
-from ..weights import Weights
 
 CARRIED_FILES = ("generation_config.json", "LICENSE")
 

@@ -11,27 +11,20 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
+import fastapi
 import torch
-
-from modeling_mhc.io.sources import ModelSource
-
-try:
-    import fastapi
-    import uvicorn
-except ImportError as error:
-    raise ImportError(
-        'The server needs more packages. In your clone of mhc-transformers: pip install ".[serve]"'
-    ) from error
-
+import uvicorn
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
+
+from modeling_mhc.io.sources import ModelSource
 
 from .answers import Answer, Json
 from .generation import Writer
 from .protocol import Chat, Completion, Request
 
-_logger = logging.getLogger("mhc_hub")
+_logger = logging.getLogger("mhc_serving")
 
 
 def serve(name: str, source: ModelSource, device: torch.device, dtype: str, host: str, port: int) -> None:

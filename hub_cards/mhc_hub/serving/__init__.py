@@ -1,1 +1,0 @@
-"""Text from a model, for `mhc generate` and `mhc serve`."""

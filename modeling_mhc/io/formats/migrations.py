@@ -1,0 +1,133 @@
+"""All that is known of earlier formats. Each function gives what today's release would have stored.
+
+A model needs none: a field that its config lacks has a default that gives its logits.
+"""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..loading import place_of, short_name
+from ..storage import is_versioned
+
+Content = dict[str, Any]
+
+_LATER_RECIPE_FIELDS = {"embedding_lr_scale": 1.0, "hc_lr_scale": 1.0, "decay_share": 0.0}
+_BY_LIKELIHOOD = ("acc", "acc_norm", "bits_per_byte", "byte_perplexity", "word_perplexity", "perplexity")
+_REPORTS = {
+    "inspect": ("stability.json", "gains", "heat_maps", "streams", "experts"),
+    "compare": ("summary.json", "training", "flops", "sizes", "gains_by_step", "gains"),
+}
+_MODEL_FILES = (
+    *("config.json", "adapter_config.json", "generation_config.json", "model.safetensors"),
+    *("adapter_model.safetensors", "model.safetensors.index.json"),
+    *("mhc_model.py", "mhc_cpu_kernels.py", "mhc_triton_kernels.py"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
+)
+
+
+def _began_in_format_1(stored: Content) -> bool:
+    """Format 2 marked such a run when it resumed it."""
+    return 1 in (stored["format_version"], stored["settings"].get("began_in_format"))
+
+
+def _settings(stored: Content) -> Content:
+    settings = {key: value for key, value in stored["settings"].items() if key != "began_in_format"}
+    if stored["format_version"] < 3:
+        settings["special_tokens"] = "parse"
+    data = settings.get("data")
+    if _began_in_format_1(stored) and isinstance(data, str) and (Path(data).is_absolute() or Path(data).exists()):
+        settings["split"] = "all"
+    return {re.sub("^gradient_checkpointing", "activation_checkpointing", key): settings[key] for key in settings}
+
+
+def _notice(stored: Content, path: Path) -> Content:
+    if stored["format_version"] >= 3:
+        return {}
+    balance = " Its balance loss now leaves out the routing bias, as DeepSeek's does." * _began_in_format_1(stored)
+    return {"notice": f"{path} is from an earlier release, and goes on with the corrections in CHANGELOG.md.{balance}"}
+
+
+def run(stored: Content, path: Path) -> Content:
+    arguments, data = stored["training_arguments"], {"shares": None, "eval_digest": None} | stored["data"]
+    # The streams followed the embeddings, which only FSDP2 lowers.
+    lowered = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
+    added = {"hc_stream_dtype": lowered if stored["sharded"] else "float32", "model_commit": None}
+    if _began_in_format_1(stored):
+        data["sequences"] = {"opening": [], "order": "listed"}
+    changed = {"settings": _settings(stored), "recipe": _LATER_RECIPE_FIELDS | stored["recipe"], "data": data}
+    return added | stored | changed | _notice(stored, path)
+
+
+def study(stored: Content, path: Path) -> Content:
+    settings = _settings(stored)
+    if stored["format_version"] < 3 and not settings.get("model_config"):
+        settings = {"hc_sinkhorn_order": "columns_first", "hc_eps": 1e-6} | settings
+    recipes = stored.get("recipes")
+    if recipes is None:  # Further runs must be comparable with those that have begun.
+        begun = [json.loads(each.read_bytes()) for each in sorted(path.parent.glob("runs/*/run.json"))]
+        recipes = {each["preset"]: _LATER_RECIPE_FIELDS | each["recipe"] for each in begun}
+    return stored | {"settings": settings, "recipes": recipes} | _notice(stored, path)
+
+
+def shards(stored: Content, path: Path) -> Content:
+    return {"special_tokens": "parse"} | stored
+
+
+def checkpoint_manifest(stored: Content) -> Content:
+    return {"sha256": {}} | stored
+
+
+def results(stored: Content, path: Path) -> Content:
+    """Folders were named in full. The first scorer obeyed a model's generation config, and missed right answers."""
+    if stored["format_version"] >= 3:
+        return stored
+    kept: Content = {"results": {}, "not_comparable": {}}
+    names = [short_name(model) for model in stored["results"]]
+    for name, (model, tasks) in zip(names, stored["results"].items(), strict=True):
+        place = {"place": place_of(model)} if name != model else {}
+        label = f"{name} ({place['place']})" if place and names.count(name) > 1 else name
+        for task, entry in tasks.items():
+            is_sound = entry.pop("scorer", 1) > 1 or entry["metric"] in _BY_LIKELIHOOD
+            section = kept["results" if is_sound else "not_comparable"].setdefault(label, {})
+            section[task] = entry | place | {"adapter": entry["adapter"] and short_name(entry["adapter"])}
+    return stored | kept
+
+
+def unlisted_files(folder: Path, owner: str) -> list[str]:
+    """What a command may have written before folders had a list. It is known by its own JSON file."""
+    if owner == "model":
+        return _files_of_a_model(folder)
+    if owner == "study" and is_versioned(folder / "study.json"):
+        return ["study.json"]
+    if owner == "eval" and is_versioned(folder / "results.json"):
+        entries = [
+            entry for tasks in _read(folder / "results.json").get("results", {}).values() for entry in tasks.values()
+        ]
+        return ["results.json", "results.md", *(entry["samples_file"] for entry in entries)]
+    if owner in _REPORTS and is_versioned(folder / _REPORTS[owner][0]):
+        numbers, *figures = _REPORTS[owner]
+        return [numbers, "report.html", *(f"{name}.png" for name in figures)]
+    return []
+
+
+def _files_of_a_model(folder: Path) -> list[str]:
+    record, config = _read(folder / "run.json"), _read(folder / "config.json")
+    if "training_arguments" in record:
+        steps = [int(each.name[11:]) for each in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+        sealed = max((step for step in steps if _read(folder / f"checkpoint-{step}/manifest.json")), default=0)
+        own = ["run.json", "metrics.jsonl", *(f"checkpoint-{step}" for step in steps if step > sealed)]  # Cut off.
+    elif "mhc_upgraded_from" in config:
+        own = []
+    else:
+        return []
+    weights = _read(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    return [*own, *_MODEL_FILES, f"modeling_{record.get('model', config).get('model_type')}.py", *weights]
+
+
+def _read(path: Path) -> Content:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}

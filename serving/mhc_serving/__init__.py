@@ -1,0 +1,1 @@
+"""Runs a model for others: `mhc generate`, `mhc serve` and `mhc export`."""
