@@ -16,12 +16,19 @@ import sublayers
 from mhc_kernels import hyper_connect
 from mhc_kernels.gpu import backward, launch, starter
 from mhc_kernels.gpu.tuning import TILINGS, Form, Tiling
-from mhc_kernels.reference import FREE, IDENTITY, PERMUTATIONS, SINKHORN, Settings
+from mhc_kernels.reference import EXCHANGES, FREE, IDENTITY, PERMUTATIONS, SINKHORN, Settings
 from mhc_kernels.self_check import find_disagreement
 from timing import Step, print_table, print_times, time_interleaved
 
 TRAFFIC = 48.3  # Of `hyper_connect` in C for each token, as `launch_counts.py` counts it.
-GATES = {"mhc": SINKHORN, "hc": FREE, "lite": PERMUTATIONS, "identity": IDENTITY}
+GATES = {
+    "mhc": SINKHORN,
+    "hc": FREE,
+    "lite": PERMUTATIONS,
+    "identity": IDENTITY,
+    "kronecker": EXCHANGES,
+    "single_pass": SINKHORN,
+}
 SKIPPED: list[str] = []
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
@@ -121,7 +128,7 @@ def check(plan: Plan) -> None:
             dtype,
             n,
             width,
-            Settings(20, 1e-6, 1e-6, gate=gate),
+            Settings(20, 1e-6, 1e-6, gate=gate, is_delayed=kind == "single_pass"),
             elements=plan.sublayer[0] * width,
         )
         rows.append((f"the fused steps of `{kind}`, {n} x {width}, {dtype}", "", fault or "ok"))
@@ -166,6 +173,7 @@ def stack(plan: Plan) -> None:
     streams = sublayers.random_streams(*plan.sublayer, torch.bfloat16, plan.device)
     steps = {
         "ours, fused": sublayers.ours_fused(streams, "triton", plan.depth),
+        "ours, `single_pass`": sublayers.ours_fused(streams, "triton", plan.depth, is_delayed=True),
         "ours, unfused": sublayers.ours(streams, "triton", plan.depth),
     }
     title = "{} sublayers with their norms, forward + backward, bf16, {} x {}".format(plan.depth, *plan.sublayer)

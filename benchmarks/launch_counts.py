@@ -59,11 +59,11 @@ def _by_kernel(step: Callable[[], object]) -> collections.Counter[str]:
     return by_kernel
 
 
-def traffic(tokens: int, width: int, is_fused: bool = False) -> dict[str, float]:
+def traffic(tokens: int, width: int, is_fused: bool = False, is_delayed: bool = False) -> dict[str, float]:
     """Of one sublayer by kernel, in C bf16 elements for each token. A fused one is what a second adds to a stack."""
     streams = sublayers.random_streams(tokens, width, torch.bfloat16, CPU)
     if is_fused:
-        two, one = (_by_kernel(sublayers.ours_fused(streams, "triton", depth)) for depth in (2, 1))
+        two, one = (_by_kernel(sublayers.ours_fused(streams, "triton", depth, is_delayed)) for depth in (2, 1))
         moved = two - one
     else:
         moved = _by_kernel(sublayers.ours(streams, "triton"))
@@ -107,3 +107,4 @@ if __name__ == "__main__":
             f"{title}, in bf16, C = 1280", ("Kernel", "Traffic for each token", "Programs at 4096 tokens"), rows
         )
         print(f"\nOne token at C = 7168: at most {decoding(7168, is_fused) / 1024:.0f} KB for one program.")
+    print(f"\nWithin a model, `single_pass` moves {sum(traffic(37, 1280, True, True).values()):.1f}C.")

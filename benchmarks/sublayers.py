@@ -65,23 +65,30 @@ def ours(streams: Tensor, backend: str, depth: int | None = None) -> Step:
     return _in_a_row(build, streams, depth)
 
 
-def fused_stack(streams: Tensor, backend: str, depth: int) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
-    """As a model runs it, and its weights."""
+def fused_stack(
+    streams: Tensor, backend: str, depth: int, is_delayed: bool = False
+) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+    """As a model runs it, and its weights. With `is_delayed`, the kind is `single_pass`."""
+    first_maps = torch.rand(*streams.shape[:-2], ROWS, device=streams.device) if is_delayed else None
     layers = [(random_weights(streams), _random_gain(streams)) for _ in range(depth)]
 
     def stack(x: Tensor) -> Tensor:
         last: Any = x
+        maps = first_maps
         for weights, gain in layers:
-            source, norm = Weights(*weights, Settings(20, 1e-6, 1e-6)), Norm(gain, 1e-6, gain.dtype)
-            hidden, carry, writer = read(last, source, backend, norm)
-            last = writer, carry, hidden
+            source, norm = (
+                Weights(*weights, Settings(20, 1e-6, 1e-6, is_delayed=is_delayed)),
+                Norm(gain, 1e-6, gain.dtype),
+            )
+            hidden, carry, writer = read(last, source, backend, norm, read_maps=maps)
+            last, maps = (writer, carry, hidden), carry[1] if is_delayed else None
         return writer(carry, hidden)[0]
 
     return stack, [weight for weights, gain in layers for weight in (*weights, gain)]
 
 
-def ours_fused(streams: Tensor, backend: str, depth: int) -> Step:
-    stack, weights = fused_stack(streams, backend, depth)
+def ours_fused(streams: Tensor, backend: str, depth: int, is_delayed: bool = False) -> Step:
+    stack, weights = fused_stack(streams, backend, depth, is_delayed)
     return _forward_and_backward(stack, streams, weights)
 
 

@@ -6,9 +6,12 @@ from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.upgraded import CONFIGS
 
 from . import integrations
+from .checking import check_connection
 from .connections.collapse import collapse_streams, expand_streams
-from .connections.constraints import Constraint, register_constraint
+from .connections.constraints import Constraint
 from .connections.mhc import HyperConnection
+from .connections.own.registry import register_connection, register_constraint
+from .connections.protocol import Connection
 from .model import (
     MHCDeepseekV3ForCausalLM,
     MHCDeepseekV3ForSequenceClassification,
@@ -20,6 +23,7 @@ from .upgrade.fused_kernels import use_fused_kernels
 from .upgrade.in_memory import add_hyper_connections
 
 __all__ = [
+    "Connection",
     "Constraint",
     "HyperConnection",
     "MHCDeepseekV3Config",
@@ -28,8 +32,10 @@ __all__ = [
     "MHCDeepseekV3ForTokenClassification",
     "MHCDeepseekV3Model",
     "add_hyper_connections",
+    "check_connection",
     "collapse_streams",
     "expand_streams",
+    "register_connection",
     "register_constraint",
     "use_fused_kernels",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import initialization
 
 from mhc_kernels.backends import check_backend
@@ -18,6 +18,7 @@ from .connections.base import CONNECTION_NAMES, InexactError, StreamConnection, 
 from .connections.collapse import LearnedCollapse
 from .connections.protocol import Connection
 from .hf_compat import ModelHooks, declare_modules
+from .layers.trial import check_upgrade
 from .precision import check_float16
 
 _ROUTER = "gate.weight"
@@ -90,10 +91,10 @@ class StreamModel(ModelHooks):
         model, report = loaded
         connections = {key for key, _ in model.named_parameters() if is_connection_weight(key)}
         if connections and connections <= set(report["missing_keys"]):
-            outcome = _why_inexact(model.base_model.layers[0].attn_hc) or "It computes the same function as before."
+            check_upgrade(model.config)
             logging.getLogger("modeling_mhc").warning(
                 f"{name} has no hyper-connections, so it was upgraded in memory. The weights listed as missing under "
-                f"attn_hc and ffn_hc are not random. {outcome}"
+                f"attn_hc and ffn_hc are not random. It computes the same function as before."
             )
             model.forget_source()
         return (model, report) if wants_report else model
@@ -109,10 +110,23 @@ class StreamModel(ModelHooks):
     def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Does nothing, as in the config, which saves the checkpoint's code."""
 
-    def init_own_weights(self, module: nn.Module) -> None:
-        if isinstance(module, StreamConnection | LearnedCollapse):
-            for name, value in module.initial_values(exact=_is_loading.get() and not _why_inexact(module)).items():
-                initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
+    def init_own_weights(self, module: Any) -> bool:
+        for name, value in (values := first_values(module, exact=_is_loading.get()) or {}).items():
+            initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
+        return bool(values) or "first_values" in vars(module)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers. Connections that the config does not describe are refused, since they would not load."""
+        for name, layer in self.named_modules():
+            for connection in (layer.attn_hc, layer.ffn_hc) if hasattr(layer, "attn_hc") else ():
+                classes = type(getattr(connection, "original_module", connection)).__mro__  # Within PEFT's wrapper.
+                if (own := next(each for each in classes if not each.__name__.startswith("FSDP"))) is not layer.kind:
+                    raise ValueError(
+                        f"{name} has a {own.__name__}, but would load again as hc_kind {self.config.hc_kind!r}. "
+                        'Decorate that subclass of Connection with @register_connection("name"), build the model '
+                        'with hc_kind="name", and pass this one\'s state_dict to its load_state_dict.'
+                    )
+        return super().save_pretrained(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Before any weight is rounded.
@@ -120,13 +134,14 @@ class StreamModel(ModelHooks):
         return super()._apply(fn, recurse)
 
 
-def _why_inexact(module: nn.Module) -> str | None:
+def first_values(module: Any, exact: bool) -> dict[str, Tensor] | None:
+    """Of its own tensors, if it is a connection or a part of one. With `exact`, for an upgrade where that can be."""
+    if not isinstance(module, StreamConnection | LearnedCollapse):
+        return module.first_values() if "first_values" in vars(module) else None
     try:
-        if isinstance(module, StreamConnection):
-            module.initial_values(exact=True)
-    except InexactError as error:
-        return str(error)
-    return None
+        return module.initial_values(exact)
+    except InexactError:
+        return module.initial_values()
 
 
 def _damaged_file(name: str) -> str:

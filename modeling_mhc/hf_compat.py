@@ -78,12 +78,13 @@ def yields_to_patches_of(stock_class: Any) -> Callable[[Callable[..., Any]], Cal
 class ModelHooks(PreTrainedModel):
     """Comes before a stock model among the bases."""
 
-    def init_own_weights(self, module: nn.Module) -> None:
-        """Called for each module, after the stock model's initialisation."""
+    def init_own_weights(self, module: nn.Module) -> bool:
+        """Called for each module. If it returns False, the stock model initialises that one."""
+        return False
 
     def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        self.init_own_weights(module)
+        if not self.init_own_weights(module):
+            super()._init_weights(module)
 
     def initialise(self, module: nn.Module) -> None:
         """Gives one module's own tensors their first values."""

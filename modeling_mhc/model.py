@@ -46,8 +46,7 @@ from mhc_configuration.hc_fields import ModelConfig
 
 from .balancing import OwnBalancer
 from .base import StreamModel
-from .connections import build_connection
-from .connections.collapse import build_collapse
+from .connections import build_connection, build_head
 from .connections.protocol import Pending, Shown
 from .hf_compat import CACHE, accepts_cache, kept_positions, load_experts_as, register_model, yields_to_patches_of
 from .layers.forward_pass import ForwardPass
@@ -81,6 +80,9 @@ class StreamLayer(nn.Module):
         self.ffn_hc = build_connection(config, 2 * layer_idx + 1)
         self.kind = type(self.attn_hc)
         self.start_state = partial(self.kind.start, config=config)
+        for name, module in list(self.named_children()):
+            if self.kind.has_own_norm and module in self.pre_norms():
+                setattr(self, name, nn.Identity())
         if hasattr(self.mlp, "experts"):
             adopt_moe(self.mlp)
             self.register_load_state_dict_pre_hook(stack_saved_experts)
@@ -155,7 +157,7 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
         layers = [MHCDeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
-        self.start_state, self.hc_head = layers[0].start_state, build_collapse(config, layers[0].attn_hc)
+        self.start_state, self.hc_head = layers[0].start_state, build_head(config, layers[0].attn_hc)
         # Through the module, where Liger may have replaced it.
         self.norm = modeling_deepseek_v3.DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)

@@ -75,7 +75,13 @@ def averaged_hidden_states(output: ModelOutput, means: list[Tensor] | None) -> d
     if states := fields.get("hidden_states"):
         known = [*[None] * len(states), *(means or ()), None][-len(states) :]
         fields["hidden_states"] = tuple(
-            x if x is None or x.ndim < 4 else x.mean(-2) if mean is None else mean
-            for x, mean in zip(states, known, strict=True)
+            _hidden_state(x, mean, is_first=not index)
+            for index, (x, mean) in enumerate(zip(states, known, strict=True))
         )
     return fields
+
+
+def _hidden_state(recorded: Tensor | None, mean: Tensor | None, is_first: bool) -> Tensor | None:
+    if recorded is None or (recorded.ndim < 4 and (is_first or mean is None)):  # The embeddings, or the final norm's.
+        return recorded
+    return recorded.mean(-2) if mean is None else mean

@@ -1,6 +1,7 @@
 """What must stay in float32 when the rest of a model is in 16 bits, and where two dtypes meet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +24,17 @@ class FullPrecisionModule(nn.Module):
 def full_precision_parameter(*shape: int) -> nn.Parameter:
     """Uninitialised, and float32 even where the default dtype is narrower, as it is inside `from_config`."""
     return nn.Parameter(torch.empty(shape, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32)))
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """New tensors have at least that, even within `from_config`."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(dtype, torch.float32))
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -21,9 +21,10 @@ if not os.environ.get("MHC_TEST_ON_GPU"):
 import pytest
 import torch
 from hypothesis import settings
+from transformers import CONFIG_MAPPING
 
 from mhc_cli.main import main
-from mhc_configuration.kinds import KINDS
+from mhc_configuration.kinds import KINDS, OWN_KINDS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -67,7 +68,14 @@ def refusal(capsys):
 
 @pytest.fixture
 def only_built_in_kinds():
-    """Forgets the constraints that a test registers."""
-    yield
-    for name in [name for name, kind in KINDS.items() if kind.registered_class]:
-        del KINDS[name]
+    """Forgets the kinds that a test registers. So does a call of it."""
+
+    def forget():
+        OWN_KINDS.clear()
+        for name in [name for name, kind in KINDS.items() if kind.code]:
+            del KINDS[name]
+        for model_type in [each for each in CONFIG_MAPPING._extra_content if "+" in each]:
+            del CONFIG_MAPPING._extra_content[model_type]
+
+    yield forget
+    forget()

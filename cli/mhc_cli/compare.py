@@ -5,22 +5,26 @@ from pathlib import Path
 
 from . import options
 
-_GRID = ("kinds", "presets", "seeds", "learning_rates", "max_steps")
+_GRID = ("kinds", "presets", "seeds", "learning_rates", "max_steps", "arms", "vary")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The settings of mhc train are flags here too, and reach every run: --optim muon"
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
-    add("--output-dir", required=True, metavar="O", help="for the runs, summary.json and report.html")
+    add("--output-dir", metavar="O", help="for the runs, summary.json and report.html")
     kinds = "the connections to compare; the baseline is residual, or else the first (default: residual,hc,mhc)"
     add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help=kinds)
+    vary = "an arm for each value of any setting, and for each of --kinds (default: residual,mhc); it may be repeated"
+    add("--vary", action="append", metavar="SETTING=A,B", help=vary)
+    add("--arms", type=Path, action=options.Once, metavar="F.yaml", help="arms by name, each with its own settings")
     add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="sizes (default: tiny)")
     add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
     rates = "run each kind at each, and compare them each at its best (default: the recipe's one rate)"
     add("--learning-rates", type=options.several(options.positive), action=options.Once, metavar="R,...", help=rates)
     steps = "several make a ladder of token budgets (default: 150 for tiny and deep, else the preset's)"
     add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
+    add("--dry-run", action="store_true", help="list the runs with their time and disk, and train nothing")
     add("--resume", action="store_true", help="changes nothing: a study always resumes")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
@@ -28,14 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = options.training_settings(args, actions=(*_GRID, "resume"))
-    folder = Path(settings.pop("output_dir")).expanduser()
+    settings = options.training_settings(args, actions=(*_GRID, "resume", "dry_run"))
+    if not (settings.get("output_dir") or args.dry_run):
+        raise ValueError("--output-dir is required.")
+    folder = Path(settings.pop("output_dir", None) or "no study").expanduser()
 
     from mhc_eval.reports.comparison import comparison_folder, write_comparison
-    from mhc_training.study import Study
+    from mhc_training.study.running import Study
 
     report = comparison_folder(folder)
     study = Study(folder, settings, **{key: getattr(args, key) for key in _GRID})
+    if args.dry_run:
+        print(study.dry_run())
+        return 0
     if stopped_by := study.train():
         return 128 + stopped_by
     if study.is_main_process:

@@ -42,15 +42,15 @@ def build_parser() -> argparse.ArgumentParser:
         prog="mhc", description="Train, study and share models with mHC connections.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('mhc-transformers')}")
-    parser.add_argument(
-        "--plugin", action="append", default=[], metavar="FILE", help="Python to run first, to register a constraint"
-    )
+    plugin: Any = {"action": "append", "default": [], "metavar": "FILE"}
+    parser.add_argument("--plugin", **plugin, help="Python to run first, to register a kind; before or after COMMAND")
     parser.add_argument("--debug", action="store_true", help=_DEBUG_HELP)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+        command.add_argument("--plugin", **plugin, dest="later_plugin", help="Python to run first, to register a kind")
         # With a value it is Trainer's setting of that name.
         kind: Any = (
             {"action": "store_true"} if command.get_default("other_flags") is None else {"nargs": "?", "const": True}
@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         disable_progress_bar()  # That of loading and saving. Training keeps its own.
     try:
-        run_plugins(args.plugin)
+        run_plugins([*args.plugin, *args.later_plugin])
         with explaining_out_of_memory(args.command):
             status: int = args.run(args) or 0
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.

@@ -34,6 +34,7 @@ seed = _bounded(int, 0, 2**32, f"a whole number from 0 to {2**32 - 1}")
 port = _bounded(int, 1, 2**16, "a whole number from 1 to 65535")
 non_negative = _bounded(float, 0, math.inf, "a number, at least 0")
 positive = _bounded(float, math.ulp(0), math.inf, "a number above 0")
+share = _bounded(float, math.ulp(0), math.nextafter(1, 2), "above 0 and at most 1")
 
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -144,5 +145,5 @@ def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dic
     typed = [parse_setting(name, text) for name, text in other_flags]
     _check_repeats([*(key for key, _ in typed), *(key for key, value in vars(args).items() if value is not None)])
     settings |= dict(typed)
-    skipped = ("command", "run", "plugin", "debug", "other_flags", "config", *actions)
+    skipped = ("command", "run", "plugin", "later_plugin", "debug", "other_flags", "config", *actions)
     return settings | {key: value for key, value in vars(args).items() if key not in skipped and value is not None}

@@ -20,7 +20,7 @@ def explaining_out_of_memory(command: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not _SIGNS.search(str(error) or type(error).__name__):
             raise
-        from mhc_training.config.estimates import LESS_MEMORY
+        from mhc_training.config.cost.estimates import LESS_MEMORY
 
         advice = LESS_MEMORY if command in ("train", "compare") else _ADVICE.get(command, "")
         request = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(error))

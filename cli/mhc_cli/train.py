@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-dir", metavar="O", help="for the model, its checkpoints and metrics.jsonl")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--preset", metavar="P", help="model and recipe: tiny (default), deep, small, 3b, 9b, 27b or 3b-1t")
-    add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), hc, lite, identity or your own")
+    add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), or any other kind, your own too")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     add("--data-weights", action=options.Once, metavar="W,...", help="mix the --data in these proportions, as in 3,1")
     add("--eval-data", action=options.Once, metavar="D", help="the held-out text (default: a part of --data)")
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     spread("--pipeline-parallel-size", type=options.count, metavar="N", help="share out the layers among N processes")
     spread("--num-processes", type=options.count, metavar="N", help="with --dry-run: plan for N processes")
     spread("--device-memory", type=options.positive, metavar="GB", help="with --dry-run: plan for cards of this size")
+    spread("--mfu", type=options.share, metavar="X", help="with --dry-run: for the GPU-hours (default: 0.3)")
     tune = parser.add_argument_group("tuning a --model").add_argument
     tune("--lora", action="store_const", const=True, help="train LoRA and the connections, and save an adapter")
     tune("--lora-rank", type=options.count, metavar="R", help="the rank of --lora (default: 16)")
@@ -54,17 +55,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if (args.num_processes or args.device_memory) and not args.dry_run:
-        raise ValueError("--num-processes and --device-memory are for --dry-run. A launcher starts the processes.")
-    actions = ("resume", "overwrite", "dry_run", "num_processes", "device_memory")
+    if (args.num_processes or args.device_memory or args.mfu) and not args.dry_run:
+        raise ValueError(
+            "--mfu, --num-processes and --device-memory are for --dry-run. A launcher starts the processes."
+        )
+    actions = ("resume", "overwrite", "dry_run", "num_processes", "device_memory", "mfu")
     settings = options.training_settings(args, actions)
 
-    from mhc_training.config.dry_run import Cluster
+    from mhc_training.config.cost.dry_run import Cluster
     from mhc_training.run import dry_run, train
 
     output_dir = Path(name).expanduser() if (name := settings.pop("output_dir", None)) else None
     if args.dry_run:
-        cluster = Cluster(args.num_processes, args.device_memory and args.device_memory * 2**30)
+        cluster = Cluster(args.num_processes, args.device_memory and args.device_memory * 2**30, args.mfu)
         print(dry_run(settings, output_dir, resume=args.resume, cluster=cluster))
         return 0
     if output_dir is None:

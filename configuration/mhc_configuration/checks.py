@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers.activations import ACT2CLS
 
-from .kinds import KINDS, MAX_STREAMS
+from .kinds import MAX_STREAMS, kind_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+MAP_FIELDS = ("hc_pre", "hc_post", "hc_res")
 BALANCING_FIELDS = ("bias_update_rate", "sequence_loss_weight")
 HC_COLLAPSES = ("mean", "learned")
 MAX_SINKHORN_ITERS = 100
@@ -51,13 +52,17 @@ def check_common_fields(config: Any) -> None:
     require = partial(_require, config)
     check_format_version(config.mhc_format_version)
     require("mhc_format_version", "at least 1", lambda version: version >= 1)
-    kinds = f"one of {', '.join(KINDS)}, or a constraint that has been registered"
-    require("hc_kind", kinds, lambda kind: kind in KINDS)
+    kind = kind_of(config)
     require("hc_collapse", f"one of {', '.join(HC_COLLAPSES)}", lambda collapse: collapse in HC_COLLAPSES)
     require("hc_mult", f"from 1 to {MAX_STREAMS}", lambda n: 1 <= n <= MAX_STREAMS)
-    kind = KINDS[config.hc_kind]
-    fewer = f"at most {kind.max_streams} for {config.hc_kind}, since {kind.why_fewer}"
-    require("hc_mult", fewer, lambda n: n <= kind.max_streams)
+    fewer = f"one of {', '.join(map(str, kind.streams))} for {config.hc_kind}, since {kind.why_fewer}"
+    require("hc_mult", fewer, lambda n: n in kind.streams)
+    for field in MAP_FIELDS:
+        require(field, "dynamic, static or fixed", lambda mode: mode in ("dynamic", "static", "fixed"))
+        if not kind.has_three_maps:
+            require(field, f"dynamic for {config.hc_kind}, which has no such map", lambda mode: mode == "dynamic")
+    if not kind.has_three_maps or config.hc_kind == "single_pass":
+        require("hc_collapse", f"mean for {config.hc_kind}, which has a head of its own", lambda way: way == "mean")
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_sinkhorn_order", "columns_first or rows_first", lambda order: order in ("columns_first", "rows_first"))

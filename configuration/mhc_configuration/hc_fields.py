@@ -11,6 +11,7 @@ from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
 from .checks import FORMAT_VERSION, check_common_fields, check_format_version
+from .kinds import kind_of, stored_model_type
 from .remote_code.saving import auto_map, save_code
 from .xing import XING, from_xing
 
@@ -42,8 +43,10 @@ class ConnectionFields:
     """Comes before a stock config among the bases. The class is then named MHC + the stock name.
 
     Args:
-        hc_kind: "mhc", "hc", "lite", "identity", a registered constraint's name, or "residual" for the stock model's
-            single stream, which ignores the other `hc_` fields.
+        hc_kind: "mhc", "hc", "lite", "identity", "single_pass", "kronecker", "gated", "depth_attention", a registered
+            name, or "residual" for the stock model's single stream, which ignores the other `hc_` fields.
+        hc_pre, hc_post, hc_res: Whether each map is "dynamic", "static" (learned, but the same for every token) or
+            "fixed" (1/n, ones and I).
         hc_mult: The number of streams, from 1 to 8.
         hc_sinkhorn_iters: Sinkhorn rounds, from 1 to 100.
         hc_eps: Added to the read weights, to the softmax and to each of Sinkhorn's divisors.
@@ -67,11 +70,26 @@ class ConnectionFields:
     hc_eps_placement: str = "everywhere"
     hc_clamp_min: float | int | None = None
     hc_clamp_max: float | int | None = None
+    hc_pre: str = "dynamic"
+    hc_post: str = "dynamic"
+    hc_res: str = "dynamic"
     mhc_format_version: int = FORMAT_VERSION
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
         check_common_fields(self)
+        carried, code = vars(self).get("mhc_connection"), kind_of(self).code
+        if code is None:
+            vars(self).pop("mhc_connection", None)
+        elif not carried or carried["name"] != self.hc_kind:
+            self.mhc_connection = {"name": self.hc_kind, "code": code}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved."""
+        fields: dict[str, Any] = super().to_diff_dict()  # type: ignore[misc]
+        if (carried := fields.get("mhc_connection")) and kind_of(self).stands_alone:
+            fields["model_type"] = stored_model_type(self.model_type, **carried)
+        return fields
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.
@@ -89,6 +107,8 @@ class ConnectionFields:
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # First, because a newer format may also hold values that this release would call mistakes.
         check_format_version(config_dict.get("mhc_format_version"))
+        if "model_type" in config_dict:
+            config_dict = config_dict | {"model_type": plain_model_type(config_dict)}
         if "model_type" in config_dict and not describes(config_dict, cls):
             wanted = f"{cls.model_type} or {cls.model_type.removeprefix('mhc_')}"
             raise ValueError(f"This config is of another architecture: {config_dict['model_type']}, and not {wanted}.")
@@ -101,10 +121,15 @@ class ConnectionFields:
         return result
 
 
+def plain_model_type(config_dict: dict[str, Any]) -> str:
+    """Without the mark of any code that the model carries."""
+    return str(config_dict.get("model_type")).partition("+")[0]
+
+
 def describes(config_dict: dict[str, Any], config_class: type[ConnectionFields]) -> bool:
     """Whether it is of this architecture, with or without connections. Kimi K2 is DeepSeek-V3 by another name."""
     types = {vars(cls).get("model_type") for cls in config_class.__mro__} - {None, ""}
-    model_type, classes = config_dict.get("model_type"), config_dict.get("architectures") or ()
+    model_type, classes = plain_model_type(config_dict), config_dict.get("architectures") or ()
     return model_type in types or (
         "deepseek_v3" in types and (model_type == XING or "DeepseekV3ForCausalLM" in classes)
     )

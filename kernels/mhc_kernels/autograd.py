@@ -33,6 +33,7 @@ class _Step(torch.autograd.Function):
         streams: Tensor,
         output: Tensor | None,
         last_maps: Tensor | None,
+        read_maps: Tensor | None,
         fn: Tensor,
         base: Tensor,
         scale: Tensor,
@@ -41,7 +42,7 @@ class _Step(torch.autograd.Function):
         input_dtype: torch.dtype,
         settings: Settings,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = output, last_maps, fn, base, scale, gain
+        inputs = output, last_maps, read_maps, fn, base, scale, gain
         launch = ops.step.suited_to(streams)
         written, branch_input, maps, projection = launch(backend, streams, *inputs, gain_eps, input_dtype, *settings)
         both_streams = (streams, None) if output is None else (written, streams)
@@ -53,11 +54,12 @@ class _Step(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor, d_maps: Tensor) -> tuple[Tensor | None, ...]:
         launch = ops.step_backward.suited_to(d_mixed)
-        d_streams, d_output, d_last_maps, *of_weights, d_gain = launch(
+        d_streams, d_output, d_last_maps, d_read_maps, *of_weights, d_gain = launch(
             ctx.backend, d_mixed, d_input, d_maps, *ctx.saved_tensors, *ctx.settings
         )
         of_write = (d_output, d_last_maps) if ctx.writes else (None, None)
-        return None, d_streams, *of_write, *of_weights, d_gain if ctx.normalises else None, None, None, None
+        of_read = d_read_maps if ctx.settings.is_delayed else None
+        return None, d_streams, *of_write, of_read, *of_weights, d_gain if ctx.normalises else None, None, None, None
 
 
 class _Write(torch.autograd.Function):
@@ -139,7 +141,9 @@ def is_fused(backend: str, source: MapSource, n: int) -> bool:
     return backend != "reference" and isinstance(source, Weights) and has_fused_gate(source.settings, n)
 
 
-def step(backend: str, last: Tensor | Write, source: MapSource, norm: Norm | None) -> tuple[Tensor, Tensor, Tensor]:
+def step(
+    backend: str, last: Tensor | Write, source: MapSource, norm: Norm | None, read_maps: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """`mixed`, the branch's input and the maps. `last` is the streams or, if it `is_fused`, the write that gives them.
 
     `mixed` is for a `Write` alone.
@@ -153,7 +157,8 @@ def step(backend: str, last: Tensor | Write, source: MapSource, norm: Norm | Non
             base.float(),
             scale.float(),
         )
-        inputs = backend, x, output, last_maps, *weights, *(norm or (None, 0.0, streams.dtype))
+        read_maps = None if read_maps is None else read_maps.float()
+        inputs = backend, x, output, last_maps, read_maps, *weights, *(norm or (None, 0.0, streams.dtype))
         if torch.is_grad_enabled():
             return cast(tuple[Tensor, Tensor, Tensor], _Step.apply(*inputs, settings))
         # When decoding, autograd costs more than the kernels.
@@ -162,7 +167,7 @@ def step(backend: str, last: Tensor | Write, source: MapSource, norm: Norm | Non
 
     maps = _maps_in_torch(backend, x, source)
     if backend == "reference":
-        hidden = reference.read(x, maps[..., :n]).to(streams.dtype)
+        hidden = reference.read(x, (maps if read_maps is None else read_maps)[..., :n]).to(streams.dtype)
     elif torch.is_grad_enabled():
         x, hidden = _Gather.apply(backend, x, maps)
     else:

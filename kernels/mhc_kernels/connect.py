@@ -64,10 +64,12 @@ class Writer(NamedTuple):
     backend: str
     dtype: torch.dtype  # The streams'.
     trail: StreamTrail | None
+    hands_on_maps: bool = False
 
-    def __call__(self, carry: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor]:
+    def __call__(self, carry: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, ...]:
         write = self.checked(carry, output)
-        return ((write_back if self.trail is None else self.trail.write_back)(self.backend, write, self.dtype),)
+        streams = (write_back if self.trail is None else self.trail.write_back)(self.backend, write, self.dtype)
+        return (streams, write.maps) if self.hands_on_maps else (streams,)
 
     def checked(self, carry: tuple[Tensor, ...], output: Tensor) -> Write:
         mixed, maps = carry
@@ -83,6 +85,7 @@ def read(
     backend: str,
     norm: Norm | None = None,
     trail: StreamTrail | None = None,
+    read_maps: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...], Writer]:
     """The branch's input, and the carry with which the writer takes its output.
 
@@ -91,6 +94,7 @@ def read(
         source: A gate's weights, or a function that computes the maps in PyTorch.
         norm: Applied to the branch's input.
         trail: With one, the streams may not be kept for the backward pass.
+        read_maps: For a delayed gate, the maps whose pre it reads with.
     """
     like, dtype = (streams, streams.dtype) if isinstance(streams, Tensor) else (streams[1][0], streams[0].dtype)
     _check_streams(like)
@@ -109,8 +113,8 @@ def read(
         writer, carry, output = streams
         takes_it_in = writer.backend == backend and is_fused(backend, source, like.shape[-2])
         last = writer.checked(carry, output) if takes_it_in else writer(carry, output)[0]
-    mixed, branch_input, maps = (step if trail is None else trail.step)(backend, last, source, norm)
-    return branch_input, (mixed, maps), Writer(backend, dtype, trail)
+    mixed, branch_input, maps = (step if trail is None else trail.step)(backend, last, source, norm, read_maps)
+    return branch_input, (mixed, maps), Writer(backend, dtype, trail, read_maps is not None)
 
 
 def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:

@@ -41,7 +41,7 @@ class Launcher(Protocol):
     gather_backward: Fill
     normalise: Fill  # These two only on a CPU.
     normalise_backward: Fill
-    tune: Callable[[torch.device, torch.dtype, int, int, int], None]  # For that n, C and gate. Only on a card.
+    tune: Callable[[torch.device, torch.dtype, int, int, int, bool], None]  # On a card: n, C, gate and delay.
 
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot run on such tensors, if there is a reason."""
@@ -119,7 +119,7 @@ def _sizes(tokens: int, n: int, width: int, gate: int) -> dict[str, int]:
     return {
         **dict.fromkeys(("streams", "last_streams", "grad"), tokens * n * width),
         **dict.fromkeys(("branch_output", "d_input"), tokens * width),
-        **dict.fromkeys(("maps", "last_maps", "d_maps"), tokens * n * (n + 2)),
+        **dict.fromkeys(("maps", "last_maps", "read_maps", "d_maps"), tokens * n * (n + 2)),
         **{"projection": tokens * (rows + n + 1), "inverse_rms": tokens},
         **{"fn": rows * n * width, "base": rows, "scale": 3, "gain": width},
     }
@@ -154,6 +154,7 @@ def step(
     streams: Tensor,
     branch_output: Tensor | None,
     last_maps: Tensor | None,
+    read_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
@@ -168,6 +169,7 @@ def step(
     clamp_min: float,
     clamp_max: float,
     gate: int,
+    is_delayed: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     *tokens, n, width = streams.shape
     return (
@@ -188,6 +190,7 @@ def step_backward(
     last_streams: Tensor | None,
     branch_output: Tensor | None,
     last_maps: Tensor | None,
+    read_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
@@ -202,11 +205,12 @@ def step_backward(
     clamp_min: float,
     clamp_max: float,
     gate: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    is_delayed: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`streams` are those that it read, and `last_streams` those that it wrote them from."""
     of_write = _like_if_given(branch_output, fn), _like_if_given(last_maps, fn)
     d_gain = fn.new_empty(0 if gain is None else gain.shape)
-    return _like(streams), *of_write, _like(fn), _like(base), _like(scale), d_gain
+    return _like(streams), *of_write, _like_if_given(read_maps, fn), _like(fn), _like(base), _like(scale), d_gain
 
 
 @_filled_by(lambda launcher: launcher.write)

@@ -84,10 +84,10 @@ class StreamTrail:
 
     @_outside_compiled_graphs
     def step(
-        self, backend: str, last: Tensor | Write, source: MapSource, norm: Norm | None
+        self, backend: str, last: Tensor | Write, source: MapSource, norm: Norm | None, read_maps: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         with _replacing_saved() as pairs:
-            mixed, branch_input, maps = step(backend, last, source, norm)
+            mixed, branch_input, maps = step(backend, last, source, norm, read_maps)
             if isinstance(last, Write):
                 replay: _Streams | None = self._replay(backend, last, mixed.dtype, pairs)
             else:

@@ -18,8 +18,8 @@ Branch = Callable[[Tensor], Tensor]
 Projector = Callable[[Tensor, Tensor, float], Tensor]  # `project`, or a backend's faster form of it.
 MapMaker = Callable[[Tensor, Projector], Tensor]  # From the streams to the maps `[..., 2n + n^2]`.
 
-# The gates, which turn a token's projection into its maps: those of the kinds mhc, identity, lite and hc.
-SINKHORN, IDENTITY, PERMUTATIONS, FREE = range(4)
+# The gates, which turn a token's projection into its maps: those of mhc, identity, lite, hc and kronecker.
+SINKHORN, IDENTITY, PERMUTATIONS, FREE, EXCHANGES = range(5)
 
 
 class Settings(NamedTuple):
@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     clamp_min: float = -math.inf
     clamp_max: float = math.inf
     gate: int = SINKHORN
+    is_delayed: bool = False  # Whether it reads with the pre of the connection before it.
 
     @property
     def offset(self) -> float:
@@ -62,7 +63,9 @@ class Norm(NamedTuple):
 
 def count_rows(n: int, gate: int) -> int:
     """Of `base`."""
-    return 2 * n + (0 if gate == IDENTITY else math.factorial(n) if gate == PERMUTATIONS else n * n)
+    if gate in (IDENTITY, EXCHANGES):
+        return 2 * n if gate == IDENTITY else 3 * n
+    return 2 * n + (math.factorial(n) if gate == PERMUTATIONS else n * n)
 
 
 def step(
@@ -72,8 +75,8 @@ def step(
     n, dtype = streams.shape[-2], streams.dtype
     if output is not None and maps is not None:
         streams = write(widen(streams), output, *split_maps(maps, n)[1:]).to(dtype)
-    maps = compute_maps(x := widen(streams), *weights)
-    hidden = read(x, maps[..., :n]).to(dtype)
+    last_maps, maps = maps, compute_maps(x := widen(streams), *weights)
+    hidden = read(x, (last_maps if weights.settings.is_delayed and last_maps is not None else maps)[..., :n]).to(dtype)
     return streams, rms_norm(hidden, norm) if norm else hidden, maps
 
 
@@ -101,6 +104,9 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
     elif settings.gate == PERMUTATIONS:
         with without_autocast(x.device):
             comb = logits.softmax(-1) @ permutations(n, x.device).mT.flatten(-2).to(x.dtype)
+    elif settings.gate == EXCHANGES:  # Share s goes from each stream i to stream i XOR s.
+        stream = torch.arange(n, device=x.device)
+        comb = logits.softmax(-1)[..., (stream[:, None] ^ stream).flatten()]
     else:
         comb = torch.eye(n, dtype=x.dtype, device=x.device).flatten().expand(*x.shape[:-2], -1)
     return torch.cat([sigmoid(pre) + settings.offset, 2 * sigmoid(post), comb], dim=-1)

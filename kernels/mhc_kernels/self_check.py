@@ -45,7 +45,7 @@ def find_disagreement(
     def measure() -> list[float]:
         is_interpreted = getattr(ops.launcher(backend), "INTERPRETED", False)
         if device.type == "cuda" and not is_interpreted:
-            _tune(backend, device, dtype, n, width, (settings or _SETTINGS).gate)
+            _tune(backend, device, dtype, n, width, (settings or _SETTINGS).gate, (settings or _SETTINGS).is_delayed)
         size = min(elements, _INTERPRETED_ELEMENTS) if is_interpreted else elements
         return relative_errors(backend, device, dtype, n, width, size, settings, branch_dtype)
 
@@ -65,9 +65,11 @@ def find_disagreement(
 
 
 @cache
-def _tune(backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int) -> None:
+def _tune(
+    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int, is_delayed: bool
+) -> None:
     """Before the first check and never after, so that what was checked is what runs."""
-    ops.launcher(backend).tune(device, dtype, n, width, gate)
+    ops.launcher(backend).tune(device, dtype, n, width, gate, is_delayed)
 
 
 def _despite_the_disk(measure: Callable[[], list[float]]) -> list[float]:
@@ -103,10 +105,13 @@ def _connections(
         return x[..., 0, :1].to(base).tanh() + torch.linspace(-1, 1, n * (n + 2), device=x.device).to(base)
 
     def two_in_a_row(second: MapSource, norm: Norm | None) -> Tensor:
-        mixed, hidden, maps = step(backend, streams, weights, norm)
+        first = own_maps(streams, None) if settings.is_delayed else None
+        mixed, hidden, maps = step(backend, streams, weights, norm, first)
         write = Write(mixed, hidden.to(branch_dtype or dtype), maps)
         last = write if is_fused(backend, second, n) else write_back(backend, write, dtype)
-        mixed, hidden, maps = step(backend, last, second, norm)
+        mixed, hidden, maps = step(
+            backend, last, second, norm, maps if settings.is_delayed and second is weights else None
+        )
         return write_back(backend, Write(mixed, hidden.to(branch_dtype or dtype), maps), dtype).to(base.dtype)
 
     return two_in_a_row(weights, norm) + two_in_a_row(weights, None) + two_in_a_row(own_maps, None)

@@ -3,21 +3,80 @@
 `mhc_configuration/kinds.py` has the table of kinds. Importing a file here gives its kinds their builders.
 """
 
-from typing import cast
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from mhc_configuration.hc_fields import ModelConfig
-from mhc_configuration.kinds import KINDS
+from mhc_configuration.kinds import kind_of
 
-from .constraints import ConstrainedConnection
+from ..precision import in_float32
+from .base import StreamConnection
+from .collapse import LearnedCollapse, PlainCollapse
+from .constraints import LiteConnection
 from .mhc import HyperConnection
+from .own.registry import register_connection
 from .protocol import Connection
 from .residual import ResidualConnection
+from .rivals.depth_attention import DepthAttentionConnection
+from .rivals.gated import GatedConnection
+from .rivals.kronecker import KroneckerConnection
+from .rivals.single_pass import SinglePassConnection
 from .unconstrained import UnconstrainedConnection
 
-__all__ = ["ConstrainedConnection", "HyperConnection", "ResidualConnection", "UnconstrainedConnection"]
+__all__ = [
+    "DepthAttentionConnection",
+    "GatedConnection",
+    "HyperConnection",
+    "KroneckerConnection",
+    "LiteConnection",
+    "ResidualConnection",
+    "SinglePassConnection",
+    "UnconstrainedConnection",
+    "register_connection",
+]
 
 
-def build_connection(config: ModelConfig, sublayer_index: int) -> Connection:
-    build = KINDS[config.hc_kind].build
-    assert build is not None
-    return cast(Connection, build(config, sublayer_index))
+def build_connection(config: ModelConfig, index: int) -> Connection:
+    connection: Connection = _built(partial(kind_of(config).build, config, index), seed=index)
+    if isinstance(connection, StreamConnection):
+        connection.restrict(config.hc_pre, config.hc_post, config.hc_res)
+    return connection
+
+
+def build_head(config: ModelConfig, connection: Connection) -> nn.Module:
+    """What turns the last state into the final norm's input."""
+    if connection.head is not None:
+        return _built(partial(connection.head, config), seed=-1)  # type: ignore[no-any-return]
+    # A single stream leaves nothing to learn: the final norm would undo any weight.
+    is_learned = config.hc_collapse == "learned" and getattr(connection, "num_streams", 1) > 1
+    return LearnedCollapse(config) if is_learned else PlainCollapse(type(connection))
+
+
+def _built(build: Callable[[], Any], seed: int) -> Any:
+    """Its first values are those that its constructor gives, though Transformers may build it with no memory."""
+    module = _with_own_random_numbers(build, seed)
+    if not isinstance(module, StreamConnection):
+        for path, part in module.named_modules():
+            part.first_values = partial(_first_values, build, seed, path)
+    return module
+
+
+def _with_own_random_numbers(build: Callable[[], Any], seed: int) -> Any:
+    """A seed then gives the model's other weights whatever its kind."""
+    with in_float32(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(hash((torch.initial_seed(), seed)))
+        module = build()
+    for weight in module.parameters():
+        if not weight.ndim:  # FSDP2 takes no scalar.
+            weight.data = weight.data.reshape(1)
+    return module
+
+
+def _first_values(build: Callable[[], Any], seed: int, path: str) -> dict[str, Tensor]:
+    with torch.device("cpu"):
+        part = _with_own_random_numbers(build, seed).get_submodule(path)
+    return dict(part.named_parameters(recurse=False)) | dict(part.named_buffers(recurse=False))

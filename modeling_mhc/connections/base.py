@@ -1,5 +1,6 @@
 """What the kinds with streams share: parameters, initial biases and the way to the kernels."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 from mhc_kernels import connect
 from mhc_kernels.backends import choose_backend
 from mhc_kernels.recompute import StreamTrail
-from mhc_kernels.reference import MapSource, Norm, Settings, Weights, split_maps
+from mhc_kernels.reference import FREE, IDENTITY, MapSource, Norm, Settings, Weights, split_maps
 
 from ..precision import full_precision_parameter
-from .collapse import collapse_streams, expand_streams
+from .collapse import expand_streams, mean_of_streams
 from .protocol import Connection, Pending, Reading, State, StreamMaps, backend_or_default, settled
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc", "hc_head")
@@ -56,6 +57,8 @@ class StreamConnection(Connection):
     """Its state is n streams. `fn`, `base` and `scale` give the maps, through the gate that its `settings` name."""
 
     settings: Settings
+    has_maps, hidden = True, staticmethod(mean_of_streams)
+    modes = ("dynamic",) * 3  # Of pre, post and res.
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class StreamConnection(Connection):
         self.hidden_size, self.num_streams = hidden_size, num_streams
         self.sublayer_index, self.scale_init = sublayer_index, scale_init
         self.backend = backend_or_default(backend)
+        self._fn_shape, self._base_size = fn_shape, base_size  # If every map is dynamic.
         self.fn = full_precision_parameter(*fn_shape)
         self.base = full_precision_parameter(base_size)
         self.scale = full_precision_parameter(3)
@@ -78,17 +82,69 @@ class StreamConnection(Connection):
     def _initial_base(self, exact: bool) -> Tensor:
         raise NotImplementedError
 
-    def source(self, fn: Tensor, base: Tensor, scale: Tensor) -> MapSource:
-        """Of the maps, if its parameters had these values."""
+    def restrict(self, *modes: str) -> None:
+        """Only a dynamic map keeps its rows of `fn`, and a fixed one loses those of `base` too."""
+        if modes == self.modes:
+            return
+        self.modes = modes
+        if modes[2] == "fixed" and not self._is_free:
+            self._never_mix()
+        fn_rows, base_rows = self._rows()
+        rows = sum(size for size, mode in zip(fn_rows, modes, strict=True) if mode == "dynamic")
+        size = sum(size for size, mode in zip(base_rows, modes, strict=True) if mode != "fixed")
+        self.register_parameter("fn", full_precision_parameter(rows, self._fn_shape[1]) if rows else None)
+        self.register_parameter("base", full_precision_parameter(size) if size else None)
+        self.reset_parameters()
+
+    def _never_mix(self) -> None:
+        self.settings = self.settings._replace(gate=IDENTITY)
+        self._fn_shape, self._base_size = (2 * self.num_streams, self._fn_shape[1]), 2 * self.num_streams
+
+    @property
+    def _is_free(self) -> bool:
+        return hasattr(self, "settings") and self.settings.gate == FREE
+
+    def _rows(self) -> tuple[list[int], list[int]]:
+        """Each map's, in a whole `fn` and in a whole `base`."""
+        n = self.num_streams
+        of_base = [n, n, self._base_size - 2 * n]
+        return [1, 1, n] if self._is_free else of_base, of_base
+
+    def _fixed_base(self, like: Tensor) -> list[Tensor]:
+        """That gives 1/n, ones and I."""
+        n = self.num_streams
+        if self._is_free:
+            return [like.new_full([n], 1 / n), like.new_ones(n), like.new_ones(n).diag().flatten()]
+        share = 1 / n - (self.settings.offset if hasattr(self, "settings") else 0)
+        return [like.new_full([n], math.log(share / max(1 - share, 1e-12))), like.new_zeros(n), like.new_zeros(0)]
+
+    def source(self, fn: Any = None, base: Any = None, scale: Any = None) -> MapSource:
+        """Of the maps, if its parameters had these values. The kernels take the rows that it lacks as constants."""
+        if self.modes == StreamConnection.modes:
+            return self._source(fn, base, scale)
+        fns, bases, fn_at, base_at = [], self._fixed_base(scale), 0, 0
+        for index, (mode, fn_rows, base_rows) in enumerate(zip(self.modes, *self._rows(), strict=True)):
+            if mode == "dynamic" and fn_rows:
+                fns.append(fn[fn_at : (fn_at := fn_at + fn_rows)])
+            else:
+                fns.append(scale.new_zeros(fn_rows, self._fn_shape[1]))
+            if mode != "fixed" and base_rows:
+                bases[index] = base[base_at : (base_at := base_at + base_rows)]
+        return self._source(torch.cat(fns), torch.cat(bases), scale)
+
+    def _source(self, fn: Tensor, base: Tensor, scale: Tensor) -> MapSource:
         return Weights(fn, base, scale, self.settings)
 
     def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
         """The paper's, or with `exact` those for a model that was trained without connections."""
-        return {
-            "fn": torch.zeros_like(self.fn),
-            "base": self._initial_base(exact).to(self.base.device, self.base.dtype),
-            "scale": torch.full_like(self.scale, self.scale_init),
-        }
+        parts = self._initial_base(exact)[: self._base_size].split(self._rows()[1])
+        learned = [part for part, mode in zip(parts, self.modes, strict=True) if mode != "fixed"]
+        values = {"scale": torch.full_like(self.scale, self.scale_init)}
+        if self.fn is not None:
+            values["fn"] = torch.zeros_like(self.fn)
+        if self.base is not None:
+            values["base"] = torch.cat(learned).to(self.base.device, self.base.dtype)
+        return values
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -106,11 +162,12 @@ class StreamConnection(Connection):
 
     def write(self, carry: State, output: Tensor) -> State:
         streams = carry[2]
-        return connect.Writer(self.backend_for(streams.device, streams.dtype), streams.dtype, None)(carry[:2], output)
+        backend, is_delayed = self.backend_for(streams.device, streams.dtype), self._is_delayed
+        return connect.Writer(backend, streams.dtype, None, is_delayed)(carry[:2], output)
 
-    @staticmethod
-    def hidden(state: State) -> Tensor:
-        return collapse_streams(state[0])
+    @property
+    def _is_delayed(self) -> bool:
+        return hasattr(self, "settings") and self.settings.is_delayed
 
     @staticmethod
     def maps(carry: State) -> StreamMaps:
@@ -119,8 +176,10 @@ class StreamConnection(Connection):
     def forward(self, state: State | Pending, norm: Norm | None = None, trail: StreamTrail | None = None) -> Reading:
         """The last write, the read and the norm, as one step of the kernels."""
         is_fusable = isinstance(state, Pending) and isinstance(state.write, connect.Writer)
-        last: Any = state if is_fusable else settled(state)[0]
-        return connect.read(last, self.source(self.fn, self.base, self.scale), self.backend, norm, trail)
+        given: Any = state if is_fusable else settled(state)
+        read_maps = (given.carry if is_fusable else given)[1] if self._is_delayed else None
+        source = self.source(self.fn, self.base, self.scale)
+        return connect.read(given if is_fusable else given[0], source, self.backend, norm, trail, read_maps)
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
         settings = getattr(self, "settings", None)

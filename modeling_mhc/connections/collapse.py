@@ -9,7 +9,7 @@ from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels import reference
 
 from ..precision import FullPrecisionModule, full_precision_parameter
-from .protocol import Connection, Shown
+from .protocol import Connection, Shown, State
 
 
 def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
@@ -25,6 +25,10 @@ def collapse_streams(streams: Tensor) -> Tensor:
         return streams.squeeze(-2)
     # The gradient of `mean` would divide each stream's copy.
     return (streams.sum(-2, dtype=torch.promote_types(streams.dtype, torch.float32)) / n).to(streams.dtype)
+
+
+def mean_of_streams(state: State) -> Tensor:
+    return collapse_streams(state[0])
 
 
 class PlainCollapse(nn.Module):
@@ -60,9 +64,3 @@ class LearnedCollapse(FullPrecisionModule):
         x = reference.widen(streams)
         logits = self.hc_scale * reference.project(x, self.hc_fn, self.norm_eps) + self.hc_base
         return reference.read(x, reference.sigmoid(logits) + self.eps).to(streams.dtype)
-
-
-def build_collapse(config: MHCDeepseekV3Config, connection: Connection) -> nn.Module:
-    # A single stream leaves nothing to learn: the final norm would undo any weight.
-    is_learned = config.hc_collapse == "learned" and getattr(connection, "num_streams", 1) > 1
-    return LearnedCollapse(config) if is_learned else PlainCollapse(type(connection))

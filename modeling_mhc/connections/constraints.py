@@ -1,31 +1,26 @@
 """Connections with mHC's pre and post, and another constraint on H_res in place of Sinkhorn."""
 
-import re
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from mhc_configuration.hc_fields import ModelConfig
-from mhc_configuration.kinds import KINDS, Kind, builds
+from mhc_configuration.kinds import builds
 from mhc_kernels.reference import (
     IDENTITY,
     PERMUTATIONS,
     MapSource,
     Projector,
     Settings,
-    count_rows,
     gate_logits,
     sigmoid,
 )
 
 from .base import StreamConnection, exact_gate_biases, gate_biases
-from .constraint_source import constraint_source
-
-_ConstraintClass = TypeVar("_ConstraintClass", bound="type[Constraint]")
 
 
 class Constraint:
@@ -79,7 +74,10 @@ class ConstrainedConnection(StreamConnection):
                 gates = exact_gate_biases(self.sublayer_index, self.constraint(logits[None])[0].double(), self.eps)
         return torch.cat([gates, logits.flatten()])
 
-    def source(self, fn: Tensor, base: Tensor, scale: Tensor) -> MapSource:
+    def _never_mix(self) -> None:
+        raise ValueError("hc_res cannot be fixed for a constraint, which would then do nothing. Use hc_kind identity.")
+
+    def _source(self, fn: Tensor, base: Tensor, scale: Tensor) -> MapSource:
         return partial(self._make_maps, fn, base, scale)
 
     def _make_maps(self, fn: Tensor, base: Tensor, scale: Tensor, streams: Tensor, project: Projector) -> Tensor:
@@ -95,54 +93,42 @@ class ConstrainedConnection(StreamConnection):
         return f"{type(self.constraint).__name__}, {super().extra_repr()}"
 
 
-def register_constraint(name: str) -> Callable[[_ConstraintClass], _ConstraintClass]:
-    """A decorator for a subclass of `Constraint`, after which `hc_kind=name` uses it."""
-    # It names folders too, and is an item of --kinds.
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-        raise ValueError(f"A constraint's name must be of a-z, 0-9 and _, and start with a letter; got {name!r}.")
-
-    def register(constraint: _ConstraintClass) -> _ConstraintClass:
-        if not (isinstance(constraint, type) and issubclass(constraint, Constraint)):
-            raise TypeError(f"register_constraint takes a subclass of Constraint; got {constraint!r}.")
-        # A notebook's cell may define the same class again.
-        if name in KINDS and KINDS[name].registered_class != constraint.__name__:
-            raise ValueError(f"There is already an hc_kind {name!r}.")
-        KINDS[name] = Kind(registered_class=constraint.__name__, source=constraint_source(name, constraint))
-        builds(name)(partial(ConstrainedConnection, constraint=constraint))
-        return constraint
-
-    return register
-
-
-class _BuiltInConstraint(StreamConnection):
+class BuiltInConstraint(StreamConnection):
     """Its gate is in the kernels. Its H_res is doubly stochastic whatever the logits."""
 
     gate: int
 
     def __init__(self, config: ModelConfig, sublayer_index: int) -> None:
         n, width = config.hc_mult, config.hidden_size
-        rows = count_rows(n, self.gate)
+        rows = 2 * n + len(self.initial_logits(n))
         super().__init__(width, sublayer_index, n, config.hc_scale_init, None, (rows, n * width), rows)
         self.settings = Settings(1, float(config.hc_eps), float(config.rms_norm_eps), gate=self.gate)
         self.reset_parameters()
+
+    @staticmethod
+    def initial_logits(n: int) -> Tensor:
+        return torch.zeros(0, device="cpu")
 
     def _initial_base(self, exact: bool) -> Tensor:
         n, index = self.num_streams, self.sublayer_index
         identity = torch.eye(n, device="cpu", dtype=torch.float64)
         gates = exact_gate_biases(index, identity, self.settings.eps) if exact else gate_biases(n, index)
-        # The first permutation is the identity.
-        return torch.cat([gates, -8 * torch.arange(len(self.base) - 2 * n, device="cpu").sign()])
+        return torch.cat([gates, self.initial_logits(n)])
 
 
 @builds("lite")
-class LiteConnection(_BuiltInConstraint):
+class LiteConnection(BuiltInConstraint):
     """H_res is a mixture of the n! permutations (mHC-lite, arXiv 2601.05732)."""
 
     gate = PERMUTATIONS
 
+    @staticmethod
+    def initial_logits(n: int) -> Tensor:
+        return -8 * torch.arange(math.factorial(n), device="cpu").sign()  # The first permutation is the identity.
+
 
 @builds("identity")
-class IdentityConnection(_BuiltInConstraint):
+class IdentityConnection(BuiltInConstraint):
     """The streams never mix."""
 
     gate = IDENTITY

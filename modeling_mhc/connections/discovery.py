@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from mhc_kernels.reference import Settings, Weights, compute_maps, widen
 
 from ..hf_compat import norm_eps
 from .base import unpack_maps
 from .mhc import SinkhornConnection
-from .protocol import Connection, StreamMaps
+from .protocol import Connection, State, StreamMaps
 
 # By name, so that their modules need not be imported.
 _STOCK_CONNECTIONS = ("DeepseekV4HyperConnection", "Glm5NextTextHyperConnection")
@@ -24,7 +24,8 @@ def is_connection(module: nn.Module) -> bool:
 
 
 def uses_sinkhorn(connection: nn.Module) -> bool:
-    return isinstance(connection, SinkhornConnection) or is_stock_connection(connection)
+    is_ours = isinstance(connection, SinkhornConnection) and connection.modes[2] != "fixed"
+    return is_ours or is_stock_connection(connection)
 
 
 def stock_weights(connection: Any) -> Weights:
@@ -32,9 +33,9 @@ def stock_weights(connection: Any) -> Weights:
     return Weights(connection.fn, connection.base, connection.scale, settings)
 
 
-def maps_for(connection: Any, streams: Tensor) -> StreamMaps:
-    """The maps that it makes from these streams. No hook runs."""
+def maps_for(connection: Any, state: State) -> StreamMaps:
+    """The maps that it makes from this state. No hook runs."""
     if is_stock_connection(connection):  # It does not return pre.
-        return unpack_maps(compute_maps(widen(streams), *stock_weights(connection)), connection.hc_mult)
-    maps: StreamMaps = connection.maps(connection.read((streams,))[1])
+        return unpack_maps(compute_maps(widen(state[0]), *stock_weights(connection)), connection.hc_mult)
+    maps: StreamMaps = connection.maps(connection.read(state)[1])
     return maps

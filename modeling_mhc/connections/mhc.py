@@ -1,5 +1,7 @@
 """The paper's connection, whose maps are computed inside the kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,7 +44,8 @@ class SinkhornConnection(StreamConnection):
     def _initial_base(self, exact: bool) -> Tensor:
         comb = 6 * torch.eye(self.num_streams, device="cpu", dtype=torch.float64) - 3
         if exact:
-            gates = exact_gate_biases(self.sublayer_index, sinkhorn(comb, self.settings).mT, self.settings.offset)
+            res = comb.sign().clamp(min=0) if self.modes[2] == "fixed" else sinkhorn(comb, self.settings).mT
+            gates = exact_gate_biases(self.sublayer_index, res, self.settings.offset)
         else:
             gates = gate_biases(self.num_streams, self.sublayer_index)
         return torch.cat([gates, comb.flatten()])
@@ -81,18 +84,20 @@ class HyperConnection(SinkhornConnection):
         return (streams, self.maps(carry)) if return_maps else streams
 
 
+def sinkhorn_options(config: ModelConfig) -> dict[str, Any]:
+    return {
+        "num_streams": config.hc_mult,
+        "iters": config.hc_sinkhorn_iters,
+        "eps": config.hc_eps,
+        "norm_eps": config.rms_norm_eps,
+        "scale_init": config.hc_scale_init,
+        "sinkhorn_order": config.hc_sinkhorn_order,
+        "eps_placement": config.hc_eps_placement,
+        "clamp_min": config.hc_clamp_min,
+        "clamp_max": config.hc_clamp_max,
+    }
+
+
 @builds("mhc")
 def _build_mhc(config: ModelConfig, sublayer_index: int) -> SinkhornConnection:
-    return SinkhornConnection(
-        config.hidden_size,
-        sublayer_index,
-        num_streams=config.hc_mult,
-        iters=config.hc_sinkhorn_iters,
-        eps=config.hc_eps,
-        norm_eps=config.rms_norm_eps,
-        scale_init=config.hc_scale_init,
-        sinkhorn_order=config.hc_sinkhorn_order,
-        eps_placement=config.hc_eps_placement,
-        clamp_min=config.hc_clamp_min,
-        clamp_max=config.hc_clamp_max,
-    )
+    return SinkhornConnection(config.hidden_size, sublayer_index, **sinkhorn_options(config))

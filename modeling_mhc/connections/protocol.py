@@ -9,8 +9,10 @@ A write has no parameters, so it can be put off, even into the next layer, and b
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mhc_kernels.backends import check_backend
@@ -18,7 +20,7 @@ from mhc_kernels.connect import rms_norm
 from mhc_kernels.recompute import StreamTrail
 from mhc_kernels.reference import Norm
 
-from ..precision import FullPrecisionModule
+from ..precision import FullPrecisionModule, autocast_dtype
 
 State = tuple[Tensor, ...]  # Each is `[batch, seq, ...]`.
 Shown = Tensor | State  # A state as a layer's hooks see it. Streams `[batch, seq, n, C]` are a bare tensor.
@@ -56,12 +58,46 @@ def backend_or_default(backend: str | None) -> str:
     return check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
 
 
+def checked_state(state: Any, like: Tensor, source: str) -> State:
+    if type(state) is not tuple or not state or not all(isinstance(each, Tensor) for each in state):
+        raise ValueError(f"{source} must return a tuple of tensors; got {type(state).__name__}.")
+    if odd := [list(each.shape) for each in state if each.shape[:2] != like.shape[:2]]:
+        raise ValueError(f"{source} must return tensors [batch, seq, ...], here {list(like.shape[:2])}; got {odd[0]}.")
+    return state
+
+
+class _CheckedWrite(NamedTuple):
+    write: Writing
+    kind: str
+    dtype: torch.dtype
+
+    def __call__(self, carry: State, output: Tensor) -> State:
+        with _products_in(self.dtype, output):
+            state = checked_state(self.write(carry, output), output, f"{self.kind}.write")
+        return tuple(each.to(self.dtype) if each.is_floating_point() else each for each in state)
+
+
+def _products_in(dtype: torch.dtype, like: Tensor) -> AbstractContextManager[object]:
+    """The parameters are float32, and only autocast lets a product take a 16-bit state with them."""
+    is_needed = dtype.itemsize == 2 and not like.is_meta and not autocast_dtype(like)
+    return torch.autocast(like.device.type, dtype) if is_needed else nullcontext()
+
+
 class Connection(FullPrecisionModule):
-    """What lies around one sublayer. A kind defines `read` and `write`. `index` counts the sublayers from 0."""
+    """What lies around one sublayer. A kind defines `read` and `write`. `index` counts the sublayers from 0.
+
+    Its parameters stay in float32, and start as its constructor leaves them. Set `has_own_norm = True` to take the
+    place of the sublayer's pre-norm, and `head` to a module's class, built from the config, to take that of `hidden`
+    before the final norm.
+    """
+
+    has_own_norm = False
+    has_maps = False  # Whether `maps` gives the paper's three.
+    head: Any = None
 
     def __init__(self, config: Any = None, index: int = 0) -> None:
         super().__init__()
-        self.backend = backend_or_default(None)
+        self.backend, self.hidden_size = backend_or_default(None), getattr(config, "hidden_size", None)
 
     @staticmethod
     def start(embeddings: Tensor, config: Any) -> State:
@@ -78,14 +114,28 @@ class Connection(FullPrecisionModule):
 
     @staticmethod
     def hidden(state: State) -> Tensor:
-        """`[batch, seq, C]`, for the final norm."""
+        """`[batch, seq, C]`, for `hidden_states` and the final norm."""
         return state[0]
 
     @staticmethod
     def maps(carry: State) -> StreamMaps:
+        """For `output_hc_maps`, and the gains."""
         raise ValueError("This kind of connection has no maps to output.")
+
+    def weights_of(self, state: State) -> dict[str, Tensor]:
+        """For `mhc inspect` to draw, if it has no maps: by title, any weights `[batch, seq, k]` that it makes."""
+        return {}
 
     def forward(self, state: State | Pending, norm: Norm | None = None, trail: StreamTrail | None = None) -> Reading:
         """All between two branches. A layer calls this, and not `read`, so that FSDP2's and PEFT's wrappers run."""
-        x, carry = self.read(settled(state))
-        return x if norm is None else rms_norm(x, norm, self.backend), carry, self.write
+        state, kind = settled(state), type(self).__name__
+        dtype = state[0].dtype
+        with _products_in(dtype, state[0]):
+            result = self.read(state)
+        if type(result) is not tuple or len(result) != 2 or not isinstance(result[0], Tensor):
+            raise ValueError(f"{kind}.read must return the sublayer's input and a carry; got {type(result).__name__}.")
+        x, carry = result
+        if x.shape != (shape := (*state[0].shape[:2], self.hidden_size or x.shape[-1])):
+            raise ValueError(f"{kind}.read must return an input [batch, seq, C], here {[*shape]}; got {[*x.shape]}.")
+        x = x.to(dtype) if norm is None else rms_norm(x.to(dtype), norm, self.backend)
+        return x, carry, _CheckedWrite(self.write, kind, dtype)

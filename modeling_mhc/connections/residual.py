@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from mhc_configuration.kinds import builds
+from mhc_kernels.connect import rms_norm
+from mhc_kernels.reference import Norm
 
-from .protocol import Connection, State, StreamMaps
+from .collapse import mean_of_streams
+from .protocol import Connection, Pending, Reading, State, StreamMaps, settled
 
 
 @builds("residual")
 class ResidualConnection(Connection):
     """x + F(x) on a single stream."""
 
-    num_streams = 1
+    num_streams, has_maps, hidden = 1, True, staticmethod(mean_of_streams)
 
     @staticmethod
     def start(embeddings: Tensor, config: Any) -> State:
@@ -27,9 +30,10 @@ class ResidualConnection(Connection):
     def write(carry: State, output: Tensor) -> State:
         return ((carry[0] + output).to(carry[0].dtype).unsqueeze(-2),)
 
-    @staticmethod
-    def hidden(state: State) -> Tensor:
-        return state[0].squeeze(-2)
+    def forward(self, state: State | Pending, norm: Norm | None = None, trail: object = None) -> Reading:
+        """With none of the checks that a user's kind needs, which would slow the baseline."""
+        x, carry = self.read(settled(state))
+        return x if norm is None else rms_norm(x, norm, self.backend), carry, self.write
 
     @staticmethod
     def maps(carry: State) -> StreamMaps:

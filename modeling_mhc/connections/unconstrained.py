@@ -24,5 +24,10 @@ class UnconstrainedConnection(StreamConnection):
         self.reset_parameters()
 
     def _initial_base(self, exact: bool) -> Tensor:
-        identity = torch.eye(self.num_streams, device="cpu")
-        return torch.cat([identity[self.sublayer_index % self.num_streams], identity.sum(0), identity.flatten()])
+        n = self.num_streams
+        comb = identity = torch.eye(n, device="cpu")
+        own, following = identity[self.sublayer_index % n], identity[(self.sublayer_index + 1) % n]
+        if self.modes[0] == "fixed":
+            # Nothing else would tell the streams apart. This moves a little from one to another, and keeps their mean.
+            comb = identity + 0.1 * (own - following) / n
+        return torch.cat([own, identity.sum(0), comb.flatten()])

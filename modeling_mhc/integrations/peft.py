@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from mhc_configuration.upgraded import CONFIGS, like_stock
-from mhc_kernels.connect import read
 
-from ..connections.base import StreamConnection
-from ..connections.collapse import LearnedCollapse
-from ..connections.protocol import settled
+from ..connections.protocol import Connection, settled
+from ..precision import FullPrecisionModule
 
 _QUERIES_AND_VALUES = ["q_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"]
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
@@ -76,14 +74,19 @@ def _allow_mixed_batches(wrapper_class: Any) -> None:
     @wraps(stock_forward)
     def forward(wrapper: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         original, names = wrapper.original_module, kwargs.get("adapter_names")
-        if names is None or not isinstance(original, StreamConnection | LearnedCollapse):
+        if names is None or not isinstance(original, FullPrecisionModule):
             return stock_forward(wrapper, state, *args, **kwargs)
-        own = dict(wrapper.modules_to_save)
-        if isinstance(original, LearnedCollapse):
-            return torch.cat([own.get(name, original)(row) for name, row in zip(names, state.split(1), strict=True)])
-        (streams,) = settled(state)
-        maps = {name: own.get(name, original).read((streams,))[1][1] for name in dict.fromkeys(names)}
-        chosen = torch.stack([maps[name][row] for row, name in enumerate(names)])
-        return read(streams, lambda *_: chosen, original.backend, *args)
+        own, state = dict(wrapper.modules_to_save), settled(state)
+        results = {name: own.get(name, original)(state, *args) for name in dict.fromkeys(names)}
+
+        def each_rows_own(*tensors: Tensor) -> Tensor:
+            if tensors[0].shape[:1] != (len(names),):
+                return tensors[0]
+            return torch.stack([tensors[list(results).index(name)][row] for row, name in enumerate(names)])
+
+        if not isinstance(original, Connection):
+            return each_rows_own(*results.values())
+        inputs, carries, writes = zip(*results.values(), strict=True)
+        return each_rows_own(*inputs), tuple(map(each_rows_own, *carries)), writes[0]
 
     wrapper_class.forward = forward

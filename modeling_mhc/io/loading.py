@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,10 @@ from transformers import (
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.hc_fields import plain_model_type
+from mhc_configuration.kinds import CarriedCodeError
+from mhc_configuration.remote_code.files import entry_file
+from mhc_configuration.upgraded import CONFIGS
 from mhc_configuration.xing import XING, prediction_layers
 
 from . import xing_tokenizer
@@ -130,8 +135,16 @@ def _stored_config(name: str) -> dict[str, Any]:
 
 def load_config(name: str) -> Any:
     """The Auto classes do not know Xing4.0: registering it would keep its own code from those who ask for that."""
-    reader: Any = MHCDeepseekV3Config if _stored_config(name).get("model_type") == XING else AutoConfig
-    return _read(reader.from_pretrained, name, trust_remote_code=False)
+    model_type = plain_model_type(_stored_config(name))
+    reader: Any = MHCDeepseekV3Config if model_type == XING else CONFIGS.get(model_type, AutoConfig)
+    try:
+        return _read(reader.from_pretrained, name, **{"trust_remote_code": False} if reader is AutoConfig else {})
+    except CarriedCodeError as error:
+        entry = fetch(name, entry_file(model_type)) / entry_file(model_type)
+        if not (entry.is_file() and b"register_con" in entry.read_bytes()):
+            raise CarriedCodeError(f"{name}: {error} Pass the file that registers it as --plugin.") from None
+        advice = f"The model's own code is in {entry}. To run it, read it and pass --plugin {shlex.quote(str(entry))}"
+        raise CarriedCodeError(f"{name}: {error} {advice}") from None
 
 
 def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
@@ -141,6 +154,8 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     left_out: tuple[str, ...] = ()
     if stored.get("model_type") == XING:
         options, left_out = {"config": config} | options, tuple(prediction_layers(stored))
+    elif "mhc_connection" in stored:  # Another Python may have named the same code otherwise.
+        options = {"config": config} | options
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     try:
         model, report = _read(auto_class.from_pretrained, name, **options)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mhc_kernels.recompute import StreamTrail
 
+from ..connections.collapse import mean_of_streams
 from ..connections.protocol import Pending, Reading, Shown, State, StreamMaps, settled, shown
 from ..precision import as_input_of
 from .observers import as_plain_norm, layers_that_may_defer
@@ -42,10 +43,17 @@ class ForwardPass:
             given = self.start(layer, given)
         if self.streams is not None and not self.streams:
             self.streams.append(given)
-        return (self._through_mean(given),) if isinstance(given, Tensor) else given
+        state = (given,) if isinstance(given, Tensor) else given
+        if self.means is None:
+            return state
+        if len(state) == 1 and layer.kind.hidden is mean_of_streams:
+            return (self._through_mean(state[0]),)
+        self.means.append(layer.kind.hidden(state))
+        return state
 
     def read(self, layer: Any, connection: nn.Module, state: State | Pending, norm: nn.Module | None) -> Reading:
         """The connection takes in the sublayer's norm, if nobody could tell."""
+        norm = None if layer.kind.has_own_norm else norm
         plain = as_plain_norm(norm, layer.gain_offset)
         # A checkpointed layer already keeps nothing but its input.
         trail = None if layer.gradient_checkpointing and layer.training else self.trail
@@ -53,7 +61,8 @@ class ForwardPass:
         if self.maps is not None:
             self.maps.append(layer.kind.maps(carry))
         if plain is None:
-            x = as_input_of(layer.post_attention_layernorm, x) if self.dtype else x
+            weighted = layer.self_attn.o_proj if layer.kind.has_own_norm else layer.post_attention_layernorm
+            x = as_input_of(weighted, x) if self.dtype else x
             x = x if norm is None else norm(x)
         return x, carry, write
 

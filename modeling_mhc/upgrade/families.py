@@ -13,7 +13,8 @@ from mhc_configuration.heads import stock_class_names
 from mhc_configuration.upgraded import UPGRADED_CONFIGS
 
 from ..base import StreamModel
-from ..connections.protocol import Connection, Shown
+from ..connections import build_head
+from ..connections.protocol import Shown
 from ..hf_compat import change_class, load_experts_as, register_model, yields_to_patches_of
 from ..layers.forward_pass import ForwardPass
 from ..loss import loss_without_logits
@@ -37,8 +38,8 @@ class Family(NamedTuple):
         return self.models["AutoModel"]
 
 
-def _collapse(kind: type[Connection], norm: nn.Module, args: tuple[Shown]) -> tuple[Tensor]:
-    return (as_input_of(norm, kind.hidden((args[0],) if isinstance(args[0], Tensor) else args[0])),)
+def _collapse(decoder: Any, norm: nn.Module, args: tuple[Shown]) -> tuple[Tensor]:
+    return (as_input_of(norm, decoder.hc_head(args[0])),)
 
 
 def connect_decoder(decoder: Any, family: Family) -> None:
@@ -46,7 +47,8 @@ def connect_decoder(decoder: Any, family: Family) -> None:
     for index, layer in enumerate(decoder.layers):
         change_class(layer, family.layer)
         layer.add_connections(decoder.config, index)
-    decoder.norm.register_forward_pre_hook(partial(_collapse, decoder.layers[0].kind))
+    decoder.hc_head = build_head(decoder.config, decoder.layers[0].attn_hc)
+    decoder.norm.register_forward_pre_hook(partial(_collapse, decoder))
 
 
 class UpgradedModel(StreamModel):

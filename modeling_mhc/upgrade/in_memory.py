@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from mhc_configuration.hc_fields import ConnectionFields, ModelConfig
 
-from ..connections import build_connection
 from ..connections.base import StreamConnection
 from ..connections.residual import ResidualConnection
 from ..hf_compat import change_class
+from ..layers.trial import check_upgrade
 from .families import FAMILY_CLASSES, Family, connect_decoder
 from .layer_checks import check_class, check_same_forward, stock_class
 
@@ -32,9 +32,7 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
     family = _family_of(stock)
     config = _config_for(stock.config, family, fields)
     _check_layers(stock, family)
-    with torch.device("meta"):  # What is left to refuse, before anything changes.
-        if isinstance(trial := build_connection(config, 0), StreamConnection):
-            trial.initial_values(exact=True)
+    check_upgrade(config)
 
     old_config, decoder = stock.config, stock.base_model
     for module in stock.modules():
@@ -49,6 +47,7 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
             connection.to(weight.device, torch.promote_types(weight.dtype, torch.float32)).train(layer.training)
             if isinstance(connection, StreamConnection):
                 connection.load_state_dict(connection.initial_values(exact=True))
+    decoder.hc_head.to(decoder.norm.weight.device)
     for each in (stock, decoder):
         each.declare_connections()
         each.forget_source()
@@ -103,6 +102,7 @@ def _check_layers(model: Any, family: Family) -> None:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
     plain: dict[str, Any] = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection()}
     plain["start_state"] = partial(ResidualConnection.start, config=None)
+    plain["kind"] = ResidualConnection
     # Functions that do not commute, so that each shows where it stands.
     others = sorted(parts - {"self_attn", "mlp"})
     around = dict(zip(others, itertools.cycle((torch.tanh, torch.sigmoid, torch.atan, torch.exp))))

@@ -15,13 +15,14 @@ from transformers.modeling_utils import load_state_dict
 from mhc_configuration.hc_fields import describes
 from mhc_configuration.upgraded import CONFIGS
 
-from ..connections.base import StreamConnection, is_connection_weight
-from ..connections.collapse import LearnedCollapse
+from ..base import first_values
+from ..connections.base import is_connection_weight
 from ..io.loading import TOKENIZER_FILES, fetch, fetch_weights, is_local, load_tokenizer, pinned, repo_and_revision
 from ..io.output_folder import OutputFolder
 from ..io.sizes import skeleton
 from ..io.storage import write_json
 from ..io.weights import INDEX, Shards, check_weights, find_shards
+from ..layers.trial import check_upgrade
 
 _logger = logging.getLogger("modeling_mhc")
 _CARRIED_FILES = ("generation_config.json", "LICENSE")
@@ -33,6 +34,7 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     _check_output_dir(name, output)
     name = pinned(name)  # The download can take hours, in which the Hub's may change.
     config = _upgraded_config(name, fields)
+    check_upgrade(config)
     model = skeleton(config)
     config.architectures = [type(model).__name__]
     connections = dict(_connection_weights(model))
@@ -105,9 +107,9 @@ def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -
 
 def _connection_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules():
-        if isinstance(module, StreamConnection | LearnedCollapse):
-            for name, value in module.to_empty(device="cpu").initial_values(exact=True).items():
-                yield f"{prefix}.{name}", value
+        if is_connection_weight(prefix):
+            for name, value in (first_values(module.to_empty(device="cpu"), exact=True) or {}).items():
+                yield f"{prefix}.{name}", value.detach()
 
 
 def _tokenizer_of(name: str) -> Any | None:

@@ -24,6 +24,7 @@ def contents(folder):
 def test_every_auto_class_loads_it_and_it_saves_the_same_again(tmp_path):
     runpy.run_path(str(ROOT / "examples/orthogonal.py"))
     models = {kind: stirred_model(hc_kind=kind, hc_collapse="learned") for kind in ("mhc", "hc", "lite", "orthogonal")}
+    models |= {kind: stirred_model(hc_kind=kind) for kind in ("gated", "depth_attention", "single_pass", "kronecker")}
     models["upgrade"], ids = stir(add_hyper_connections(stock("qwen3_moe"))), random_ids()
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)

@@ -15,9 +15,9 @@ SETTINGS = Settings(2, 1e-6, 1e-6)
 
 def test_opcheck(backend):
     streams, fn, base, scale, grad = make_case((2, 3), width=16).to(device_for(backend))
-    alone = streams, None, None, fn, base, scale, None, 0.0, streams.dtype, *SETTINGS
+    alone = streams, None, None, None, fn, base, scale, None, 0.0, streams.dtype, *SETTINGS
     _, hidden, maps, projection = ops.step.directly(backend, *alone)
-    inputs = hidden, maps, fn, base, scale, hidden[0, 0].clone()
+    inputs = hidden, maps, None, fn, base, scale, hidden[0, 0].clone()
     calls = [
         (ops.step, alone),
         (ops.step, (streams, *inputs, 1e-6, streams.dtype, *SETTINGS)),

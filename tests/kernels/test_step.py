@@ -10,7 +10,7 @@ from mhc_kernels.connect import read, rms_norm
 from mhc_kernels.reference import Norm, Settings, Weights
 from mhc_kernels.self_check import find_disagreement
 from support.kernel_cases import BACKENDS, FUSED, TOLERANCE, device_for, relative_error
-from support.step_cases import GATES, make_inputs, results
+from support.step_cases import GATES, make_inputs, results, settings_for
 
 CASES = [
     *((kind, 19, 4, 40, torch.float32, True) for kind in GATES),
@@ -21,6 +21,8 @@ CASES = [
     ("lite", 5, 3, 40, torch.float32, True),
     ("lite", 5, 5, 40, torch.float32, True),
     ("hc", 5, 5, 40, torch.float32, True),
+    ("kronecker", 5, 8, 40, torch.float32, True),
+    ("single_pass", 5, 4, 300, torch.float32, False),
 ]
 
 
@@ -76,7 +78,7 @@ def test_a_step_worked_out_by_hand(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_self_check_passes_every_gate_with_room_to_spare(kind, dtype, monkeypatch):
     monkeypatch.setattr("mhc_kernels.self_check._TOLERANCES", {dtype: 1.5 * TOLERANCE[dtype]})
-    settings = Settings(20, 1e-6, 1e-6, gate=GATES[kind])
+    settings = settings_for(kind, iters=20)
     assert find_disagreement("cpu", torch.device("cpu"), dtype, 4, 64, settings, elements=1) is None
 
 

@@ -16,7 +16,7 @@ from support.kernel_cases import TOLERANCE, relative_error
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 from support.stock_models import stir, stock
 
-BUILT_IN = ["mhc", "hc", "lite", "identity", "residual"]
+BUILT_IN = ["mhc", "hc", "lite", "identity", "residual", "single_pass", "kronecker", "gated", "depth_attention"]
 MODELS = {
     "deepseek_v3": stirred_model,
     **{name: lambda name=name: stir(add_hyper_connections(stock(name))) for name in ("llama", "gemma3_text")},
@@ -59,7 +59,7 @@ def test_every_kind_matches_float64(kind):
     actual = gradients(model, ids)
     with unfused(model):
         expected = gradients(model.double(), ids)
-    for part in ("_hc.", "norm.", "proj.") if kind != "residual" else ("norm.", "proj."):
+    for part in ("_hc.", "norm.", "proj.")[kind == "residual" :]:
         got, wanted = (torch.cat([v.flatten() for k, v in each.items() if part in k]) for each in (actual, expected))
         assert relative_error(got, wanted) < TOLERANCE[torch.float32], part
 
@@ -170,7 +170,7 @@ class Momentum(Connection):
 
     def __init__(self, config, index):
         super().__init__(config, index)
-        self.share = torch.nn.Parameter(torch.empty(()))
+        self.share = torch.nn.Parameter(torch.zeros(()))
 
     @staticmethod
     def start(embeddings, config):

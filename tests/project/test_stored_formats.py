@@ -15,7 +15,7 @@ from mhc_cli.main import main
 from mhc_eval.benchmarks.results import Results
 from mhc_training.config.plan import make_plan
 from mhc_training.recipe import Recipe
-from mhc_training.study import Study
+from mhc_training.study.running import Study
 from modeling_mhc.io.adapters import find_base
 from support.processes import ROOT
 from support.runs import record, rows, sentences, snapshot

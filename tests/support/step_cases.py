@@ -4,10 +4,21 @@ import torch
 
 from mhc_kernels import reference
 from mhc_kernels.connect import read
-from mhc_kernels.reference import FREE, IDENTITY, PERMUTATIONS, SINKHORN, Norm, Settings, Weights
+from mhc_kernels.reference import EXCHANGES, FREE, IDENTITY, PERMUTATIONS, SINKHORN, Norm, Settings, Weights
 from support.kernel_cases import device_for
 
-GATES = {"mhc": SINKHORN, "identity": IDENTITY, "lite": PERMUTATIONS, "hc": FREE}
+GATES = {
+    "mhc": SINKHORN,
+    "identity": IDENTITY,
+    "lite": PERMUTATIONS,
+    "hc": FREE,
+    "kronecker": EXCHANGES,
+    "single_pass": SINKHORN,
+}
+
+
+def settings_for(kind, iters=3):
+    return Settings(iters, 1e-6, 1e-6, gate=GATES[kind], is_delayed=kind == "single_pass")
 
 
 def make_inputs(kind, tokens, n, width, dtype):
@@ -15,6 +26,8 @@ def make_inputs(kind, tokens, n, width, dtype):
     rows = reference.count_rows(n, GATES[kind])
     shape = (n + 2, width) if kind == "hc" else (rows, n * width)
     inputs = {"streams": torch.randn(tokens, n, width).to(dtype)}
+    if kind == "single_pass":
+        inputs["first_maps"] = torch.rand(tokens, n * (n + 2))
     for place in "01":
         inputs |= {
             f"fn{place}": torch.randn(shape) / shape[1] ** 0.5,
@@ -29,8 +42,8 @@ def results(way, kind, upstream, inputs, has_norm=True, is_fused=True):
     """`way` is a backend, or "float64"."""
     place = torch.float64 if way == "float64" else device_for(way)
     leaves = {name: each.to(place).requires_grad_() for name, each in inputs.items() if has_norm or "gain" not in name}
-    settings, dtype = Settings(3, 1e-6, 1e-6, gate=GATES[kind]), leaves["streams"].dtype
-    streams, output, maps = leaves["streams"], None, None
+    settings, dtype = settings_for(kind), leaves["streams"].dtype
+    streams, output, maps = leaves["streams"], None, leaves.get("first_maps")
     for index in range(2):
         weights = Weights(*(leaves[f"{name}{index}"] for name in ("fn", "base", "scale")), settings)
         norm = Norm(leaves[f"gain{index}"], 1e-5, dtype) if has_norm else None
@@ -38,7 +51,8 @@ def results(way, kind, upstream, inputs, has_norm=True, is_fused=True):
             streams, hidden, maps = reference.step(streams, output, maps, weights, norm)
             output = hidden.tanh()
         else:
-            hidden, carry, writer = read(streams, weights, way, norm)
+            hidden, carry, writer = read(streams, weights, way, norm, read_maps=maps)
+            maps = carry[1] if settings.is_delayed else None
             streams = (writer, carry, hidden.tanh()) if is_fused and not index else writer(carry, hidden.tanh())[0]
     if way == "float64":
         streams = reference.step(streams, output, maps, weights, None)[0]

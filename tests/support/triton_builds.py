@@ -52,7 +52,13 @@ def launch_all(n, width, dtype, tokens, settings):
         weights = torch.empty(rows, n * width), torch.empty(rows), torch.empty(3)
     last = hidden = maps = None
     for norm in (None, gain):  # A connection alone, and then one within a model.
-        inputs = hidden, maps, *weights, norm
+        inputs = (
+            hidden,
+            maps,
+            torch.empty(tokens, n * (n + 2), device="meta") if settings.is_delayed else None,
+            *weights,
+            norm,
+        )
         _, hidden, maps, projection = ops.step.directly("triton", streams, *inputs, 1e-6, dtype, *settings)
         ops.step_backward.directly("triton", streams, hidden, maps, streams, last, *inputs, maps, projection, *settings)
         last = streams
@@ -103,7 +109,7 @@ if __name__ == "__main__":
     for shape in shapes[is_tuned:]:
         n, width, dtype, tokens, form, *_ = *shape.split(","), "mhc"
         arithmetic = (True, False, -30.0, 30.0) if form == "xing" else ()
-        settings = Settings(20, 1e-6, 1e-6, *arithmetic, gate=GATES.get(form, 0))
+        settings = Settings(20, 1e-6, 1e-6, *arithmetic, gate=GATES.get(form, 0), is_delayed=form == "single_pass")
         with starter.autotuning() if is_tuned else nullcontext():
             launch_all(int(n), int(width), getattr(torch, dtype), int(tokens), settings)
         report[shape] = [describe(kernel, target) for kernel in builds]

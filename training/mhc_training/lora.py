@@ -24,7 +24,7 @@ def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool 
     linear = {
         ".".join(name.split(".")[-2:]): module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and "layers." in name
+        if isinstance(module, nn.Linear) and "layers." in name and not is_connection_weight(name)
     }
     # Stacked experts are no modules, and a model's own kind of linear layer, as in DeepSeek-V4, is no plain product.
     special = {name for name, module in linear.items() if type(module).__module__.startswith("transformers.models.")}

@@ -14,8 +14,8 @@ from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.processes import check_shared
 
-from .config.dry_run import Cluster, describe
-from .config.estimates import estimate, memory_shortage
+from .config.cost.dry_run import Cluster, describe
+from .config.cost.estimates import estimate, memory_shortage
 from .config.plan import Plan, Record, make_plan
 from .config.settings import Settings
 from .data.sources import TokenShards

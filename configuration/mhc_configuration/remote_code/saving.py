@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..heads import stock_class_names
-from ..kinds import KINDS
-from .files import COPIED_FILES, MODEL_FILE, entry_file
+from ..kinds import kind_of
+from .files import CODE_MARK, COPIED_FILES, MODEL_FILE, OUR_NAMES, entry_file
 
 # Line by line, since the loader would take a line that starts with `from .` for an import of this file's.
 _ENTRY = (
@@ -26,14 +26,15 @@ def auto_map(config: Any) -> dict[str, str]:
 
 def save_code(config: Any, folder: Path) -> None:
     names = [reference.partition(".")[2] for reference in auto_map(config).values()]
-    if constraint := KINDS[config.hc_kind].source:
-        names += ["Constraint", "register_constraint"]
-    elif constraint is None:
+    kind, own_code = kind_of(config), ""
+    if kind.code and kind.stands_alone:
+        names, own_code = [*names, *OUR_NAMES], f"\n{CODE_MARK}{config.mhc_connection['code']}"
+    elif kind.code:
         logging.getLogger("mhc_configuration").warning(
-            f"The constraint {config.hc_kind!r} is not saved with the model, since its source cannot be read or uses "
-            "other code of yours. Whoever loads the model must install mhc-transformers and register it first."
+            f"The kind {config.hc_kind!r} is not saved with the model, since its source cannot be read or uses objects "
+            "that cannot be written out. Whoever loads the model must install mhc-transformers and register it first."
         )
-    entry = _ENTRY.format(names=", ".join(names), copy=Path(MODEL_FILE).stem) + (constraint or "")
+    entry = _ENTRY.format(names=", ".join(names), copy=Path(MODEL_FILE).stem) + own_code
     folder.mkdir(parents=True, exist_ok=True)
     for name, source in (_copied_files() | {entry_file(config.model_type): entry}).items():
         (folder / name).write_text(source, encoding="utf-8")

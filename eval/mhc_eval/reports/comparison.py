@@ -20,6 +20,7 @@ _METHOD = (
     "0. Each kind is shown at the learning rate, of those tried, with its lowest mean loss."
 )
 _TIME_ON_A_LADDER = "At equal time, the loss of a run of that length is interpolated between the budgets' final losses."
+_PLAIN_PYTORCH = "A kind that is marked as plain PyTorch has no fused kernel here, which its times count against it."
 _TIME_IN_A_RUN = "Equal time is when the faster of the two takes its last step before the schedule lowers the rate."
 
 
@@ -32,7 +33,7 @@ def write_comparison(runs: list[Run], documents: Callable[[], Iterable[str]], fo
     summary = _summarize(runs, documents)
     verdicts, table = list(_verdicts(summary)), _table(summary)
     title = f"{', '.join(summary['kinds'])}: {summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
-    notes = [_METHOD, _TIME_ON_A_LADDER if has_ladder(summary) else _TIME_IN_A_RUN]
+    notes = [_METHOD, _TIME_ON_A_LADDER if has_ladder(summary) else _TIME_IN_A_RUN, _PLAIN_PYTORCH]
     with folder.locked():
         folder.write_json("summary.json", summary)
         write_page(folder, title, [*verdicts, *notes], table, comparison_sections(summary))
@@ -74,7 +75,7 @@ def _summarize_preset(
         ]
         entry["stability"] = reports[0] if reports else None
         for key in ("composite_gain_forward", "composite_gain_backward"):
-            entry["curves"][key] = over_seeds([dict(enumerate(report[key])) for report in reports])
+            entry["curves"][key] = over_seeds([dict(enumerate(report[key])) for report in reports if key in report])
     return largest | {"smaller_budgets": smaller}
 
 
@@ -110,7 +111,8 @@ def _verdicts(summary: dict[str, Any]) -> Iterator[str]:
         name = f"{preset}{f' at {tokens:,} tokens' * has_ladder(summary)}, {kind}"
         if kind != summary["baseline"]:
             by_tokens, by_time = (_verdict(entry[f"gap_at_equal_{measure}"]) for measure in ("tokens", "time"))
-            yield f"{name} against {summary['baseline']}: {by_tokens} at equal tokens, {by_time} at equal time."
+            at_equal_time = "at equal time" + ", in plain PyTorch" * entry["is_plain_pytorch"]
+            yield f"{name} against {summary['baseline']}: {by_tokens} at equal tokens, {by_time} {at_equal_time}."
         rate, trials = entry["learning_rate"], entry["by_learning_rate"]
         if entry["rate_at_edge"]:
             way = "other" if len(trials) == 1 else "lower" if rate == trials[0]["learning_rate"] else "higher"
@@ -124,7 +126,7 @@ def _verdicts(summary: dict[str, Any]) -> Iterator[str]:
 
 def _table(summary: dict[str, Any]) -> Table:
     header = ["Preset", "Kind", "Tokens", "Rate", "Held-out loss", "Gap at equal tokens", "Gap at equal time"]
-    table = [[*header, "ms per step", "Peak gain, forward", "Peak gain, backward"]]
+    table = [[*header, "ms per step", "Peak gain, forward", "Peak gain, backward", "Parameters", "FLOPs"]]
     for preset, tokens, kind, entry in _entries(summary):
         gaps = [entry["gap_at_equal_tokens"], entry["gap_at_equal_time"]]
         table.append(
@@ -132,8 +134,9 @@ def _table(summary: dict[str, Any]) -> Table:
                 *(preset, kind, f"{tokens:,}", f"{entry['learning_rate']:g}" + " (edge)" * entry["rate_at_edge"]),
                 _figure(entry["eval_loss"], ".3f"),
                 *("baseline" if kind == summary["baseline"] else _gap_cell(gap) for gap in gaps),
-                _figure(entry["seconds_per_step"], ".0f", factor=1000),
+                _figure(entry["seconds_per_step"], ".0f", factor=1000) + " (plain PyTorch)" * entry["is_plain_pytorch"],
                 *(_gain(entry[key]) for key in ("gain_forward", "gain_backward")),
+                *(f"{entry['parameters']:,}", f"{entry['flops']:.2e}"),
             ]
         )
     return table

@@ -18,7 +18,7 @@ from .page import Section
 Summary = dict[str, Any]
 _Draw = Callable[[Any, str, dict[str, Any], dict[str, Any], int], None]  # axes, key, entry, style, steps
 
-FIGURES = ["ladder", "rates", "training", "flops", "sizes", "gains_by_step", "gains"]
+FIGURES = ["cost", "ladder", "rates", "training", "flops", "sizes", "gains_by_step", "gains"]
 FIGURES += [f"heat_maps_{preset}" for preset in PRESETS]
 _BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
 
@@ -35,7 +35,8 @@ def comparison_sections(summary: Summary) -> list[Section]:
     peaks = {f"gain_{way}": (f"peak composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
     depth = {f"composite_gain_{way}": (f"composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
     first_seed = " Each kind is shown at the end of its first seed that finished."
-    sections = []
+    cost = "Lower and further left is better. Bars are 95% intervals. A hollow marker is a time in plain PyTorch."
+    sections = [Section("cost", "The gap against the time of a step", cost, _cost(summary))]
     if has_ladder(summary):
         caption = "Each point is a finished run at its kind's best rate. " + _BANDS
         sections.append(Section("ladder", "The gap across token budgets", caption, _ladder(summary)))
@@ -52,7 +53,7 @@ def comparison_sections(summary: Summary) -> list[Section]:
     ]
     for preset, results in summary["presets"].items():
         reports = {kind: entry["stability"] for kind, entry in results["kinds"].items() if entry["stability"]}
-        if rows := {kind: report["heat_maps"] for kind, report in reports.items() if report["streams"] > 1}:
+        if rows := {kind: report["heat_maps"] for kind, report in reports.items() if report.get("streams", 1) > 1}:
             title = f"Mixing matrices, {preset}"
             sections.append(Section(f"heat_maps_{preset}", title, HEAT_MAPS_CAPTION + first_seed, heat_maps(rows)))
     return sections
@@ -63,8 +64,9 @@ def _grid(summary: Summary, columns: dict[str, tuple[str, str]], x: str, draw: _
     for row, (preset, results) in zip(grid, summary["presets"].items(), strict=True):
         for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
             for index, (kind, entry) in enumerate(results["kinds"].items()):
-                draw(axes, key, entry, style(index) | {"label": kind}, results["steps"])
-            if "gain" in key:
+                if entry["curves"][key]["step"]:
+                    draw(axes, key, entry, style(index) | {"label": kind}, results["steps"])
+            if "gain" in key and axes.lines:
                 scale_for_gains(axes)
             label(axes, f"{preset}: {title}", x, y)
             add_legend(axes)
@@ -102,6 +104,26 @@ def _spreads(axes: Axes, points: dict[float, Spread | None], look: dict[str, Any
     axes.set_xticks(list(points), [f"{x:{form}}" for x in points])
 
 
+def _cost(summary: Summary) -> Figure:
+    figure, grid = panels(len(summary["presets"]), 1, height=3.8)
+    for (axes,), (preset, results) in zip(grid, summary["presets"].items(), strict=True):
+        axes.axhline(0, color="grey", linewidth=0.8)
+        for index, (kind, entry) in enumerate(results["kinds"].items()):
+            if (gap := entry["gap_at_equal_tokens"]) and (time := entry["seconds_per_step"]):
+                is_plain, margin = entry["is_plain_pytorch"], (gap["interval_95"] or [gap["mean"]])[-1] - gap["mean"]
+                look = style(index) | {
+                    "linestyle": "none",
+                    "markersize": 8,
+                    "fillstyle": "none" if is_plain else "full",
+                }
+                name = kind + " (plain PyTorch)" * is_plain
+                axes.errorbar(1000 * time["mean"], gap["mean"], margin, capsize=4, label=name, **look)
+        gap_title = f"Loss - {summary['baseline']}'s (nats)"
+        label(axes, f"{preset}: {results['tokens']:,} tokens", "Milliseconds for a step", gap_title)
+        add_legend(axes)
+    return figure
+
+
 def _ladder(summary: Summary) -> Figure:
     gap = f"Loss - {summary['baseline']}'s (nats)"
     columns = {
@@ -115,7 +137,8 @@ def _ladder(summary: Summary) -> Figure:
         for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
             for index, kind in enumerate(summary["kinds"]):
                 points = {budget["tokens"]: budget["kinds"][kind][key] for budget in budgets_of(results)}
-                _spreads(axes, points, style(index) | {"label": kind}, ",")
+                is_marked = key == "gap_at_equal_time" and results["kinds"][kind]["is_plain_pytorch"]
+                _spreads(axes, points, style(index) | {"label": kind + " (plain PyTorch)" * is_marked}, ",")
             label(axes, f"{preset}: {title}", "Training tokens (log scale)", y)
             add_legend(axes)
     return figure

@@ -71,7 +71,8 @@ def write_inspection(
     parses_special_tokens: bool = False,
 ) -> str:
     """Returns the findings."""
-    output = report_folder(folder, "inspect", "stability.json", ["gains", "heat_maps", "streams", "maps", "experts"])
+    figures = ["gains", "heat_maps", "streams", "maps", "depth", "experts"]
+    output = report_folder(folder, "inspect", "stability.json", figures)
     source = ModelSource.find(model, adapter=None)
     report = measure(source, documents, max_tokens, parses_special_tokens)
     model = short_name(model)
@@ -91,29 +92,49 @@ def _table(report: Stability) -> Table:
         "single_gain_backward": "Single gain, backward",
         "sinkhorn_error": "Distance of a row or column sum from 1",
         "stream_spread": "Spread of the streams",
+        "hidden_rms": "Size of the hidden state (rms)",
     }
     names |= {f"{name}_{key}": f"H_{name}: {title.lower()}" for key, (title, _) in _MOVEMENT.items() for name in MAPS}
-    known = {name: report[key] for key, name in names.items() if report[key]}
+    known = {name: report[key] for key, name in names.items() if report.get(key)}
     rows = [[name, readable(max(values)), str(np.argmax(values))] for name, values in known.items()]
     return [["Mean over tokens", "Peak", "At sublayer"], *rows]
 
 
 def _sections(report: Stability) -> list[Section]:
+    by_depth = "Means over the tokens, before each sublayer."
+    sections = (
+        _map_sections(report) if "heat_maps" in report else [Section("depth", "By depth", by_depth, _depth(report))]
+    )
+    if report["expert_load"]:
+        caption = "The tokens that each routed expert took, over the mean of its layer."
+        sections.append(Section("experts", "Expert load", caption, _experts(report)))
+    return sections
+
+
+def _depth(report: Stability) -> Figure:
+    figure, grid = panels(1, 1 + len(report["weights"]))
+    grid[0, 0].plot(report["hidden_rms"], **style(2))
+    label(grid[0, 0], "Size of the hidden state", "Sublayer", "rms")
+    for axes, (title, rows) in zip(grid[0, 1:], report["weights"].items(), strict=True):
+        padded = np.array([row + [np.nan] * (max(map(len, rows)) - len(row)) for row in rows])
+        figure.colorbar(axes.imshow(padded.T, cmap="cividis", aspect="auto"), label="Weight")
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        label(axes, title.replace("$", r"\$"), "Sublayer", "")
+    return figure
+
+
+def _map_sections(report: Stability) -> list[Section]:
     streams = (
         "The spread is the streams' distance from their mean, over their size: 0 when they are one. A stream's share "
         "is its part of the sum of |H_pre| or of |H_post|. Sinkhorn's remaining error is the largest distance of a "
         "row or column sum from 1; only some kinds aim at 0."
     )
-    sections = [
+    return [
         Section("gains", "Gains by depth", GAINS_CAPTION, _gains(report)),
         Section("heat_maps", "Mixing matrices", HEAT_MAPS_CAPTION, heat_maps({"": report["heat_maps"]})),
         Section("streams", "Streams", streams, _streams(report)),
         Section("maps", "What the maps have learned", _MAPS_CAPTION, _maps(report)),
     ]
-    if report["expert_load"]:
-        caption = "The tokens that each routed expert took, over the mean of its layer."
-        sections.append(Section("experts", "Expert load", caption, _experts(report)))
-    return sections
 
 
 def _gains(report: Stability) -> Figure:

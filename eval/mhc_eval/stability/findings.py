@@ -19,7 +19,7 @@ def readable(value: float) -> str:
 
 
 def find_trouble(report: dict[str, Any]) -> list[str]:
-    return [*_of_gains(report), *_of_streams(report), *_of_maps(report), *_of_experts(report)]
+    return [*_of_gains(report), *_of_streams(report), *_of_maps(report)]
 
 
 def _of_gains(report: dict[str, Any]) -> Iterator[str]:
@@ -73,7 +73,7 @@ def _of_maps(report: dict[str, Any]) -> Iterator[str]:
             yield f"H_{name} has moved up to {max(moved):.2g} from its start, and {varies}."
 
 
-def _of_experts(report: dict[str, Any]) -> Iterator[str]:
+def of_experts(report: dict[str, Any]) -> Iterator[str]:
     if loads := [load for layer in report["expert_load"].values() for load in layer]:
         idle = sum(load < _IDLE_LOAD for load in loads)
         yield (

@@ -133,7 +133,7 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
         "eval_loss_ratio": [{step: own / base for step, own, base in points} for points in shared],
     }
     return {
-        "flops": runs[0]["flops"],
+        **{key: runs[0][key] for key in ("flops", "parameters", "is_plain_pytorch")},
         "diverged": {str(run["seed"]): run["diverged"] for run in runs if run["diverged"]},
         "eval_loss": spread({seed: _final_loss(run) for seed, run in finished.items()}),
         "gap_at_equal_tokens": _gap(

@@ -12,8 +12,9 @@ from modeling_mhc.connections.discovery import is_connection, maps_for, uses_sin
 from modeling_mhc.connections.gains import GAINS, amax_gains
 from modeling_mhc.connections.protocol import StreamMaps, settled
 
-from .findings import find_trouble
+from .findings import find_trouble, of_experts
 from .movement import Movement, initial_maps
+from .without_maps import DepthRecorder, describe
 
 Stability = dict[str, Any]
 
@@ -26,14 +27,17 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
     """
     if not (connections := list(filter(is_connection, model.modules()))):
         raise ValueError(f"{type(model).__name__} has no hyper-connections to inspect. `mhc upgrade` can add them.")
-    recorder, device = _Recorder({each: initial_maps(each) for each in connections}), next(model.parameters()).device
+    has_maps, device = getattr(connections[0], "has_maps", True), next(model.parameters()).device
+    recorder = _Recorder({each: initial_maps(each) for each in connections}) if has_maps else DepthRecorder()
+    loads: dict[str, Tensor] = {}
+    sequences = 0
     with ExitStack() as stack:
         for name, module in model.named_modules():
             stack.callback(setattr, module, "training", module.training)
             if is_connection(module):
-                stack.enter_context(module.register_forward_pre_hook(recorder.see_streams))
+                stack.enter_context(module.register_forward_pre_hook(recorder.see_state))
             elif ".experts" in name and "num_experts" in vars(module):  # Within any wrappers of PEFT's.
-                hook = partial(recorder.see_routing, name.partition(".experts")[0], vars(module)["num_experts"])
+                hook = partial(_count_routed, loads, name.partition(".experts")[0], vars(module)["num_experts"])
                 stack.enter_context(module.register_forward_pre_hook(hook))
         model.eval()
         for ids in input_ids:
@@ -41,8 +45,16 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
                 raise ValueError("input_ids must be a tensor [batch, seq], or tensors [seq], with at least one token.")
             model(input_ids=ids[None].to(device), use_cache=False)
             recorder.end_sequence()
+            sequences += 1
+    if not sequences:
+        raise ValueError("There is no text to inspect the model on.")
     report = recorder.report() | {"uses_sinkhorn": uses_sinkhorn(connections[0])}
-    return report | {"findings": find_trouble(report)}
+    report["expert_load"] = {name: (load / load.double().mean()).tolist() for name, load in loads.items()}
+    return report | {"findings": [*(find_trouble if has_maps else describe)(report), *of_experts(report)]}
+
+
+def _count_routed(loads: dict[str, Tensor], name: str, count: int, experts: nn.Module, args: tuple[Any, ...]) -> None:
+    loads[name] = loads.get(name, 0) + args[1].flatten().cpu().bincount(minlength=count)
 
 
 class _Recorder:
@@ -54,21 +66,18 @@ class _Recorder:
         self._maps: list[StreamMaps] = []
         self._likeness: list[tuple[Tensor, Tensor]] = []
         self._sums: dict[str, Tensor] = {}
-        self._loads: dict[str, Tensor] = {}
         self._worst_error, self._tokens = torch.zeros((), dtype=torch.float64), 0
 
-    def see_streams(self, connection: nn.Module, args: tuple[Any, ...]) -> None:
-        streams = args[0] if isinstance(args[0], Tensor) else settled(args[0])[0]
+    def see_state(self, connection: nn.Module, args: tuple[Any, ...]) -> None:
+        state = (args[0],) if isinstance(args[0], Tensor) else settled(args[0])
+        streams = state[0] if state[0].ndim == 4 else state[0].unsqueeze(-2)
         if not streams.isfinite().all():
             raise FloatingPointError(
                 f"The streams are not finite at sublayer {len(self._maps)}: the signal overflowed."
             )
-        self._maps.append(StreamMaps(*(each[0].cpu().double() for each in maps_for(connection, streams))))
+        self._maps.append(StreamMaps(*(each[0].cpu().double() for each in maps_for(connection, state))))
         self._in_order[connection] = None
         self._likeness.append(_likeness(streams[0].cpu().double()))
-
-    def see_routing(self, name: str, count: int, experts: nn.Module, args: tuple[Any, ...]) -> None:
-        self._loads[name] = self._loads.get(name, 0) + args[1].flatten().cpu().bincount(minlength=count)
 
     def end_sequence(self) -> None:
         pre, post, res = (torch.stack(each, dim=1) for each in zip(*self._maps, strict=True))  # [seq, sublayer, ...]
@@ -89,8 +98,6 @@ class _Recorder:
         self._worst_error, self._tokens = self._worst_error.maximum(error.amax(0)), self._tokens + len(res)
 
     def report(self) -> Stability:
-        if not self._tokens:
-            raise ValueError("There is no text to inspect the model on.")
         means = {key: total / self._tokens for key, total in self._sums.items()}
         sublayers, streams = means["read_share"].shape
         heat_maps = [
@@ -110,7 +117,6 @@ class _Recorder:
             **self._movement.report([self._starts[each] for each in self._in_order]),
             "worst_sinkhorn_error": self._worst_error.tolist(),
             "heat_maps": heat_maps,
-            "expert_load": {name: (load / load.double().mean()).tolist() for name, load in self._loads.items()},
         }
 
 

@@ -17,7 +17,7 @@ def initial_maps(connection: nn.Module) -> StreamMaps | None:
         return StreamMaps(torch.ones(1), torch.ones(1), torch.ones(1, 1))
     if not isinstance(connection, StreamConnection):
         return None
-    streams = connection.fn.new_ones(1, connection.num_streams, connection.hidden_size)
+    streams = connection.scale.new_ones(1, connection.num_streams, connection.hidden_size)
     _, carry, _ = read(streams, connection.source(**connection.initial_values()), "reference")
     return StreamMaps(*(each[0].cpu() for each in connection.maps(carry)))
 

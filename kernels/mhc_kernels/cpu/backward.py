@@ -136,6 +136,7 @@ def _stream_gradient(
     grad: Array,
     d_hidden: Array,
     maps: Array,
+    read_maps: Array,
     through_fn: Array,
     d_norm: Array,
     lane: int,
@@ -152,7 +153,7 @@ def _stream_gradient(
             sums[i] = load(through_fn, (c // LANES, i * LANES), None) + load(x, (token, i, c), edge) * spread(
                 d_norm, (i, lane)
             )
-            sums[i] += load(d_hidden, (c,), None) * spread(maps, (token, i))
+            sums[i] += load(d_hidden, (c,), None) * spread(read_maps, (token, i))
             for j in range(n):
                 sums[i] += load(grad, (token, j, c), edge) * spread(maps, (token, 2 * n + i * n + j))
         for i in range(n):
@@ -224,7 +225,7 @@ def step_backward(
     d_hidden: Array,
 ) -> None:
     """Writes `d_x`. Adds these tokens' share to `d_fn`, and lane by lane to `d_base`, `d_scale` and `d_gain`."""
-    grad, d_input, d_maps, x, base, scale, gain, maps, projection, d_x = arrays(views)
+    grad, d_input, d_maps, x, base, scale, gain, maps, projection, d_x, read_maps, d_read_maps = arrays(views)
     branch_output, last_maps, d_output, d_last_maps = arrays(write_views)
     n, rows = len(slots), len(row_slots)
     size = n * (n + 2)
@@ -242,8 +243,14 @@ def step_backward(
             for row in range(size):
                 grads[row, lane] = d_maps[token, row]
             own, inverse_rms = d_hidden[lane], projection[token, rows + n]
-            _input_gradient(x, maps, d_input, token, slots, edge, gain, inverse_rms, d_gain[lane], own)
+            _input_gradient(x, read_maps, d_input, token, slots, edge, gain, inverse_rms, d_gain[lane], own)
+            for row in range(n if len(d_read_maps) else 0):
+                grads[row, lane] = 0
             _add_map_gradients(x, grad, own, token, slots, edge, grads, lane)
+            for row in range(size if len(d_read_maps) else 0):  # Pre's gradient is then the last connection's.
+                d_read_maps[token, row] = 0
+                if row < n:
+                    d_read_maps[token, row], grads[row, lane] = grads[row, lane], d_maps[token, row]
 
         gates_backward(z, base, scale, slots, constants, places, spare, grads)
         _logits_backward(z, scale, slots, constants[7] == FREE, x.shape[2], grads, d_base, d_scale)
@@ -253,7 +260,9 @@ def step_backward(
             place, token = lane % GROUP, first + lane
             if place == 0:
                 _project_back(d_product, first, lane, fn, slots, row_slots, through_fn, (x, grad, d_x))
-            _stream_gradient(x, grad, d_hidden[lane], maps, through_fn[place], d_norm, lane, token, slots, edge, d_x)
+            _stream_gradient(
+                x, grad, d_hidden[lane], maps, read_maps, through_fn[place], d_norm, lane, token, slots, edge, d_x
+            )
             if len(branch_output):
                 _write_token_backward(d_x, branch_output, last_maps, token, slots, edge, d_output, d_last_maps)
 

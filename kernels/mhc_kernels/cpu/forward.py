@@ -128,7 +128,9 @@ def step(
     places: Array,
     scratch: Array,
 ) -> None:
-    last_x, branch_output, last_maps, x, fn, base, scale, gain, branch_input, maps, projection = arrays(views)
+    last_x, branch_output, last_maps, read_maps, x, fn, base, scale, gain, branch_input, maps, projection = arrays(
+        views
+    )
     n, rows = len(slots), len(fn)
     size = n * (n + 2)
     z, tile_maps, spare = scratch[:rows], scratch[rows : rows + size], scratch[rows + size :]
@@ -154,11 +156,11 @@ def step(
                 maps[token, row] = tile_maps[row, lane]
             if len(gain):
                 projection[token, rows + n] = _gather_and_normalise(
-                    x, maps, token, n, edge, gain, gain_eps, branch_input
+                    x, read_maps, token, n, edge, gain, gain_eps, branch_input
                 )
             else:
                 projection[token, rows + n] = 1
-                _gather_token(x, maps, token, n, edge, branch_input)
+                _gather_token(x, read_maps, token, n, edge, branch_input)
 
 
 @kernel

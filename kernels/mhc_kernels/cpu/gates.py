@@ -4,14 +4,14 @@ A tile is a float32 array `[rows, LANES]` whose rows are ordered like those of `
 the row of the maps to which permutation p adds for new stream j. It is empty for the other gates.
 """
 
-from ..reference import FREE, IDENTITY, PERMUTATIONS
+from ..reference import FREE, IDENTITY, SINKHORN
 from .jit import helper, inline_helper
 from .simd import Array, Bank, Vector, equal, ldexp, load, maximum, minimum, splat, store, zero_bank
 
 # One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
 Slots = tuple[int, ...]
 # `reference.Settings` as a plain tuple, which Numba takes fastest.
-Constants = tuple[int, float, float, bool, bool, float, float, int]
+Constants = tuple[int, float, float, bool, bool, float, float, int, bool]
 
 
 @inline_helper
@@ -159,7 +159,7 @@ def gates(
     for i in range(n):
         store(maps, (i, 0), None, _sigmoid(_logit(z, base, scale, 0, i)) + _offset(constants))
         store(maps, (n + i, 0), None, 2 * _sigmoid(_logit(z, base, scale, 1, n + i)))
-    if gate in (IDENTITY, PERMUTATIONS):
+    if gate != SINKHORN:
         for k in range(n * n):
             store(maps, (2 * n + k, 0), None, splat(gate == IDENTITY and k // n == k % n))
         _shares(z, base, scale, n)
@@ -210,7 +210,7 @@ def gates_backward(
     for row in range(2 * n):
         slope = (1 + row // n) * _sigmoid_slope(_logit(z, base, scale, row // n, row))
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
-    if gate in (IDENTITY, PERMUTATIONS):
+    if gate != SINKHORN:
         _permutations_backward(z, base, scale, n, places, divisors, grads)
         return
 

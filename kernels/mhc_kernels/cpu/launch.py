@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..reference import PERMUTATIONS, Settings
+from ..reference import EXCHANGES, PERMUTATIONS, Settings
 from . import backward, forward
 from .memory import View, prefer_huge_pages, view
 from .simd import HAS_FLOAT16, LANES, Array
@@ -65,6 +65,8 @@ def _scratch(parts: int, n: int, rows: int, iters: int) -> Array:
 @cache
 def _places(n: int, gate: int) -> Array:
     orders = list(itertools.permutations(range(n))) if gate == PERMUTATIONS else []
+    if gate == EXCHANGES:
+        orders = [tuple(j ^ share for j in range(n)) for share in range(n)]
     return 2 * n + n * np.array(orders, np.int64).reshape(-1, n) + np.arange(n)
 
 
@@ -85,6 +87,7 @@ def step(
     streams: Tensor,
     branch_output: Tensor | None,
     last_maps: Tensor | None,
+    read_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
@@ -104,6 +107,7 @@ def step(
         view(streams, tokens, n, width),
         _optional(branch_output, streams, tokens, width),
         _optional(last_maps, fn, tokens, size),
+        view(maps if read_maps is None else read_maps, tokens, size),
         view(streams if branch_output is None else new_streams, tokens, n, width),
         *(view(fn, rows, n, width), view(base, rows), view(scale, 3), _optional(gain, branch_input, width)),
         *(view(branch_input, tokens, width), view(maps, tokens, size), view(projection, tokens, rows + n + 1)),
@@ -138,6 +142,7 @@ def step_backward(
     last_streams: Tensor | None,
     branch_output: Tensor | None,
     last_maps: Tensor | None,
+    read_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
@@ -148,6 +153,7 @@ def step_backward(
     d_streams: Tensor,
     d_output: Tensor,
     d_last_maps: Tensor,
+    d_read_maps: Tensor,
     d_fn: Tensor,
     d_base: Tensor,
     d_scale: Tensor,
@@ -162,6 +168,8 @@ def step_backward(
         *(view(grad, tokens, n, width), view(d_input, tokens, width), view(d_maps, tokens, size)),
         *(view(streams, tokens, n, width), view(base, rows), view(scale, 3), _optional(gain, d_input, width)),
         *(view(maps, tokens, size), view(projection, tokens, rows + n + 1), view(d_streams, tokens, n, width)),
+        view(maps if read_maps is None else read_maps, tokens, size),
+        _optional(None if read_maps is None else d_read_maps, fn, tokens, size),
     )
     of_write = [None] * 4 if branch_output is None else [branch_output, last_maps, d_output, d_last_maps]
     write_views = tuple(map(_optional, of_write, [streams, fn] * 2, [tokens] * 4, [width, size] * 2))

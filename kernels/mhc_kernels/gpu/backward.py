@@ -98,7 +98,7 @@ def pre_gradient_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """map_grads = d_maps, plus x[i] . d_h for pre[i], where h is the weighted sum.
+    """map_grads = any d_maps, plus x[i] . d_h for pre[i], where h is the weighted sum.
 
     Behind a norm, d_h = gain d_input / rms + c h. `input_grads` gets c.
     """
@@ -121,7 +121,9 @@ def pre_gradient_kernel(
         c = -inner / C * inverse_rms * inverse_rms
         store_part(input_grads, block, 0, 1, 1, c)
         d_pre = inverse_rms * d_pre + c * side_by_side(along_h, 0, PAD_K)
-    store_part(map_grads, block, 0, K, K, d_pre + load_part(d_maps, block, 0, K, PAD_K, K))
+    if d_maps is not None:
+        d_pre += load_part(d_maps, block, 0, K, PAD_K, K)
+    store_part(map_grads, block, 0, K, K, d_pre)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -163,6 +165,7 @@ def stream_gradient_kernel(
     fn: tl.tensor,
     gain: tl.tensor,
     maps: tl.tensor,
+    read_maps: tl.tensor,
     projection: tl.tensor,
     product_grads: tl.tensor,
     norm_grads: tl.tensor,
@@ -214,13 +217,13 @@ def stream_gradient_kernel(
             for i in tl.static_range(GROUP):
                 x += (load_as_stored(streams, block, first + i, column, N, C),)
 
-        pre, d_h = load_weights(maps + first, block, 0, GROUP, K), load_tile(d_input, block, 0, column, 1, C)
+        pre, d_h = load_weights(read_maps + first, block, 0, GROUP, K), load_tile(d_input, block, 0, column, 1, C)
         if gain is not None:
             if GROUP == N:
                 h = weighted_sum(x, pre, 0, 1, N)
             else:
                 h = weighted_sum(
-                    load_streams(streams, block, column, N, C), load_weights(maps, block, 0, N, K), 0, 1, N
+                    load_streams(streams, block, column, N, C), load_weights(read_maps, block, 0, N, K), 0, 1, N
                 )
             d_h *= load_weights(projection, block, M + N, 1, M + N + 1)[0]
             d_gain += d_h * h

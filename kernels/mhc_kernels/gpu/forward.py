@@ -33,6 +33,8 @@ def project_kernel(
     branch_output: tl.tensor,
     last_maps: tl.tensor,
     new_streams: tl.tensor,
+    read_maps: tl.tensor,
+    hidden: tl.tensor,
     fn: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
@@ -51,19 +53,22 @@ def project_kernel(
 ) -> None:
     """`partials[token, span]` is those columns' share of fn vec(x), and then of the sums of squares.
 
-    The free gate has one such sum for each stream, and the others one for all.
+    The free gate has one such sum for each stream, and the others one for all. With `read_maps`, whose pre is known
+    already, the same pass gives `hidden`, the streams' weighted sum.
     """
     block, first, end = block_and_chunk(tl.program_id(0), tokens, C, SPAN, BLOCK_T)
     row = tl.arange(0, PAD_M)
     if branch_output is not None:
         mixing = load_weights(last_maps, block, N, N * (N + 1), N * (N + 2))
+    if read_maps is not None:
+        pre = load_weights(read_maps, block, 0, N, N * (N + 2))
     product, squares = tl.zeros([BLOCK_T, PAD_M], tl.float32), zero_tiles(SQUARES, BLOCK_T, 1)
     for start in range(first, end, BLOCK_C):
         column = start + tl.arange(0, BLOCK_C)
         if branch_output is not None:
             last, output = load_streams(streams, block, column, N, C), load_tile(branch_output, block, 0, column, 1, C)
         updated: tl.tuple = ()
-        together = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
+        together, weighted = tl.zeros([BLOCK_T, BLOCK_C], tl.float32), tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
         for i in tl.static_range(N):
             if branch_output is not None:  # Rounded first, as if it had been stored and loaded.
                 x = written(last, output, mixing, i, N)
@@ -77,6 +82,10 @@ def project_kernel(
                 updated += (squares[i] + tl.sum(x.to(tl.float32) * x.to(tl.float32), 1, keep_dims=True),)
             else:
                 together += x.to(tl.float32) * x.to(tl.float32)
+            if read_maps is not None:
+                weighted += pre[i] * x.to(tl.float32)
+        if read_maps is not None:
+            store_tile(hidden, block, 0, column, 1, C, weighted)
         if GATE != FREE_GATE:
             updated = (squares[0] + tl.sum(together, 1, keep_dims=True),)
         squares = updated
@@ -164,6 +173,7 @@ def read_kernel(
     EPS_EVERYWHERE: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
+    DELAYED: tl.constexpr,
     tokens: tl.tensor,
     GATE: tl.constexpr,
     N: tl.constexpr,
@@ -180,7 +190,10 @@ def read_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The first programs make a block's maps. The others need only pre, so they do not wait for Sinkhorn."""
+    """The first programs make a block's maps. The others need only pre, so they do not wait for Sinkhorn.
+
+    With DELAYED, `streams` is their weighted sum, and only its norm is left to do.
+    """
     WIDTH: tl.constexpr = M + SQUARES
     program, blocks = tl.program_id(0), tl.cdiv(tokens, MAP_TOKENS)
     if program < blocks:
@@ -217,6 +230,11 @@ def read_kernel(
             PAD_N,
             PAD_ROW,
         )
+    elif DELAYED:
+        if gain is not None:
+            block, one = token_block(program - blocks, tokens, BLOCK_T), tl.full([BLOCK_T, 1], 1.0, tl.float32)
+            of_norm = _gather_and_normalise(streams, (one,), gain, gain_eps, branch_input, block, 1, C, BLOCK_C)
+            store_part(projection, block, M + N, 1, M + N + 1, of_norm)
     else:
         place = block_and_chunk(program - blocks, tokens, C, CHUNK if gain is None else C, BLOCK_T)
         inverse_rms: tl.tuple = ()

@@ -12,7 +12,7 @@ from .. import reference
 from .tiles import load_part, load_weights, side_by_side, store_part, token_block
 
 SINKHORN_GATE, PERMUTATIONS_GATE = tl.constexpr(reference.SINKHORN), tl.constexpr(reference.PERMUTATIONS)
-FREE_GATE = tl.constexpr(reference.FREE)
+FREE_GATE, EXCHANGES_GATE = tl.constexpr(reference.FREE), tl.constexpr(reference.EXCHANGES)
 
 
 @triton.jit
@@ -66,16 +66,19 @@ def _shares(logits: tl.tensor, N: tl.constexpr, M: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _orders(N: tl.constexpr, PAD_ROW: tl.constexpr) -> tl.tuple:
-    """For each new stream, the old one that each row's permutation gives it. They are in lexicographic order."""
+def _orders(GATE: tl.constexpr, N: tl.constexpr, PAD_ROW: tl.constexpr) -> tl.tuple:
+    """For each new stream, the old one that each row's permutation gives it."""
     number = tl.maximum(tl.arange(0, PAD_ROW)[None, :] - 2 * N, 0)
     order: tl.tuple = ()
     for left in tl.static_range(1, N + 1):
-        rank, number = number % left, number // left
-        updated: tl.tuple = (rank,)
-        for later in tl.static_range(left - 1):
-            updated += (tl.where(order[later] >= rank, order[later] + 1, order[later]),)
-        order = updated
+        if GATE == EXCHANGES_GATE:
+            order += (number ^ (left - 1),)
+        else:  # All of them, in lexicographic order.
+            rank, number = number % left, number // left
+            updated: tl.tuple = (rank,)
+            for later in tl.static_range(left - 1):
+                updated += (tl.where(order[later] >= rank, order[later] + 1, order[later]),)
+            order = updated
     return order
 
 
@@ -164,8 +167,8 @@ def gates(
     else:
         value = sigmoid_and_slope(factor * z + bias)[0]
         mixing = tl.where(row // N - 2 == row % N, 1.0, 0.0)
-        if GATE == PERMUTATIONS_GATE:
-            shares, order = _shares(factor * z + bias, N, M), _orders(N, PAD_ROW)
+        if (GATE == PERMUTATIONS_GATE) | (GATE == EXCHANGES_GATE):
+            shares, order = _shares(factor * z + bias, N, M), _orders(GATE, N, PAD_ROW)
             parts: tl.tuple = ()
             for k in tl.static_range(N * N):
                 parts += (tl.where(order[k % N] == k // N, shares, 0.0),)
@@ -251,8 +254,8 @@ def gate_gradient_kernel(
     else:
         slope = tl.where(row < N, 1.0, 2.0) * sigmoid_and_slope(factor * z + bias)[1]
         d_logits = load_part(map_grads, block, 0, 2 * N, PAD_ROW, K) * slope
-        if GATE == PERMUTATIONS_GATE:
-            softmax, order = _shares(factor * z + bias, N, M), _orders(N, PAD_ROW)
+        if (GATE == PERMUTATIONS_GATE) | (GATE == EXCHANGES_GATE):
+            softmax, order = _shares(factor * z + bias, N, M), _orders(GATE, N, PAD_ROW)
             d_comb, d_softmax = load_weights(map_grads, block, 2 * N, N * N, K), tl.zeros(z.shape, tl.float32)
             for k in tl.static_range(N * N):
                 d_softmax += tl.where(order[k % N] == k // N, d_comb[k], 0.0)

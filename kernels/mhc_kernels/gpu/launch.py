@@ -63,6 +63,7 @@ def step(
     streams: Tensor,
     branch_output: Tensor | None,
     last_maps: Tensor | None,
+    read_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
@@ -76,11 +77,21 @@ def step(
     starter, tokens = starter_for(streams, settings.gate)
     partials = fn.new_empty(tokens, starter.spans, starter.rows + starter.squares)
     writes, normalises = branch_output is not None, gain is not None
+    hidden = (
+        None if read_maps is None else torch.empty_like(outputs[0], dtype=streams.dtype) if normalises else outputs[0]
+    )
     with torch.cuda.device(streams.get_device()):
-        to_project = streams, branch_output, last_maps, new_streams if writes else None, fn, partials
+        to_project = streams, branch_output, last_maps, new_streams if writes else None, read_maps, hidden, fn, partials
         starter.start(Form(forward.project_kernel, "write" * writes), _by_span, tokens, to_project)
-        to_read = new_streams if writes else streams, partials, base, scale, gain, *outputs
-        scalars = float(gain_eps), settings.eps, settings.norm_eps, *_sinkhorn_constants(settings)
+        to_read = (
+            hidden if hidden is not None else new_streams if writes else streams,
+            partials,
+            base,
+            scale,
+            gain,
+            *outputs,
+        )
+        scalars = float(gain_eps), settings.eps, settings.norm_eps, *_sinkhorn_constants(settings), hidden is not None
         grid = partial(_after_the_maps, _by_block if normalises else _by_chunk)
         starter.start(Form(forward.read_kernel, "norm" * normalises), grid, tokens, to_read, *scalars)
 
@@ -101,6 +112,7 @@ def step_backward(
     last_streams: Tensor | None,
     branch_output: Tensor | None,
     last_maps: Tensor | None,
+    read_maps: Tensor | None,
     fn: Tensor,
     base: Tensor,
     scale: Tensor,
@@ -111,6 +123,7 @@ def step_backward(
     d_streams: Tensor,
     d_output: Tensor,
     d_last_maps: Tensor,
+    d_read_maps: Tensor,
     d_fn: Tensor,
     d_base: Tensor,
     d_scale: Tensor,
@@ -137,14 +150,16 @@ def step_backward(
         return 1 + ceil_div(fn.numel(), options["BLOCK_C"]) + writes * ceil_div(tokens, options["MIXING_TOKENS"]), 1, 1
 
     with torch.cuda.device(streams.get_device()):
-        for_pre = d_input, d_maps, streams, gain, maps, projection, map_grads, input_grads
+        for_pre: Any = d_input, d_maps, streams, gain, maps, projection, map_grads, input_grads
+        if read_maps is not None:  # Pre's gradient is then the last connection's.
+            for_pre, map_grads = (d_input, None, streams, gain, read_maps, projection, d_read_maps, input_grads), d_maps
         starter.start(Form(backward.pre_gradient_kernel), _by_block, tokens, for_pre)
         for_gate = map_grads, projection, base, scale, product_grads, norm_grads, gate_shares
         starter.start(
             Form(gate_gradient_kernel), _by_block, tokens, for_gate, settings.eps, *_sinkhorn_constants(settings)
         )
         source = (last_streams, branch_output, last_maps) if writes else (streams, None, None)
-        inputs = grad, d_input, *source, fn, gain, maps, projection, product_grads, norm_grads, input_grads
+        inputs = grad, d_input, *source, fn, gain, maps, for_pre[4], projection, product_grads, norm_grads, input_grads
         outputs = d_streams, d_output if writes else None, fn_shares, gain_shares, mixing_shares
         starter.start(form, by_column_and_share, tokens, inputs + outputs)
         sums = d_fn, d_base, d_scale, None if gain is None else d_gain, d_last_maps if writes else None
@@ -163,7 +178,13 @@ def gather_backward(*tensors: Tensor) -> None:
 
 
 def tune(
-    device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int = SINKHORN, elements: int = _TUNING_ELEMENTS
+    device: torch.device,
+    dtype: torch.dtype,
+    n: int,
+    width: int,
+    gate: int = SINKHORN,
+    is_delayed: bool = False,
+    elements: int = _TUNING_ELEMENTS,
 ) -> None:
     """Takes random streams through the launches of a model, and has each kernel keep its fastest settings."""
     random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.float32)
@@ -172,7 +193,8 @@ def tune(
         streams, grad, result, d_streams = (random(tokens, n, width, dtype=dtype) for _ in range(4))
         hidden, branch_result = (random(tokens, width, dtype=dtype) for _ in range(2))
         rows = starter_for(streams, gate)[0].rows
-        last_maps, maps, d_maps, d_last_maps = (random(tokens, n * (n + 2)) for _ in range(4))
+        last_maps, maps, d_maps, d_last_maps, d_read_maps = (random(tokens, n * (n + 2)) for _ in range(5))
+        read_maps = last_maps if is_delayed else None
         weights = random(rows, n * width) / (n * width) ** 0.5, random(rows), random(3)
         projection, norm = random(tokens, rows + n + 1), random(width, dtype=dtype)
         d_weights = *map(torch.empty_like, weights), random(width)
@@ -183,10 +205,10 @@ def tune(
             gather_backward(grad, hidden, streams, maps, result, d_maps)
             # A connection alone, the first in a model or in a checkpointed layer, and any later one.
             for last, *of_write, gain in ([None] * 4, [None, None, None, norm], [streams, hidden, last_maps, norm]):
-                for_step: Any = streams, *of_write, *weights, gain, 1e-6, dtype, settings
+                for_step: Any = streams, *of_write, read_maps, *weights, gain, 1e-6, dtype, settings
                 step(*for_step, result, branch_result, maps, projection)
-                saved: Any = result, last, *of_write, *weights, gain, maps, projection, settings
-                for_backward: Any = grad, hidden, d_maps, *saved, d_streams, branch_result, d_last_maps
+                saved: Any = result, last, *of_write, read_maps, *weights, gain, maps, projection, settings
+                for_backward: Any = grad, hidden, d_maps, *saved, d_streams, branch_result, d_last_maps, d_read_maps
                 step_backward(*for_backward, *d_weights)
     except torch.OutOfMemoryError:
         logging.getLogger("mhc_kernels").warning(f"{device} is too full to tune mHC's kernels, which may be slower.")

@@ -16,6 +16,7 @@ def _obstacles(config: Any, target: str) -> Iterator[str]:
         yield f"that holds only DeepSeek-V3 with mHC, and this model is {config.model_type}"
         return
     required = {"hc_kind": "mhc", "hc_mult": 4, "hc_collapse": "mean", "hidden_act": "silu", "rope_interleave": True}
+    required |= dict.fromkeys(("hc_pre", "hc_post", "hc_res"), "dynamic")
     if target == "gguf":
         required["attention_bias"] = False
     for field, value in required.items():

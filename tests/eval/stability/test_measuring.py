@@ -130,3 +130,11 @@ def test_refusals(tmp_path, refusal):
     assert not (tmp_path / "out").exists()
     (tmp_path / "report.html").write_text("mine")
     assert "holds report.html, which this command did not write" in refusal("inspect", plain, "--output-dir", tmp_path)
+
+
+def test_a_kind_with_no_maps_shows_what_it_has():
+    report = inspect_model(fresh_model(hc_kind="depth_attention"), random_ids())
+    (shares,) = report["weights"].values()  # At first each sublayer attends evenly, to one more value with each layer.
+    assert shares == [pytest.approx([1 / count] * count) for count in (1, 2, 2, 3, 3, 4)]
+    assert "heat_maps" not in report
+    assert "no H_res" in report["findings"][0]

@@ -28,7 +28,7 @@ def build(target, *shapes):
 @pytest.mark.parametrize(
     ("target", "shapes"),
     [
-        ("sm80", ["4,1280,bfloat16,64,hc"]),
+        ("sm80", ["4,1280,bfloat16,64,hc", "4,1280,bfloat16,64,single_pass"]),
         ("sm86", ["4,1280,bfloat16,64", "8,128,float32,64"]),
         ("sm100", ["4,2560,bfloat16,64", "2,100,float16,64,lite"]),
         ("gfx942", ["4,7168,bfloat16,64", "3,100,float32,64,xing"]),

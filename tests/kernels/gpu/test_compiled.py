@@ -24,7 +24,8 @@ def errors_of(shape):
     [
         "19,4,320,bfloat16,mhc",
         "5,4,100,float32,mhc",
-        *(f"5,3,40,float16,{kind}" for kind in ("hc", "lite", "identity")),
+        *(f"5,3,40,float16,{kind}" for kind in ("hc", "lite", "identity", "single_pass")),
+        "5,4,40,float16,kronecker",
     ],
 )
 def test_two_steps_match_float64(shape):

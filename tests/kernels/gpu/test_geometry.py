@@ -29,7 +29,7 @@ def test_every_training_launch_has_a_program_for_each_multiprocessor():
     assert min(programs for _, programs in launch_counts.launches(sublayers.ours_fused(streams, "triton", 2))) >= 130
 
 
-@pytest.mark.parametrize("kind", ["mhc", "hc", "lite", "identity"])
+@pytest.mark.parametrize("kind", ["mhc", "hc", "lite", "identity", "single_pass", "kronecker"])
 def test_launches_for_a_sublayer_within_a_model(kind):
     import launch_counts
 
@@ -48,7 +48,9 @@ def test_traffic():
 
     # The streams' own readings and writings are 4 + 5 + 9 + 10 + 5 + 13 alone, and 9 + 5 + 5 + 15 when fused.
     assert 46 < sum(launch_counts.traffic(tokens=5, width=1280).values()) <= 49
-    assert 34 < sum(launch_counts.traffic(tokens=5, width=1280, is_fused=True).values()) <= 38
+    fused, delayed = (sum(launch_counts.traffic(5, 1280, True, is_delayed).values()) for is_delayed in (False, True))
+    assert 34 < fused <= 38
+    assert delayed < fused - 1.5
 
 
 def test_a_token_gets_the_same_bits_alone_and_in_a_batch():

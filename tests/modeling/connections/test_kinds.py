@@ -20,7 +20,7 @@ from support.small_models import (
     stirred_model,
 )
 
-KINDS = ["hc", "lite", "identity"]
+KINDS = ["hc", "lite", "identity", "kronecker"]
 pytestmark = pytest.mark.usefixtures("only_built_in_kinds")
 
 
@@ -33,6 +33,9 @@ def expected_maps(kind, connection, x):
         return scale[0] * dynamic[0] + base[:4], scale[1] * dynamic[1] + base[4:8], res
     z = fn @ x.flatten() / x.square().mean().sqrt()
     res = identity = torch.eye(4).double()
+    if kind == "kronecker":
+        keeps = (scale[2] * z[8:] + base[8:]).view(2, 2).softmax(-1)[:, 0]
+        res = torch.kron(*(torch.tensor([[p, 1 - p], [1 - p, p]]) for p in keeps))
     if kind == "lite":
         shares = (scale[2] * z[8:] + base[8:]).softmax(0)
         orders = itertools.permutations(range(4))
@@ -51,7 +54,7 @@ def test_a_connection_follows_its_formula(kind):
     assert_same(new[0].double(), res @ x + torch.outer(post, torch.tanh(pre @ x)))
 
 
-@pytest.mark.parametrize("kind", ["mhc", *KINDS])
+@pytest.mark.parametrize("kind", ["mhc", *KINDS, "single_pass", "depth_attention"])
 def test_a_seed_gives_every_kind_the_baselines_weights_and_logits(kind):
     models = [(torch.manual_seed(3), fresh_model(hc_kind=name))[1] for name in ("residual", kind)]
     shared = {name: value for name, value in models[1].state_dict().items() if not is_connection(name)}
@@ -73,14 +76,14 @@ def test_gradients_are_the_same_fused_and_recomputed(kind):
     assert_same(gradients(model, ids), expected)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "orthogonal"])
+@pytest.mark.parametrize("kind", [*KINDS, "single_pass", "gated", "depth_attention", "orthogonal"])
 def test_trains_saves_loads_and_generates(tmp_path, kind):
     runpy.run_path(str(ROOT / "examples/orthogonal.py"))
     run = train(tmp_path, hc_kind=kind, max_steps=8)
     assert rows(run)[-1]["loss"] < rows(run)[0]["loss"]
     model, report = AutoModelForCausalLM.from_pretrained(run, output_loading_info=True)
     assert not any(report.values())
-    assert model.model.layers[1].attn_hc.fn.any()
+    assert all(weight.any() for weight in model.model.layers[1].attn_hc.parameters())
     ids = random_ids()
     cached, plain = (model.generate(ids, max_new_tokens=4, do_sample=False, use_cache=use) for use in (True, False))
     assert torch.equal(cached, plain)
@@ -92,7 +95,9 @@ def test_trains_saves_loads_and_generates(tmp_path, kind):
 
 
 def test_lite_refuses_too_many_permutations():
-    with pytest.raises(ValueError, match=r"hc_mult must be at most 6 for lite, since it weighs all n! permutations"):
+    with pytest.raises(
+        ValueError, match=r"hc_mult must be one of 1, 2, 3, 4, 5, 6 for lite, since it weighs all n! permutations"
+    ):
         small_config(hc_kind="lite", hc_mult=7)
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mhc_cli.main import main
-from mhc_training.config.holdings import holdings, tuned_skeleton
-from mhc_training.config.peak_memory import peak_tensor_bytes, rehearse
+from mhc_training.config.cost.holdings import holdings, tuned_skeleton
+from mhc_training.config.cost.peak_memory import peak_tensor_bytes, rehearse
 from mhc_training.config.plan import make_plan
 from modeling_mhc import Constraint, register_constraint
 from support.memory import peak_bytes

@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mhc_cli.main import main
 from mhc_configuration import MHCDeepseekV3Config
-from mhc_training.config.estimates import activation_bytes_per_token, estimate
+from mhc_training.config.cost.estimates import activation_bytes_per_token, estimate
 from mhc_training.config.plan import make_plan
 from mhc_training.config.settings import parse_setting, read_settings
 from modeling_mhc import MHCDeepseekV3ForCausalLM

@@ -109,6 +109,7 @@ def test_other_settings(tmp_path, settings, layout, changes):
     ("layout", "changes"),
     [
         ("pipeline", {"hc_kind": "residual", "first_k_dense_replace": 4}),
+        ("FSDP2", {"hc_kind": "gated"}),
         ("experts", {"vocab_size": 16_384, "hc_collapse": "learned"}),
         (
             "FSDP2 of 3",
@@ -177,7 +178,9 @@ def test_format_1s_fsdp2_checkpoints_resume(tmp_path, monkeypatch, saved_as, lay
     assert [row["loss"] for row in rows(copy / "run")] == pytest.approx([row["loss"] for row in rows(copy)], rel=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["hc", "lite", "identity", "residual"])  # The other tests have mhc.
+@pytest.mark.parametrize(
+    "kind", ["hc", "lite", "identity", "residual", "kronecker", "single_pass", "gated", "depth_attention"]
+)
 def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     torch.manual_seed(2)
     # Stirred, `hc` would have a gain of 10,000, and so would rounding.
@@ -185,5 +188,5 @@ def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     start = saved(model, tmp_path / "start")
     settings = settings | {"model": str(start), "max_steps": 2}
     log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
-    assert ("backend: cpu, fused across layers" in log) == (kind != "residual")
+    assert ("backend: cpu, fused across layers" in log) == (kind not in ("residual", "gated", "depth_attention"))
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)

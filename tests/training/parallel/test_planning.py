@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from mhc_cli.main import main
 from mhc_configuration import MHCDeepseekV3Config
-from mhc_training.config.holdings import holdings
+from mhc_training.config.cost.holdings import holdings
 from mhc_training.parallel.layout import Layout, round_size
 from mhc_training.parallel.weights import first_buffers, first_weights
 from modeling_mhc import add_hyper_connections

@@ -13,9 +13,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.checks import BALANCING_FIELDS
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.kinds import kind_of
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
 from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
+from modeling_mhc.layers.trial import states_between_layers
 from modeling_mhc.precision import check_float16
 
 from ..balancing import check_label_smoothing
@@ -230,6 +232,8 @@ def _check_fit(plan: Plan) -> None:
         )
     plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args)
     plan.layout.check_model(config)
+    if kind_of(config).code:  # So that wrong shapes are named before any run begins.
+        states_between_layers(config)
     if plan.options.document_masking:
         _check_masking(plan)
     by_layer_type = [each for each in config.rope_parameters.values() if isinstance(each, dict)]

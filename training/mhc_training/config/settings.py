@@ -138,6 +138,10 @@ def parse_setting(name: str, text: str) -> tuple[str, object]:
 
 
 def read_settings(path: Path) -> Settings:
+    return settings_in(read_mapping(path), path)
+
+
+def read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     text = "".join(line for _, line in whole_lines(Reading(str(path), open=lambda: path.open("rb"))))
     try:
         root = yaml.compose(text, _Loader)
@@ -147,12 +151,15 @@ def read_settings(path: Path) -> Settings:
     except yaml.YAMLError as error:
         raise ValueError(f"{path}: this is not valid YAML ({str(error).splitlines()[0]}).") from None
     if root is None:
-        return {}
+        return []
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path}: it must hold lines of the form `setting: value`.")
+    return list(root.value)
 
+
+def settings_in(entries: list[tuple[yaml.Node, yaml.Node]], path: Path) -> Settings:
     settings: Settings = {}
-    for name, node in root.value:
+    for name, node in entries:
         try:
             key, value = _parse_entry(str(name.value), node)
             if key in settings:

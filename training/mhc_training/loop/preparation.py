@@ -25,7 +25,7 @@ from modeling_mhc.io.loading import (
 from modeling_mhc.layers.observers import layers_that_may_defer
 from modeling_mhc.precision import dtype_name
 
-from ..config.estimates import describe_batch
+from ..config.cost.estimates import describe_batch
 from ..config.plan import Plan, Record
 from ..data.corpus import Corpus, train_tokenizer
 from ..data.sampling.mixture import Mixture
@@ -90,7 +90,9 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
     opening = opening_tokens(plan.tokenizer) if plan.tokenizer else []
     if run["data"].get("sequences", {}).get("opening", opening) != opening:
         return "start of a document"
-    if plan.options.model_config and run["preset"] == plan.preset and set(changed_fields(run, plan)) - {"hc_kind"}:
+    own = {*run["settings"], *plan.settings, "mhc_connection"}  # In these the arms may differ.
+    is_alike = run["preset"] == plan.preset and run["settings"].get("model_config") == plan.options.model_config
+    if plan.options.model_config and is_alike and set(changed_fields(run, plan)) - own:
         return "model's config"
     return None
 
@@ -195,7 +197,7 @@ def _generation_config(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoin
 def _backend_in_use(model: Any, plan: Plan) -> str:
     connection = next((module for module in model.modules() if isinstance(module, StreamConnection)), None)
     if connection is None:
-        return "none (plain residual connections)"
+        return "none (plain residual connections)" if plan.config.hc_kind == "residual" else "none (plain PyTorch)"
     names = gather_object([connection.backend_for(plan.args.device, plan.stream_dtype)])
     if "reference" in names and len(set(names)) > 1:
         raise ValueError(

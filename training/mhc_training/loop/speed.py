@@ -7,7 +7,7 @@ import psutil
 import torch
 from transformers import TrainerCallback
 
-from ..config.estimates import estimate
+from ..config.cost.estimates import estimate
 from ..config.plan import Plan
 
 # The makers' dense 16-bit TFLOP/s, by words of a card's name. The first that fits counts.

@@ -77,6 +77,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
         self.balancing = ExpertBalancingCallback(recipe.bias_update_rate, recipe.sequence_loss_weight)
+        self._has_maps = model.get_decoder().layers[0].kind.has_maps
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
@@ -180,10 +181,10 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return super().training_step(model, inputs | self.plan.loss_options, *args)
 
     def score(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The sum of the tokens' losses, and each sublayer's H_res."""
+        """The sum of the tokens' losses, and each sublayer's H_res if the kind has one."""
         options = self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False}
-        output = self.model.eval()(**batch, **options, output_hc_maps=True)
-        return output.loss, [maps.res for maps in output.hc_maps]
+        output = self.model.eval()(**batch, **options, output_hc_maps=self._has_maps)
+        return output.loss, [maps.res for maps in output.hc_maps or ()]
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: DataLoader[Any], *_: object, **__: object) -> EvalLoopOutput:
@@ -199,13 +200,14 @@ class RecipeTrainer(TrainerHooks, Trainer):
                 labels[own:], seen = -100, seen + processes * len(labels)
                 loss, res = self.score(batch | {"labels": labels})
                 sums[0] += float(loss) / (labels.shape[1] - 1)
-                sums[1:] += amax_gains(res)[:own, :, -2:].mean(1).sum(0).flatten()
+                sums[1:] += amax_gains(res)[:own, :, -2:].mean(1).sum(0).flatten() if res else 0
         means = self.accelerator.reduce(sums.float().to(self.args.device), "sum") / count
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
         forward, backward = means[1:].view(2, -1).amax(-1).tolist()
-        metrics = {"eval_loss": float(means[0]), "gain_forward": forward, "gain_backward": backward}
+        gains = {"gain_forward": forward, "gain_backward": backward} if self._has_maps else {}
+        metrics = {"eval_loss": float(means[0])} | gains
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

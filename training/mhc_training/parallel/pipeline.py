@@ -1,7 +1,7 @@
-"""DeepSeek-V3 cut into stages, on torch's DualPipeV schedule. All n streams cross from one stage to the next."""
+"""DeepSeek-V3 cut into stages, on torch's DualPipeV schedule. The whole state crosses from one stage to the next."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,8 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
 from transformers.masking_utils import create_causal_mask
 
+from modeling_mhc.connections.protocol import State, shown
 from modeling_mhc.hf_compat import CACHE
 from modeling_mhc.layers.forward_pass import ForwardPass
+from modeling_mhc.layers.trial import states_between_layers
 from modeling_mhc.loss import loss_without_logits
 from modeling_mhc.precision import as_input_of
 
@@ -23,11 +25,12 @@ Batch = dict[str, Tensor]
 class Stage(nn.Module):
     """Some of a model's layers. The first stage takes the tokens, and the last returns the sum of their losses."""
 
-    def __init__(self, model: Any, layers: range, weight_dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, layers: range, weight_dtype: torch.dtype, states: list[State]) -> None:
         super().__init__()
         decoder, self.config, self.weight_dtype = model.model, model.config, weight_dtype
         self.first_layer, self.is_last = layers.start, layers.stop == len(decoder.layers)
-        self.num_streams, self.stream_dtype = decoder.layers[0].attn_hc.num_streams, decoder.stream_dtype
+        self.has_maps, self.stream_dtype = decoder.layers[0].kind.has_maps, decoder.stream_dtype
+        self.first_state, self.last_state = states[layers.start], states[layers.stop]  # For their shapes.
         self.block_size, self.rotary_emb = decoder.recompute_block_size, decoder.rotary_emb
         self.layers = decoder.layers[layers.start : layers.stop]
         if layers.start == 0:
@@ -37,13 +40,14 @@ class Stage(nn.Module):
         self.kept_res: list[Tensor] = []  # In evaluation, each micro-batch's H_res: `[sublayers, batch, seq, n, n]`.
 
     def forward(
-        self, streams: Tensor, *, input_ids: Tensor, targets: Tensor, position_ids: Tensor | None = None
-    ) -> Tensor:
+        self, *state: Tensor, input_ids: Tensor, targets: Tensor, position_ids: Tensor | None = None
+    ) -> Tensor | State:
         # A pass of its own, so that neither a pending write nor a block of recomputation reaches into another stage.
-        shared = ForwardPass(list(self.layers), self.block_size, self.stream_dtype, keeps_maps=not self.training)
-        if self.first_layer == 0:
-            streams = cast(Tensor, shared.start(self.layers[0], self.embed_tokens(input_ids)))
-        like_embeddings = streams.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
+        shared = ForwardPass(
+            list(self.layers), self.block_size, self.stream_dtype, keeps_maps=self.has_maps and not self.training
+        )
+        streams = shown(state) if self.first_layer else shared.start(self.layers[0], self.embed_tokens(input_ids))
+        like_embeddings = input_ids.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
         mask = create_causal_mask(
             config=self.config,
             inputs_embeds=like_embeddings,
@@ -62,15 +66,17 @@ class Stage(nn.Module):
         if all_maps := shared.finish().get("hc_maps"):
             self.kept_res.append(torch.stack([maps.res.float() for maps in all_maps]))
         if not self.is_last:
-            return streams.clone(memory_format=torch.contiguous_format)  # The schedule cannot detach a view.
+            state = (streams,) if isinstance(streams, Tensor) else streams
+            # The schedule cannot detach a view.
+            return tuple(each.clone(memory_format=torch.contiguous_format) for each in state)
         hidden_states = self.norm(as_input_of(self.norm, self.hc_head(streams)))
         return loss_without_logits(self.lm_head, hidden_states, targets, num_items_in_batch=1)
 
 
 def cut_into_stages(model: Any, layout: Layout, row: int, weight_dtype: torch.dtype) -> dict[int, Stage]:
     """This row's two. The model keeps their modules alone, under the names that they have in a checkpoint."""
-    layers = layout.stage_layers(model)
-    stages = {index: Stage(model, layers[index], weight_dtype) for index in layout.stages_of(row)}
+    layers, states = layout.stage_layers(model), states_between_layers(model.config, model.model.stream_dtype)
+    stages = {index: Stage(model, layers[index], weight_dtype, states) for index in layout.stages_of(row)}
     held = {module for stage in stages.values() for module in stage.modules()}
     for owner in (model, model.model, model.model.layers):
         for name, module in list(owner.named_children()):
@@ -115,6 +121,8 @@ class Pipeline:
         first, second = self.stages.values()
         with second.register_forward_hook(add_loss):
             self._run(self._make_schedule(halves, _ForwardStage), halves, is_training=False, return_outputs=False)
+        if not first.has_maps:
+            return total, []
         res = first.kept_res[0].new_zeros(
             2 * first.config.num_hidden_layers, self._mesh.size() * len(batch["labels"]), *first.kept_res[0].shape[2:]
         )
@@ -140,13 +148,17 @@ class Pipeline:
         self, batches: Sequence[Batch], kind: type[PipelineStage], loss_fn: Any = None
     ) -> ScheduleDualPipeV:
         ids, size, scheduled = batches[0]["input_ids"].to("meta"), self._mesh.size(), []
+
+        def like(state: State) -> State:
+            tensors = (each.new_empty(*ids.shape, *each.shape[2:], device="meta") for each in state)
+            return tuple(each.requires_grad_(loss_fn is not None and each.is_floating_point()) for each in tensors)
+
         for index, stage in self.stages.items():
-            shape = *ids.shape, stage.num_streams, stage.config.hidden_size
-            streams = torch.empty(shape, dtype=stage.stream_dtype, device="meta", requires_grad=loss_fn is not None)
             # With the shapes given, the schedule makes no trial pass, whose tokens a balancer would count.
+            loss = torch.empty((), dtype=torch.float32, device="meta")
             shapes: Any = {
-                "input_args": streams if index else ids,
-                "output_args": streams.new_empty((), dtype=torch.float32) if stage.is_last else streams,
+                "input_args": like(stage.first_state) if index else ids,
+                "output_args": loss if stage.is_last else like(stage.last_state),
             }
             whole_backward = None if _can_defer_weight_gradients(stage) else lambda: lambda: None
             scheduled.append(

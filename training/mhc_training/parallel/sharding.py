@@ -32,8 +32,10 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
     mixed = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=torch.float32)
     # They are small, and the root is needed again at once, so neither is gathered twice.
     gathered_once: dict[str, Any] = options | {"reshard_after_forward": False}
+    within: set[nn.Module] = set()
     for module in list(model.modules()):
-        if isinstance(module, FullPrecisionModule):
+        if isinstance(module, FullPrecisionModule) and module not in within:
+            within.update(module.modules())
             fully_shard(module, mp_policy=unchanged, **gathered_once)
     for module in list(model.modules()):
         if isinstance(module, GradientCheckpointingLayer):

@@ -42,7 +42,8 @@ def first_weights(config: ModelConfig) -> Named:
     model = skeleton(config)
     for prefix, part in model.named_children():  # The decoder is initialised before the head is made.
         for module in part.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):  # Their constructors draw numbers too.
+            if isinstance(module, nn.Linear | nn.Embedding) and "first_values" not in vars(module):
+                # Their constructors draw numbers too, unless they are within a connection.
                 module.to_empty(device="cpu").reset_parameters()
                 module.to_empty(device="meta")
         for name, module in part.named_modules(prefix=prefix):

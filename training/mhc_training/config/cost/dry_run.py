@@ -11,18 +11,19 @@ import torch
 
 from modeling_mhc.hf_compat import CHECKPOINTING
 
-from ..parallel.layout import Layout
+from ...parallel.layout import Layout
+from ..plan import Plan
+from ..settings import Settings
+from ..trainer_arguments import apply_recipe, find_conflict
 from .estimates import describe_batch, estimate, gib, host_memory, memory_shortage
 from .holdings import holdings, tuned_skeleton
 from .peak_memory import Step, peak_tensor_bytes, rehearse
-from .plan import Plan
-from .settings import Settings
-from .trainer_arguments import apply_recipe, find_conflict
 
 _LATER_GROWTH = 2**29  # Typical of what a run adds to the program: the kernels, the data, and holes in the heap.
 _USABLE_SHARE = 0.9  # Of a card. The rest is for CUDA's context, NCCL and what the allocator holds unused.
 _SAVINGS: Settings = {"per_device_train_batch_size": 1, "stream_recompute": True, "activation_checkpointing": True}
 _PROCESSES_IN_A_NODE = 8
+_H100_FLOPS, _USUAL_MFU = 989e12, 0.3
 _MOST_PASSES = 10  # Further ones teach next to nothing (arXiv 2305.16264).
 
 
@@ -32,6 +33,13 @@ class Cluster:
 
     processes: int | None = None
     device_bytes: float | None = None
+    mfu: float | None = None
+
+
+def gpu_hours(flops: float, mfu: float | None = None) -> str:
+    mfu = mfu or _USUAL_MFU
+    hours = flops / (mfu * _H100_FLOPS) / 3600
+    return f"about {f'{hours:,.0f}' if hours >= 100 else f'{hours:.2g}'} on H100s in bf16, at an MFU of {100 * mfu:g}%"
 
 
 def _savings_of(plan: Plan) -> tuple[int, bool, bool]:
@@ -146,11 +154,11 @@ def _describe_repeats(plan: Plan, available: list[float]) -> dict[str, str]:
 def _describe_memory(plan: Plan, cluster: Cluster) -> dict[str, str]:
     estimates, device = estimate(plan), _Device(plan, cluster)
     state = f"{gib(estimates.state_bytes)} of weights, gradients and optimizer"
-    is_here = cluster == Cluster()
+    is_here = not (cluster.processes or cluster.device_bytes)
     title, shortage = ("Fits here", memory_shortage(plan, estimates)) if is_here else ("Fits", None)
     try:
         peak = device.peak(plan)
-    except RuntimeError as error:  # A user's constraint, or a dynamic RoPE, may read a tensor's values.
+    except RuntimeError as error:  # A user's kind, or a dynamic RoPE, may read a tensor's values.
         cause = str(error).partition("\n")[0]
         return {
             "Memory": f"at least {gib(estimates.least_bytes)} on each process, with {state}",
@@ -176,6 +184,9 @@ def describe(plan: Plan, cluster: Cluster, tokens_by_source: list[float]) -> str
         "Parameters": f"{estimates.parameters:,} ({estimates.active_parameters:,} active)",
         "Tokens": f"{estimates.tokens:,}",
         "FLOPs": f"about {estimates.flops:.2e}",
+        "GPU-hours": gpu_hours(estimates.flops, cluster.mfu),
         "Checkpoint": f"{gib(estimates.checkpoint_bytes)} on disk",
+        "Disk": f"{gib(estimates.run_bytes)} for the model and the kept checkpoints, and one more while saving",
+        "Shards": f"{gib(estimates.tokens * (2 if plan.config.vocab_size <= 2**16 else 4))} would hold these tokens",
     }
     return "\n".join(f"{name + ':':12}{value}" for name, value in (rows | _describe_memory(plan, cluster)).items())

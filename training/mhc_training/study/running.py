@@ -1,4 +1,4 @@
-"""Trains several kinds alike: a seed gives each the same data order, and the same weights wherever they share one."""
+"""Trains several arms alike: a seed gives each the same data order, and the same weights wherever they share one."""
 
 import dataclasses
 import gc
@@ -13,21 +13,27 @@ from typing import Any, NamedTuple
 
 from accelerate.utils import wait_for_everyone
 
+from mhc_configuration.kinds import kind_of
+from mhc_kernels.autograd import is_fused
+from modeling_mhc.connections.base import StreamConnection
 from modeling_mhc.io.formats import STUDY
 from modeling_mhc.io.output_folder import OutputFolder
+from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.processes import of_the_first
 
-from .config.estimates import estimate, memory_shortage
-from .config.idle_settings import IdleSettingError
-from .config.plan import Plan, anchored, make_plan
-from .config.settings import Settings, check_stored_settings
-from .loop.guards import StopOnSignal, runaway_loss
-from .loop.preparation import changed_input
-from .optimization import PAPERS_FULL_RATE_SHARE
-from .recipe import RECIPES, Recipe
-from .run import train
-from .run_dir.folder import RunFolder
-from .run_dir.record import read_record
+from ..config.cost.estimates import estimate, memory_shortage
+from ..config.idle_settings import IdleSettingError
+from ..config.plan import Plan, anchored, build_config, make_plan
+from ..config.settings import Settings, check_stored_settings
+from ..loop.guards import StopOnSignal, runaway_loss
+from ..loop.preparation import changed_input
+from ..optimization import PAPERS_FULL_RATE_SHARE
+from ..recipe import RECIPES, Recipe
+from ..run import train
+from ..run_dir.folder import RunFolder
+from ..run_dir.record import read_record
+from .arms import REFUSED, Arms, check_arm, read_arms, read_sweeps, varied
+from .preview import preview
 
 _logger = logging.getLogger("mhc_training")
 
@@ -36,23 +42,14 @@ _SWEEPS = ("learning_rates", "budgets")  # None, if the study has one rate or on
 _SHORTER_RUNS = {"tiny": 150, "deep": 150}  # Steps, so that nine runs suit a laptop.
 _EVALUATIONS = 10
 _ENDINGS = ("config.json", "diverged.txt")
-_REFUSED = {
-    "hc_kind": "use --kinds",
-    "preset": "use --presets",
-    "seed": "use --seeds",
-    "num_train_epochs": "use --max-steps",
-    "model": "every kind starts from the same random weights",
-    "eval_strategy": "the report needs the held-out loss along each run",
-    "logging_strategy": "the report needs the training loss along each run",
-    "load_best_model_at_end": "the kinds are compared at the same step",
-}
+_REFUSED = REFUSED | {"hc_kind": "use --kinds"}
 
 
 class _Variant(NamedTuple):
     """What the seeds repeat. None is the study's one value."""
 
     preset: str
-    kind: str
+    kind: str  # The arm's name.
     max_steps: int | None
     learning_rate: float | None
 
@@ -60,7 +57,15 @@ class _Variant(NamedTuple):
 class Study:
     """What an earlier study in the folder had is the default. The grid may change; settings may not."""
 
-    def __init__(self, folder: Path, settings: Settings, max_steps: list[int] | None = None, **grid: Any) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        max_steps: list[int] | None = None,
+        arms: Path | None = None,
+        vary: list[str] | None = None,
+        **grid: Any,
+    ) -> None:
         self.output = OutputFolder(folder, "study")
         for key in _REFUSED.keys() & settings.keys():
             raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
@@ -81,11 +86,34 @@ class Study:
         if self.path.exists():
             self._take_settings(earlier["settings"])
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
-        if len(self.grid["kinds"]) < 2:
-            raise ValueError("--kinds must name at least two kinds to compare.")
+        self._choose_arms(earlier, grid.get("kinds"), read_arms(arms) if arms else {}, read_sweeps(vary or []))
         self._recipes, self._notice = self._recipes_as_begun(earlier), earlier.get("notice")
         self._idle: set[str] = set()
         self._check_every_plan()
+
+    def _choose_arms(self, earlier: dict[str, Any], kinds: list[str] | None, named: Arms, sweeps: Settings) -> None:
+        self._arms: Arms = dict(earlier.get("arms", {}))
+        for settings in self._arms.values():
+            check_stored_settings(settings, self.path)
+        chosen = {name: self._arm(name) for name in kinds or ([] if named else self.grid["kinds"])} | named
+        if sweeps and not (kinds or named):
+            bases = [arm["hc_kind"] for arm in chosen.values()] if self.path.exists() else ["residual", "mhc"]
+            chosen = {kind: {"hc_kind": kind} for kind in bases}
+        for name, settings in (chosen := varied(chosen, sweeps) if sweeps else chosen).items():
+            check_arm(name, settings)
+            if "learning_rate" in settings and self.grid["learning_rates"]:
+                raise ValueError(f"Give the arm {name} a learning_rate or give --learning-rates, not both.")
+            settings = json.loads(json.dumps(anchored(settings)))
+            has_begun = name in self._arms or (self.path.exists() and name in earlier["kinds"])
+            if has_begun and settings != (had := self._arm(name)):
+                raise ValueError(f"The arm {name} in {self.folder} has {had}, not {settings}. Give it another name.")
+            self._arms[name] = settings
+        self.grid["kinds"] = list(chosen)
+        if len(chosen) < 2:
+            raise ValueError("--kinds must name at least two kinds to compare, unless --vary or --arms gives more.")
+
+    def _arm(self, name: str) -> Settings:
+        return self._arms.get(name, {"hc_kind": name})
 
     def _take_settings(self, earlier: Any) -> None:
         for key, value in self.settings.items():
@@ -104,50 +132,73 @@ class Study:
     def _check_every_plan(self) -> None:
         axes = [self.grid[key] or [None] for key in ("presets", "budgets", "learning_rates", "kinds")]
         self._facts: dict[_Variant, dict[str, Any]] = {}
-        self._vocab_sizes: dict[_Variant, int] = {}
+        self._plans: dict[_Variant, Plan] = {}
         for preset, steps, rate, kind in itertools.product(*axes):
             variant = _Variant(preset, kind, steps, rate)
             plan = self._plan(variant)
             cost = estimate(plan)
             if shortage := memory_shortage(plan, cost):
                 raise MemoryError(shortage)
-            self._vocab_sizes[variant] = plan.config.vocab_size
+            self._plans[variant] = plan
             self._facts[variant] = {
-                **{"preset": preset, "kind": kind, "steps": plan.recipe.max_steps, "tokens": cost.tokens},
+                **{"preset": preset, "kind": kind, "steps": self._steps(variant), "tokens": cost.tokens},
                 **{"learning_rate": plan.recipe.learning_rate, "is_swept": rate is not None},
                 **{"flops": cost.flops, "full_rate_share": _full_rate_share(plan)},
+                **{"parameters": cost.parameters, "is_plain_pytorch": _is_plain_pytorch(plan)},
             }
         self.is_main_process, self._device = plan.args.should_save, plan.args.device
         self._stream_dtype: Settings = {}
-        if begun := next(self.folder.glob("runs/*-*-seed*/run.json"), None):  # Further runs must be comparable with it.
+        begun = next(self.folder.glob("runs/*-*-seed*/run.json"), None)  # Further runs must be comparable with it.
+        if begun and not any(arm.keys() & {"hc_stream_dtype", "bf16", "fp16"} for arm in self._arms.values()):
             self._stream_dtype["hc_stream_dtype"] = read_record(begun)["hc_stream_dtype"]
         # Kinds take turns, so that a drift in the machine's speed reaches them alike.
         grid = itertools.product(range(self.grid["seeds"]), self._facts)
         self._runs = [(variant, seed, self._folder_of(variant, seed)) for seed, variant in grid]
+        for _, _, path in self._runs:
+            if (path / "run.json").exists():  # Refuses a user's kind that has been edited since.
+                build_config(read_record(path / "run.json")["model"], {})
 
     def _plan(self, variant: _Variant) -> Plan:
         try:
             return make_plan(self._settings_of(variant, seed=0), self.folder)
         except IdleSettingError as error:  # A study that has begun with it goes on.
-            if not self.path.exists() or error.key in self._idle:
+            if not self.path.exists() or error.key in {*self._idle, *self._arm(variant.kind)}:
                 raise
             self._idle.add(error.key)
             return self._plan(variant)
 
+    def _recipe(self, preset: str) -> Recipe:
+        return self._recipes.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
+
+    def _steps(self, variant: _Variant) -> int:
+        """Of the study's own batch."""
+        usual = _SHORTER_RUNS.get(variant.preset, self._recipe(variant.preset).max_steps)
+        return int(variant.max_steps or self.settings.get("max_steps", usual))
+
+    def _steps_for_the_same_tokens(self, variant: _Variant) -> int:
+        shared = dataclasses.asdict(self._recipe(variant.preset)) | self.settings
+        tokens, own = (
+            each["global_batch_size"] * each["sequence_length"] for each in (shared, shared | self._arm(variant.kind))
+        )
+        steps, left = divmod(self._steps(variant) * tokens, max(1, own))
+        if left:
+            raise ValueError(
+                f"The arm {variant.kind} must read as many tokens as the others, in whole steps of {own:,}."
+            )
+        return int(steps)
+
     def _settings_of(self, variant: _Variant, seed: int) -> Settings:
-        preset = variant.preset
-        # `make_plan` refuses an unknown preset.
-        recipe, todays = (recipes.get(preset, RECIPES["tiny"]) for recipes in (self._recipes, RECIPES))
-        steps = variant.max_steps or self.settings.get("max_steps", _SHORTER_RUNS.get(preset, recipe.max_steps))
-        has_curves = steps == max(self.grid["budgets"] or [steps])
+        preset, steps = variant.preset, self._steps_for_the_same_tokens(variant)
+        has_curves = variant.max_steps == max(self.grid["budgets"] or [None])
         defaults: Settings = {
             "eval_steps": math.ceil(steps / _EVALUATIONS) if has_curves else steps,
             "max_eval_sequences": 64,
             "save_total_limit": 1,
         }
-        own = {"preset": preset, "hc_kind": variant.kind, "seed": seed, "max_steps": steps}
+        own = self._arm(variant.kind) | {"preset": preset, "seed": seed, "max_steps": steps}
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
-        settings = defaults | _differences(recipe, todays, steps) | self.settings | own | rate
+        as_begun = _differences(self._recipe(preset), RECIPES.get(preset, RECIPES["tiny"]), steps)
+        settings = defaults | as_begun | self.settings | own | rate
         return {key: value for key, value in settings.items() if key not in self._idle}
 
     def _folder_of(self, variant: _Variant, seed: int) -> Path:
@@ -164,11 +215,17 @@ class Study:
         for path in paths:
             if (path / "run.json").exists():
                 recipe = read_record(path / "run.json")["recipe"]
-                if (recipe["max_steps"], recipe["learning_rate"]) == (facts["steps"], facts["learning_rate"]):
+                if (recipe["max_steps"], recipe["learning_rate"]) == (
+                    self._plans[variant].recipe.max_steps,
+                    facts["learning_rate"],
+                ):
                     return path
         if (paths[0] / "run.json").exists():
             raise ValueError(f"{paths[0]} has another length or learning rate than its study. Move it out of there.")
         return paths[0]
+
+    def dry_run(self) -> str:
+        return preview((path, variant[:2], self._plans[variant], _is_over(path)) for variant, _, path in self._runs)
 
     def train(self) -> signal.Signals | None:
         """Takes each run to its end, or to where it diverges. Returns the signal that stopped it early."""
@@ -177,12 +234,12 @@ class Study:
         with self.output.locked() if self.is_main_process else nullcontext():
             if self.is_main_process:
                 recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self._recipes.items()}
-                stored = {**self.grid, "settings": self.settings, "recipes": recipes}
+                stored = {**self.grid, "settings": self.settings, "recipes": recipes, "arms": self._arms}
                 self.output.write_json(self.path.name, STUDY.stamped(stored))
                 if self._notice:
                     _logger.warning(self._notice)
             for number, (variant, seed, path) in enumerate(self._runs, start=1):
-                is_over = (path / "run.json").exists() and any((path / name).exists() for name in _ENDINGS)
+                is_over = _is_over(path)
                 _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_over)
                 settings = self._stream_dtype | self._settings_of(variant, seed)
                 if not is_over:
@@ -217,8 +274,28 @@ class Study:
 
     def _result(self, variant: _Variant, seed: int, path: Path) -> dict[str, Any]:
         rows, note = RunFolder(path).rows(), path / "diverged.txt"
-        cause = note.read_text(encoding="utf-8") if note.exists() else runaway_loss(rows, self._vocab_sizes[variant])
+        cause = (
+            note.read_text(encoding="utf-8")
+            if note.exists()
+            else runaway_loss(rows, self._plans[variant].config.vocab_size)
+        )
+        steps, own_steps = self._steps(variant), self._plans[variant].recipe.max_steps
+        if own_steps != steps:  # An arm with another batch is shown by the study's steps that hold as many tokens.
+            rows = [row | {"step": row["step"] * steps / own_steps} for row in rows]
         return self._facts[variant] | {"seed": seed, "folder": path, "rows": rows, "diverged": cause}
+
+
+def _is_over(run: Path) -> bool:
+    return (run / "run.json").exists() and any((run / name).exists() for name in _ENDINGS)
+
+
+def _is_plain_pytorch(plan: Plan) -> bool:
+    """Whether its connections compute their maps, or all that they do, with no kernel of ours."""
+    connection = skeleton(plan.config).get_decoder().layers[0].attn_hc
+    if not isinstance(connection, StreamConnection):
+        return not kind_of(plan.config).is_fused
+    source = connection.source(connection.fn, connection.base, connection.scale)
+    return not is_fused(connection.backend_for(plan.args.device, plan.stream_dtype), source, connection.num_streams)
 
 
 def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:

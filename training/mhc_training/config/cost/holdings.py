@@ -8,10 +8,10 @@ import torch
 
 from modeling_mhc.io.sizes import skeleton
 
-from ..muon import hidden_matrices
-from ..parallel.layout import Layout
-from .arguments import MUON
-from .plan import Plan
+from ...muon import hidden_matrices
+from ...parallel.layout import Layout
+from ..arguments import MUON
+from ..plan import Plan
 
 
 @dataclass

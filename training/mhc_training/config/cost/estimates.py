@@ -1,5 +1,6 @@
 """What a run will take, worked out before any weight is allocated."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ import psutil
 import torch
 
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.kinds import kind_of
 from mhc_configuration.upgraded import expert_width_field
 from mhc_kernels.recompute import best_block_size
 from modeling_mhc.io.sizes import count_parameters, skeleton
 
-from ..parallel.layout import Layout
+from ...parallel.layout import Layout
+from ..plan import Plan
 from .holdings import holdings, tuned_skeleton
-from .plan import Plan
 
 LESS_MEMORY = (
     "Lower per_device_train_batch_size, or set activation_checkpointing or stream_recompute: these keep the results, "
@@ -33,6 +35,7 @@ class Estimates:
     state_bytes: int  # On each process: weights, gradients and the optimizer's moments, in float32.
     gradient_bytes: int
     checkpoint_bytes: int
+    run_bytes: int  # The checkpoints that are kept, and the final model.
     activation_bytes: int
 
     @property
@@ -59,6 +62,9 @@ def estimate(plan: Plan) -> Estimates:
         stream_recompute=plan.options.stream_recompute,
         keeps_logits=not plan.loss_options and plan.layout.pipeline_size == 1,
     )
+    model_bytes = int(4 * (whole.gradients if plan.options.lora else whole.weights))
+    checkpoint_bytes, every = model_bytes + int(4 * whole.moments), recipe.save_steps
+    saves = 0 if args.save_strategy == "no" else math.ceil(recipe.max_steps / every if every >= 1 else 1 / (every or 1))
     return Estimates(
         parameters=total,
         active_parameters=active,
@@ -66,7 +72,8 @@ def estimate(plan: Plan) -> Estimates:
         flops=((4 if is_frozen else 6) * active + 6 * attention) * tokens,
         state_bytes=held.state_bytes,
         gradient_bytes=int(4 * held.gradients),
-        checkpoint_bytes=int(4 * (whole.moments + (whole.gradients if plan.options.lora else whole.weights))),
+        checkpoint_bytes=checkpoint_bytes,
+        run_bytes=model_bytes + checkpoint_bytes * min(saves, args.save_total_limit or saves),
         activation_bytes=per_token * args.per_device_train_batch_size * recipe.sequence_length,
     )
 
@@ -83,7 +90,8 @@ def activation_bytes_per_token(
 ) -> int:
     """A lower bound: the large tensors that a forward pass keeps."""
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
-    streams = 1 if config.hc_kind == "residual" else config.hc_mult
+    # Of a kind that is not fused, only one hidden state is certain.
+    streams = config.hc_mult if config.hc_kind != "residual" and kind_of(config).is_fused else 1
     dense_layers = min(layers, getattr(config, "first_k_dense_replace", 0)) if top_k else layers
     experts = top_k and getattr(config, expert_width_field(config)) * (top_k + getattr(config, "n_shared_experts", 0))
     kept_streams = streams / best_block_size(2 * layers, streams) if stream_recompute else streams

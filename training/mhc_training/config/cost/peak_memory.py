@@ -15,9 +15,9 @@ from mhc_configuration.upgraded import expert_width_field
 from modeling_mhc.connections.protocol import backend_or_default
 from modeling_mhc.hf_compat import enable_checkpointing
 
-from ..parallel.layout import round_size
+from ...parallel.layout import round_size
+from ..plan import Plan
 from .holdings import Holding
-from .plan import Plan
 
 
 class _LiveBytes(TorchDispatchMode):
@@ -97,6 +97,7 @@ class Step(NamedTuple):
 
     peak_bytes: int
     kept_bytes: int  # By the layers, for the backward pass.
+    state_bytes: int  # Of one token, after the last layer.
 
 
 def _holds_gradients(plan: Plan) -> bool:
@@ -106,18 +107,22 @@ def _holds_gradients(plan: Plan) -> bool:
 
 def rehearse(plan: Plan, on_a_card: bool) -> Step:
     args, live, marks = plan.args, _LiveBytes(), []
+    states: list[Tensor] = []
     with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         model = _model_for(plan, on_a_card)
         for weight in model.parameters() if _holds_gradients(plan) else ():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
         model.get_decoder().norm.register_forward_hook(lambda *_: marks.append(live.now))
+        model.get_decoder().hc_head.register_forward_pre_hook(
+            lambda _, given: states.extend(each.new_empty(0, 0, *each.shape[2:]) for each in tree_leaves(given))
+        )
         ids = torch.zeros(args.per_device_train_batch_size, plan.recipe.sequence_length, dtype=torch.long)
         with live:
             with torch.autocast("cpu", args.autocast_dtype, enabled=args.autocast_dtype is not None):
                 loss = model(ids, labels=ids, use_cache=False, **plan.loss_options).loss
             loss.backward()
-    return Step(live.peak, marks[0])
+    return Step(live.peak, marks[0], sum(each.shape[2:].numel() * each.itemsize for each in states))
 
 
 def peak_tensor_bytes(plan: Plan, step: Step, rows: list[Holding]) -> int:
@@ -146,8 +151,7 @@ def _peak_in_pipeline(plan: Plan, step: Step, held: Holding) -> float:
     # DualPipeV has 2 x size + 1 micro-batches under way on a process, each in one of its stages.
     stage_share = len(held.gathered.keys() - {None}) / 2 / config.num_hidden_layers
     activations = (2 * size + 1) * stage_share * step.kept_bytes + step.peak_bytes - step.kept_bytes
-    streams = args.per_device_train_batch_size * plan.recipe.sequence_length * config.hidden_size
-    streams *= (1 if config.hc_kind == "residual" else config.hc_mult) * plan.stream_dtype.itemsize
+    streams = args.per_device_train_batch_size * plan.recipe.sequence_length * step.state_bytes
     # Each micro-batch has a buffer for what arrives at a boundary, and what left there is kept until the round ends.
     boundaries = 2 if None in held.gathered else 4
     return float(state + gathered + activations + 2 * boundaries * size * in_round * streams)

@@ -1,0 +1,117 @@
+"""`check_connection`: what a kind must get right, tried in a very small model."""
+
+import tempfile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mhc_configuration import MHCDeepseekV3Config
+
+from ..connections.base import is_connection_weight
+from ..layers.trial import states_between_layers
+from ..model import MHCDeepseekV3ForCausalLM
+
+_SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3}
+_LENGTH = 7
+
+
+def check_connection(kind: str, **fields: Any) -> None:
+    """Tries a kind's shapes, causality, cached decoding, gradients, bfloat16, and a save and load.
+
+    A fault raises a `ValueError` that names it. `fields` go to the config, such as `hc_mult=2`.
+    """
+    dense = {"first_k_dense_replace": 99, "bias_update_rate": 0.0, "initializer_range": 0.1}
+    config = MHCDeepseekV3Config.from_preset("tiny", **_SIZES | dense | fields, hc_kind=kind)
+    states_between_layers(config)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        model, ids = MHCDeepseekV3ForCausalLM(config).eval(), torch.randint(config.vocab_size, (2, _LENGTH))
+        for weight in _own_weights(model).values():  # At their first values, many faults would change nothing.
+            weight.data += 0.1 * torch.randn_like(weight)
+        for find_fault in (_leak, _cached_decoding, _save_and_load, _gradients, _bfloat16):
+            if fault := find_fault(model, ids):
+                raise ValueError(f"The kind {kind!r} {fault}.")
+
+
+def _own_weights(model: Any) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if is_connection_weight(name)}
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    return not torch.allclose(first, second, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def _leak(model: Any, ids: Tensor) -> str | None:
+    logits, other = model(ids).logits, ids.clone()
+    if not logits.isfinite().all():
+        return "gives logits that are not finite"
+    other[0, 4:] = (ids[0, 4:] + 1) % model.config.vocab_size
+    changed = model(other).logits
+    if _differ(changed[0, :4], logits[0, :4]):
+        return "lets a later token change an earlier one's logits"
+    return "lets one sequence of a batch change another's logits" if _differ(changed[1], logits[1]) else None
+
+
+@torch.no_grad()
+def _cached_decoding(model: Any, ids: Tensor) -> str | None:
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    decoded = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, eos_token_id=None, **options)
+    if _differ(torch.stack(decoded.logits, dim=1), model(decoded.sequences).logits[:, _LENGTH - 1 : -1]):
+        return "decodes with a cache to other logits than the whole sequence gives. A token may use only its own state"
+    return None
+
+
+@torch.no_grad()
+def _save_and_load(model: Any, ids: Tensor) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        if _differ(type(model).from_pretrained(folder)(ids).logits, model(ids).logits):
+            return "gives other logits after a save and load. Keep each of its tensors as a parameter or a buffer"
+    return None
+
+
+def _gradients(model: Any, ids: Tensor) -> str | None:
+    """Against finite differences, in float64."""
+    model.double().set_hc_backend("reference")
+    weights = _own_weights(model) | {"embed_tokens": model.model.embed_tokens.weight}
+    weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+
+    def loss() -> Tensor:
+        return torch.nn.functional.cross_entropy(model(ids).logits.mT, ids)
+
+    gradients = torch.autograd.grad(loss(), list(weights.values()), allow_unused=True)
+    for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
+        if gradient is None:
+            return f"gives {name} no gradient, which DDP refuses"
+        start, step, ends = (
+            weight.data,
+            1e-3 * torch.nn.functional.normalize(torch.randn_like(weight).flatten(), dim=0),
+            [],
+        )
+        with torch.no_grad():
+            for sign in (1, -1):
+                weight.data = start + sign * step.view_as(weight)
+                ends.append(loss())
+        weight.data = start
+        # Transformers' norms round to float32 all the same.
+        if not torch.allclose(gradient.flatten() @ step, (ends[0] - ends[1]) / 2, rtol=0.02, atol=2e-7):
+            return f"has a gradient of {name} that is not the slope of the loss. Is a tensor detached?"
+    return _write_with_a_weight(model, ids)
+
+
+def _write_with_a_weight(model: Any, ids: Tensor) -> str | None:
+    layer, embeddings = model.model.layers[0], model.model.embed_tokens(ids).detach()
+    carry = layer.attn_hc.read(layer.start_state(embeddings))[1]
+    if any(each.requires_grad for each in layer.attn_hc.write(tuple(each.detach() for each in carry), embeddings)):
+        return "uses a parameter in `write`, where FSDP2 may have freed it. Use it in `read`, and carry the result"
+    return None
+
+
+@torch.no_grad()
+def _bfloat16(model: Any, ids: Tensor) -> str | None:
+    try:
+        return None if model.float().bfloat16()(ids).logits.isfinite().all() else "is not finite in bfloat16"
+    except RuntimeError as error:
+        return f"fails in bfloat16 ({error})"

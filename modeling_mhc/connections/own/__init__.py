@@ -1,0 +1,1 @@
+"""Users' own kinds, and the code that a model carries for one."""

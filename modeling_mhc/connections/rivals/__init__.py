@@ -1,0 +1,1 @@
+"""The newer rivals of mHC. `docs/method.md` has their formulas."""

@@ -1,0 +1,64 @@
+"""Takes a few made-up tokens through a kind's connections alone, with no attention and no MLP."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..connections import build_connection, build_head
+from ..connections.base import InexactError, StreamConnection
+from ..connections.protocol import State, checked_state, shown
+from ..precision import in_float32
+
+TRIAL_TOKENS = 2, 3
+
+
+class Sublayer(NamedTuple):
+    state: State  # Before it.
+    input: Tensor
+    residual: Tensor  # What a plain residual network would have given it.
+
+
+@torch.no_grad()
+def _trial(config: Any, dtype: torch.dtype) -> Iterator[Sublayer]:
+    """The head comes last."""
+    generator, sublayers = torch.Generator().manual_seed(0), 2 * config.num_hidden_layers
+    shape = sublayers + 1, *TRIAL_TOKENS, config.hidden_size
+    residual, *outputs = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
+    for index, output in enumerate(outputs):
+        with torch.device("cpu"):
+            connection = build_connection(config, index).eval()
+        connection.backend = "reference"
+        if index == 0:
+            state = checked_state(connection.start(residual, config), residual, f"{type(connection).__name__}.start")
+        x, carry, write = connection(state)
+        yield Sublayer(state, x, residual)
+        state, residual = write(carry, output), residual + output
+    with torch.device("cpu"), in_float32():
+        hidden = build_head(config, connection)(shown(state))
+    for source, result in (("hidden", connection.hidden(state)), ("head", hidden)):
+        if not isinstance(result, Tensor) or result.shape != residual.shape:
+            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise ValueError(f"{type(connection).__name__}.{source} must give {list(residual.shape)}; got {got}.")
+    yield Sublayer(state, hidden, residual)
+
+
+def states_between_layers(config: Any, dtype: torch.dtype = torch.float32) -> list[State]:
+    """Of `TRIAL_TOKENS`, before each layer and after the last. A kind whose shapes are wrong is refused."""
+    return [sublayer.state for sublayer in _trial(config, dtype)][::2]
+
+
+def check_upgrade(config: Any) -> None:
+    """Raises if no first values of this kind keep a trained model's function."""
+    with torch.device("meta"):
+        connection = build_connection(config, 0)
+    if isinstance(connection, StreamConnection):
+        connection.initial_values(exact=True)
+    elif connection.has_own_norm or not all(
+        torch.allclose(each.input, each.residual, rtol=1e-4, atol=1e-4) for each in _trial(config, torch.float32)
+    ):
+        raise InexactError(
+            f"A trained model cannot be upgraded to hc_kind {config.hc_kind!r}: that does not start as a plain "
+            "residual connection, so the logits would change. Train it from fresh weights, or choose another."
+        )

@@ -1,0 +1,1 @@
+"""`mhc compare`: its arms, its runs and what they will cost."""
