@@ -28,7 +28,8 @@ def checked(cls: _Class) -> _Class:
             try:
                 method(*args, **kwargs)
             except StrictDataclassError as error:
-                raise ValueError(str(error.__cause__ or error)) from None
+                cause = error.__cause__ or error
+                raise cause if isinstance(cause, ValueError) else ValueError(str(cause)) from None
 
         return call
 
@@ -102,6 +103,12 @@ class ConnectionFields:
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Loading as remote code calls this, and saving would then copy single files out of the package."""
+
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Or Transformers would warn that a model which carries code is of another type."""
+        fields, unused = super().get_config_dict(*args, **kwargs)  # type: ignore[misc]
+        return fields | ({"model_type": plain_model_type(fields)} if "model_type" in fields else {}), unused
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -64,8 +64,8 @@ def kind_of(config: Any) -> Kind:
         return kind
     if name not in KINDS or (code := KINDS[name].code) is None:
         raise CarriedCodeError(f"This model carries the code of its connection {name!r}, which is never run unasked.")
-    versions = (_without_comments(each).splitlines() for each in (carried["code"], code))
-    changes = "\n".join(difflib.unified_diff(*versions, "the model's", "registered", lineterm="", n=1))
+    old, new = (_without_comments(each).splitlines() for each in (carried["code"], code))
+    changes = "\n".join(difflib.unified_diff(old, new, "the model's", "registered", lineterm="", n=1))
     raise CarriedCodeError(f"The connection {name!r} is not the one that this model was made with:\n{changes}\n")
 
 

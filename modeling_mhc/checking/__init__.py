@@ -9,6 +9,7 @@ from torch import Tensor
 from mhc_configuration import MHCDeepseekV3Config
 
 from ..connections.base import is_connection_weight
+from ..connections.protocol import shown
 from ..layers.trial import states_between_layers
 from ..model import MHCDeepseekV3ForCausalLM
 
@@ -73,31 +74,28 @@ def _save_and_load(model: Any, ids: Tensor) -> str | None:
 
 
 def _gradients(model: Any, ids: Tensor) -> str | None:
-    """Against finite differences, in float64."""
-    model.double().set_hc_backend("reference")
-    weights = _own_weights(model) | {"embed_tokens": model.model.embed_tokens.weight}
-    weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    """Against finite differences, in float64. Transformers' layers round to float32, so they are left out."""
+    decoder, weights = model.double().model, {k: each for k, each in _own_weights(model).items() if each.requires_grad}
+    model.set_hc_backend("reference")
 
-    def loss() -> Tensor:
-        return torch.nn.functional.cross_entropy(model(ids).logits.mT, ids)
+    def connections_alone(embeddings: Tensor, *_: Tensor) -> Any:
+        state = decoder.start_state(embeddings)
+        for connection in (each for layer in decoder.layers for each in (layer.attn_hc, layer.ffn_hc)):
+            x, carry, write = connection(state)
+            state = write(carry, x.sin() / 2)
+        return decoder.hc_head(shown(state))
 
-    gradients = torch.autograd.grad(loss(), list(weights.values()), allow_unused=True)
-    for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
+    embeddings = torch.randn(1, 2, model.config.hidden_size, dtype=torch.float64, requires_grad=True)
+    inputs = embeddings, *weights.values()
+    gradients = torch.autograd.grad(connections_alone(embeddings).sum(), inputs, allow_unused=True)
+    for name, gradient in zip(weights, gradients[1:], strict=True):
         if gradient is None:
             return f"gives {name} no gradient, which DDP refuses"
-        start, step, ends = (
-            weight.data,
-            1e-3 * torch.nn.functional.normalize(torch.randn_like(weight).flatten(), dim=0),
-            [],
-        )
-        with torch.no_grad():
-            for sign in (1, -1):
-                weight.data = start + sign * step.view_as(weight)
-                ends.append(loss())
-        weight.data = start
-        # Transformers' norms round to float32 all the same.
-        if not torch.allclose(gradient.flatten() @ step, (ends[0] - ends[1]) / 2, rtol=0.02, atol=2e-7):
-            return f"has a gradient of {name} that is not the slope of the loss. Is a tensor detached?"
+    # The step is wide enough for a kind that computes in float32.
+    if not torch.autograd.gradcheck(
+        connections_alone, inputs, eps=1e-3, atol=1e-4, fast_mode=True, raise_exception=False
+    ):
+        return "has a gradient that is not the slope of its result, as if a tensor were detached"
     return _write_with_a_weight(model, ids)
 
 

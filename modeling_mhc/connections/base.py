@@ -1,7 +1,7 @@
 """What the kinds with streams share: parameters, initial biases and the way to the kernels."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -58,7 +58,8 @@ class StreamConnection(Connection):
 
     settings: Settings
     has_maps, hidden = True, staticmethod(mean_of_streams)
-    modes = ("dynamic",) * 3  # Of pre, post and res.
+    hidden_size: int
+    modes: tuple[str, ...] = ("dynamic",) * 3  # Of pre, post and res.
 
     def __init__(
         self,
@@ -179,7 +180,8 @@ class StreamConnection(Connection):
         given: Any = state if is_fusable else settled(state)
         read_maps = (given.carry if is_fusable else given)[1] if self._is_delayed else None
         source = self.source(self.fn, self.base, self.scale)
-        return connect.read(given if is_fusable else given[0], source, self.backend, norm, trail, read_maps)
+        reading = connect.read(given if is_fusable else given[0], source, self.backend, norm, trail, read_maps)
+        return cast(Reading, reading)
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
         settings = getattr(self, "settings", None)

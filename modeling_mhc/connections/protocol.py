@@ -10,6 +10,7 @@ A write has no parameters, so it can be put off, even into the next layer, and b
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,8 @@ def checked_state(state: Any, like: Tensor, source: str) -> State:
     return state
 
 
-class _CheckedWrite(NamedTuple):
+@dataclass(frozen=True)
+class _CheckedWrite:
     write: Writing
     kind: str
     dtype: torch.dtype

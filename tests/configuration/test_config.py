@@ -118,13 +118,13 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
 
 def test_a_config_is_saved_in_todays_format(tmp_path):
     MHCDeepseekV3Config.from_preset("3b", mhc_format_version=1).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["mhc_format_version"] == 2
+    assert json.loads((tmp_path / "config.json").read_text())["mhc_format_version"] == 3
 
 
 def test_a_newer_format_is_refused_before_anything_else(tmp_path):
     MHCDeepseekV3Config.from_preset("3b").save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 3, "hc_mult": [4, 8]}))
+    (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 4, "hc_mult": [4, 8]}))
     for loader in (AutoConfig, MHCDeepseekV3ForCausalLM):
         with pytest.raises(ValueError, match=r"mhc_format_version 3.*Upgrade mhc-transformers"):
             loader.from_pretrained(tmp_path)

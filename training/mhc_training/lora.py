@@ -9,8 +9,6 @@ from transformers import PreTrainedModel
 
 from modeling_mhc.connections.base import CONNECTION_NAMES, is_connection_weight
 
-from .config.arguments import MUON, RunArguments
-
 _RANK = 16
 
 
@@ -57,7 +55,7 @@ class Tuning:
     connections_only: bool = False
     freeze_connections: bool = False
 
-    def check_tuning(self, is_pretrained: bool, hc_kind: str, args: RunArguments) -> None:
+    def check_tuning(self, is_pretrained: bool, hc_kind: str, uses_muon: bool) -> None:
         lora, only, frozen = self.lora, self.connections_only, self.freeze_connections
         if (lora or only or frozen) and not is_pretrained:
             raise ValueError("--lora, --connections-only and --freeze-connections tune a trained model. Pass --model.")
@@ -67,7 +65,7 @@ class Tuning:
             raise ValueError("--connections-only has nothing to train in a residual model.")
         if self.lora_rank is not None and not (lora and self.lora_rank > 0):
             raise ValueError("lora_rank must be above 0, and needs --lora.")
-        if (lora or only) and args.optim == MUON:
+        if (lora or only) and uses_muon:
             raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
 
     def apply_tuning(self, model: PreTrainedModel, revision: str | None = None) -> Any:

@@ -29,7 +29,8 @@ class DepthQuery(FullPrecisionModule):
 
     def forward(self, state: State) -> Tensor:
         first, *others = (share * x for share, x in zip(self.shares(state).split(1, dim=-1), state, strict=True))
-        return sum(others, first).to(state[0].dtype)
+        mixture: Tensor = sum(others, first)
+        return mixture.to(state[0].dtype)
 
 
 @builds("depth_attention")

@@ -77,7 +77,7 @@ def test_it_starts_as_its_constructor_leaves_it_and_keeps_the_other_weights(plug
         ("* sum(state), state", "* sum(state)", r"Mine.read must return the sublayer's input and a carry"),
         ("* sum(state), state", "* state[0][:, :, None].mean(), state", "later token"),
         ("* sum(state), state", "* sum(state).cumsum(1), state", "decodes with a cache"),
-        ("self.gate(state[-1])", "self.gate(state[-1].detach())", "not the slope of the loss"),
+        ("self.gate(state[-1])", "self.gate(state[-1].detach())", "not the slope"),
         (" + self.offset)", ")", "offset no gradient"),
         ("carry[0] + output, *carry[1:], output", "carry[0] + output", "Mine.write must return a tuple"),
         ("*carry[1:], output", "output.sum(1)", r"Mine.write must return tensors \[batch, seq"),

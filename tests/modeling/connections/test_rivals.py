@@ -4,11 +4,13 @@ import itertools
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoModel, AutoModelForCausalLM
 
 from mhc_configuration.kinds import KINDS
 from mhc_kernels import reference
 from modeling_mhc import MHCDeepseekV3ForCausalLM, add_hyper_connections, check_connection
+from support.kernel_cases import TOLERANCE, relative_error
 from support.small_models import assert_same, fresh_model, gradients, random_ids, small_config, stirred_model
 from support.stock_models import saved, stock
 
@@ -131,9 +133,10 @@ def test_a_map_is_dynamic_static_or_fixed(kind, modes):
     for values, mode, fixed in zip(maps, modes, (torch.full([4], 0.25), torch.ones(4), torch.eye(4)), strict=True):
         assert torch.equal(values, values[:1, :1].expand_as(values)) == (mode != "dynamic")
         assert torch.allclose(values, fixed) == (mode == "fixed")
-    expected = gradients(model, ids := random_ids())
+    actual = gradients(model, ids := random_ids())
     model.set_hc_backend("reference")
-    assert_same(gradients(model, ids), expected)
+    actual, expected = (parameters_to_vector(each.values()) for each in (actual, gradients(model.double(), ids)))
+    assert relative_error(actual, expected) < 10 * TOLERANCE[torch.float32]  # Through two stirred layers.
 
 
 def test_only_what_is_learned_has_parameters():

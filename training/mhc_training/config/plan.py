@@ -28,7 +28,7 @@ from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_
 from ..parallel.layout import Layout
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
 from .architectures import starting_fields
-from .arguments import RunArguments
+from .arguments import MUON, RunArguments
 from .idle_settings import IdleSettingError, idle_settings
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
 from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, build_layout, implied_global_batch
@@ -230,7 +230,7 @@ def _check_fit(plan: Plan) -> None:
             f"sequence_length ({recipe.sequence_length}) is above max_position_embeddings "
             f"({config.max_position_embeddings})."
         )
-    plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args)
+    plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.optim == MUON)
     plan.layout.check_model(config)
     if kind_of(config).code:  # So that wrong shapes are named before any run begins.
         states_between_layers(config)

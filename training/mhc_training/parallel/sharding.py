@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -43,6 +44,10 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
             vars(module)["is_sharded_plainly"] = True
             fully_shard(module, mp_policy=replace(mixed, cast_forward_inputs=False), **options)
     fully_shard(model, mp_policy=mixed, **gathered_once)
+    # A connection's carry holds views of the state, also within a pending write. Nothing changes those in place.
+    layers = [module for module in model.modules() if hasattr(module, "attn_hc")]
+    if names := {type(each).__name__ for each in (*layers, *within)}:
+        warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \(({'|'.join(sorted(names))})\) returned a view")
 
 
 def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:

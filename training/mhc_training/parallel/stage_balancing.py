@@ -37,7 +37,11 @@ class StageBalancer(ExpertBalancer):
         self.sequence_loss = 0.0
         self._end_pass(stage, (), kwargs, output)
         loss: Tensor | float = self.sequence_loss
-        return _AlsoMinimising.apply(output, loss / self._micro_batches) if isinstance(loss, Tensor) else None
+        if not isinstance(loss, Tensor):
+            return None
+        first, *rest = output if isinstance(output, tuple) else (output,)
+        first = _AlsoMinimising.apply(first, loss / self._micro_batches)
+        return (first, *rest) if isinstance(output, tuple) else first
 
     def step(self) -> None:
         """The violation is that of all stages."""
