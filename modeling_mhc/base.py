@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import initialization
+from transformers import AutoConfig, PreTrainedConfig, initialization
 
 from mhc_kernels.backends import check_backend
 from mhc_kernels.recompute import best_block_size
@@ -21,6 +21,7 @@ from .hf_compat import ModelHooks, declare_modules
 from .layers.trial import check_upgrade
 from .precision import check_float16
 
+_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 _ROUTER = "gate.weight"
 _STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
@@ -81,6 +82,10 @@ class StreamModel(ModelHooks):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """As in Transformers. A stock checkpoint gets connections with which it computes the same function."""
         name, wants_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        if kwargs.get("trust_remote_code") and "config" not in kwargs:  # An Auto class has seen to it already.
+            where = {key: kwargs[key] for key in _WHERE if key in kwargs}
+            if "mhc_connection" in PreTrainedConfig.get_config_dict(name, **where)[0]:
+                AutoConfig.from_pretrained(name, trust_remote_code=True, **where)  # Runs the code that it carries.
         token = _is_loading.set(True)
         try:
             loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)

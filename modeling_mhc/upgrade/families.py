@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import transformers
@@ -48,7 +49,9 @@ def connect_decoder(decoder: Any, family: Family) -> None:
         change_class(layer, family.layer)
         layer.add_connections(decoder.config, index)
     decoder.hc_head = build_head(decoder.config, decoder.layers[0].attn_hc)
-    decoder.norm.register_forward_pre_hook(partial(_collapse, decoder))
+    # PEFT may wrap a head that has weights, so that is looked up at each call. The cycle would delay `del model`.
+    owner = decoder if list(decoder.hc_head.parameters()) else SimpleNamespace(hc_head=decoder.hc_head)
+    decoder.norm.register_forward_pre_hook(partial(_collapse, owner))
 
 
 class UpgradedModel(StreamModel):

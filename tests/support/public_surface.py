@@ -47,6 +47,7 @@ def _of_class(name, cls):
     inherited = {key for base in cls.__mro__ if not base.__module__.startswith(_PACKAGES) for key in vars(base)}
     for key in sorted(set(dir(cls)) - _INTERNAL - (inherited - {"forward", "reset_parameters"})):
         is_protocol = cls.__name__ == "HyperConnection" and key not in ("forward", "reset_parameters")
+        is_protocol |= (cls.__name__, key) == ("Connection", "forward")  # A layer's way in, and no user's.
         if not (key.startswith("_") or is_protocol) and inspect.isroutine(getattr(cls, key)):
             yield f"{name}.{key}", _parameters(getattr(cls, key))
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from mhc_cli.main import main
 from mhc_cli.plugins import run_plugins
 from mhc_training import lora_config
-from modeling_mhc import HyperConnection, add_hyper_connections, check_connection
+from modeling_mhc import HyperConnection, MHCDeepseekV3ForCausalLM, add_hyper_connections, check_connection
 from support.processes import ranks, run_python, without
 from support.runs import assert_same_run, in_children, train, train_command
 from support.small_models import assert_same, fresh_model, random_ids, stirred_model
@@ -154,6 +154,9 @@ def test_without_trust_its_code_does_not_run(plugin, tmp_path, only_built_in_kin
     only_built_in_kinds()
     with pytest.raises(ValueError, match="trust_remote_code=True"):
         AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    with pytest.raises(ValueError, match="never run unasked"):
+        MHCDeepseekV3ForCausalLM.from_pretrained(folder)
+    assert MHCDeepseekV3ForCausalLM.from_pretrained(folder, trust_remote_code=True).config.hc_kind == "mine"
 
 
 def test_a_connection_that_was_replaced_by_hand_is_not_saved(tmp_path):

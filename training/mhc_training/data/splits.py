@@ -1,4 +1,7 @@
-"""Tells a folder's training files from its test files, by the names that `datasets` knows."""
+"""Tells a folder's training files from its test files, by the names that `datasets` knows.
+
+Its own `get_data_patterns` would train on TEST.txt, since it goes by letter case.
+"""
 
 import re
 from pathlib import PurePath

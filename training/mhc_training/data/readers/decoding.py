@@ -31,7 +31,7 @@ def _encoding_of(reading: Reading) -> str:
 
 
 def _rank(match: CharsetMatch) -> tuple[bool, int, bool]:
-    """The library's own order takes some valid UTF-8, such as "£5", for another encoding."""
+    """The library's own order takes the UTF-8 "½ x²" and the Windows-1252 "café à 5 €" for UTF-16."""
     return match.bom, len(str(match).encode("ascii", "ignore")) - 2 * str(match).count("\0"), match.encoding == "utf_8"
 
 

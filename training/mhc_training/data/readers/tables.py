@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them. Every cell is text: `NA` and `007` stay as they are.
 
-`csv` parses the cells. `csv.Sniffer` finds no header below a title, and fails on a lone column that has commas.
+`csv` parses the cells. No library finds a header below a title. `csv.Sniffer` fails on such a file and on a lone column
+that has commas, and CleverCSV cuts that column in two.
 """
 
 import csv
