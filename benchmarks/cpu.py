@@ -38,7 +38,13 @@ def _training_step(preset: str, kinds: list[str], batch: int, length: int, round
 
 
 def tiny() -> None:
-    _training_step("tiny", ["mhc", "hc", "lite", "identity"], batch=16, length=128, rounds=60)
+    _training_step(
+        "tiny",
+        ["mhc", "hc", "lite", "identity", "single_pass", "kronecker", "gated", "depth_attention"],
+        batch=16,
+        length=128,
+        rounds=60,
+    )
 
 
 def wide() -> None:

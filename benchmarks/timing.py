@@ -1,5 +1,6 @@
 """Times contenders in turn within one process, so that a drift in the machine's speed hits them all alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,10 +14,10 @@ Times = dict[str, list[float]]
 def time_interleaved(
     steps: dict[str, Step], rounds: int, device: torch.device, warmup: int = 2, repeats: int = 1
 ) -> Times:
-    """Seconds for each contender in each round. The order is reversed every other round."""
+    """Seconds for each contender in each round. The order is shuffled, since a step meets what the last one left."""
     times: Times = {name: [] for name in steps}
     for index in range(-warmup, rounds):
-        for name in reversed(steps) if index % 2 else steps:
+        for name in random.Random(index).sample(list(steps), len(steps)):
             _wait_for(device)
             start = time.perf_counter()
             for _ in range(repeats):

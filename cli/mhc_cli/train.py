@@ -5,6 +5,8 @@ from pathlib import Path
 
 from . import options
 
+_OTHER_KINDS = "hc, lite, identity, kronecker, single_pass, gated, depth_attention"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
@@ -16,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-dir", metavar="O", help="for the model, its checkpoints and metrics.jsonl")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--preset", metavar="P", help="model and recipe: tiny (default), deep, small, 3b, 9b, 27b or 3b-1t")
-    add("--hc-kind", metavar="K", help="mhc (default), residual (the baseline), or any other kind, your own too")
+    add("--hc-kind", metavar="K", help=f"mhc (default), residual (the baseline), {_OTHER_KINDS} or your own")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     add("--data-weights", action=options.Once, metavar="W,...", help="mix the --data in these proportions, as in 3,1")
     add("--eval-data", action=options.Once, metavar="D", help="the held-out text (default: a part of --data)")

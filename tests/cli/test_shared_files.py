@@ -46,7 +46,7 @@ def test_models_whose_folders_have_one_name_keep_their_own_scores(tmp_path):
     assert scored(first, second) == [plain, marked]
 
     stored = json.loads((file := tmp_path / "scores/results.json").read_text())  # As earlier releases named them.
-    file.write_text(json.dumps(stored | {"results": {str(first): stored["results"]["model"]}}))
+    file.write_text(json.dumps(stored | {"format_version": 2, "results": {str(first): stored["results"]["model"]}}))
     assert scored(first) == ["model"]
 
 

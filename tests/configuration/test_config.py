@@ -100,7 +100,8 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
     fields, stock = MHCDeepseekV3Config().to_dict(), DeepseekV3Config().to_dict()
     assert {key: value for key, value in fields.items() if stock.get(key, "absent") != value} == {
         "model_type": "mhc_deepseek_v3",
-        "mhc_format_version": 1,
+        "mhc_format_version": 3,
+        **dict.fromkeys(["hc_pre", "hc_post", "hc_res"], "dynamic"),
         "hc_kind": "mhc",
         "hc_mult": 4,
         "hc_sinkhorn_iters": 20,
@@ -126,7 +127,7 @@ def test_a_newer_format_is_refused_before_anything_else(tmp_path):
     saved = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 4, "hc_mult": [4, 8]}))
     for loader in (AutoConfig, MHCDeepseekV3ForCausalLM):
-        with pytest.raises(ValueError, match=r"mhc_format_version 3.*Upgrade mhc-transformers"):
+        with pytest.raises(ValueError, match=r"mhc_format_version 4.*Upgrade mhc-transformers"):
             loader.from_pretrained(tmp_path)
 
 

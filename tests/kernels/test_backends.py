@@ -171,7 +171,7 @@ def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
     cpu, forms = ops.launcher("cpu"), set()
     sound = cpu.step
     monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a card.
-    monkeypatch.setattr(cpu, "step", lambda *args: (forms.add(args[9]), sound(*args), checked.append(len(args[0]))))
+    monkeypatch.setattr(cpu, "step", lambda *args: (forms.add(args[10]), sound(*args), checked.append(len(args[0]))))
     checked = []
     call(iters=3, **XING)
     assert len(checked) > 1

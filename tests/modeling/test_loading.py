@@ -54,7 +54,7 @@ def test_a_stock_checkpoint_keeps_its_experts_and_its_function(tmp_path):
     stock.save_pretrained(tmp_path)
     loaded, report = MHCDeepseekV3ForCausalLM.from_pretrained(tmp_path, hc_collapse="learned", output_loading_info=True)
     assert_same(loaded(ids).logits, stock(ids).logits)
-    assert all(map(is_connection, report["missing_keys"]))
+    assert set(report["missing_keys"]) == set(filter(is_connection, loaded.state_dict()))
 
     loaded.save_pretrained(tmp_path / "again")
     assert_equal_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "again"), loaded)

@@ -45,7 +45,7 @@ def steps_of(model):
     """For each step of a forward pass: whether it took in a write, and a norm."""
     with mock.patch.object(launch, "step", wraps=launch.step) as step:
         model(random_ids())
-    return [(call.args[1] is not None, call.args[6] is not None) for call in step.call_args_list]
+    return [(call.args[1] is not None, call.args[7] is not None) for call in step.call_args_list]
 
 
 def test_by_default_all_between_two_branches_is_one_step(model):

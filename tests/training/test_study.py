@@ -53,7 +53,7 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
     entry = summary_of(tmp_path)["presets"]["tiny"]["kinds"]["mhc"]
     assert entry["gap_at_equal_tokens"]["by_seed"]["1"] == mhc[-1]["eval_loss"] - residual[-1]["eval_loss"]
     assert "tiny, mhc against residual" in capsys.readouterr().out
-    assert (tmp_path / "study/report.html").read_text().count("<img") == len(list(runs.parent.glob("*.png"))) == 6
+    assert (tmp_path / "study/report.html").read_text().count("<img") == len(list(runs.parent.glob("*.png"))) == 7
     assert "has max_steps = 4, not 5" in refusal(*command, "--max-steps", 5)
 
 
@@ -120,7 +120,7 @@ def test_a_plugins_kind_that_diverges_is_a_result(tmp_path, capsys):
         (["--learning-rates", "1e-3,1e-2", "--learning-rate", "1e-3"], "not both"),
         (["--max-steps", "4,4"], "--max-steps: has 4 twice"),
         (["--hc-kind", "hc"], "use --kinds"),
-        (["--kinds", "mhc,lite", "--hc-mult", 8], "at most 6"),
+        (["--kinds", "mhc,lite", "--hc-mult", 8], "5, 6 for lite"),
     ],
 )
 def test_mistakes_are_refused_before_any_run(tmp_path, refusal, flags, message):

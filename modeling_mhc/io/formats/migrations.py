@@ -73,7 +73,7 @@ def study(stored: Content, path: Path) -> Content:
 
 
 def shards(stored: Content, path: Path) -> Content:
-    return {"special_tokens": "parse"} | stored
+    return stored | {"special_tokens": stored.get("special_tokens", "parse")}
 
 
 def checkpoint_manifest(stored: Content) -> Content:

@@ -158,7 +158,7 @@ def test_refusals(evaluate, checkpoints, tmp_path, refusal):
     assert "--batch-size: must be" in refusal(*evaluate.command(model, "--batch-size", 0))
     assert not (tmp_path / "out").exists()
     (tmp_path / "out").mkdir()
-    for content, cause in (("{}", "not from mhc"), ('{"format_version": 3}', "Upgrade mhc-transformers")):
+    for content, cause in (("{}", "not from mhc"), ('{"format_version": 4}', "Upgrade mhc-transformers")):
         (tmp_path / "out/results.json").write_text(content)
         assert cause in refusal(*evaluate.command(model))
 

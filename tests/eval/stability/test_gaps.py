@@ -15,7 +15,19 @@ def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0):
         for step in range(10, 31 if diverged else steps + 1, 10)
     ]
     about = {"seed": seed, "steps": steps, "tokens": 10 * steps, "learning_rate": rate, "is_swept": True}
-    return gaps.with_step_times([about | {"full_rate_share": 0.8, "flops": 1e9, "rows": rows, "diverged": diverged}])[0]
+    return gaps.with_step_times(
+        [
+            about
+            | {
+                "full_rate_share": 0.8,
+                "flops": 1e9,
+                "parameters": 9,
+                "is_plain_pytorch": False,
+                "rows": rows,
+                "diverged": diverged,
+            }
+        ]
+    )[0]
 
 
 def summarize_kind(runs, baselines):

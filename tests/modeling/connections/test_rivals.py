@@ -125,7 +125,10 @@ MODES = [*itertools.permutations(["dynamic", "static", "fixed"]), ("fixed",) * 3
 @pytest.mark.parametrize("modes", MODES, ids="-".join)
 def test_a_map_is_dynamic_static_or_fixed(kind, modes):
     model = stirred_model(
-        hc_kind=kind, num_hidden_layers=2, **dict(zip(("hc_pre", "hc_post", "hc_res"), modes, strict=True))
+        hc_kind=kind,
+        num_hidden_layers=2,
+        first_k_dense_replace=2,
+        **dict(zip(("hc_pre", "hc_post", "hc_res"), modes, strict=True)),
     )
     with torch.profiler.profile() as recording:
         maps = model(random_ids(), output_hc_maps=True).hc_maps[2]

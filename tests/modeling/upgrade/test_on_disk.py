@@ -138,10 +138,9 @@ def test_no_folder_is_overwritten(tmp_path, refusal):
     assert "already holds" in refusal("upgrade", folder, "--output-dir", tmp_path)
 
 
-def test_from_pretrained_says_when_it_cannot_be_exact(tmp_path, caplog):
-    MHCDeepseekV3ForCausalLM.from_pretrained(saved(stock("deepseek_v3"), tmp_path), hc_eps=0.1)
-    assert "cannot keep" in caplog.text
-    assert "same function" not in caplog.text
+def test_from_pretrained_refuses_when_it_cannot_be_exact(tmp_path):
+    with pytest.raises(ValueError, match="cannot keep"):
+        MHCDeepseekV3ForCausalLM.from_pretrained(saved(stock("deepseek_v3"), tmp_path), hc_eps=0.1)
 
 
 def test_in_memory_fp8_weights_come_through_as_in_the_stock_model(tmp_path):

@@ -133,5 +133,6 @@ class RunFolder(OutputFolder):
         weights = self.path if is_finished else [self.path, *whole_checkpoints(self.path)][-1]
         data = record["settings"].get("data") or []
         flags = [word for each in ([data] if isinstance(data, str) else data) for word in ("--data", each)]
+        flags += ["--tokenizer", str(self.path)] * (not any(weights.glob("tokenizer*")))
         new_folder = f"{self.path.resolve()}-continued"
         return shlex.join(["mhc", "train", "--model", str(weights), *flags, "--output-dir", new_folder])
