@@ -16,7 +16,6 @@ if __name__ == "__main__":
     streams = sublayers.random_streams(8, 1280, torch.bfloat16, CPU).requires_grad_()
     stack = sublayers.fused_stack(streams, "triton", SUBLAYERS)[0]
     steps = {
-        "Training, `hyper_connect`": sublayers.ours(streams, "triton", SUBLAYERS),
         "Training, fused": sublayers.ours_fused(streams, "triton", SUBLAYERS),
         "Decoding, fused": torch.no_grad()(lambda: stack(streams)),
     }
