@@ -157,7 +157,8 @@ def step(
             base.float(),
             scale.float(),
         )
-        read_maps = None if read_maps is None else read_maps.float()
+        # A view, since torch.compile takes no tensor twice, and these are usually `last_maps`.
+        read_maps = None if read_maps is None else read_maps.float().view_as(read_maps)
         inputs = backend, x, output, last_maps, read_maps, *weights, *(norm or (None, 0.0, streams.dtype))
         if torch.is_grad_enabled():
             return cast(tuple[Tensor, Tensor, Tensor], _Step.apply(*inputs, settings))
