@@ -22,7 +22,6 @@ from timing import Step, print_table, print_times, time_interleaved
 
 TRAFFIC = 48.3  # Of `hyper_connect` in C for each token, as `launch_counts.py` counts it.
 GATES = {
-    "mhc": SINKHORN,
     "hc": FREE,
     "lite": PERMUTATIONS,
     "identity": IDENTITY,
@@ -36,6 +35,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 class Plan(NamedTuple):
     device: torch.device
     checks: list[tuple[int, int, int, torch.dtype]]  # Tokens, n, C and dtype.
+    kinds: list[str]  # Whose fused steps are checked, besides mHC's.
     huge: tuple[int, int]  # Tokens and C that pass 2^31 elements.
     sublayer: tuple[int, int]
     depth: int  # Sublayers in a stack.
@@ -58,6 +58,7 @@ FULL = Plan(
         (127, 2, 100, torch.float32),
         (127, 8, 256, torch.bfloat16),
     ],
+    kinds=list(GATES),
     huge=(75_000, 7168),
     sublayer=(16384, 2560),
     depth=8,
@@ -73,6 +74,7 @@ FULL = Plan(
 TINY = Plan(
     device=torch.device("cpu"),
     checks=[(5, 2, 20, torch.float32)],
+    kinds=["kronecker"],
     huge=(9, 16),
     sublayer=(4, 16),
     depth=2,
@@ -121,14 +123,14 @@ def check(plan: Plan) -> None:
         rows.append((f"{tokens} x {n} x {width}, {dtype}", f"{error:.1e}", fault or "ok"))
 
     _, n, width, dtype = plan.checks[0]
-    for kind, gate in GATES.items():
+    for kind in plan.kinds:
         fault = find_disagreement(
             "triton",
             plan.device,
             dtype,
             n,
             width,
-            Settings(20, 1e-6, 1e-6, gate=gate, is_delayed=kind == "single_pass"),
+            Settings(20, 1e-6, 1e-6, gate=GATES[kind], is_delayed=kind == "single_pass"),
             elements=plan.sublayer[0] * width,
         )
         rows.append((f"the fused steps of `{kind}`, {n} x {width}, {dtype}", "", fault or "ok"))

@@ -21,7 +21,7 @@ def test_the_wheel_trains_and_the_docs_examples_load_the_result(tmp_path):
         site / "bin/mhc", "train", "--preset", "tiny", "--max-steps", 2, "--output-dir", "runs/tiny", **outside
     )
     assert "backend: cpu" in result.stderr
-    assert "2/2" in result.stderr
+    assert "Step 2 of 2" in result.stderr
     rows = [json.loads(line) for line in (tmp_path / "runs/tiny/metrics.jsonl").read_text().splitlines()]
     assert f"Held-out loss: {rows[-1]['eval_loss']:.3f}" in result.stderr
     sample = run(site / "bin/mhc", "generate", "runs/tiny", "--prompt", "The state of our Union", **outside)

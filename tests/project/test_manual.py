@@ -71,5 +71,6 @@ def test_the_walkthrough(capsys):
         if shown.startswith("The state of our Union"):  # The rest is sampled, from a model of two steps.
             assert len(printed.partition("The state of our Union")[2].strip()) > 20
         else:
-            for line in shown.splitlines():
+            # What two steps have taught a model is not what the page's 200 have.
+            for line in (each for each in shown.splitlines() if not each.startswith(("Sinkhorn", "The streams", "H_"))):
                 assert without_numbers(line) in without_numbers(printed)
