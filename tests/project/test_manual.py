@@ -68,8 +68,8 @@ def test_the_walkthrough(capsys):
     outputs = list(follow("docs/walkthrough.md", capsys))
     assert len(outputs) == 8
     for shown, printed in outputs:
-        if shown.startswith("The state of our Union"):  # The rest is sampled, from a model of two steps.
-            assert len(printed.partition("The state of our Union")[2].strip()) > 20
+        if start := re.match("The state of our Union|The model says:", shown):  # The rest is the model's own.
+            assert len(printed.partition(start[0])[2].strip()) > 20
         else:
             # What two steps have taught a model is not what the page's 200 have.
             for line in (each for each in shown.splitlines() if not each.startswith(("Sinkhorn", "The streams", "H_"))):
