@@ -51,7 +51,8 @@ def test_the_logits_are_ours(tmp_path, fields):
 
 def test_xing_with_yarn_gives_the_logits_of_its_definition(tmp_path):
     folder, ids = write_xing(tmp_path / "xing", mixing_std=1.0), random_ids(1, 64)
-    torch.testing.assert_close(logits_in(export(folder, "gguf"), ids), float64_logits(folder, ids), rtol=0, atol=5e-4)
+    file = export(folder, "gguf", "--allow-drift")  # Of its tokenizer, which puts no space after an added token.
+    torch.testing.assert_close(logits_in(file, ids), float64_logits(folder, ids), rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float16", 3e-3), ("bfloat16", 3e-2), ("q8_0", 3e-2)])
