@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, initialization
 
+from mhc_configuration.mtp import WHERE, is_mtp_weight
 from mhc_kernels.backends import check_backend
 from mhc_kernels.recompute import best_block_size
 
@@ -21,7 +22,6 @@ from .hf_compat import ModelHooks, declare_modules
 from .layers.trial import check_upgrade
 from .precision import check_float16
 
-_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 _ROUTER = "gate.weight"
 _STREAM_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
@@ -83,7 +83,7 @@ class StreamModel(ModelHooks):
         """As in Transformers. A stock checkpoint gets connections with which it computes the same function."""
         name, wants_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
         if kwargs.get("trust_remote_code") and "config" not in kwargs:  # An Auto class has seen to it already.
-            where = {key: kwargs[key] for key in _WHERE if key in kwargs}
+            where = {key: kwargs[key] for key in WHERE if key in kwargs}
             if "mhc_connection" in PreTrainedConfig.get_config_dict(name, **where)[0]:
                 AutoConfig.from_pretrained(name, trust_remote_code=True, **where)  # Runs the code that it carries.
         token = _is_loading.set(True)
@@ -94,7 +94,9 @@ class StreamModel(ModelHooks):
         finally:
             _is_loading.reset(token)
         model, report = loaded
-        connections = {key for key, _ in model.named_parameters() if is_connection_weight(key)}
+        connections = {
+            key for key, _ in model.named_parameters() if is_connection_weight(key) and not is_mtp_weight(key)
+        }
         if connections and connections <= set(report["missing_keys"]):
             check_upgrade(model.config)
             logging.getLogger("modeling_mhc").warning(

@@ -97,6 +97,31 @@ class ModelHooks(PreTrainedModel):
         return bool(stock._can_set_experts_implementation())
 
 
+class DraftingHooks:
+    """Comes before a stock model among the bases, and gives `generate(use_mtp=True)` its candidates."""
+
+    def drafter(self, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> Any:
+        raise NotImplementedError
+
+    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only here are the stopping criteria at hand. The config is this call's own copy."""
+        if (config := kwargs["generation_config"]).use_mtp:
+            config._drafter = self.drafter(config, kwargs["logits_processor"], kwargs["stopping_criteria"])
+        return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+
+    def _get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:
+        drafter = vars(kwargs["generation_config"]).pop("_drafter", None)
+        return drafter or super()._get_candidate_generator(*args, **kwargs)  # type: ignore[misc]
+
+
+def keep_new_names(model: Any, targets: set[str]) -> None:
+    """Saving would undo the renamings to these, which `key_mapping` made."""
+    if targets:
+        model._weight_conversions = [
+            each for each in model._weight_conversions if not targets & {*each.target_patterns}
+        ]
+
+
 class TrainerHooks:
     """Comes before Trainer among the bases. A hook that returns False or None leaves its step to Trainer."""
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mhc_kernels.reference import without_autocast
+from mhc_kernels.reference import widen, without_autocast
 
+from .layers.observers import is_watched
 from .precision import autocast_dtype
 
-_IGNORED = -100
+IGNORED = -100
 _CHUNKS = 8  # In bf16 each one rounds the weight's gradient once more.
 
 
@@ -23,7 +24,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
         grad_hidden, grad_weight = [], torch.zeros_like(weight) if needs_weight else None
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         for rows, targets in zip(hidden.chunk(_CHUNKS), labels[:, None].chunk(_CHUNKS), strict=True):
-            is_scored, targets = targets != _IGNORED, targets.masked_fill(targets == _IGNORED, 0)
+            is_scored, targets = targets != IGNORED, targets.masked_fill(targets == IGNORED, 0)
             scores = torch.log_softmax(rows @ weight.T, -1, dtype=total.dtype)
             total -= scores.gather(1, targets).where(is_scored, 0).sum()
             if needs_hidden or needs_weight:
@@ -43,6 +44,35 @@ class _SummedCrossEntropy(torch.autograd.Function):
         return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None
 
 
+def next_labels(labels: Tensor) -> Tensor:
+    return nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+
+
+def _why_logits_are_needed(head: Any, hidden_states: Tensor) -> str | None:
+    if type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta != hidden_states.is_meta:
+        return "needs a plain lm_head, with no bias, adapter, quantisation or offloading"
+    if (autocast_dtype(hidden_states) or head.weight.dtype) == torch.float16:
+        return "takes its gradients before any loss scaling, so it cannot be used in float16"
+    return None
+
+
+def _summed_in_chunks(head: Any, hidden_states: Tensor, targets: Tensor) -> Tensor:
+    device, dtype = head.weight.device, autocast_dtype(hidden_states) or head.weight.dtype
+    rows = hidden_states.flatten(0, -2).to(device, dtype)
+    needs = [torch.is_grad_enabled() and each.requires_grad for each in (rows, head.weight)]
+    with without_autocast(device):
+        total: Tensor = _SummedCrossEntropy.apply(rows, head.weight.to(dtype), targets.flatten().to(device), *needs)
+    return total
+
+
+def summed_loss(head: nn.Module, hidden_states: Tensor, targets: Tensor) -> Tensor:
+    """Of any head. It makes the logits only if it must: a hook may be what gathers the head's weight."""
+    if not (is_watched(head) or _why_logits_are_needed(head, hidden_states)):
+        return _summed_in_chunks(head, hidden_states, targets)
+    logits = widen(head(hidden_states)).flatten(0, -2)
+    return nn.functional.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
+
+
 def loss_without_logits(
     head: nn.Module,
     hidden_states: Tensor,
@@ -52,18 +82,12 @@ def loss_without_logits(
     **_: object,
 ) -> Tensor:
     """Transformers' causal loss of `head(hidden_states)`, with its arguments."""
-    if type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta != hidden_states.is_meta:
-        raise ValueError("skip_logits needs a plain lm_head, with no bias, adapter, quantisation or offloading.")
-    if (dtype := autocast_dtype(hidden_states) or head.weight.dtype) == torch.float16:
-        raise ValueError("skip_logits takes its gradients before any loss scaling, so it cannot be used in float16.")
+    if reason := _why_logits_are_needed(head, hidden_states):
+        raise ValueError(f"skip_logits {reason}.")
     if shift_labels is None:
         if labels is None:
             raise ValueError("skip_logits needs labels, since the loss is all that it returns.")
-        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=_IGNORED)
-    device = head.weight.device
-    targets, rows = shift_labels.flatten().to(device), hidden_states.flatten(0, -2).to(device, dtype)
-    needs = [torch.is_grad_enabled() and each.requires_grad for each in (rows, head.weight)]
-    with without_autocast(device):
-        total: Tensor = _SummedCrossEntropy.apply(rows, head.weight.to(dtype), targets, *needs)
-    count = (targets != _IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / (count.to(device) if isinstance(count, Tensor) else count)
+        shift_labels = next_labels(labels)
+    total = _summed_in_chunks(head, hidden_states, shift_labels)
+    count = (shift_labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)

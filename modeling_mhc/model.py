@@ -47,11 +47,23 @@ from mhc_configuration.hc_fields import ModelConfig
 from .balancing import OwnBalancer
 from .base import StreamModel
 from .connections import build_connection, build_head
-from .connections.protocol import Pending, Shown
-from .hf_compat import CACHE, accepts_cache, kept_positions, load_experts_as, register_model, yields_to_patches_of
+from .connections.protocol import Pending, Shown, as_state
+from .hf_compat import (
+    CACHE,
+    DraftingHooks,
+    accepts_cache,
+    kept_positions,
+    load_experts_as,
+    register_model,
+    yields_to_patches_of,
+)
 from .layers.forward_pass import ForwardPass
 from .loss import loss_without_logits
 from .moe import adopt_moe, stack_saved_experts
+from .mtp.block import MtpBlock
+from .mtp.drafting import MtpDrafter
+from .mtp.loading import load_with_blocks
+from .mtp.loss import Handover, adds_mtp_loss
 from .outputs import (
     MHCCausalLMOutput,
     MHCModelOutput,
@@ -121,6 +133,10 @@ class MHCDeepseekV3DecoderLayer(StreamLayer, DeepseekV3DecoderLayer):
     def __init__(self, config: MHCDeepseekV3Config, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
         self.add_connections(config, layer_idx)
+
+
+class MHCDeepseekV3MtpBlock(MtpBlock, MHCDeepseekV3DecoderLayer):  # type: ignore[misc]
+    """One more layer, which predicts the token after the next one."""
 
 
 class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
@@ -204,6 +220,11 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
             position_ids=position_ids,
             **with_cache,
         )
+        handover: Handover | None = kwargs.pop("handover", None)
+        if handover:
+            handover.keep(
+                input_ids=input_ids, embeddings=embeddings, attention_mask=attention_mask, position_ids=position_ids
+            )
         if position_ids is None:
             first_position = 0 if cache is None else cache.get_seq_length()
             position_ids = first_position + torch.arange(embeddings.shape[1], device=embeddings.device)[None]
@@ -234,15 +255,18 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
             if all_streams is not None:
                 all_streams.append(streams)
 
+        hidden = self.norm(as_input_of(self.norm, self.hc_head(streams)))
+        if handover:
+            handover.keep(state=as_state(streams), hidden=hidden, position_embeddings=position_embeddings)
         return MHCModelOutput(
-            last_hidden_state=self.norm(as_input_of(self.norm, self.hc_head(streams))),
+            last_hidden_state=hidden,
             hc_streams=None if all_streams is None else tuple(all_streams),
             **with_cache,
             **this_pass.finish(),
         )
 
 
-class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausalLM):
+class MHCDeepseekV3ForCausalLM(DraftingHooks, MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausalLM):
     """`DeepseekV3ForCausalLM` with mHC. Generation, weight tying and the parallel plans are inherited."""
 
     def __init__(self, config: MHCDeepseekV3Config) -> None:
@@ -250,8 +274,21 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
         self.model = MHCDeepseekV3Model(config)
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        with torch.random.fork_rng(devices=[]):  # A seed gives the other weights, with blocks or without.
+            blocks = [MHCDeepseekV3MtpBlock(config, depth) for depth in range(config.num_mtp_layers)]
+        self.mtp = nn.ModuleList(blocks) if blocks else None
         self.post_init()
 
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers. It keeps any multi-token prediction block, and `num_mtp_layers=1` adds a fresh one."""
+        load = super().from_pretrained
+        return load_with_blocks(load, MHCDeepseekV3Config, pretrained_model_name_or_path, *args, **kwargs)
+
+    def drafter(self, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> MtpDrafter:
+        return MtpDrafter(self, generation_config, logits_processor, stopping_criteria)
+
+    @adds_mtp_loss
     @yields_to_patches_of(DeepseekV3ForCausalLM)
     @can_return_tuple
     @accepts_cache
@@ -271,7 +308,8 @@ class MHCDeepseekV3ForCausalLM(MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausal
     ) -> MHCCausalLMOutput:
         """Takes the arguments of `DeepseekV3ForCausalLM.forward`, and `output_hc_streams` and `output_hc_maps`.
 
-        With `skip_logits` it returns the loss and no logits, in a fraction of the memory.
+        With `skip_logits` it returns the loss and no logits, in a fraction of the memory. In training, `loss`
+        includes that of any multi-token prediction block. `output_mtp_loss` returns `mtp_loss` in evaluation too.
         """
         decoded = self.model(
             input_ids=input_ids,

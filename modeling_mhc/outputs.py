@@ -1,7 +1,8 @@
-"""Transformers' outputs, with two more fields at the end.
+"""Transformers' outputs, with more fields at the end.
 
 `hc_streams`: with `output_hc_streams=True`, `[batch, seq, n, C]` before the first layer and after each one.
 `hc_maps`: with `output_hc_maps=True`, one `StreamMaps` for each sublayer. Layer l has 2l and 2l + 1.
+`mtp_loss`: that of multi-token prediction, without its weight, in training or with `output_mtp_loss=True`.
 """
 
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class MHCModelOutput(MoeModelOutputWithPast):
 class MHCCausalLMOutput(MoeCausalLMOutputWithPast):
     hc_streams: tuple[Tensor, ...] | None = None
     hc_maps: tuple[StreamMaps, ...] | None = None
+    mtp_loss: Tensor | None = None
 
 
 @dataclass

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=options.count, default=100, metavar="N", help="the most to add (default: 100)")
     add("--temperature", type=options.non_negative, default=0.8, metavar="T", help="0 is greedy (default: 0.8)")
     add("--seed", type=options.seed, metavar="S", help="makes sampling repeatable")
+    add("--use-mtp", action="store_true", help="draft tokens with the model's multi-token prediction block")
     options.add_device_flags(parser)
 
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     source = ModelSource.find(args.model, adapter=None)
     if args.chat and not source.load_tokenizer().chat_template:
         raise ValueError(f"The tokenizer of {args.model} has no chat template. Leave out --chat.")
-    writer = Writer(*source.load(device, args.dtype or default_dtype(device)))
+    writer = Writer(*source.load(device, args.dtype or default_dtype(device)), args.use_mtp)
     if args.chat:
         prompt = writer.chat_prompt([{"role": "user", "content": args.prompt}])
     else:

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder; requests name it the same way")
     add("--host", default="127.0.0.1", help="the address to listen on; the server asks for no key (default: 127.0.0.1)")
     add("--port", type=options.port, default=8000, metavar="P", help="the port to listen on (default: 8000)")
+    add("--use-mtp", action="store_true", help="draft tokens with the model's multi-token prediction block")
     options.add_device_flags(parser)
 
 
@@ -19,4 +20,4 @@ def run(args: argparse.Namespace) -> None:
     from modeling_mhc.io.sources import ModelSource
 
     source, device = ModelSource.find(args.model, adapter=None), choose_device(args.device)
-    serve(args.model, source, device, args.dtype or default_dtype(device), args.host, args.port)
+    serve(args.model, source, device, args.dtype or default_dtype(device), args.host, args.port, args.use_mtp)

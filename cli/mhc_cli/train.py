@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, weights in (("--embedding-lr-scale", "embedding"), ("--hc-lr-scale", "connections")):
         about = f"multiplies the learning rate of the {weights} (default: the recipe's)"
         add(flag, type=options.non_negative, action=options.Once, metavar="X", help=about)
+    add("--num-mtp-layers", type=int, metavar="N", help="1 adds a block of multi-token prediction")
+    add("--mtp-loss-weight", type=options.non_negative, metavar="W", help="of its loss (default: 0.3, then 0.1)")
     add("--hc-stream-dtype", metavar="T", help="bfloat16 (default with --bf16), float32 (default otherwise) or float16")
     add("--stream-recompute", action="store_const", const=True, help="rebuild the streams in the backward pass")
     add("--dry-run", action="store_true", help="print parameters, tokens, FLOPs and memory, and train nothing")
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tune("--lora", action="store_const", const=True, help="train LoRA and the connections, and save an adapter")
     tune("--lora-rank", type=options.count, metavar="R", help="the rank of --lora (default: 16)")
     tune("--connections-only", action="store_const", const=True, help="train the connections and nothing else")
+    tune("--mtp-only", action="store_const", const=True, help="train multi-token prediction and nothing else")
     tune("--freeze-connections", action="store_const", const=True, help="leave the connections as they are")
     options.add_reading_flags(parser)
 

@@ -8,6 +8,7 @@ from typing import Any
 from transformers.activations import ACT2CLS
 
 from .kinds import MAX_STREAMS, kind_of
+from .mtp import MTP_COPIES, MTP_FORMS
 
 FORMAT_VERSION = 3
 MAP_FIELDS = ("hc_pre", "hc_post", "hc_res")
@@ -81,12 +82,17 @@ def check_deepseek_fields(config: Any) -> None:
     require = partial(_require, config)
     for field in ("rms_norm_eps", "initializer_range", "routed_scaling_factor"):
         require(field, "finite and above 0", lambda value: 0 < value < math.inf)
-    for field in BALANCING_FIELDS:
+    for field in (*BALANCING_FIELDS, "mtp_loss_weight"):
         require(field, "finite and at least 0", lambda value: 0 <= value < math.inf)
     for field in _POSITIVE_SIZES:
         require(field, "at least 1", lambda size: size >= 1)
-    for field in ("first_k_dense_replace", "n_shared_experts", "qk_nope_head_dim"):
+    for field in ("first_k_dense_replace", "n_shared_experts", "qk_nope_head_dim", "num_mtp_layers"):
         require(field, "at least 0", lambda size: size >= 0)
+    if config.mtp_form is not None:
+        require("mtp_form", " or ".join(MTP_FORMS), lambda form: form in MTP_FORMS)
+    if config.mtp_copies and config.num_mtp_layers:
+        rule = f"among {', '.join(MTP_COPIES)}, and for mtp_form plain"
+        require("mtp_copies", rule, lambda parts: config.mtp_form == "plain" and set(parts) <= set(MTP_COPIES))
     if config.q_lora_rank is not None:
         require("q_lora_rank", "None or at least 1", lambda rank: rank >= 1)
     if config.pad_token_id is not None:

@@ -8,6 +8,7 @@ from transformers import DeepseekV3Config
 
 from .checks import BALANCING_FIELDS, check_deepseek_fields
 from .hc_fields import ConnectionFields, checked
+from .mtp import STORED_COUNT, as_its_weights_are
 from .presets import PRESETS
 
 # What every Transformers config takes beside its fields.
@@ -30,6 +31,10 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     Args:
         bias_update_rate: How far each expert's routing bias moves towards an even load, at each optimizer step.
         sequence_loss_weight: Of the sequence-wise balance loss, which enters the gradient of `loss` but not its value.
+        num_mtp_layers: Blocks of multi-token prediction. The first predicts the token after the next one.
+        mtp_loss_weight: Of their loss, which `loss` includes in training.
+        mtp_form: "streams", DeepSeek-V4's block and the default, or "plain", that of DeepSeek-V3 and Xing4.0.
+        mtp_copies: Of "embed_tokens" and "shared_head.head", those that a plain block has in place of the model's.
     """
 
     model_type = "mhc_deepseek_v3"
@@ -37,18 +42,33 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     num_key_value_heads: int | None = None  # Follows num_attention_heads, as latent attention requires.
     bias_update_rate: float | int = 0.001
     sequence_loss_weight: float | int = 1e-4
+    num_mtp_layers: int = 0
+    mtp_loss_weight: float | int = 0.3
+    mtp_form: str | None = None
+    mtp_copies: list[str] | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.n_group is None:
             self.n_group = self.topk_group = 1
+        if self.num_mtp_layers:  # Or its stored name would overrule it.
+            kwargs.pop(STORED_COUNT, None)
         super().__post_init__(**kwargs)
 
     def validate_fields(self) -> None:
         super().validate_fields()
         check_deepseek_fields(self)
+        self.mtp_form = (self.mtp_form or "streams") if self.num_mtp_layers else None
+        self.mtp_copies = self.mtp_copies if self.num_mtp_layers else None
+
+    @classmethod
+    def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        return as_its_weights_are(stored, pretrained_model_name_or_path, kwargs), unused
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        if STORED_COUNT in config_dict and not config_dict.get("mtp_form"):  # Only the stock default names a block.
+            config_dict = config_dict | {STORED_COUNT: 0}
         return super().from_dict(dict.fromkeys(BALANCING_FIELDS, 0.0) | config_dict, **kwargs)
 
     @classmethod

@@ -8,7 +8,6 @@ _COMMON: dict[str, Any] = {
     "n_group": 1,
     "topk_group": 1,
     "rms_norm_eps": 1e-20,
-    "num_mtp_layers": 0,
     # Its embedding would be all zeros, which gives non-finite gradients in deep models once it is attended.
     "pad_token_id": None,
 }

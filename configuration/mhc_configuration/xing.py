@@ -1,6 +1,5 @@
 """Xing4.0's config, which describes our DeepSeek-V3 under other names and with another form of Sinkhorn."""
 
-import logging
 from typing import Any
 
 XING = "xing4_0"
@@ -16,23 +15,11 @@ _SHARED_FIELDS = (
 )
 
 
-def prediction_layers(stored: dict[str, Any]) -> list[str]:
-    """The prefixes of the weights of its multi-token prediction layers, which lie after the decoder's."""
-    count = stored.get("num_nextn_predict_layers") or 0
-    return [f"model.layers.{stored['num_hidden_layers'] + index}." for index in range(count)]
-
-
 def from_xing(stored: dict[str, Any]) -> dict[str, Any]:
-    if unused := prediction_layers(stored):
-        logger: Any = logging.getLogger("mhc_configuration")
-        logger.warning_once(
-            f"Xing4.0's multi-token prediction layer ({unused[0]}*) is not loaded or saved. The logits do not depend "
-            "on it."
-        )
     fields = {key: value for key, value in stored.items() if key != "auto_map"}
     clamps = {ours: fields.pop(theirs, default) for ours, (theirs, default) in _CLAMPS.items()}
     classes = [name.replace("Xing4_0", "MHCDeepseekV3") for name in stored.get("architectures") or ()]
-    return fields | XING_ARITHMETIC | clamps | {"architectures": classes or None, "num_nextn_predict_layers": 0}
+    return fields | XING_ARITHMETIC | clamps | {"architectures": classes or None}
 
 
 def to_xing(config: Any) -> dict[str, Any]:
@@ -52,5 +39,5 @@ def to_xing(config: Any) -> dict[str, Any]:
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
         "moe_layer_freq": 1,
-        "num_nextn_predict_layers": 0,
+        "num_nextn_predict_layers": config.num_mtp_layers,
     }

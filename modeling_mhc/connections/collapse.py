@@ -9,7 +9,7 @@ from mhc_configuration import MHCDeepseekV3Config
 from mhc_kernels import reference
 
 from ..precision import FullPrecisionModule, full_precision_parameter
-from .protocol import Connection, Shown, State
+from .protocol import Connection, Shown, State, as_state
 
 
 def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
@@ -39,7 +39,7 @@ class PlainCollapse(nn.Module):
         self.kind = kind
 
     def forward(self, state: Shown) -> Tensor:
-        return self.kind.hidden((state,) if isinstance(state, Tensor) else state)
+        return self.kind.hidden(as_state(state))
 
 
 class LearnedCollapse(FullPrecisionModule):

@@ -53,6 +53,10 @@ def shown(state: State) -> Shown:
     return state[0] if len(state) == 1 and state[0].ndim == 4 else state
 
 
+def as_state(given: Shown) -> State:
+    return (given,) if isinstance(given, Tensor) else given
+
+
 def backend_or_default(backend: str | None) -> str:
     if backend is not None:
         return check_backend(backend)

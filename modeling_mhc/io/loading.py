@@ -27,9 +27,10 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import plain_model_type
 from mhc_configuration.kinds import CarriedCodeError
+from mhc_configuration.mtp import foreign_prefixes, named_blocks
 from mhc_configuration.remote_code.files import entry_file
 from mhc_configuration.upgraded import CONFIGS
-from mhc_configuration.xing import XING, prediction_layers
+from mhc_configuration.xing import XING
 
 from . import xing_tokenizer
 
@@ -151,17 +152,19 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do."""
     config, stored, has_own_config = load_config(name), _stored_config(name), "config" in options
     auto_class = AutoModelForCausalLM if needs_head or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
-    left_out: tuple[str, ...] = ()
-    if stored.get("model_type") == XING:
-        options, left_out = {"config": config} | options, tuple(prediction_layers(stored))
-    elif "mhc_connection" in stored:  # Another Python may have named the same code otherwise.
+    if stored.get("model_type") == XING or "mhc_connection" in stored:  # Another Python may name that code otherwise.
         options = {"config": config} | options
+    # Only in their blocks of multi-token prediction may the caller's config and the checkpoint differ.
+    blocks, wanted = (getattr(each, "num_mtp_layers", 0) for each in (config, options.get("config", config)))
+    added = tuple(f"mtp.{depth}." for depth in range(blocks, wanted))
+    left_out = "mtp.", *foreign_prefixes(stored.get("num_hidden_layers", 0), named_blocks(stored))
+    options |= {"num_mtp_layers": wanted} if added else {}
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     try:
         model, report = _read(auto_class.from_pretrained, name, **options)
     except SafetensorError as error:
         raise ValueError(f"The weights in {name} are damaged: {error}") from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(added)):
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
         raise ValueError(f"{name} has weights of another shape than the config gives, such as {mismatched[0]}.")

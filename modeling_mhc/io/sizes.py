@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.mtp import is_mtp_weight
 
 from ..connections.base import is_connection_weight
 
@@ -15,6 +16,7 @@ class Sizes(NamedTuple):
     total: int
     active: int  # Those that one token is multiplied by, as the paper's Table 5 counts them.
     connections: int
+    active_in_mtp: int  # Those that multi-token prediction adds in training, with its passes through the head.
 
 
 def skeleton(config: ModelConfig, auto_class: Any = AutoModelForCausalLM) -> Any:
@@ -25,11 +27,16 @@ def skeleton(config: ModelConfig, auto_class: Any = AutoModelForCausalLM) -> Any
 
 def count_parameters(model: Any) -> Sizes:
     config, sizes = model.config, {name: parameter.numel() for name, parameter in model.named_parameters()}
-    idle = sum(
-        parameter.numel() - parameter.numel() * config.num_experts_per_tok // len(parameter)
+    used = sizes | {
+        name: parameter.numel() * config.num_experts_per_tok // len(parameter)
         for name, parameter in model.named_parameters()
         if ".experts." in name
+    }
+    table, in_mtp = config.vocab_size * config.hidden_size, sum(used[name] for name in filter(is_mtp_weight, used))
+    heads = len(getattr(model, "mtp", None) or ()) * (1 - len(getattr(config, "mtp_copies", None) or ()))
+    return Sizes(
+        total=sum(sizes.values()),
+        active=sum(used.values()) - in_mtp - (0 if config.tie_word_embeddings else table),
+        connections=sum(sizes[name] for name in filter(is_connection_weight, sizes)),
+        active_in_mtp=in_mtp + heads * table,
     )
-    looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    total = sum(sizes.values())
-    return Sizes(total, total - looked_up - idle, sum(sizes[name] for name in filter(is_connection_weight, sizes)))

@@ -73,7 +73,8 @@ class ModelSource:
             report = model.load_adapter(adapter, "default")  # Again, since only this call tells what did not fit.
         except (RuntimeError, SafetensorError) as error:
             raise ValueError(f"{misfit}: {' '.join(str(error).split())[:300]}") from error
-        for keys, fault in ((report.missing_keys, "it lacks"), (report.unexpected_keys, "the model has no place for")):
+        missing = [key for key in report.missing_keys if ".mtp." not in key]  # The model's logits do not need those.
+        for keys, fault in ((missing, "it lacks"), (report.unexpected_keys, "the model has no place for")):
             if keys:
                 raise ValueError(f"{misfit}: {fault} {keys[0]}.")
         return model

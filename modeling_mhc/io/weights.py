@@ -15,20 +15,21 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
+from mhc_configuration.mtp import WEIGHTS_FILES, foreign_prefixes, with_prefix_swapped
+
 from ..moe import saved_keys, saved_pieces
 from ..xing import swap_layout, xing_key
 from .storage import write_json
 
 INDEX = "model.safetensors.index.json"
-_LAYOUTS = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 Shards = dict[Path, dict[str, Tensor]]  # The tensors have no data.
 Named = Iterator[tuple[str, Tensor]]
 _FILE_BYTES = 2 * 10**9
 
 
 def find_shards(folder: Path) -> Shards:
-    if not (path := next((folder / layout for layout in _LAYOUTS if (folder / layout).is_file()), None)):
-        raise FileNotFoundError(f"{folder} has no weights: none of {', '.join(_LAYOUTS)}.")
+    if not (path := next((folder / layout for layout in WEIGHTS_FILES if (folder / layout).is_file()), None)):
+        raise FileNotFoundError(f"{folder} has no weights: none of {', '.join(WEIGHTS_FILES)}.")
     if path.suffix != ".json":
         return {path: _read_header(path)}
     try:
@@ -76,15 +77,22 @@ def saved_shapes(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
 
 
+def own_key(config: Any, key: str) -> str:
+    """Ours for a checkpoint's key, which differs if that is of a block that is stored as a further layer."""
+    return with_prefix_swapped(key, foreign_prefixes(config.num_hidden_layers, getattr(config, "num_mtp_layers", 0)))
+
+
 class StoredWeights:
     """A folder's weights under the names that `model` gives them, from our layout or from Xing4.0's."""
 
     def __init__(self, folder: Path, model: Any) -> None:
         self.folder, self._model, self._shapes, shards = folder, model, model.state_dict(), find_shards(folder)
-        self._files = {key: path for path, tensors in shards.items() for key in tensors}
-        self.headers = {key: tensor for tensors in shards.values() for key, tensor in tensors.items()}
-        self.renamed = [key for key in self._shapes if key not in self._files and xing_key(key) in self._files]
-        self.headers |= {key: self.headers[xing_key(key)] for key in self.renamed}
+        # Each one's file, and its key in there.
+        self._files = {own_key(model.config, key): (path, key) for path, tensors in shards.items() for key in tensors}
+        self.headers = {name: shards[path][key] for name, (path, key) in self._files.items()}
+        swapped = [key for key in self._shapes if key not in self._files and xing_key(key) in self._files]
+        self.headers |= {key: self.headers[xing_key(key)] for key in swapped}
+        self.renamed = swapped + [name for name, (_, key) in self._files.items() if name != key]
 
     def read(self, name: str) -> Tensor:
         """In the dtype in which it is stored."""
@@ -119,7 +127,8 @@ class StoredWeights:
     def _slice(self, key: str, box: tuple[slice, ...] = ()) -> Tensor:
         if key not in self._files:
             return swap_layout(key, self._slice(xing_key(key)))[box]
-        if (path := self._files[key]).suffix != ".safetensors":
+        path, key = self._files[key]
+        if path.suffix != ".safetensors":
             return load_state_dict(path)[key][box]
         with safe_open(path, "pt") as file:  # Anew each time, which unmaps the pages that were read.
             tensor: Tensor = file.get_slice(key)[box or ...]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mhc_kernels.recompute import StreamTrail
 
 from ..connections.collapse import mean_of_streams
-from ..connections.protocol import Pending, Reading, Shown, State, StreamMaps, settled, shown
+from ..connections.protocol import Pending, Reading, Shown, State, StreamMaps, as_state, settled, shown
 from ..precision import as_input_of
 from .observers import as_plain_norm, layers_that_may_defer
 
@@ -43,7 +43,7 @@ class ForwardPass:
             given = self.start(layer, given)
         if self.streams is not None and not self.streams:
             self.streams.append(given)
-        state = (given,) if isinstance(given, Tensor) else given
+        state = as_state(given)
         if self.means is None:
             return state
         if len(state) == 1 and layer.kind.hidden is mean_of_streams:

@@ -13,7 +13,7 @@ from ..hf_compat import CAPTURING_HOOKS, norm_eps
 _FSDP2_HOOKS = "torch.distributed.fsdp."
 
 
-def _is_watched(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
+def is_watched(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
     """By a hook, or by a library that has given it another forward pass, as Liger and `device_map` do."""
     shared = nn.modules.module
     if "forward" in module.__dict__ or module._backward_hooks or module._backward_pre_hooks:
@@ -29,7 +29,7 @@ def as_plain_norm(norm: Any, gain_offset: float) -> Norm | None:
     kind = type(norm)
     if not (kind.__name__.endswith("RMSNorm") and kind.forward.__module__.startswith("transformers.models.")):
         return None
-    if _is_watched(norm) or (weight := norm.weight).dtype not in FUSED_DTYPES or hasattr(weight, "device_mesh"):
+    if is_watched(norm) or (weight := norm.weight).dtype not in FUSED_DTYPES or hasattr(weight, "device_mesh"):
         return None
     return Norm(gain_offset + weight.float() if gain_offset else weight, norm_eps(norm), weight.dtype)
 
@@ -46,4 +46,4 @@ def _takes_pending(layer: Any) -> bool:
     """A checkpoint keeps a layer's input, which as a state is smaller."""
     if not getattr(type(layer), "takes_pending", False) or (layer.gradient_checkpointing and layer.training):
         return False
-    return not _is_watched(layer, (CAPTURING_HOOKS, _FSDP2_HOOKS) if layer.is_sharded_plainly else (CAPTURING_HOOKS,))
+    return not is_watched(layer, (CAPTURING_HOOKS, _FSDP2_HOOKS) if layer.is_sharded_plainly else (CAPTURING_HOOKS,))

@@ -12,7 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import describes
+from mhc_configuration.mtp import as_its_weights_are
 from mhc_configuration.upgraded import CONFIGS
 
 from ..base import first_values
@@ -21,7 +23,7 @@ from ..io.loading import TOKENIZER_FILES, fetch, fetch_weights, is_local, load_t
 from ..io.output_folder import OutputFolder
 from ..io.sizes import skeleton
 from ..io.storage import write_json
-from ..io.weights import INDEX, Shards, check_weights, find_shards
+from ..io.weights import INDEX, Shards, check_weights, find_shards, own_key
 from ..layers.trial import check_upgrade
 
 _logger = logging.getLogger("modeling_mhc")
@@ -40,7 +42,7 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     connections = dict(_connection_weights(model))
 
     source, shards = fetch(name, *_CARRIED_FILES), find_shards(fetch_weights(name))
-    found = {key: weight for weights in shards.values() for key, weight in weights.items()}
+    found = {own_key(config, key): weight for weights in shards.values() for key, weight in weights.items()}
     for key, weight in found.items():
         if not weight.is_floating_point() or weight.itemsize < 2:
             raise ValueError(f"{name} is quantised: {key} is {weight.dtype}. Upgrade an unquantised copy.")
@@ -51,7 +53,8 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
 
     def save(folder: Path) -> None:
         config.save_pretrained(folder)
-        _write_weights(folder, shards, used, connections)
+        names = {key: own_key(config, key) for weights in shards.values() for key in weights}
+        _write_weights(folder, shards, {key: new for key, new in names.items() if new in used}, connections)
         for file in _CARRIED_FILES:
             if (source / file).is_file():
                 shutil.copyfile(source / file, folder / file)
@@ -87,9 +90,10 @@ def read_config(name: str) -> dict[str, Any]:
 def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
     if "hc_mult" in (stock := read_config(name)):
         raise ValueError(f"{name} already has hyper-connections.")
-    return with_connections(
-        name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else repo_and_revision(name)[0]}
-    )
+    repo, revision = repo_and_revision(name)
+    if describes(stock, MHCDeepseekV3Config):
+        stock = as_its_weights_are(stock, repo, {"revision": revision})
+    return with_connections(name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else repo})
 
 
 def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -> Any:
@@ -121,22 +125,23 @@ def _tokenizer_of(name: str) -> Any | None:
     return None
 
 
-def _write_weights(folder: Path, shards: Shards, used: set[str], connections: dict[str, Tensor]) -> None:
-    sources = [path for path, weights in shards.items() if used & weights.keys()]
+def _write_weights(folder: Path, shards: Shards, used: dict[str, str], connections: dict[str, Tensor]) -> None:
+    """`used` has each kept key's new name."""
+    sources = [path for path, weights in shards.items() if used.keys() & weights.keys()]
     count = len(sources) + bool(connections)
     files = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
     places, size = dict.fromkeys(connections, files[-1]), sum(value.nbytes for value in connections.values())
     for source, file in zip(sources, files, strict=False):
-        kept = used & shards[source].keys()
-        if source.suffix == ".safetensors" and kept == shards[source].keys():
+        kept = {key: used[key] for key in shards[source] if key in used}
+        if source.suffix == ".safetensors" and list(kept.values()) == list(shards[source]):
             shutil.copyfile(source, folder / file)
         else:
             # Cloned, since a pickle's tied weights share their memory.
             tensors = load_state_dict(source)
-            packed = {key: tensors[key].clone(memory_format=torch.contiguous_format) for key in kept}
+            packed = {kept[key]: tensors[key].clone(memory_format=torch.contiguous_format) for key in kept}
             save_file(packed, folder / file, metadata={"format": "pt"})
             del tensors, packed
-        places |= dict.fromkeys(kept, file)
+        places |= dict.fromkeys(kept.values(), file)
         size += sum(shards[source][key].nbytes for key in kept)
     if connections:
         save_file(connections, folder / files[-1], metadata={"format": "pt"})

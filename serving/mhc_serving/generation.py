@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -9,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList
+from transformers.generation.streamers import BaseStreamer
 
 from modeling_mhc.io.devices import attention_for_any_length
 from modeling_mhc.io.loading import end_tokens
+from modeling_mhc.mtp.drafting import check_can_draft
 
 _COLDEST = 1e-5  # A lower temperature is greedy in effect, and would overflow the logits.
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -38,8 +41,10 @@ class Ending(NamedTuple):
 
 
 class Writer:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(self, model: Any, tokenizer: Any, use_mtp: bool = False) -> None:
+        if use_mtp:
+            check_can_draft(model)
+        self.model, self.tokenizer, self._use_mtp = model, tokenizer, use_mtp
         self.context: float = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._longest_token = max(map(len, tokenizer.get_vocab()))
 
@@ -81,31 +86,45 @@ class Writer:
     ) -> Ending:
         """If it `continues` the prompt, the two join up. A reply in a chat is a text of its own."""
         text = _Text(self.tokenizer, prompt if continues else [], sampling.stop, emit)
-        ends, count, has_ended = end_tokens(self.model.generation_config), 0, False
-
-        def take_token(ids: Tensor, scores: object) -> Tensor:
-            nonlocal count, has_ended
-            token, count = int(ids[0, -1]), count + 1
-            has_ended = token in ends or text.add(token)
-            return torch.tensor([has_ended or is_cancelled()], device=ids.device)
-
-        options: dict[str, Any] = {"do_sample": sampling.temperature >= _COLDEST}
+        reader = _Reader(text, end_tokens(self.model.generation_config), is_cancelled)
+        options: dict[str, Any] = {"do_sample": sampling.temperature >= _COLDEST, "use_mtp": self._use_mtp}
         if options["do_sample"]:  # Transformers would sample among the 50 likeliest tokens only.
             options |= {"temperature": float(sampling.temperature), "top_p": sampling.top_p, "top_k": 0}
         if sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias:
             options["logits_processor"] = LogitsProcessorList([partial(_biased, sampling, len(prompt))])
         torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
         ids = torch.tensor([prompt], device=self.model.device)
-        with attention_for_any_length():
+        with attention_for_any_length(), suppress(_EnoughError):
             self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=min(sampling.max_tokens or math.inf, self.context - len(prompt)),
-                stopping_criteria=StoppingCriteriaList([take_token]),
+                streamer=reader,
                 use_cache=True,
                 **options,
             )
-        return Ending("stop" if text.finish() or has_ended else "length", count)
+        return Ending("stop" if text.finish() or reader.has_ended else "length", reader.count)
+
+
+class _EnoughError(Exception):
+    """Stops `generate`. A stopping criterion would also be shown drafts, and only the last of a pass's tokens."""
+
+
+class _Reader(BaseStreamer):
+    def __init__(self, text: "_Text", ends: list[int], is_cancelled: Callable[[], bool]) -> None:
+        self._text, self._ends, self._is_cancelled = text, ends, is_cancelled
+        self.count, self.has_ended, self._has_prompt = 0, False, False
+
+    def put(self, value: Tensor) -> None:
+        for token in value.flatten().tolist() if self._has_prompt else ():
+            self.count += 1
+            self.has_ended = token in self._ends or self._text.add(token)
+            if self.has_ended or self._is_cancelled():
+                raise _EnoughError
+        self._has_prompt = True
+
+    def end(self) -> None:
+        """The text is finished by its writer."""
 
 
 def _biased(sampling: Sampling, start: int, ids: Tensor, scores: Tensor) -> Tensor:

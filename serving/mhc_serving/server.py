@@ -27,7 +27,9 @@ from .protocol import Chat, Completion, Request
 _logger = logging.getLogger("mhc_serving")
 
 
-def serve(name: str, source: ModelSource, device: torch.device, dtype: str, host: str, port: int) -> None:
+def serve(
+    name: str, source: ModelSource, device: torch.device, dtype: str, host: str, port: int, use_mtp: bool = False
+) -> None:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -37,10 +39,11 @@ def serve(name: str, source: ModelSource, device: torch.device, dtype: str, host
         model, tokenizer = source.load(device, dtype)
         if source.adapter and not model.active_peft_config.is_prompt_learning:
             model = model.merge_and_unload()
+        writer = Writer(model, tokenizer, use_mtp)
         _logger.info(f"Serving at http://{host}:{port}/v1. Requests name the model as {name!r}.")
         if not tokenizer.chat_template:
             _logger.info("Its tokenizer has no chat template, so use /v1/completions and not /v1/chat/completions.")
-        uvicorn.Server(uvicorn.Config(build_app(name, Writer(model, tokenizer)))).run([listener])
+        uvicorn.Server(uvicorn.Config(build_app(name, writer))).run([listener])
 
 
 def build_app(name: str, writer: Writer) -> fastapi.FastAPI:

@@ -47,7 +47,7 @@ def test_it_loads_in_bf16_without_a_head_and_offloaded(xing, tmp_path):
     assert_same(offloaded(ids).logits, whole(ids).logits)
 
 
-def test_it_is_saved_in_our_layout_without_its_prediction_layer(xing, tmp_path):
+def test_it_is_saved_in_our_layout(xing, tmp_path):
     load_model(str(xing)).save_pretrained(saved := tmp_path / "saved")
     config = json.loads((saved / "config.json").read_text())
     assert (config["model_type"], config["mhc_format_version"]) == ("mhc_deepseek_v3", 3)

@@ -37,6 +37,14 @@ _OWN = {
 }
 
 
+def random_prediction_layer(index, width, vocabulary):
+    """What DeepSeek-V3's and Xing4.0's have beside an ordinary layer's weights."""
+    shapes = {"eh_proj": (width, 2 * width), **dict.fromkeys(["embed_tokens", "shared_head.head"], (vocabulary, width))}
+    weights = {name: 0.1 * torch.randn(shape) for name, shape in shapes.items()}
+    weights |= {name: torch.rand(width) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}
+    return {f"model.layers.{index}.{name}.weight": weight for name, weight in weights.items()}
+
+
 def write_xing(folder, mixing_std=3.0, **overrides):
     """At the default `mixing_std` Sinkhorn does not converge, so that its order shows."""
     model = DeepseekV3ForCausalLM(DeepseekV3Config(**json.loads(json.dumps(_SHARED))))
@@ -46,7 +54,7 @@ def write_xing(folder, mixing_std=3.0, **overrides):
     model.save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     weights |= {key.replace(".2.", ".3.", 1): each.clone() for key, each in weights.items() if "layers.2." in key}
-    weights["model.layers.3.eh_proj.weight"] = torch.randn(32, 64)
+    weights |= random_prediction_layer(3, width=32, vocabulary=400)
     for prefix in (f"model.layers.{layer}.{place}_hc.hc_" for layer in range(3) for place in ("attn", "ffn")):
         weights[prefix + "fn"] = torch.randn(24, 128) / 128**0.5
         weights[prefix + "base"] = torch.cat([torch.randn(8), mixing_std * torch.randn(16)])

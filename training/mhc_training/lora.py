@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import PreTrainedModel
 
+from mhc_configuration.mtp import is_mtp_weight
 from modeling_mhc.connections.base import CONNECTION_NAMES, is_connection_weight
 
 _RANK = 16
@@ -54,11 +55,14 @@ class Tuning:
     lora_rank: int | None = None
     connections_only: bool = False
     freeze_connections: bool = False
+    mtp_only: bool = False
 
     def check_tuning(self, is_pretrained: bool, hc_kind: str, uses_muon: bool) -> None:
         lora, only, frozen = self.lora, self.connections_only, self.freeze_connections
         if (lora or only or frozen) and not is_pretrained:
             raise ValueError("--lora, --connections-only and --freeze-connections tune a trained model. Pass --model.")
+        if self.mtp_only and (lora or only or frozen or not is_pretrained):
+            raise ValueError("--mtp-only trains the block of a trained --model, and nothing else.")
         if only and (lora or frozen):
             raise ValueError("--connections-only trains nothing else. --lora alone trains adapters and connections.")
         if only and hc_kind == "residual":
@@ -68,12 +72,25 @@ class Tuning:
         if (lora or only) and uses_muon:
             raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
 
+    def check_mtp(self, config: Any, is_new: bool) -> None:
+        """A block `is_new` if the --model lacks it."""
+        is_trained = getattr(config, "num_mtp_layers", 0) and config.mtp_loss_weight
+        if self.mtp_only and not is_trained:
+            raise ValueError("--mtp-only needs --num-mtp-layers 1, and an --mtp-loss-weight above 0.")
+        if is_new and (self.lora or self.connections_only or not is_trained):
+            raise ValueError(
+                "A new multi-token prediction block would stay random with --lora, --connections-only or "
+                "--mtp-loss-weight 0. Train it first, with --mtp-only."
+            )
+
     def apply_tuning(self, model: PreTrainedModel, revision: str | None = None) -> Any:
         """The model, or PEFT's wrapper of it, which records the `revision` that it has on the Hub."""
+        tuned: Any = model
         if self.lora:
             config = lora_config(model, self.lora_rank or _RANK, train_connections=not self.freeze_connections)
-            return get_peft_model(model, config, revision=revision)
-        for name, parameter in model.named_parameters():
+            tuned = get_peft_model(model, config, revision=revision)
+        for name, parameter in tuned.named_parameters():
             is_frozen = self.freeze_connections if is_connection_weight(name) else self.connections_only
-            parameter.requires_grad = not is_frozen
-        return model
+            is_left_out = not model.config.mtp_loss_weight if is_mtp_weight(name) else self.mtp_only
+            parameter.requires_grad = (parameter.requires_grad if self.lora else not is_frozen) and not is_left_out
+        return tuned

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from mhc_configuration.mtp import MTP_COPIES, is_mtp_weight
 from modeling_mhc.connections.base import is_connection_weight
 from modeling_mhc.precision import FullPrecisionModule
 
@@ -31,7 +32,9 @@ def hidden_matrices(model: Any) -> dict[nn.Parameter, Parts]:
     return {
         weight: _parts_of(f"{path}.{name}".removesuffix(".weight").rpartition(".")[2], weight.shape[-2], model.config)
         for path, module in model.named_modules()
-        if "layers." in path and not isinstance(module, FullPrecisionModule) and not is_connection_weight(path)
+        if ("layers." in path or (is_mtp_weight(path) and not path.endswith(MTP_COPIES)))
+        and not isinstance(module, FullPrecisionModule)
+        and not is_connection_weight(path)
         for name, weight in module.named_parameters(recurse=False)
         if weight.ndim > 1 and weight.requires_grad
     }

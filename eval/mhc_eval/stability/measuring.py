@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_configuration.mtp import is_mtp_weight
 from modeling_mhc.connections.discovery import is_connection, maps_for, uses_sinkhorn
 from modeling_mhc.connections.gains import GAINS, amax_gains
 from modeling_mhc.connections.protocol import StreamMaps, settled
@@ -25,7 +26,8 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
 
     `input_ids` is `[batch, seq]` with no padding, or any number of sequences `[seq]`. The model is left as it was.
     """
-    if not (connections := list(filter(is_connection, model.modules()))):
+    in_use = [module for name, module in model.named_modules() if not is_mtp_weight(name)]
+    if not (connections := list(filter(is_connection, in_use))):
         raise ValueError(f"{type(model).__name__} has no hyper-connections to inspect. `mhc upgrade` can add them.")
     has_maps, device = getattr(connections[0], "has_maps", True), next(model.parameters()).device
     recorder = _Recorder({each: initial_maps(each) for each in connections}) if has_maps else DepthRecorder()

@@ -58,6 +58,8 @@ def run(stored: Content, path: Path) -> Content:
     if _began_in_format_1(stored):
         data["sequences"] = {"opening": [], "order": "listed"}
     changed = {"settings": _settings(stored), "recipe": _LATER_RECIPE_FIELDS | stored["recipe"], "data": data}
+    if stored["format_version"] < 3 and "num_nextn_predict_layers" in stored["model"]:  # None was ever built.
+        changed["model"] = stored["model"] | {"num_nextn_predict_layers": 0}
     return added | stored | changed | _notice(stored, path)
 
 

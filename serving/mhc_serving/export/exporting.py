@@ -28,6 +28,10 @@ from .xing_folder import CARRIED_FILES, as_xing_runs, write_xing
 _SAMPLE_TOKENS = 256
 _MOST_DRIFT = 5e-3  # Of a logit. That moves a token's probability by at most 1%.
 _ADAPTING_STEPS = 20
+_STREAMS_BLOCK = (
+    "The multi-token prediction block is left out: llama.cpp takes only one that was trained with --mtp-form plain.",
+    "The multi-token prediction block is kept, but engines draft only with one that was trained with --mtp-form plain.",
+)
 
 
 def export(
@@ -43,7 +47,7 @@ def export(
     weights = _open_weights(source, config, dtype)
 
     write: Callable[[Path], None]
-    notes: list[str] = []
+    notes = [_STREAMS_BLOCK[target == XING]] if config.mtp_form == "streams" else []
     if target == XING:
         exported, latent_norm_eps, saved = as_xing_runs(weights), None, output_dir
         cast = weights.cast(getattr(torch, dtype)) if dtype else weights

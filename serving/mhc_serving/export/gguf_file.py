@@ -77,7 +77,9 @@ def _encoded(name: str, tensor: Tensor, kind: GGMLQuantizationType) -> Any:
 def _add_architecture(writer: GGUFWriter, config: Any) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
+    writer.add_block_count(layers := config.num_hidden_layers + config.num_mtp_layers)
+    if config.num_mtp_layers:
+        writer.add_nextn_predict_layers(config.num_mtp_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
@@ -103,7 +105,7 @@ def _add_architecture(writer: GGUFWriter, config: Any) -> None:
         writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow") or 1)
         writer.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
 
-    writer.add_leading_dense_block_count(min(config.first_k_dense_replace, config.num_hidden_layers))
+    writer.add_leading_dense_block_count(min(config.first_k_dense_replace, layers))
     writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     writer.add_expert_count(config.n_routed_experts)
     writer.add_expert_used_count(config.num_experts_per_tok)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mhc_configuration.mtp import MTP_COPIES, is_mtp_weight
 from modeling_mhc.io.lazy_weights import Weights
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.weights import saved_shapes
@@ -32,6 +33,10 @@ _IN_A_LAYER = {
     **{f"mlp.{each}_proj.weight": f"ffn_{each}" for each in _PROJECTIONS},
     **{f"mlp.shared_experts.{each}_proj.weight": f"ffn_{each}_shexp" for each in _PROJECTIONS},
     **{f"{place}_hc.{each}": f"hc_{place}_{each}" for place in ("attn", "ffn") for each in ("fn", "base", "scale")},
+    **{
+        f"{part}.weight": f"nextn.{part.replace('.', '_')}"
+        for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm", *MTP_COPIES)
+    },
 }
 
 
@@ -40,7 +45,8 @@ def gguf_tensors(config: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, 
     if name in _OUTSIDE_LAYERS:
         yield f"{_OUTSIDE_LAYERS[name]}.weight", tensor
         return
-    index, _, part = name.removeprefix("model.layers.").partition(".")
+    number, _, part = name.removeprefix("model.layers.").removeprefix("mtp.").partition(".")
+    index = int(number) + config.num_hidden_layers * is_mtp_weight(name)
     if part == "self_attn.kv_b_proj.weight":  # llama.cpp attends in the latent space, and so moves k_b to the query.
         heads = tensor.unflatten(0, (config.num_attention_heads, -1))
         yield f"blk.{index}.attn_k_b.weight", heads[:, : config.qk_nope_head_dim].mT
@@ -56,12 +62,14 @@ def gguf_tensors(config: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, 
 
 
 def as_llama_cpp_runs(weights: Weights) -> Weights:
-    """Its fused Sinkhorn takes the rows first, adds eps after the softmax and has no clamp."""
+    """Its fused Sinkhorn takes the rows first, adds eps after the softmax and has no clamp. Its MTP block is plain."""
     config = copy.deepcopy(weights.config)
     config.hc_sinkhorn_order, config.hc_eps_placement = "rows_first", "everywhere"
     config.hc_clamp_min = config.hc_clamp_max = None
+    if config.mtp_form != "plain":
+        config.num_mtp_layers = 0
     if config.q_lora_rank is not None:
-        return weights._replace(config=config)
+        return Weights(config, {name: weights.shapes[name] for name in saved_shapes(skeleton(config))}, weights.read)
     config.q_lora_rank = config.hidden_size
     return Weights(config, saved_shapes(skeleton(config)), _with_query_compression(weights.read, config.hidden_size))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.mtp import foreign_prefixes, with_prefix_swapped
 from mhc_configuration.xing import to_xing
 from modeling_mhc.io.lazy_weights import Weights
 from modeling_mhc.io.storage import write_json
@@ -24,6 +25,8 @@ def write_xing(folder: Path, weights: Weights, tokenizer: PreTrainedTokenizerBas
     for file in CARRIED_FILES:
         if (source / file).is_file():
             shutil.copyfile(source / file, folder / file)
-    names = {xing_key(name): name for name in weights.shapes}
+    prefixes = foreign_prefixes(weights.config.num_hidden_layers, weights.config.num_mtp_layers)
+    theirs = {ours: prefix for prefix, ours in prefixes.items()}
+    names = {xing_key(with_prefix_swapped(name, theirs)): name for name in weights.shapes}
     shapes = {key: weights.shapes[name] for key, name in names.items()}
     Weights(weights.config, shapes, lambda key: swap_layout(key, weights.read(names[key]))).save(folder)

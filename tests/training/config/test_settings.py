@@ -88,7 +88,7 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--report-to comet_ml", "not installed"),
         ("--optim other", "optim must be one of muon, adamw_torch"),
         ("--hidden-size 30", "hidden_size must be a multiple of 4"),
-        ("--num-mtp-layers 1", "num_mtp_layers would have no effect: multi-token"),
+        ("--mtp-loss-weight 0.2", "mtp_loss_weight would have no effect: the model has no multi-token"),
         ("--use-liger-kernel", "use_liger_kernel needs a GPU"),
         ("--bf16-full-eval", "bf16_full_eval would have no effect"),
         ("--hub-model-id me/a", "hub_model_id would have no effect"),

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from pathlib import Path
 from signal import SIGKILL, SIGTERM
 from unittest import mock
 
@@ -193,3 +194,37 @@ def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
     assert ("backend: cpu, fused across layers" in log) == (kind not in ("residual", "gated", "depth_attention"))
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)
+
+
+@pytest.fixture(scope="module")
+def with_block(tmp_path_factory):
+    torch.manual_seed(2)
+    model = stirred_model(vocab_size=290, num_hidden_layers=LAYERS, num_mtp_layers=1)
+    return saved(model, tmp_path_factory.mktemp("with_block"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        ("DDP", {"mtp_only": True, "embedding_lr_scale": None}),
+        ("FSDP2", {"model": None, "preset": "tiny", "mtp_form": "plain", "hc_kind": "residual"}),
+        ("pipeline", {"mtp_loss_weight": 0}),
+        ("pipeline+experts", {"document_masking": True}),
+        ("experts+FSDP2", {"optim": "muon", "activation_checkpointing": True}),
+    ],
+    ids=["alone", "plain and fresh", "left out", "with masks", "checkpointed, on Muon"],
+)
+def test_multi_token_prediction(tmp_path, settings, with_block, layout, changes):
+    settings = settings | {"max_steps": 2, "model": str(with_block), "num_mtp_layers": 1} | changes
+    finish(train_command(tmp_path, **settings), layout)
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), (*INERT, "mtp.0.ffn_hc."))
+    assert ("mtp_loss" in rows(tmp_path / "run")[-1]) == ("mtp_loss_weight" not in changes)
+
+
+def test_a_sharded_run_adds_a_block_and_trains_it_alone(tmp_path, settings):
+    changes = {"num_mtp_layers": 1, "mtp_only": True, "embedding_lr_scale": None, "eval_on_start": True}
+    finish(train_command(tmp_path, **settings | changes), "FSDP2")
+    found, (first, *_, last) = weights(tmp_path / "run"), rows(tmp_path / "run")
+    assert all(torch.equal(found[name], each) for name, each in weights(Path(settings["model"])).items())
+    assert found["mtp.0.h_proj.weight"].std().item() == pytest.approx(0.1, rel=0.2)
+    assert last["eval_mtp_loss"] < first["eval_mtp_loss"]

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from mhc_configuration.mtp import STORED_COUNT
+
 from .arguments import MUON, RunArguments
 from .settings import Settings
 
 # Why each of these does nothing, and the values that only say what happens anyway.
 _ALWAYS: dict[str, Settings] = {
-    "multi-token prediction is neither built nor trained": {"num_mtp_layers": 0},
     "the model's layers do not read it": {"pretraining_tp": 1, "chunk_size_feed_forward": 0},
     "the model is a causal language model": {
         **dict.fromkeys(["id2label", "label2id", "problem_type", "label_names"]),
@@ -56,12 +57,13 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
     )
     is_deepseek = base.get("model_type", "mhc_deepseek_v3") == "mhc_deepseek_v3"
     is_partial = bool(settings.get("lora") or settings.get("connections_only"))
+    has_mtp = settings.get("num_mtp_layers", base.get(STORED_COUNT))
     cases = [
         (not schedule, "the recipe's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
         (schedule in ("constant", "reduce_lr_on_plateau", "greedy"), f"{schedule} has no warm-up", "warmup_steps"),
         (bool(schedule), "lr_scheduler_type decides", "decay_share"),
         (args.optimizer_groups_itself, f"{optimizer} makes its own groups", "embedding_lr_scale hc_lr_scale"),
-        (is_partial, "the embedding is frozen", "embedding_lr_scale"),
+        (is_partial or bool(settings.get("mtp_only")), "the embedding is frozen", "embedding_lr_scale"),
         (bool(settings.get("freeze_connections")), "the connections are frozen", "hc_lr_scale"),
         (
             optimizer.startswith(("adamw_torch", MUON)),
@@ -85,6 +87,7 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
             "use_sliding_window max_window_layers",
         ),
         (not is_deepseek, "it is for DeepSeek-V3's routers", "bias_update_rate sequence_loss_weight"),
+        (not has_mtp, "the model has no multi-token prediction. Set num_mtp_layers", "mtp_loss_weight mtp_form"),
         (is_partial, "the routers are frozen", "bias_update_rate"),
         (not (base | settings).get("output_router_logits"), "it needs output_router_logits", "router_aux_loss_coef"),
     ]

@@ -14,6 +14,7 @@ from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.checks import BALANCING_FIELDS
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.kinds import kind_of
+from mhc_configuration.mtp import STORED_COUNT
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
 from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
@@ -84,6 +85,10 @@ class Plan:
         needs_logits = needs_logits or bool(getattr(self.config, "final_logit_softcapping", None))
         return {"skip_logits": True} if self.config.vocab_size >= _LARGE_VOCABULARY and not needs_logits else {}
 
+    @property
+    def trains_mtp(self) -> bool:
+        return bool(getattr(self.config, "num_mtp_layers", 0) and self.config.mtp_loss_weight)
+
     def fit_to_epochs(self, sequences: int) -> None:
         if self.is_given("num_train_epochs"):
             steps = math.ceil(self.args.num_train_epochs * sequences / self.recipe.global_batch_size)
@@ -152,6 +157,7 @@ def make_plan(
         settings, options, preset, config, recipe, args, layout, sources, shares, eval_source, tokenizer, stream_dtype
     )
     _check_fit(plan)
+    options.check_mtp(config, is_new=bool(start) and getattr(config, "num_mtp_layers", 0) > base.get(STORED_COUNT, 0))
     return plan
 
 
@@ -169,7 +175,7 @@ def anchored(settings: Settings) -> Settings:
 
 def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArguments, layout: Layout) -> Recipe:
     if preset == FINE_TUNING:
-        trains_all = not (settings.get("lora") or settings.get("connections_only"))
+        trains_all = not (settings.get("lora") or settings.get("connections_only") or settings.get("mtp_only"))
         recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, layout))
     else:
         recipe = RECIPES[preset]
@@ -195,6 +201,8 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
     config_class = CONFIGS[fields.pop("model_type", MHCDeepseekV3Config.model_type)]
     for key in overrides.keys() - model_settings(config_class).keys():
         raise ValueError(f"{key} is not a field of {config_class.__name__}.")
+    if "num_mtp_layers" in overrides:
+        fields.pop(STORED_COUNT, None)
     if "rope_theta" in fields and fields.get("rope_parameters"):
         fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
     return config_class(**fields)
@@ -242,6 +250,8 @@ def _check_fit(plan: Plan) -> None:
             raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
     if config.model_type == MHCDeepseekV3Config.model_type:
         check_label_smoothing(args, recipe.sequence_loss_weight)
+    if plan.trains_mtp and args.label_smoothing_factor:
+        raise ValueError("With label_smoothing_factor, Trainer would leave out the loss of multi-token prediction.")
     if (width := expert_width_field(config)) and plan.settings.get(
         "experts_implementation", "grouped_mm"
     ) == "grouped_mm":

@@ -16,6 +16,8 @@ from .saving import TakeOverFolder
 _COLUMNS = (
     "loss",
     "eval_loss",
+    "mtp_loss",
+    "eval_mtp_loss",
     "grad_norm",
     "learning_rate",
     "tokens_per_second",

@@ -1,5 +1,6 @@
 """The trainers of runs in which no process holds the whole model. They take it on the meta device, and fill it."""
 
+import re
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,7 +22,7 @@ from modeling_mhc.io.weights import saved_shapes, write_weights
 from ..config.plan import Plan
 from ..parallel import weights
 from ..parallel.layout import round_size
-from ..parallel.pipeline import Batch, Pipeline, cut_into_stages
+from ..parallel.pipeline import Batch, Pipeline, Score, cut_into_stages
 from ..parallel.sharding import (
     Meshes,
     average_expert_gradients,
@@ -125,7 +126,9 @@ class ShardedTrainer(RecipeTrainer):
 
     def save_final_model(self, publish: Callable[[Callable[[Path], None]], None]) -> None:
         model, is_adapter = self.unwrapped_model, self.plan.options.lora
-        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        trained = {
+            name: weight for name, weight in model.named_parameters() if re.search(r"\.(lora_|modules_to_save)", name)
+        }
         shapes = trained if is_adapter else saved_shapes(skeleton(self.plan.config))
         tensors = weights.gather(model, shapes, self.meshes.pipeline, self.args.device)
 
@@ -162,8 +165,9 @@ class PipelineTrainer(ShardedTrainer):
         if len(self._waiting) < round_size(self.args.gradient_accumulation_steps):
             return torch.zeros((), device=self.args.device)
         batches, self._waiting = self._waiting, []
-        loss = self.pipeline.train(batches, scale=1 / (self._micro_batches * inputs["labels"][:, 1:].numel()))
-        return loss * self.plan.layout.pipeline_size  # Trainer takes the mean over all processes.
+        losses = self.pipeline.train(batches, scale=1 / (self._micro_batches * inputs["labels"][:, 1:].numel()))
+        loss, mtp_loss = (each * self.plan.layout.pipeline_size for each in losses)  # Trainer averages the processes.
+        return self.mtp.take_out(loss, mtp_loss) if self.mtp else loss
 
-    def score(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+    def score(self, batch: Batch) -> Score:
         return self.pipeline.score(batch)

@@ -28,6 +28,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from modeling_mhc.connections.gains import amax_gains
 from modeling_mhc.hf_compat import TrainerHooks
 from modeling_mhc.io.adapters import AdapterBase
+from modeling_mhc.mtp.loss import Handover
 
 from ..balancing import ExpertBalancingCallback
 from ..config.arguments import MUON
@@ -37,10 +38,12 @@ from ..data.sampling.order import Shuffled
 from ..data.sequences import collate_documents
 from ..muon import Muon, hidden_matrices, with_muon_groups
 from ..optimization import Group, parameter_groups, step_schedule
+from ..parallel.pipeline import Score
 from ..run_dir.folder import RunFolder
 from ..run_dir.pickles import check_pickles
 from ..run_dir.resharding import is_from_split_run, read_optimizer, read_weights
 from .guards import StopOnDivergence, StopOnSignal
+from .mtp import MtpAccount
 from .reporting import MetricsFile, ProgressBar
 from .saving import TakeOverFolder, WholeCheckpoints
 from .speed import Speedometer
@@ -96,6 +99,9 @@ class RecipeTrainer(TrainerHooks, Trainer):
         self.base = AdapterBase.of(str(plan.options.model)) if plan.options.lora and args.should_save else None
         for callback in (self.balancing, _ApplyChangedSettings()):
             self.add_callback(callback)
+        self.mtp = MtpAccount(plan, model.config) if plan.trains_mtp else None
+        if self.mtp:
+            self.callback_handler.callbacks.insert(0, self.mtp)
         if self.pop_callback(ProgressCallback):
             self.add_callback(self.progress_bar)
         self._groups = self._named_groups(model)  # Of the whole model, so that every layout has the same ones.
@@ -178,42 +184,56 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return loss
 
     def run_micro_batch(self, model: nn.Module, inputs: dict[str, Any], *args: Any) -> Tensor:
-        return super().training_step(model, inputs | self.plan.loss_options, *args)
+        """Returns the next token's loss alone."""
+        if not self.mtp:
+            return super().training_step(model, inputs | self.plan.loss_options, *args)
+        handover = Handover()
+        loss = super().training_step(model, inputs | self.plan.loss_options | {"handover": handover}, *args)
+        return self.mtp.take_out(loss, handover.loss / self.args.gradient_accumulation_steps)
 
-    def score(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The sum of the tokens' losses, and each sublayer's H_res if the kind has one."""
-        options = self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False}
+    def score(self, batch: dict[str, Tensor]) -> Score:
+        options, handover = (
+            self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False},
+            Handover(),
+        )
+        if self.mtp:
+            options |= {"output_mtp_loss": True, "handover": handover}
         output = self.model.eval()(**batch, **options, output_hc_maps=self._has_maps)
-        return output.loss, [maps.res for maps in output.hc_maps or ()]
+        count = int(batch["labels"][:, 1:].ne(-100).sum())
+        mtp_loss = float(handover.loss) * count if self.mtp and count else 0.0
+        return Score(float(output.loss), mtp_loss, [maps.res for maps in output.hc_maps or ()])
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: DataLoader[Any], *_: object, **__: object) -> EvalLoopOutput:
         """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
         count, (rank, processes) = len(self.held_out), (self.args.process_index, self.args.world_size)
         # Summed as it goes: small tensors kept between the large ones fragment the heap.
-        sums, seen = torch.zeros(1 + 2 * 2 * self.plan.config.num_hidden_layers, dtype=torch.float64), 0
+        sums, seen = torch.zeros(2 + 2 * 2 * self.plan.config.num_hidden_layers, dtype=torch.float64), 0
         # Iterating draws a random number, and training must not depend on when it was evaluated.
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
                 labels = batch["input_ids"].clone()
                 own = max(0, count - seen - rank * len(labels))  # The rest are copies.
                 labels[own:], seen = -100, seen + processes * len(labels)
-                loss, res = self.score(batch | {"labels": labels})
-                sums[0] += float(loss) / (labels.shape[1] - 1)
-                sums[1:] += amax_gains(res)[:own, :, -2:].mean(1).sum(0).flatten() if res else 0
+                *losses, res = self.score(batch | {"labels": labels})
+                sums[:2] += sums.new_tensor(losses) / (labels.shape[1] - 1)
+                sums[2:] += amax_gains(res)[:own, :, -2:].mean(1).sum(0).flatten() if res else 0
         means = self.accelerator.reduce(sums.float().to(self.args.device), "sum") / count
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
-        forward, backward = means[1:].view(2, -1).amax(-1).tolist()
+        forward, backward = means[2:].view(2, -1).amax(-1).tolist()
         gains = {"gain_forward": forward, "gain_backward": backward} if self._has_maps else {}
-        metrics = {"eval_loss": float(means[0])} | gains
+        metrics = {"eval_loss": float(means[0])} | ({"eval_mtp_loss": float(means[1])} if self.mtp else {}) | gains
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Here, and not in a callback, so that the trackers get these as well."""
         if "loss" in logs:
             logs |= self.speedometer.take_reading()
+            if self.mtp:
+                total = self.accelerator.reduce(self.mtp.take_mean().to(self.args.device), "sum")
+                logs["mtp_loss"] = float(total) / self.args.world_size
             balancer = self.balancing.balancer
             if balancer is not None and balancer.max_violation is not None:
                 logs["expert_max_violation"] = balancer.max_violation

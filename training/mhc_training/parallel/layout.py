@@ -10,8 +10,6 @@ What a row's processes hold alike is sharded among them with FSDP2, or else each
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
 from modeling_mhc.io.sizes import count_parameters
@@ -91,10 +89,12 @@ class Layout:
         return row, 2 * self.pipeline_size - 1 - row
 
     def stage_layers(self, model: Any) -> list[range]:
-        """Shares of about equal work, in which the head counts too. Each has at least one layer."""
+        """Shares of about equal work, in which the head and its blocks count too. Each has at least one layer."""
         layers, stages = model.config.num_hidden_layers, 2 * self.pipeline_size
-        head: nn.Linear = model.lm_head
-        work = layers / (1 - head.weight.numel() / count_parameters(model).active)  # In layers.
+        sizes = count_parameters(model)
+        work = (
+            layers * (sizes.active + sizes.active_in_mtp) / (sizes.active - model.lm_head.weight.numel())
+        )  # In layers.
         ends = [min(round(work * stage / stages), layers - stages + stage) for stage in range(stages + 1)]
         return list(map(range, ends, ends[1:]))
 

@@ -1,7 +1,7 @@
 """DeepSeek-V3 cut into stages, on torch's DualPipeV schedule. The whole state crosses from one stage to the next."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,11 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
 from transformers.masking_utils import create_causal_mask
 
-from modeling_mhc.connections.protocol import State, shown
+from modeling_mhc.connections.protocol import State, as_state, shown
 from modeling_mhc.hf_compat import CACHE
 from modeling_mhc.layers.forward_pass import ForwardPass
 from modeling_mhc.layers.trial import states_between_layers
-from modeling_mhc.loss import loss_without_logits
+from modeling_mhc.loss import loss_without_logits, next_labels
+from modeling_mhc.mtp.loss import Handover, blocks_loss
 from modeling_mhc.precision import as_input_of
 
 from .layout import Layout
@@ -22,21 +23,35 @@ from .layout import Layout
 Batch = dict[str, Tensor]
 
 
+class Score(NamedTuple):
+    """Of one batch. The losses are sums over its tokens."""
+
+    loss: float
+    mtp_loss: float
+    res: list[Tensor]  # Each sublayer's H_res, if the kind has one.
+
+
 class Stage(nn.Module):
-    """Some of a model's layers. The first stage takes the tokens, and the last returns the sum of their losses."""
+    """Some of a model's layers. The first stage takes the tokens, and the last returns the sum of their losses.
+
+    For multi-token prediction the embeddings travel behind the state, since FSDP2 cannot share a weight among stages.
+    """
 
     def __init__(self, model: Any, layers: range, weight_dtype: torch.dtype, states: list[State]) -> None:
         super().__init__()
         decoder, self.config, self.weight_dtype = model.model, model.config, weight_dtype
         self.first_layer, self.is_last = layers.start, layers.stop == len(decoder.layers)
         self.has_maps, self.stream_dtype = decoder.layers[0].kind.has_maps, decoder.stream_dtype
-        self.first_state, self.last_state = states[layers.start], states[layers.stop]  # For their shapes.
+        self.predicts_ahead = bool(model.mtp and model.config.mtp_loss_weight)
+        embeddings = (torch.empty(0, 0, self.config.hidden_size, dtype=weight_dtype),) * self.predicts_ahead
+        self.first_state, self.last_state = (states[end] + embeddings for end in (layers.start, layers.stop))  # Shapes.
         self.block_size, self.rotary_emb = decoder.recompute_block_size, decoder.rotary_emb
         self.layers = decoder.layers[layers.start : layers.stop]
         if layers.start == 0:
             self.embed_tokens = decoder.embed_tokens
         if self.is_last:
             self.hc_head, self.norm, self.lm_head = decoder.hc_head, decoder.norm, model.lm_head
+            self.mtp, self.mtp_losses = model.mtp, list[Tensor]()
         self.kept_res: list[Tensor] = []  # In evaluation, each micro-batch's H_res: `[sublayers, batch, seq, n, n]`.
 
     def forward(
@@ -46,7 +61,10 @@ class Stage(nn.Module):
         shared = ForwardPass(
             list(self.layers), self.block_size, self.stream_dtype, keeps_maps=self.has_maps and not self.training
         )
-        streams = shown(state) if self.first_layer else shared.start(self.layers[0], self.embed_tokens(input_ids))
+        if self.first_layer:
+            embeddings, streams = state[-1], shown(state[: len(state) - self.predicts_ahead])
+        else:
+            streams = shared.start(self.layers[0], embeddings := self.embed_tokens(input_ids))
         like_embeddings = input_ids.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
         mask = create_causal_mask(
             config=self.config,
@@ -55,22 +73,29 @@ class Stage(nn.Module):
             position_ids=position_ids,
             **{CACHE: None},
         )
+        handover = Handover()
+        handover.keep(input_ids=input_ids, embeddings=embeddings, position_ids=position_ids)
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-        positions = {
-            "position_ids": position_ids,
-            "position_embeddings": self.rotary_emb(like_embeddings, position_ids),
-        }
+        rotary = self.rotary_emb(like_embeddings, position_ids)
         for layer in self.layers:
-            streams = layer(streams, attention_mask=mask, this_pass=shared, **positions)
+            streams = layer(
+                streams, attention_mask=mask, this_pass=shared, position_ids=position_ids, position_embeddings=rotary
+            )
         if all_maps := shared.finish().get("hc_maps"):
             self.kept_res.append(torch.stack([maps.res.float() for maps in all_maps]))
         if not self.is_last:
-            state = (streams,) if isinstance(streams, Tensor) else streams
+            state = as_state(streams) + (embeddings,) * self.predicts_ahead
             # The schedule cannot detach a view.
             return tuple(each.clone(memory_format=torch.contiguous_format) for each in state)
         hidden_states = self.norm(as_input_of(self.norm, self.hc_head(streams)))
-        return loss_without_logits(self.lm_head, hidden_states, targets, num_items_in_batch=1)
+        loss = loss_without_logits(self.lm_head, hidden_states, targets, num_items_in_batch=1)
+        if not self.predicts_ahead:
+            return loss
+        handover.keep(state=as_state(streams), hidden=hidden_states, position_embeddings=rotary)
+        ahead = blocks_loss(self.mtp, self.lm_head, handover, next_labels(targets))
+        self.mtp_losses.append(ahead.detach())
+        return loss + self.config.mtp_loss_weight * ahead if self.training else loss
 
 
 def cut_into_stages(model: Any, layout: Layout, row: int, weight_dtype: torch.dtype) -> dict[int, Stage]:
@@ -102,16 +127,23 @@ class Pipeline:
         self.stages, self._mesh, self._device = stages, mesh, device
         self._schedule: ScheduleDualPipeV | None = None
 
-    def train(self, batches: Sequence[Batch], scale: float) -> Tensor:
-        """Adds the gradients of `scale` times the summed loss, and returns that on the process that has the head."""
+    def train(self, batches: Sequence[Batch], scale: float) -> tuple[Tensor, Tensor]:
+        """Adds the gradients of `scale` times the summed loss. The head's process gets that back, and the blocks'."""
         if self._schedule is None:
             self._schedule = self._make_schedule(batches, PipelineStage, lambda loss, _: loss * scale)
         losses: list[Tensor] = []
         self._run(self._schedule, batches, is_training=True, losses=losses, return_outputs=False)
-        return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
+        return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device)), scale * self._mtp_loss()
 
-    def score(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        """The summed loss, on the process that has the head, and each sublayer's H_res for this process's batch."""
+    def _mtp_loss(self) -> Tensor:
+        total = torch.zeros((), device=self._device)
+        for stage in self.stages.values():
+            while stage.is_last and stage.mtp_losses:
+                total += stage.mtp_losses.pop()
+        return total
+
+    def score(self, batch: Batch) -> Score:
+        """The losses are on the process that has the head, and H_res is for this process's batch."""
         halves = [{key: tensor.chunk(2)[half] for key, tensor in batch.items()} for half in range(2)]
         total = torch.zeros((), device=self._device)
 
@@ -121,8 +153,9 @@ class Pipeline:
         first, second = self.stages.values()
         with second.register_forward_hook(add_loss):
             self._run(self._make_schedule(halves, _ForwardStage), halves, is_training=False, return_outputs=False)
+        losses = float(total), float(self._mtp_loss())
         if not first.has_maps:
-            return total, []
+            return Score(*losses, [])
         res = first.kept_res[0].new_zeros(
             2 * first.config.num_hidden_layers, self._mesh.size() * len(batch["labels"]), *first.kept_res[0].shape[2:]
         )
@@ -130,7 +163,7 @@ class Pipeline:
             res[2 * stage.first_layer :][: 2 * len(stage.layers)] = torch.cat(stage.kept_res, dim=1)
             stage.kept_res.clear()
         dist.all_reduce(res, group=self._mesh.get_group())
-        return total, list(res.chunk(self._mesh.size(), dim=1)[self._mesh.get_local_rank()])
+        return Score(*losses, list(res.chunk(self._mesh.size(), dim=1)[self._mesh.get_local_rank()]))
 
     def _run(self, schedule: ScheduleDualPipeV, batches: Sequence[Batch], is_training: bool, **options: Any) -> None:
         inputs: dict[str, Any] = {key: self._from_all(torch.cat([each[key] for each in batches])) for key in batches[0]}

@@ -41,15 +41,19 @@ def first_weights(config: ModelConfig) -> Named:
     """What `from_config` would draw now, one module at a time."""
     model = skeleton(config)
     for prefix, part in model.named_children():  # The decoder is initialised before the head is made.
-        for module in part.modules():
+        for module in () if prefix == "mtp" else part.modules():  # The blocks are built with numbers of their own.
             if isinstance(module, nn.Linear | nn.Embedding) and "first_values" not in vars(module):
                 # Their constructors draw numbers too, unless they are within a connection.
                 module.to_empty(device="cpu").reset_parameters()
                 module.to_empty(device="meta")
-        for name, module in part.named_modules(prefix=prefix):
-            model.initialise(module.to_empty(device="cpu", recurse=False))
-            yield from module.named_parameters(name, recurse=False)
-            module.to_empty(device="meta", recurse=False)
+        yield from _initialised(model, prefix)
+
+
+def _initialised(model: Any, child: str) -> Named:
+    for name, module in model.get_submodule(child).named_modules(prefix=child):
+        model.initialise(module.to_empty(device="cpu", recurse=False))
+        yield from module.named_parameters(name, recurse=False)
+        module.to_empty(device="meta", recurse=False)
 
 
 def first_buffers(config: ModelConfig) -> Named:
@@ -75,9 +79,12 @@ def first_adapters(config: ModelConfig, add_adapters: Callable[[Any], nn.Module]
 def fill_from_folder(model: Any, folder: Path) -> None:
     """Reads this process's part of each weight of a `save_pretrained` folder. Any adapters stay as they are."""
     stored = StoredWeights(folder, model)
+    blocks = range(getattr(model.config, "num_mtp_layers", 0))
+    if new := tuple(f"mtp.{depth}." for depth in blocks if f"mtp.{depth}.enorm.weight" not in stored.headers):
+        fill(model, _initialised(skeleton(model.config), "mtp"))
     for name, target in model.state_dict().items():
         part, box = own_part(target)
-        if ".lora_" not in name and part.numel():
+        if ".lora_" not in name and not name.startswith(new) and part.numel():
             stored.read_into(part, _PEFT_WRAPPERS.sub("", name), target, box)
 
 

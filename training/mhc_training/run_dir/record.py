@@ -28,6 +28,7 @@ _FIXED = {
         "lora_rank",
         "connections_only",
         "freeze_connections",
+        "mtp_only",
     ),
     "recipe": (
         *("sequence_length", "global_batch_size", "embedding_lr_scale", "hc_lr_scale"),

@@ -46,13 +46,17 @@ class Estimates:
 
 def estimate(plan: Plan) -> Estimates:
     config, recipe, args = plan.config, plan.recipe, plan.args
-    total, active, _ = count_parameters(skeleton(config))
+    total, active, _, in_mtp = count_parameters(skeleton(config))
     is_frozen, model = plan.options.lora or plan.options.connections_only, tuned_skeleton(plan)
     held = max(holdings(model, plan.layout, args.optim), key=lambda row: row.state_bytes)
     (whole,) = holdings(model, Layout(processes=1), args.optim)
 
     # Causal attention meets half of the sequence. The backward pass costs twice the forward one, or as much if frozen.
-    attention = config.num_hidden_layers * config.num_attention_heads * _head_sizes(config) * recipe.sequence_length / 2
+    attention = config.num_attention_heads * _head_sizes(config) * recipe.sequence_length / 2
+    own = (4 if is_frozen else 6) * active + 6 * config.num_hidden_layers * attention
+    if plan.options.mtp_only:  # No gradient reaches the model.
+        own /= 3
+    ahead = (4 if is_frozen else 6) * in_mtp + 6 * config.num_mtp_layers * attention if plan.trains_mtp else 0
     tokens = recipe.max_steps * recipe.global_batch_size * recipe.sequence_length
 
     per_token = activation_bytes_per_token(
@@ -69,12 +73,15 @@ def estimate(plan: Plan) -> Estimates:
         parameters=total,
         active_parameters=active,
         tokens=tokens,
-        flops=((4 if is_frozen else 6) * active + 6 * attention) * tokens,
+        flops=(own + ahead) * tokens,
         state_bytes=held.state_bytes,
         gradient_bytes=int(4 * held.gradients),
         checkpoint_bytes=checkpoint_bytes,
         run_bytes=model_bytes + checkpoint_bytes * min(saves, args.save_total_limit or saves),
-        activation_bytes=per_token * args.per_device_train_batch_size * recipe.sequence_length,
+        activation_bytes=per_token
+        * (not plan.options.mtp_only)
+        * args.per_device_train_batch_size
+        * recipe.sequence_length,
     )
 
 

@@ -43,6 +43,8 @@ def holdings(model: Any, layout: Layout, optimizer: str) -> list[Holding]:
     row_of = {layer: min(index, len(stages) - 1 - index) for index, layers in enumerate(stages) for layer in layers}
     for name, weight in model.named_parameters():
         layer = int(found[1]) if (found := re.search(r"\.layers\.(\d+)\.", name)) else None
+        if found := re.search(r"\bmtp\.(\d+)\.", name):  # It lies with the head.
+            layer = model.config.num_hidden_layers + int(found[1])
         row = rows[0 if layer is None else row_of.get(layer, 0)]
         gathered = weight.numel() // (layout.expert_size if ".experts." in name else 1)
         stored = weight.numel() / layout.data_size if layout.uses_fsdp else gathered

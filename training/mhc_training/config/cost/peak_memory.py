@@ -122,7 +122,8 @@ def rehearse(plan: Plan, on_a_card: bool) -> Step:
             with torch.autocast("cpu", args.autocast_dtype, enabled=args.autocast_dtype is not None):
                 loss = model(ids, labels=ids, use_cache=False, **plan.loss_options).loss
             loss.backward()
-    return Step(live.peak, marks[0], sum(each.shape[2:].numel() * each.itemsize for each in states))
+    embeddings = plan.trains_mtp * plan.config.hidden_size * _weight_bytes(plan)  # They go down a pipeline too.
+    return Step(live.peak, marks[0], embeddings + sum(each.shape[2:].numel() * each.itemsize for each in states))
 
 
 def peak_tensor_bytes(plan: Plan, step: Step, rows: list[Holding]) -> int:

@@ -1,0 +1,102 @@
+"""The block. At each position it joins the model's state with the next token's embedding, and runs one more layer.
+
+"streams", DeepSeek-V4's    x = h_proj(hnorm(each stream)) + e_proj(enorm(embedding)), then the model's connections
+"plain", DeepSeek-V3's      x = eh_proj([enorm(embedding), hnorm(final hidden state)]), then plain residual ones
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.deepseek_v3 import modeling_deepseek_v3
+
+from mhc_kernels.connect import rms_norm
+
+from ..connections import build_head
+from ..connections.base import StreamConnection
+from ..connections.collapse import mean_of_streams
+from ..connections.protocol import State, as_state, shown
+from ..layers.forward_pass import ForwardPass
+from ..layers.observers import as_plain_norm
+from ..precision import as_input_of
+
+Scoring = Callable[[nn.Module | None, Tensor], Tensor]  # Of the block's own head if it has one, and that head's input.
+
+
+class MtpBlock(nn.Module):
+    """Comes before our decoder layer among the bases. Its connections are those of a model with this one layer."""
+
+    takes_pending = False
+    kind: Any
+    attn_hc: Any
+    self_attn: Any
+    start_state: Any
+    add_connections: Any
+
+    def __init__(self, config: Any, depth: int) -> None:
+        self.is_plain, width, layers = config.mtp_form == "plain", config.hidden_size, config.num_hidden_layers
+        # Checkpoints count the plain block as a further layer, which decides whether it has experts.
+        stock_layer: Any = modeling_deepseek_v3.DeepseekV3DecoderLayer
+        stock_layer.__init__(self, config, layers + depth if self.is_plain else layers - 1)
+        self.self_attn.layer_idx = 0  # In a cache of its own.
+        alone = copy.copy(config)
+        alone.update({"num_hidden_layers": 1, "hc_kind": "residual" if self.is_plain else config.hc_kind})
+        self.add_connections(alone, 0)
+        self.hc_head = build_head(alone, self.attn_hc)
+
+        self.enorm, self.hnorm, norm = (
+            modeling_deepseek_v3.DeepseekV3RMSNorm(width, eps=config.rms_norm_eps) for _ in range(3)
+        )
+        if self.is_plain:
+            self.eh_proj, self.shared_head = nn.Linear(2 * width, width, bias=False), nn.ModuleDict({"norm": norm})
+        else:
+            self.e_proj, self.h_proj = (nn.Linear(width, width, bias=False) for _ in range(2))
+            self.norm = norm
+        copies = config.mtp_copies or ()
+        self.embed_tokens = nn.Embedding(config.vocab_size, width) if "embed_tokens" in copies else None
+        if "shared_head.head" in copies:
+            self.shared_head["head"] = nn.Linear(width, config.vocab_size, bias=False)
+
+    def source(self, state: State, hidden: Tensor) -> State:
+        """What it takes of the last state before the collapse, and of the final norm's output."""
+        return (hidden,) if self.is_plain else state
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        *source: Tensor,
+        input_ids: Tensor | None,
+        score: Scoring,
+        is_state: bool = True,
+        **kwargs: Any,
+    ) -> State:
+        """`embeddings` and `input_ids` are the next tokens'. Returns the score, and then the next block's source.
+
+        The score is taken in here, since under FSDP2 a head of its own is gone afterwards.
+        """
+        if self.embed_tokens is not None and input_ids is not None:
+            embeddings = self.embed_tokens(input_ids)
+        this_pass = ForwardPass(dtype=source[0].dtype)
+        state = as_state(super().forward(*self._join(embeddings, source), is_state=True, this_pass=this_pass, **kwargs))
+        norm = self.shared_head["norm"] if self.is_plain else self.norm
+        hidden = self._normalised(norm, self.hc_head(shown(state)))
+        own_head = getattr(self.shared_head, "head", None) if self.is_plain else None
+        return score(own_head, hidden), *self.source(state, hidden)
+
+    def _join(self, embeddings: Tensor, source: State) -> State:
+        embeddings, dtype = self._normalised(self.enorm, embeddings), source[0].dtype
+        if self.is_plain:
+            x = self.eh_proj(torch.cat([embeddings, self._normalised(self.hnorm, source[0])], -1))
+        elif self.kind.hidden is mean_of_streams or issubclass(self.kind, StreamConnection):
+            first, *rest = self.start_state(self.e_proj(embeddings).to(dtype))
+            return first + self.h_proj(self._normalised(self.hnorm, source[0])).to(dtype), *rest
+        else:  # Its state is no streams, so it starts anew.
+            x = self.e_proj(embeddings) + self.h_proj(self._normalised(self.hnorm, self.kind.hidden(source)))
+        state: State = self.start_state(x.to(dtype))
+        return state
+
+    def _normalised(self, norm: nn.Module, x: Tensor) -> Any:
+        plain, x = as_plain_norm(norm, 0.0), as_input_of(norm, x)
+        return norm(x) if plain is None else rms_norm(x, plain, self.attn_hc.backend)

@@ -1,0 +1,75 @@
+"""The first block drafts one token ahead, for Transformers' assisted generation to verify."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+from transformers.generation.candidate_generator import CandidateGenerator
+from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengthCriteria, MaxTimeCriteria
+from transformers.masking_utils import create_causal_mask
+
+from ..hf_compat import CACHE
+from .loss import Handover
+
+
+def check_can_draft(model: Any) -> None:
+    if not getattr(model, "mtp", None):
+        raise ValueError(
+            "This model has no multi-token prediction block to draft with. For a DeepSeek-V3 with connections, "
+            "`mhc train --model M --num-mtp-layers 1 --mtp-only` adds one."
+        )
+
+
+class MtpDrafter(CandidateGenerator):
+    requires_model_outputs = True
+    num_drafting_tokens = 1
+
+    def __init__(self, model: Any, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> None:
+        check_can_draft(model)
+        self._model, self._process, self._max_length = model, logits_processor, generation_config.max_length
+        self._handover, self._cache, self._drafted = Handover(), DynamicCache(), 0
+        self.model_kwargs_overrides = {"handover": self._handover}
+        # Transformers would go on past a draft at which one of these stops, so such a draft is held back.
+        # Holding back a sampled one would change the distribution, and holding back the likeliest does not.
+        by_itself = EosTokenCriteria | MaxLengthCriteria | MaxTimeCriteria
+        self._stops = [each for each in stopping_criteria if not isinstance(each, by_itself)]
+        self._samples = generation_config.do_sample and not self._stops
+
+    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        if kwargs["is_first_iteration"] or input_ids.shape[1] + 1 >= self._max_length:
+            return input_ids, None
+        logits = self._next_logits(input_ids, rejected=self._drafted - int(kwargs["n_last_matches"]))
+        scores = self._process(input_ids, logits.to(input_ids.device, torch.float32))
+        token = scores.softmax(-1).multinomial(1) if self._samples else scores.argmax(-1, keepdim=True)
+        candidates = torch.cat([input_ids, token], -1)
+        self._drafted = int(not any(stop(candidates, None) for stop in self._stops))
+        return candidates if self._drafted else input_ids, scores[:, None] if self._samples else None
+
+    def update_candidate_strategy(self, *_: Any, **__: Any) -> None:
+        """It always drafts one token."""
+
+    def _next_logits(self, input_ids: Tensor, rejected: int) -> Tensor:
+        """The block catches up on the positions that the model has just taken."""
+        given, model = self._handover, self._model
+        end = given.hidden.shape[1] - rejected
+        count = min(end, input_ids.shape[1])  # A prompt of embeddings has no ids.
+        if not self._cache.get_seq_length() and isinstance(mask := given.attention_mask, Tensor) and mask.ndim == 2:
+            count = max(1, int(mask[0, -count:].flip(0).cumprod(0).sum()))  # Without the padding on its left.
+        ids, block = input_ids[:, -count:], model.mtp[0]
+        embeddings, with_cache = model.get_input_embeddings()(ids), {CACHE: self._cache}
+
+        def last_logits(own_head: nn.Module | None, hidden: Tensor) -> Any:
+            return (model.lm_head if own_head is None else own_head)(hidden[:, -1])
+
+        logits: Tensor = block(
+            (embeddings, *(each[:, end - count : end] for each in block.source(given.state, given.hidden))),
+            input_ids=ids,
+            score=last_logits,
+            attention_mask=create_causal_mask(
+                config=model.config, inputs_embeds=embeddings, attention_mask=None, **with_cache
+            ),
+            position_embeddings=tuple(each[:, end - count : end] for each in given.position_embeddings),
+            **with_cache,
+        )[0]
+        return logits
