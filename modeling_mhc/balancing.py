@@ -60,6 +60,7 @@ class ExpertBalancer:
 
     _group: Any = None  # The processes that have these routers. None is all.
     _max_violation: Tensor | None = None
+    _routers_in_use = 0
     sequence_loss: Tensor | float = 0.0
 
     def __init__(self, model: nn.Module, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
@@ -159,6 +160,7 @@ class ExpertBalancer:
             if router.weight.requires_grad:  # An adapter would not save the bias of a frozen one.
                 bias = router.e_score_correction_bias
                 bias.add_(direction.to(bias.device), alpha=self.rate)
+        self._routers_in_use = len(routers)
         self._max_violation = (experts * loads.amax(-1, keepdim=True) / totals - 1).mean()
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:

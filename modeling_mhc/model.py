@@ -285,6 +285,14 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, MHCDeepseekV3PreTrainedModel, Deep
         load = super().from_pretrained
         return load_with_blocks(load, MHCDeepseekV3Config, pretrained_model_name_or_path, *args, **kwargs)
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers, with any copies that a multi-token prediction block has."""
+        embedding = super().resize_token_embeddings(*args, **kwargs)
+        block: Any
+        for block in self.mtp or ():
+            block.resize_copies(embedding, self.lm_head)
+        return embedding
+
     def drafter(self, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> MtpDrafter:
         return MtpDrafter(self, generation_config, logits_processor, stopping_criteria)
 

@@ -10,6 +10,7 @@ from .checks import BALANCING_FIELDS, check_deepseek_fields
 from .hc_fields import ConnectionFields, checked
 from .mtp import STORED_COUNT, as_its_weights_are
 from .presets import PRESETS
+from .xing import XING, from_xing
 
 # What every Transformers config takes beside its fields.
 _KEYWORDS = (
@@ -63,6 +64,8 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     @classmethod
     def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+        if stored.get("model_type") == XING:  # Or Transformers would warn of another type.
+            stored = from_xing(stored) | {"model_type": cls.model_type}
         return as_its_weights_are(stored, pretrained_model_name_or_path, kwargs), unused
 
     @classmethod

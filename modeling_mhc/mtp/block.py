@@ -59,6 +59,19 @@ class MtpBlock(nn.Module):
         if "shared_head.head" in copies:
             self.shared_head["head"] = nn.Linear(width, config.vocab_size, bias=False)
 
+    @torch.no_grad()
+    def resize_copies(self, embedding: Any, head: Any) -> None:
+        """To the model's vocabulary, whose rows the new tokens get."""
+        for own, shared in ((self.embed_tokens, embedding), (self._own_head, head)):
+            if own is not None:
+                rows = own.weight[: len(shared.weight)]
+                rows = torch.cat([rows, shared.weight[len(rows) :].to(rows)])
+                own.weight = nn.Parameter(rows, own.weight.requires_grad)
+
+    @property
+    def _own_head(self) -> Any:
+        return getattr(self.shared_head, "head", None) if self.is_plain else None
+
     def source(self, state: State, hidden: Tensor) -> State:
         """What it takes of the last state before the collapse, and of the final norm's output."""
         return (hidden,) if self.is_plain else state
@@ -82,8 +95,7 @@ class MtpBlock(nn.Module):
         state = as_state(super().forward(*self._join(embeddings, source), is_state=True, this_pass=this_pass, **kwargs))
         norm = self.shared_head["norm"] if self.is_plain else self.norm
         hidden = self._normalised(norm, self.hc_head(shown(state)))
-        own_head = getattr(self.shared_head, "head", None) if self.is_plain else None
-        return score(own_head, hidden), *self.source(state, hidden)
+        return score(self._own_head, hidden), *self.source(state, hidden)
 
     def _join(self, embeddings: Tensor, source: State) -> State:
         embeddings, dtype = self._normalised(self.enorm, embeddings), source[0].dtype

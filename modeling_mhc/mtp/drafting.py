@@ -19,6 +19,10 @@ def check_can_draft(model: Any) -> None:
             "This model has no multi-token prediction block to draft with. For a DeepSeek-V3 with connections, "
             "`mhc train --model M --num-mtp-layers 1 --mtp-only` adds one."
         )
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError(
+            "An adapter that learns a prompt cannot verify drafts. Generate without multi-token prediction."
+        )
 
 
 class MtpDrafter(CandidateGenerator):

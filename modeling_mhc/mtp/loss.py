@@ -91,7 +91,8 @@ def adds_mtp_loss(forward: Callable[..., Any]) -> Callable[..., Any]:
         own_count, count = targets.ne(IGNORED).sum().to(total.device), kwargs.get("num_items_in_batch")
         vars(handover).clear()
         handover.loss = total.detach() / own_count
-        output.mtp_loss = total / (own_count if count is None else torch.as_tensor(count).to(total.device))
+        count = own_count if count is None else count.to(total.device) if isinstance(count, Tensor) else count
+        output.mtp_loss = total / count
         if self.training:
             output.loss = output.loss + self.config.mtp_loss_weight * output.mtp_loss
         return output

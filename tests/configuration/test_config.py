@@ -101,6 +101,7 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
     assert {key: value for key, value in fields.items() if stock.get(key, "absent") != value} == {
         "model_type": "mhc_deepseek_v3",
         "mhc_format_version": 3,
+        **{"num_nextn_predict_layers": 0, "mtp_loss_weight": 0.3, "mtp_form": None, "mtp_copies": None},
         **dict.fromkeys(["hc_pre", "hc_post", "hc_res"], "dynamic"),
         "hc_kind": "mhc",
         "hc_mult": 4,

@@ -25,6 +25,7 @@ def test_every_auto_class_loads_it_and_it_saves_the_same_again(tmp_path):
     runpy.run_path(str(ROOT / "examples/orthogonal.py"))
     models = {kind: stirred_model(hc_kind=kind, hc_collapse="learned") for kind in ("mhc", "hc", "lite", "orthogonal")}
     models |= {kind: stirred_model(hc_kind=kind) for kind in ("gated", "depth_attention", "single_pass", "kronecker")}
+    models["mtp"] = stirred_model(num_mtp_layers=1)
     models["upgrade"], ids = stir(add_hyper_connections(stock("qwen3_moe"))), random_ids()
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
@@ -38,6 +39,8 @@ for name in {list(models)}:
     AutoModelForCausalLM.from_pretrained(name, **trust).save_pretrained("again/" + name)
     model = AutoModelForCausalLM.from_pretrained("again/" + name, **trust)
     results[name] = model(ids).logits, AutoModel.from_pretrained(name, **trust)(ids).last_hidden_state
+model = AutoModelForCausalLM.from_pretrained("mtp", **trust)
+assert torch.equal(*(model.generate(ids[:1], max_new_tokens=4, use_mtp=each) for each in (True, False)))
 torch.save(results, "results.pt")
 """
     run_python(without("numba", "triton", "accelerate", "peft") + code, cwd=tmp_path)

@@ -137,6 +137,12 @@ def test_a_checkpoint_of_each_format_still_gives_its_logits(sample):
     assert_same(model(torch.tensor(expected["input_ids"])).logits, torch.tensor(expected["logits"]))
 
 
+def test_a_stored_block_of_multi_token_prediction_still_gives_its_loss():
+    expected = json.loads((ROOT / "tests/data/mtp_format_3/loss.json").read_text())
+    model, ids = AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/mtp_format_3"), torch.tensor(expected["ids"])
+    assert_same(model(ids, labels=ids, output_mtp_loss=True).mtp_loss.item(), expected["mtp_loss"])
+
+
 @pytest.mark.parametrize("shard_size", ["1GB", "5KB"])
 def test_load_state_dict_takes_saved_experts_as_trainer_needs_to_resume(tmp_path, shard_size):
     saved, model = stirred_model(), fresh_model()

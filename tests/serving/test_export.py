@@ -33,10 +33,10 @@ def test_a_round_trip_through_xing_keeps_every_weight(tmp_path, fields):
     torch.testing.assert_close(returned, original, rtol=0, atol=0)
 
 
-def test_an_imported_xing_is_exported_as_it_was_but_for_its_prediction_layer(tmp_path, capsys):
+def test_an_imported_xing_is_exported_as_it_was(tmp_path, capsys):
     xing = write_xing(tmp_path / "xing")
     load_model(str(xing)).save_pretrained(ours := saved_model(tmp_path / "ours"))
-    expected = {key: tensor for key, tensor in weights(xing).items() if "layers.3." not in key}
+    expected = weights(xing)
     for folder in (xing, ours):
         torch.testing.assert_close(weights(export(folder, "xing4_0")), expected, rtol=0, atol=0)
         assert "gives the same logits" in capsys.readouterr().out

@@ -40,8 +40,10 @@ def logits_in(file, ids):
         {"q_lora_rank": 8, "tie_word_embeddings": True, "n_shared_experts": 2, "norm_topk_prob": False},
         {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0, "hc_sinkhorn_iters": 2},
         {"first_k_dense_replace": 9, "rope_theta": 100.0},
+        {"num_mtp_layers": 1, "mtp_form": "plain"},
+        {"num_mtp_layers": 1},
     ],
-    ids=["plain", "compressed queries", "groups", "dense"],
+    ids=["plain", "compressed queries", "groups", "dense", "with a block", "without its block"],
 )
 def test_the_logits_are_ours(tmp_path, fields):
     folder, ids = saved_model(tmp_path / "model", **THEIR_ORDER, **fields), random_ids(1, 24)

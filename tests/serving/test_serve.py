@@ -26,9 +26,9 @@ MESSAGES = [{"role": "user", "content": "In 1801 the union is"}]
 
 
 @contextmanager
-def client_of(folder, *options, prepare=None):
+def client_of(folder, *options, prepare=None, flags=()):
     port = free_port()
-    with serving_child([*options, "serve", str(folder), "--port", str(port)], prepare) as (child, log):
+    with serving_child([*options, "serve", str(folder), "--port", str(port), *flags], prepare) as (child, log):
         assert wait_until_listening(child, log) == [("127.0.0.1", port)]
         direct = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(
@@ -70,6 +70,23 @@ def test_each_family_replies_as_generate_does(tmp_path, family):
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
     with client_of(tmp_path) as client:
         assert_replies(client, tmp_path, greedy_reply(model, tokenizer))
+
+
+def test_drafting_changes_no_reply_and_no_count(tmp_path, refusal):
+    tokenizer, model = small_tokenizer(), stirred_model(vocab_size=400, num_mtp_layers=1)
+    with torch.no_grad():  # With two likely tokens, many drafts are right.
+        model.lm_head.weight.zero_()[tokenizer.convert_tokens_to_ids(["a", "b"]), 0] = torch.tensor([9.0, -9.0])
+    model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    plain = Writer(model, tokenizer)
+    with client_of(tmp_path, flags=["--use-mtp"]) as client:
+        assert_replies(client, tmp_path, greedy_reply(model, tokenizer))
+        for stop in ("aa", "ab", "ba", "bb", "aaa", "bbb", "aab", "bba"):
+            pieces = []
+            ending = plain.write(plain.prompt("In"), Sampling(20, 0, stop=[stop]), pieces.append, continues=True)
+            reply = client.completions.create(model=str(tmp_path), prompt="In", max_tokens=20, temperature=0, stop=stop)
+            assert (reply.choices[0].text, reply.usage.completion_tokens) == ("".join(pieces), ending.tokens)
+    without = saved_model(tmp_path / "without")
+    assert "no multi-token prediction block" in refusal("serve", without, "--use-mtp", "--port", free_port())
 
 
 def test_an_adapter_on_a_model_with_a_plugins_constraint(tmp_path, only_built_in_kinds):

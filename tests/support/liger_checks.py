@@ -14,7 +14,7 @@ from support.stock_models import stir, stock
 assert "liger_kernel" not in sys.modules
 MODELS = {
     "llama": lambda: stir(add_hyper_connections(stock("llama", num_hidden_layers=1))),
-    "deepseek_v3": lambda: stirred_model(num_hidden_layers=1),
+    "deepseek_v3": lambda: stirred_model(num_hidden_layers=1, num_mtp_layers=1),
 }
 
 

@@ -169,6 +169,12 @@ def test_the_stock_trainer_trains_and_balances_it_and_scores_the_next_token_alon
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
+def test_it_compiles_as_one_graph():
+    model, ids = with_block(num_hidden_layers=1).train(), random_ids()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_same(*(each(ids, labels=ids, use_cache=False).loss for each in (compiled, model)))
+
+
 def test_only_a_config_that_asks_for_a_block_has_one():
     assert MHCDeepseekV3Config().num_mtp_layers == MHCDeepseekV3Config.from_preset("27b").num_mtp_layers == 0
     with pytest.raises(ValueError, match="output_mtp_loss needs labels, and a model"):

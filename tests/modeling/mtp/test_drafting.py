@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from scipy.stats import chisquare
 
 from mhc_configuration.kinds import KINDS
-from modeling_mhc.mtp.drafting import MtpDrafter
+from modeling_mhc.mtp.drafting import MtpDrafter, check_can_draft
 from support.small_models import assert_same, fresh_model, random_ids, stirred_model
 
 FEW_TOKENS = {"vocab_size": 4, "num_hidden_layers": 1, "num_mtp_layers": 1}  # So that random drafts are often right.
@@ -64,3 +65,8 @@ def test_sampling_keeps_its_distribution(stops):
 def test_a_model_with_no_block_says_so():
     with pytest.raises(ValueError, match=r"no multi-token prediction block.*--mtp-only"):
         fresh_model().generate(random_ids(1), use_mtp=True, max_new_tokens=2)
+    tuned = get_peft_model(
+        fresh_model(num_mtp_layers=1), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    with pytest.raises(ValueError, match="learns a prompt"):
+        check_can_draft(tuned)

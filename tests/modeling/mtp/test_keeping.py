@@ -13,6 +13,7 @@ from mhc_hub.staging import stage
 from modeling_mhc import MHCDeepseekV3ForCausalLM
 from modeling_mhc.io.loading import load_model
 from modeling_mhc.io.sources import ModelSource
+from support.exports import saved_model
 from support.runs import weights
 from support.small_models import VOCAB, assert_same, random_ids, small_config, stirred_model, stock_model
 from support.stock_models import saved
@@ -75,8 +76,7 @@ def test_a_stock_deepseek_keeps_it_when_upgraded(deepseek, tmp_path):
 
 def test_our_own_form_survives_the_xing_export_and_gguf_takes_only_the_plain_one(tmp_path, capsys):
     for form in ("streams", "plain"):
-        fields = {"num_mtp_layers": 1, "mtp_form": form, "hc_sinkhorn_order": "rows_first", "hc_eps": 1e-12}
-        folder = saved(model := stirred_model(vocab_size=290, **fields), tmp_path / form)
+        model = load_model(str(folder := saved_model(tmp_path / form, num_mtp_layers=1, mtp_form=form)))
         run("export", folder, "--format", "xing4_0", "--output-dir", folder / "xing")
         assert_identical(load_model(str(folder / "xing")).state_dict(), model.state_dict())
         run("export", folder, "--format", "gguf", "--output-dir", folder / "gguf")
@@ -111,6 +111,15 @@ def test_a_block_is_added_or_left_out_on_request(tmp_path):
     assert_identical(AutoModelForCausalLM.from_pretrained(folder).state_dict(), added.state_dict())
     assert AutoModelForCausalLM.from_pretrained(folder, num_mtp_layers=0).mtp is None
     assert_same(AutoModel.from_pretrained(folder)(ids)[0], model.model(ids)[0])
+
+
+def test_its_copies_of_the_embedding_and_the_head_follow_a_new_vocabulary(deepseek, tmp_path):
+    model = MHCDeepseekV3ForCausalLM.from_pretrained(deepseek)
+    model.resize_token_embeddings(VOCAB + 4)
+    found, before = weights(saved(model, tmp_path / "resized")), block_of(deepseek)
+    for own, shared in (("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head")):
+        expected = torch.cat([before[f"mtp.0.{own}.weight"], found[f"{shared}.weight"][VOCAB:]])
+        assert torch.equal(found[f"mtp.0.{own}.weight"], expected)
 
 
 def test_an_offloaded_model_drafts(tmp_path):

@@ -47,8 +47,8 @@ class StageBalancer(ExpertBalancer):
         """The violation is that of all stages."""
         super().step()
         sums = torch.zeros(2, device=self._meshes.pipeline.device_type)
-        if self._routers:
+        if self._routers_in_use:
             assert self._max_violation is not None
-            sums[0], sums[1] = len(self._routers) * self._max_violation, len(self._routers)
+            sums[0], sums[1] = self._routers_in_use * self._max_violation, self._routers_in_use
         torch.distributed.all_reduce(sums, group=self._meshes.pipeline.get_group())
-        self._max_violation = sums[0] / sums[1] if self._routers or sums[1] else None
+        self._max_violation = sums[0] / sums[1] if self._routers_in_use or sums[1] else None
