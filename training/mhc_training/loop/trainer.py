@@ -101,7 +101,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
             self.add_callback(callback)
         self.mtp = MtpAccount(plan, model.config) if plan.trains_mtp else None
         if self.mtp:
-            self.callback_handler.callbacks.insert(0, self.mtp)
+            self.add_callback(self.mtp)
         if self.pop_callback(ProgressCallback):
             self.add_callback(self.progress_bar)
         self._groups = self._named_groups(model)  # Of the whole model, so that every layout has the same ones.
