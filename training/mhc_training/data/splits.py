@@ -1,6 +1,7 @@
 """Tells a folder's training files from its test files, by the names that `datasets` knows.
 
-Its own `get_data_patterns` would train on TEST.txt, since it goes by letter case.
+Its own `get_data_patterns` goes by letter case, so it would train on TEST.txt. It also takes one folder, and no glob or
+archive, and passes over the files that are named for no split.
 """
 
 import re

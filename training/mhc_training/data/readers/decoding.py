@@ -31,13 +31,16 @@ def _encoding_of(reading: Reading) -> str:
 
 
 def _rank(match: CharsetMatch) -> tuple[bool, int, bool]:
-    """The library's own order takes the UTF-8 "½ x²" and the Windows-1252 "café à 5 €" for UTF-16."""
+    """`best()` takes the Windows-1252 "Café" for UTF-16, and about 1 in 500 real UTF-8 texts for Windows-1252.
+
+    chardet 7 gets both right in one call, but cannot be installed beside lm-eval.
+    """
     return match.bom, len(str(match).encode("ascii", "ignore")) - 2 * str(match).count("\0"), match.encoding == "utf_8"
 
 
 def numbered_lines(reading: Reading, limit: int = MAX_RECORD + 1) -> Generator[tuple[int, str], None, None]:
     """Each line's number and text, with any line end as "\\n". A line longer than `limit` comes in parts."""
-    encoding = reading.found_encoding = reading.found_encoding or _encoding_of(reading)
+    encoding = _encoding_of(reading)
     name = {"cp1252": "Windows-1252"}.get(encoding, encoding.upper().replace("_", "-"))
     if encoding not in ("utf_8", reading.encoding):
         reading.notes.append(f"read as {name}")

@@ -20,7 +20,6 @@ class Reading:
     open: Opener = io.BytesIO
     quoting: str | None = None
     notes: list[str] = field(default_factory=list)
-    found_encoding: str | None = None
 
     def error(self, place: str | None, cause: str) -> ValueError:
         return ValueError(f"{self.name}, {place}: {cause}" if place else f"{self.name}: {cause}")

@@ -61,7 +61,8 @@ def _not_json(error: Exception) -> str:
 def _json_values(reading: Reading) -> Iterator[tuple[Record, bool]]:
     """Each outer value, or each item of it if it is an array; and whether it is such an item.
 
-    `json.load` would take the whole file into memory, and ijson refuses the NaN that `json.dump` writes.
+    `json.load` and `datasets` take a whole array into memory. ijson refuses the NaN that `json.dump` writes, and turns
+    half a surrogate pair into "?". Neither it nor json-stream gives a record's line.
     """
     lines, decode = numbered_lines(reading, limit=_BLOCK), json.JSONDecoder().raw_decode
     text, position, line, in_array, needs_comma = "", 0, 1, False, False

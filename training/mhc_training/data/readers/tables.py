@@ -1,15 +1,15 @@
 """CSV and TSV as spreadsheets save them. Every cell is text: `NA` and `007` stay as they are.
 
-`csv` parses the cells. No library finds a header below a title. `csv.Sniffer` fails on such a file and on a lone column
-that has commas, and CleverCSV cuts that column in two.
+`csv` parses the cells. The delimiter and the header are ours to find, since each library misreads ordinary files:
+`csv.Sniffer` fails on semicolons below a title, and takes a TSV for CSV when its first column has commas. CleverCSV
+cuts a lone column at its commas, DuckDB fails on it, and pyarrow has to be told both.
 """
 
 import csv
 import itertools
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from statistics import mode
 from typing import Literal, NamedTuple
 
@@ -41,10 +41,10 @@ class _Layout(NamedTuple):
 
 def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    with closing(whole_lines(reading)) as lines:
-        if not any(line.strip() for _, line in lines):
-            return
-    layout = _find_layout(reading, usual_delimiter)
+    lines = itertools.dropwhile(lambda line: not line[1].strip(), whole_lines(reading))
+    if not (head := _head(lines)):
+        return
+    layout = _find_layout(reading, head, usual_delimiter)
     (header_line, _), *sample = layout.rows
     names = layout.names
     columns = [(name, [row[index] for _, row in sample if index < len(row)]) for index, name in enumerate(names)]
@@ -55,7 +55,7 @@ def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
     # Many programs write TSV with no quoting. CSV they all quote.
     is_tsv = layout.delimiter == "\t" or (layout.delimiter == _NO_DELIMITER and usual_delimiter == "\t")
     width = len(layout.rows[0][1]) if is_tsv and not reading.quoting else None
-    for number, row in _rows(reading, whole_lines(reading), layout.delimiter, width):
+    for number, row in _rows(reading, itertools.chain(head, lines), layout.delimiter, width):
         cells = [cell.strip() for cell in row[: _width(row)]]
         if number <= header_line or (len(names) > 1 and cells == names):  # Joined files repeat their header.
             continue
@@ -68,6 +68,16 @@ def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
         yield row[column]
 
 
+def _head(lines: Iterator[_Line]) -> list[_Line]:
+    """Enough for a sample of rows, each of which may have many lines."""
+    head, size = [], 0
+    for line in lines:
+        head.append(line)
+        if (size := size + len(line[1])) > MAX_RECORD or (size > MAX_RECORD // 10 and len(head) > SAMPLE):
+            break
+    return head
+
+
 def _width(row: list[str]) -> int:
     """Without the empty cells that spreadsheets leave on the right."""
     return max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)
@@ -78,45 +88,40 @@ def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str, width: int |
 
     With a `width`, quotes that join lines of so many cells each are refused: they may be part of the text.
     """
-    lines = iter(lines)
-    taken: list[_Line] = []
-    given_back: deque[_Line] = deque()
+    taken: list[_Line] = []  # Those of the row that is being read.
 
-    def next_line() -> str | None:
-        line = given_back.popleft() if given_back else next(lines, None)
-        if line is None:
-            return None
-        taken.append(line)
-        return line[1]
+    def texts() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line[1]
 
-    while True:
-        try:
-            quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
-            spaced = len(delimiter) > 1
-            for row in csv.reader(
-                iter(next_line, None), delimiter=delimiter[0], skipinitialspace=spaced, strict=True, quoting=quoting
-            ):
-                if len(taken) > 1 and all(line.count(delimiter) + 1 == width for _, line in taken if line.strip()):
-                    raise reading.error(
-                        f"line {taken[0][0]}",
-                        f"a double quote opens here and closes on line {taken[-1][0]}, so these lines could be one row "
-                        "or several. Pass --quoting standard for one, or --quoting none for several.",
-                    )
-                if _width(row) or '"' in taken[0][1]:
-                    yield taken[0][0], row
-                taken.clear()
-            return
-        except csv.Error as error:
-            number, line = taken[0]
-            if reading.quoting or delimiter not in ("\t", _NO_DELIMITER) or not _is_unquoted(line, delimiter):
-                fault = "is never closed" if "expected after" not in str(error) else "is closed before its cell ends"
-                limit = f", or its cell is over {MAX_RECORD:,} characters" if "limit" in str(error) else ""
-                raise reading.error(
-                    f"line {number}", f"a double quote {fault}{limit}. If quotes are text here, pass --quoting none."
-                ) from None
-            yield number, line.removesuffix("\n").split(delimiter)
-            given_back.extendleft(reversed(taken[1:]))
-            taken.clear()
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
+    spaced = len(delimiter) > 1
+    reader = csv.reader(texts(), delimiter=delimiter[0], skipinitialspace=spaced, strict=True, quoting=quoting)
+    while (row := _next_row(reading, reader, taken, delimiter)) is not None:
+        if len(taken) > 1 and all(line.count(delimiter) + 1 == width for _, line in taken if line.strip()):
+            raise reading.error(
+                f"line {taken[0][0]}",
+                f"a double quote opens here and closes on line {taken[-1][0]}, so these lines could be one row "
+                "or several. Pass --quoting standard for one, or --quoting none for several.",
+            )
+        if _width(row) or '"' in taken[0][1]:
+            yield taken[0][0], row
+        taken.clear()
+
+
+def _next_row(reading: Reading, reader: Iterator[list[str]], taken: list[_Line], delimiter: str) -> list[str] | None:
+    try:
+        return next(reader, None)
+    except csv.Error as error:
+        number, line = taken[0]
+        if not reading.quoting and delimiter in ("\t", _NO_DELIMITER) and _is_unquoted(line, delimiter):
+            return line.removesuffix("\n").split(delimiter)  # Its quotes are in pairs, so no further line was taken.
+        fault = "is never closed" if "expected after" not in str(error) else "is closed before its cell ends"
+        limit = f", or its cell is over {MAX_RECORD:,} characters" if "limit" in str(error) else ""
+        raise reading.error(
+            f"line {number}", f"a double quote {fault}{limit}. If quotes are text here, pass --quoting none."
+        ) from None
 
 
 def _is_unquoted(line: str, delimiter: str) -> bool:
@@ -124,15 +129,8 @@ def _is_unquoted(line: str, delimiter: str) -> bool:
     return all(cell.count('"') % 2 == 0 for cell in line.split(delimiter) if cell.startswith('"'))
 
 
-def _find_layout(reading: Reading, usual_delimiter: str) -> _Layout:
+def _find_layout(reading: Reading, head: list[_Line], usual_delimiter: str) -> _Layout:
     """Tries each delimiter, and takes the one that gives the most convincing header."""
-    head, size = [], 0
-    with closing(whole_lines(reading)) as lines:
-        for line in lines:
-            head.append(line)
-            if (size := size + len(line[1])) > MAX_RECORD or (size > MAX_RECORD // 10 and len(head) > SAMPLE):
-                break
-    reading.notes.clear()  # The full pass makes its own.
     delimiters = dict.fromkeys([usual_delimiter, *_DELIMITERS, _NO_DELIMITER])
     if hint := _EXCEL_HINT.fullmatch(head[0][1]):
         delimiters, head = {hint[1]: None}, head[1:]
