@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from modeling_mhc.io.loading import load_tokenizer
@@ -45,16 +45,8 @@ def train_bpe(documents: Iterable[str], characters: int, vocab_size: int) -> str
                 yield piece
             seen += len(piece)
 
-    bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bpe.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    bpe.train_from_iterator(sample(), trainer)
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(sample(), vocab_size, min_frequency=0, show_progress=False, special_tokens=[END_OF_TEXT])
     return str(bpe.to_str())
 
 
