@@ -88,7 +88,7 @@ class Study:
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
         self._choose_arms(earlier, grid.get("kinds"), read_arms(arms) if arms else {}, read_sweeps(vary or []))
         self._recipes, self._notice = self._recipes_as_begun(earlier), earlier.get("notice")
-        self._idle: set[str] = set()
+        self._idle: set[tuple[_Variant, str]] = set()  # Shared settings that a variant cannot use.
         self._check_every_plan()
 
     def _choose_arms(self, earlier: dict[str, Any], kinds: list[str] | None, named: Arms, sweeps: Settings) -> None:
@@ -162,9 +162,9 @@ class Study:
         try:
             return make_plan(self._settings_of(variant, seed=0), self.folder)
         except IdleSettingError as error:  # A study that has begun with it goes on.
-            if not self.path.exists() or error.key in {*self._idle, *self._arm(variant.kind)}:
+            if not self.path.exists() or error.key in self._arm(variant.kind) or (variant, error.key) in self._idle:
                 raise
-            self._idle.add(error.key)
+            self._idle.add((variant, error.key))
             return self._plan(variant)
 
     def _recipe(self, preset: str) -> Recipe:
@@ -199,7 +199,7 @@ class Study:
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
         as_begun = _differences(self._recipe(preset), RECIPES.get(preset, RECIPES["tiny"]), steps)
         settings = defaults | as_begun | self.settings | own | rate
-        return {key: value for key, value in settings.items() if key not in self._idle}
+        return {key: value for key, value in settings.items() if (variant, key) not in self._idle}
 
     def _folder_of(self, variant: _Variant, seed: int) -> Path:
         """A run from before the study had several budgets or rates keeps its shorter name."""
