@@ -4,10 +4,10 @@ from typing import Any
 
 import datasets
 import evaluate
-import torch
 
 from mhc_eval.benchmarks.harness import Harness
 from mhc_eval.benchmarks.text import score_text
+from modeling_mhc.io.devices import choose_device
 from modeling_mhc.io.sources import ModelSource
 
 _INPUTS = """
@@ -40,8 +40,7 @@ class BitsPerByte(evaluate.Metric):  # type: ignore[misc]
         max_length: int | None = None,
     ) -> dict[str, float]:
         if isinstance(model, str):
-            device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-            model, own_tokenizer = ModelSource.find(model, adapter=None).load(device, "float32")
+            model, own_tokenizer = ModelSource.find(model, adapter=None).load(choose_device(), "float32")
             tokenizer = tokenizer or own_tokenizer
         elif tokenizer is None:
             raise ValueError("Pass the model's tokenizer too.")

@@ -1,6 +1,5 @@
 """The figures of a study. Each preset has a row of panels, and each kind one line style throughout."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,15 +10,15 @@ from matplotlib.figure import Figure
 from mhc_configuration.presets import PRESETS
 
 from ..stability.gaps import Spread
-from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
+from .drawing import heat_maps, label, panels, scale_for_gains, style
 from .inspection import GAINS_CAPTION, HEAT_MAPS_CAPTION
 from .page import Section
 
 Summary = dict[str, Any]
-_Draw = Callable[[Any, str, dict[str, Any], dict[str, Any], int], None]  # axes, key, entry, style, steps
 
 FIGURES = ["cost", "ladder", "rates", "training", "flops", "sizes", "gains_by_step", "gains"]
 FIGURES += [f"heat_maps_{preset}" for preset in PRESETS]
+_FLOPS = "Training FLOPs"
 _BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
 
 
@@ -28,7 +27,7 @@ def has_ladder(summary: Summary) -> bool:
 
 
 def comparison_sections(summary: Summary) -> list[Section]:
-    gap, ratio = f"Loss - {summary['baseline']}'s (nats)", f"Loss / {summary['baseline']}'s"
+    gap, ratio = _gap_label(summary), _ratio_label(summary)
     grid = partial(_grid, summary)
     training = {"loss_gap": ("training loss gap", gap), "grad_norm": ("gradient norm", "Norm before clipping")}
     held_out = {"eval_loss_gap": ("held-out loss gap", gap), "eval_loss_ratio": ("held-out loss ratio", ratio)}
@@ -45,11 +44,11 @@ def comparison_sections(summary: Summary) -> list[Section]:
         caption = "A rate at which every seed diverged has no point. " + _BANDS
         sections.append(Section("rates", "Loss by learning rate", caption, _rates(summary)))
     sections += [
-        Section("training", "Loss gap and gradient norm", _BANDS, grid(training, "Step", _by_step)),
-        Section("flops", "The gap along a run", _BANDS, grid(held_out, "Training FLOPs", _by_flops)),
+        Section("training", "Loss gap and gradient norm", _BANDS, grid(training, "Step")),
+        Section("flops", "The gap along a run", _BANDS, grid(held_out, _FLOPS)),
         Section("sizes", "The gap across sizes", "Each preset's final gap, with its 95% interval.", _sizes(summary)),
-        Section("gains_by_step", "Gains in training", _BANDS, grid(peaks, "Step", _by_step)),
-        Section("gains", "Gains by depth", f"{GAINS_CAPTION} {_BANDS}", grid(depth, "Sublayer", _by_step)),
+        Section("gains_by_step", "Gains in training", _BANDS, grid(peaks, "Step")),
+        Section("gains", "Gains by depth", f"{GAINS_CAPTION} {_BANDS}", grid(depth, "Sublayer")),
     ]
     for preset, results in summary["presets"].items():
         reports = {kind: entry["stability"] for kind, entry in results["kinds"].items() if entry["stability"]}
@@ -59,17 +58,29 @@ def comparison_sections(summary: Summary) -> list[Section]:
     return sections
 
 
-def _grid(summary: Summary, columns: dict[str, tuple[str, str]], x: str, draw: _Draw) -> Figure:
+def _gap_label(summary: Summary) -> str:
+    return f"Loss - {summary['baseline']}'s (nats)"
+
+
+def _ratio_label(summary: Summary) -> str:
+    return f"Loss / {summary['baseline']}'s"
+
+
+def _margin(spread: Spread) -> float:
+    return float(spread["interval_95"][1] - spread["mean"]) if spread["interval_95"] else 0.0
+
+
+def _grid(summary: Summary, columns: dict[str, tuple[str, str]], x: str) -> Figure:
     figure, grid = panels(len(summary["presets"]), len(columns))
     for row, (preset, results) in zip(grid, summary["presets"].items(), strict=True):
         for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
             for index, (kind, entry) in enumerate(results["kinds"].items()):
                 if entry["curves"][key]["step"]:
-                    draw(axes, key, entry, style(index) | {"label": kind}, results["steps"])
+                    per_step = entry["flops"] / results["steps"] if x == _FLOPS else 1
+                    _band(axes, entry["curves"][key], style(index) | {"label": kind}, per_step)
             if "gain" in key and axes.lines:
                 scale_for_gains(axes)
             label(axes, f"{preset}: {title}", x, y)
-            add_legend(axes)
     return figure
 
 
@@ -79,14 +90,6 @@ def _band(axes: Axes, curve: dict[str, list[float]], look: dict[str, Any], per_s
     axes.fill_between(x, curve["min"], curve["max"], color=look["color"], alpha=0.15, linewidth=0)
 
 
-def _by_step(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
-    _band(axes, entry["curves"][key], look)
-
-
-def _by_flops(axes: Axes, key: str, entry: dict[str, Any], look: dict[str, Any], steps: int) -> None:
-    _band(axes, entry["curves"][key], look, per_step=entry["flops"] / steps)
-
-
 def budgets_of(results: dict[str, Any]) -> list[dict[str, Any]]:
     return [*results["smaller_budgets"], results]
 
@@ -94,10 +97,13 @@ def budgets_of(results: dict[str, Any]) -> list[dict[str, Any]]:
 def _spreads(axes: Axes, points: dict[float, Spread | None], look: dict[str, Any], form: str) -> None:
     """On a log axis with a tick at each point."""
     found = {x: spread for x, spread in points.items() if spread}
-    curve = {"step": list(found), "mean": [spread["mean"] for spread in found.values()]}
-    _band(
-        axes, curve | {end.__name__: [end(at["by_seed"].values()) for at in found.values()] for end in (min, max)}, look
-    )
+    curve = {
+        "step": list(found),
+        "mean": [spread["mean"] for spread in found.values()],
+        "min": [min(spread["by_seed"].values()) for spread in found.values()],
+        "max": [max(spread["by_seed"].values()) for spread in found.values()],
+    }
+    _band(axes, curve, look)
     axes.set_xlim(min(points) / 1.15, max(points) * 1.15)
     axes.set_xscale("log")
     axes.set_xticks([], minor=True)
@@ -110,26 +116,19 @@ def _cost(summary: Summary) -> Figure:
         axes.axhline(0, color="grey", linewidth=0.8)
         for index, (kind, entry) in enumerate(results["kinds"].items()):
             if (gap := entry["gap_at_equal_tokens"]) and (time := entry["seconds_per_step"]):
-                is_plain, margin = entry["is_plain_pytorch"], (gap["interval_95"] or [gap["mean"]])[-1] - gap["mean"]
-                look = style(index) | {
-                    "linestyle": "none",
-                    "markersize": 8,
-                    "fillstyle": "none" if is_plain else "full",
-                }
-                name = kind + " (plain PyTorch)" * is_plain
-                axes.errorbar(1000 * time["mean"], gap["mean"], margin, capsize=4, label=name, **look)
-        gap_title = f"Loss - {summary['baseline']}'s (nats)"
-        label(axes, f"{preset}: {results['tokens']:,} tokens", "Milliseconds for a step", gap_title)
-        add_legend(axes)
+                is_plain = entry["is_plain_pytorch"]
+                marker = {"linestyle": "none", "markersize": 8, "fillstyle": "none" if is_plain else "full"}
+                look = style(index) | marker | {"label": kind + " (plain PyTorch)" * is_plain}
+                axes.errorbar(1000 * time["mean"], gap["mean"], _margin(gap), capsize=4, **look)
+        label(axes, f"{preset}: {results['tokens']:,} tokens", "Milliseconds for a step", _gap_label(summary))
     return figure
 
 
 def _ladder(summary: Summary) -> Figure:
-    gap = f"Loss - {summary['baseline']}'s (nats)"
     columns = {
         "eval_loss": ("held-out loss", "Nats"),
-        "gap_at_equal_tokens": ("gap at equal tokens", gap),
-        "gap_at_equal_time": ("gap at equal time", gap),
+        "gap_at_equal_tokens": ("gap at equal tokens", _gap_label(summary)),
+        "gap_at_equal_time": ("gap at equal time", _gap_label(summary)),
     }
     figure, grid = panels(len(summary["presets"]), len(columns))
     for row, (preset, results) in zip(grid, summary["presets"].items(), strict=True):
@@ -140,7 +139,6 @@ def _ladder(summary: Summary) -> Figure:
                 is_marked = key == "gap_at_equal_time" and results["kinds"][kind]["is_plain_pytorch"]
                 _spreads(axes, points, style(index) | {"label": kind + " (plain PyTorch)" * is_marked}, ",")
             label(axes, f"{preset}: {title}", "Training tokens (log scale)", y)
-            add_legend(axes)
     return figure
 
 
@@ -153,27 +151,23 @@ def _rates(summary: Summary) -> Figure:
                 points = {trial["learning_rate"]: trial["eval_loss"] for trial in entry["by_learning_rate"]}
                 _spreads(axes, points, style(index) | {"label": kind}, "g")
             label(axes, f"{preset}: {budget['tokens']:,} tokens", "Learning rate (log scale)", "Held-out loss (nats)")
-            add_legend(axes)
     return figure
 
 
 def _sizes(summary: Summary) -> Figure:
     figure, grid = panels(1, 2)
-    baseline = summary["baseline"]
-    flops = {preset: results["kinds"][baseline]["flops"] for preset, results in summary["presets"].items()}
+    flops = {preset: results["kinds"][summary["baseline"]]["flops"] for preset, results in summary["presets"].items()}
     presets = sorted(flops, key=flops.__getitem__)
-    columns = {"gap_at_equal_tokens": f"Loss - {baseline}'s (nats)", "loss_ratio": f"Loss / {baseline}'s"}
+    columns = {"gap_at_equal_tokens": _gap_label(summary), "loss_ratio": _ratio_label(summary)}
     for axes, (key, y) in zip(grid.flat, columns.items(), strict=True):
         for index, kind in enumerate(summary["kinds"]):
             entries = [summary["presets"][preset]["kinds"][kind] for preset in presets]
-            if points := [(entry["flops"], entry[key]) for entry in entries if entry[key]]:
-                margins = [(at["interval_95"] or [at["mean"]])[-1] - at["mean"] for _, at in points]
-                means = [at["mean"] for _, at in points]
-                axes.errorbar([x for x, _ in points], means, margins, capsize=4, label=kind, **style(index))
+            if points := [(each["flops"], each[key]["mean"], _margin(each[key])) for each in entries if each[key]]:
+                x, means, margins = zip(*points, strict=True)
+                axes.errorbar(x, means, margins, capsize=4, label=kind, **style(index))
         axes.set_xscale("log")
         axes.set_xlim(min(flops.values()) / 1.5, max(flops.values()) * 1.7)
         axes.set_xticks([], minor=True)
         axes.set_xticks(list(flops.values()), [f"{count:.1e}\n{preset}" for preset, count in flops.items()])
         label(axes, "Final held-out loss", "Training FLOPs (log scale)", y)
-        add_legend(axes)
     return figure

@@ -26,14 +26,13 @@ def panels(rows: int, columns: int, height: float = 3.1) -> tuple[Figure, Any]:
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
+    """Comes after the drawing, since a plot also gets its grid and its legend."""
     axes.set(xlabel=x, ylabel=y)
     axes.set_title(textwrap.fill(title, 48), fontsize=10)
     if axes.get_xscale() == "linear" and x.lower().startswith(("step", "sublayer")):
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
-
-
-def add_legend(axes: Axes) -> None:
-    axes.grid(alpha=0.25)
+    if not axes.images:
+        axes.grid(alpha=0.25)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(fontsize=8, handlelength=3.5)
 

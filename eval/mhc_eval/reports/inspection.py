@@ -18,7 +18,7 @@ from modeling_mhc.io.sources import ModelSource
 from ..stability.findings import readable
 from ..stability.measuring import Stability, inspect_model
 from ..stability.movement import MAPS
-from .drawing import add_legend, heat_maps, label, panels, scale_for_gains, style
+from .drawing import heat_maps, label, panels, scale_for_gains, style
 from .page import Section, Table, report_folder, write_page
 
 GAINS_CAPTION = (
@@ -144,7 +144,6 @@ def _gains(report: Stability) -> Figure:
             axes.plot(report[f"{reach}_gain_{direction}"], label=direction, **style(index))
         scale_for_gains(axes)
         label(axes, title, "Sublayer", "Amax gain")
-        add_legend(axes)
     return figure
 
 
@@ -162,7 +161,6 @@ def _streams(report: Stability) -> Figure:
         for index, (key, name) in zip((2, 1), names.items(), strict=True):
             axes.plot(report[key], label=name, **style(index))
         label(axes, title, "Sublayer", y)
-        add_legend(axes)
     for axes, (key, title) in zip(grid[1], {"read_share": "Reading", "write_share": "Writing"}.items(), strict=True):
         image = axes.imshow(np.array(report[key]).T, cmap="cividis", vmin=0, aspect="auto")
         figure.colorbar(image, label="Share")
@@ -179,7 +177,6 @@ def _maps(report: Stability) -> Figure:
                 axes.plot(values, label=f"H_{name}", **style(index))
         axes.set_ylim(0, max(0.01, axes.get_ylim()[1]))  # Rounding errors would fill the panel.
         label(axes, title if axes.lines else f"{title}: not known", "Sublayer", y)
-        add_legend(axes)
     return figure
 
 

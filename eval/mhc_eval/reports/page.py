@@ -49,4 +49,5 @@ def write_page(
 def _draw(figure: Figure, form: str) -> bytes:
     with matplotlib.rc_context(_FOR_PAPERS):
         figure.savefig(content := io.BytesIO(), format=form, dpi=130, metadata=_METADATA[form])
+    figure.set_layout_engine(None)  # The first format's layout serves the others, and is slow to make.
     return content.getvalue()
