@@ -3,6 +3,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 # One thread for each test process. Tests of threading ask for more themselves.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,6 +26,7 @@ from transformers import CONFIG_MAPPING
 
 from mhc_cli.main import main
 from mhc_configuration.kinds import KINDS, OWN_KINDS
+from support.reports import make_reports_quick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,12 +45,24 @@ def _same_random_numbers():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell. The processes that tests start, and kill, still wait."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
+
+
 @pytest.fixture
 def two_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def quick_reports(monkeypatch):
+    make_reports_quick(monkeypatch)
 
 
 @pytest.fixture

@@ -5,11 +5,13 @@ import re
 import shlex
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
 from mhc_cli.main import main
 from support.processes import ROOT, ranks
+from support.reports import make_reports_quick
 from support.runs import assert_same_run, in_children, record, snapshot, train_command
 
 
@@ -31,6 +33,7 @@ def arms_of(folder):
     return json.loads((folder / "summary.json").read_text())["presets"]["tiny"]["kinds"]
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_a_sweep_can_be_previewed_run_and_added_to(compare, tmp_path, capsys, refusal):
     study = tmp_path / "study"
     assert main(compare("--vary", "hc_mult=2", "--dry-run")) == 0
@@ -65,6 +68,15 @@ def test_arms_with_another_batch_and_with_no_maps(compare, tmp_path, capsys):
     assert re.search(r"\| qwen .*\(plain PyTorch\)", capsys.readouterr().out)
 
 
+@pytest.mark.usefixtures("quick_reports")
+def test_a_setting_that_an_added_arm_cannot_use_still_reaches_the_others(compare, tmp_path):
+    shared = "--adam-beta2", 0.5, "--max-steps", 1
+    assert main(compare(*shared, "--kinds", "residual,mhc")) == 0
+    (tmp_path / "arms.yaml").write_text("sgd: {optim: sgd}\nnarrow: {hc_mult: 2}")
+    assert main(compare(*shared, "--arms", tmp_path / "arms.yaml")) == 0
+    assert record(tmp_path / "study/runs/tiny-narrow-seed0")["training_arguments"]["adam_beta2"] == 0.5
+
+
 @pytest.mark.parametrize(
     ("flags", "arms", "message"),
     [
@@ -87,9 +99,11 @@ def test_bad_arms_are_named_before_any_run(compare, tmp_path, refusal, flags, ar
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_a_study_on_two_processes_is_that_on_one(compare, tmp_path):
     flags = "--kinds", "residual,depth_attention", "--adam-epsilon", "1e-6"
-    statuses, log = in_children(compare(*flags), environments=ranks(2))
+    quick = partial(make_reports_quick, pytest.MonkeyPatch())
+    statuses, log = in_children(compare(*flags), quick, quick, environments=ranks(2))
     assert not any(statuses), log
     assert main(compare(*flags, name="alone")) == 0
     run = "runs/tiny-depth_attention-seed0"
@@ -98,7 +112,8 @@ def test_a_study_on_two_processes_is_that_on_one(compare, tmp_path):
 
 
 def test_a_dry_run_gives_gpu_hours_and_disk(capsys):
-    assert main(["train", "--preset", "small", "--max-steps", "6000000", "--dry-run", "--mfu", "0.5"]) == 0
+    flags = "--preset small --num-hidden-layers 2 --max-steps 6000000 --dry-run --mfu 0.5"
+    assert main(["train", *flags.split()]) == 0
     rows = {
         name: value.strip() for name, _, value in (line.partition(":") for line in capsys.readouterr().out.splitlines())
     }
@@ -110,7 +125,7 @@ def test_a_dry_run_gives_gpu_hours_and_disk(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("only_built_in_kinds")
+@pytest.mark.usefixtures("only_built_in_kinds", "quick_reports")
 def test_the_laboratory_page(compare, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

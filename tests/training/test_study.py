@@ -13,6 +13,7 @@ from mhc_training.loop.trainer import RecipeTrainer
 from mhc_training.recipe import RECIPES, Recipe
 from support.faults import signal_at
 from support.processes import ROOT
+from support.reports import make_reports_quick
 from support.runs import byte_tokenizer, in_children, record, rows, sentences, snapshot, train_command, write_json_lines
 from support.small_models import small_config
 
@@ -26,6 +27,7 @@ def summary_of(folder):
     return json.loads((folder / "study/summary.json").read_text())
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypatch, capsys, refusal):
     batches, step = [], RecipeTrainer.training_step
 
@@ -80,6 +82,7 @@ def test_each_kind_is_compared_at_its_best_rate_on_each_budget_across_a_kill(tmp
         assert b"/CIDFontType2" in (runs.parent / f"{name}.pdf").read_bytes()
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_a_study_grows_with_the_recipe_that_it_began_with(tmp_path, monkeypatch):
     command = compare_command(tmp_path, "--kinds", "residual,mhc", "--seeds", 1, learning_rate=None, warmup_steps=None)
     with monkeypatch.context() as before_retuning:
@@ -137,8 +140,10 @@ def test_a_signal_in_a_runs_last_step_stops_the_study(tmp_path):
     assert [path.parent.name for path in tmp_path.glob("study/runs/*/config.json")] == ["tiny-residual-seed0"]
 
 
-def test_a_loss_that_is_huge_but_finite_has_diverged(tmp_path, refusal):
-    assert main(compare_command(tmp_path, *PAIR, learning_rate=30.0)) == 0
+def test_a_loss_that_is_huge_but_finite_has_diverged(tmp_path, refusal, monkeypatch):
+    with monkeypatch.context() as until_the_last_report:
+        make_reports_quick(until_the_last_report)
+        assert main(compare_command(tmp_path, *PAIR, learning_rate=30.0)) == 0
     for note in tmp_path.glob("study/runs/*/diverged.txt"):
         assert 100 < rows(note.parent)[-1]["eval_loss"] < math.inf
         note.rename(note.with_name("config.json"))  # An earlier release took it for finished.
@@ -149,6 +154,7 @@ def test_a_loss_that_is_huge_but_finite_has_diverged(tmp_path, refusal):
 
 
 @pytest.mark.parametrize("changed", ["corpus", "held-out text", "tokenizer", "model's config"])
+@pytest.mark.usefixtures("quick_reports")
 def test_an_input_that_changed_under_its_name_is_refused(tmp_path, refusal, changed):
     def write_inputs(changed):
         write_json_lines(tmp_path / "corpus.jsonl", sentences(100, seed=int(changed == "corpus")))

@@ -79,6 +79,7 @@ def plant(folder, names):
 
 @pytest.mark.parametrize("kind", ["run", "results", "inspection", "study", "upgrade"])
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.usefixtures("quick_reports")
 def test_a_users_files_come_through_every_command(tmp_path, inputs, capsys, kind, seed):
     """With seed 0 none is in the way and every command must work. Otherwise one may refuse, and names the file."""
     pick, mine = random.Random(f"{kind}{seed}"), {}
