@@ -82,7 +82,7 @@ def fetched_by_the_first(load: Callable[[], _Result]) -> _Result:
         return load()
     loaded: list[_Result] = []
     of_the_first(lambda: loaded.append(load()))
-    if not loaded:
+    if not loaded:  # `load_dataset` has no argument that keeps it offline.
         with suppress(OSError, ValueError), mock.patch("datasets.config.HF_HUB_OFFLINE", True):
             loaded.append(load())
     return loaded[0] if loaded else load()

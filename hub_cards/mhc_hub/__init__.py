@@ -1,1 +1,1 @@
-"""Gets a model to its users: cards, publishing, export and serving. It has no public names."""
+"""Model cards and `mhc push`. It has no public names."""

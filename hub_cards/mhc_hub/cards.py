@@ -114,7 +114,7 @@ def _origin(name: str, if_local: str) -> str:
 def _recipe_rows(recipe: Mapping[str, Any]) -> dict[str, str]:
     steps, batch, length = (recipe[key] for key in ("max_steps", "global_batch_size", "sequence_length"))
     scaled = {"embedding_lr_scale": "embedding", "hc_lr_scale": "connections"}
-    scales = [f"{recipe[key]:g} times that for the {name}" for key, name in scaled.items() if recipe.get(key, 1) != 1]
+    scales = [f"{recipe[key]:g} times that for the {name}" for key, name in scaled.items() if recipe[key] != 1]
     return {
         "Steps": f"{steps:,}, each of {batch:,} sequences of {length:,} tokens",
         "Tokens": f"{steps * batch * length:,}",
@@ -138,7 +138,7 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
     if kind == "residual":
         trained = "LoRA, since merged" if settings.get("lora") else "all weights"
     schedule = "a warm-up, then 0.316 of the rate from 80% of the steps and 0.1 from 90%"
-    if share := run["recipe"].get("decay_share"):
+    if share := run["recipe"]["decay_share"]:
         schedule = f"a warm-up, then a linear fall to 0 over the last {share:.0%} of the steps"
     rows = {
         "Data": source,

@@ -49,6 +49,7 @@ class Request:
 
 def push(request: Request) -> str:
     """Returns the commit's address, or what a dry run would upload."""
+    # An adapter's base may be on the Hub, and the libraries that load it share no other switch.
     with mock.patch.object(constants, "HF_HUB_OFFLINE", request.dry_run or constants.HF_HUB_OFFLINE):
         return _push(request)
 

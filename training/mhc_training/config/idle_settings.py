@@ -51,10 +51,7 @@ def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Ite
 
 
 def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict[str, list[str]]:
-    optimizer, schedule = (
-        str(args.optim.value if hasattr(args.optim, "value") else args.optim),
-        settings.get("lr_scheduler_type"),
-    )
+    optimizer, schedule = getattr(args.optim, "value", args.optim), settings.get("lr_scheduler_type")
     is_deepseek = base.get("model_type", "mhc_deepseek_v3") == "mhc_deepseek_v3"
     is_partial = bool(settings.get("lora") or settings.get("connections_only"))
     has_mtp = settings.get("num_mtp_layers", base.get(STORED_COUNT))

@@ -42,13 +42,17 @@ class DataOptions:
     quoting: str | None = None
     special_tokens: str = "text"  # Or "parse": a special token that a document spells out becomes that token.
 
+    @property
+    def names(self) -> list[str]:
+        return [self.data] if isinstance(self.data, str) else self.data or []
+
     def reading(self, name: str, open_file: Opener = io.BytesIO) -> Reading:
         return Reading(name, self.text_field, self.encoding, open_file, self.quoting)
 
 
 class Source(ABC):
     name: str
-    is_streamed = False
+    is_path = is_streamed = False
     options = DataOptions()
 
     def __init__(self) -> None:
@@ -57,7 +61,7 @@ class Source(ABC):
     @property
     def short_name(self) -> str:
         """For files that are made to be shared, so it tells nothing of the folders above the data."""
-        return self.name
+        return short_path(self.name) if self.is_path else self.name
 
     @property
     def parts(self) -> list["Source"]:
@@ -94,6 +98,8 @@ class StateOfTheUnion(Source):
 
 
 class LocalFiles(Source):
+    is_path = True
+
     def __init__(
         self, data: str, options: DataOptions, output_dir: Path | None = None, usual_split: str = "train"
     ) -> None:
@@ -105,10 +111,6 @@ class LocalFiles(Source):
         chosen = choose_split(data, splits, options.split, usual_split)
         self.files = [file for file, split in zip(files, splits, strict=True) if split in chosen]
         self.of_other_splits = [file for file, split in zip(files, splits, strict=True) if split not in chosen]
-
-    @property
-    def short_name(self) -> str:
-        return short_path(self.name)
 
     def documents(self) -> Iterator[str]:
         noted = {"left out": self.left_out, "left out, as of another split (see --split)": self.of_other_splits}
@@ -178,9 +180,7 @@ class HubDataset(Source):
 class SavedDataset(HubDataset):
     """A folder from `save_to_disk`."""
 
-    @property
-    def short_name(self) -> str:
-        return short_path(self.name)
+    is_path = True
 
     @cached_property
     def _dataset(self) -> Any:
@@ -192,21 +192,18 @@ class SavedDataset(HubDataset):
             raise ValueError(f"{self.name} is a dataset from save_to_disk, but it cannot be read: {error}") from error
         splits: dict[str | None, Any] = dict(saved) if isinstance(saved, dict) else {None: saved}
         chosen = choose_split(self.name, list(splits), self.options.split, self.usual_split)
-        return datasets.concatenate_datasets([part for split, part in splits.items() if split in chosen]).with_format(
-            None
-        )
+        parts = [part for split, part in splits.items() if split in chosen]
+        return datasets.concatenate_datasets(parts).with_format(None)
 
 
 class TokenShards(Source):
     """A folder from `mhc tokenize`."""
 
+    is_path = True
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name, self.folder = name, Path(name).expanduser()
-
-    @property
-    def short_name(self) -> str:
-        return short_path(self.name)
 
     def documents(self) -> Iterator[str]:
         """Decoded, for the commands that take text. Training reads the tokens themselves."""
@@ -252,11 +249,10 @@ class Several(Source):
 
 def open_source(options: DataOptions, output_dir: Path | None = None, usual_split: str = "train") -> Source:
     """Finds the data, and reads none of it."""
-    names = [options.data] if isinstance(options.data, str) else options.data
-    if names is None:
+    if options.data is None:
         _refuse(options, ("text_field", "encoding", "quoting", "subset", "split", "stream"), "there is no --data")
         return StateOfTheUnion()
-    if not (names and all(map(str.strip, names))):
+    if not ((names := options.names) and all(map(str.strip, names))):
         raise ValueError("--data is empty.")
     if options.quoting not in (None, "standard", "none"):
         raise ValueError(f"--quoting must be standard or none; got {options.quoting!r}.")
@@ -285,8 +281,8 @@ def open_eval_source(name: str, options: DataOptions, output_dir: Path | None) -
     """It is read as the training data is, but `split` is not for it, and `subset` only if it is the same dataset."""
     if not name.strip():
         raise ValueError("--eval-data is empty.")
-    is_same = name in ([options.data] if isinstance(options.data, str) else options.data or [])
-    own = dataclasses.replace(options, data=name, split=None, stream=False, subset=options.subset if is_same else None)
+    subset = options.subset if name in options.names else None
+    own = dataclasses.replace(options, data=name, split=None, stream=False, subset=subset)
     return _open_one(name, own, output_dir, "validation")
 
 
@@ -295,11 +291,9 @@ def _open_one(name: str, options: DataOptions, output_dir: Path | None, usual_sp
         return TokenShards(name)
     if is_saved_dataset(Path(name).expanduser()):
         return SavedDataset(name, options, usual_split)
-    return (
-        HubDataset(name, options, usual_split)
-        if _is_hub_id(name)
-        else LocalFiles(name, options, output_dir, usual_split)
-    )
+    if _is_hub_id(name):
+        return HubDataset(name, options, usual_split)
+    return LocalFiles(name, options, output_dir, usual_split)
 
 
 def _is_hub_id(data: str) -> bool:
