@@ -4,29 +4,34 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
 
 import datasets
 
-from modeling_mhc.io.storage import file_lock, fingerprint, write_whole
+from modeling_mhc.io.storage import file_lock, fingerprint, writing_whole
 
 FORMAT_VERSION = 2  # Raise it if the same files and options would give other documents or sequences.
 
-
-def folder() -> Path:
-    return Path(datasets.config.HF_DATASETS_CACHE) / "mhc-transformers"
+_Result = TypeVar("_Result")
 
 
-def key_of(*inputs: object) -> str:
-    return fingerprint([], FORMAT_VERSION, *inputs)
-
-
-def cached_json(make: Callable[[], str], *inputs: object) -> str:
-    """One process makes it while the others wait. They wait on a file, since a collective would time out."""
-    folder().mkdir(parents=True, exist_ok=True)
-    path = folder() / f"{key_of(*inputs)}.json"
+def cached(
+    write: Callable[[BinaryIO], object], read: Callable[[Path], _Result], suffix: str, *inputs: object
+) -> _Result:
+    """One process writes it while the others wait. They wait on a file, since a collective would time out."""
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "mhc-transformers"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / (fingerprint([], FORMAT_VERSION, *inputs) + suffix)
     with file_lock(path.with_suffix(".lock"), waits=True):
-        with suppress(FileNotFoundError, ValueError):  # One that is damaged is made again.
-            json.loads(text := path.read_text(encoding="utf-8"))
-            return text
-        write_whole(path, text := make())
-    return text
+        with suppress(OSError, ValueError):  # One that is missing or damaged is made again.
+            return read(path)
+        with writing_whole(path) as file:
+            write(file)
+    return read(path)
+
+
+def cached_json(make: Callable[[], object], *inputs: object) -> Any:
+    def write(file: BinaryIO) -> None:
+        file.write(json.dumps(make()).encode())
+
+    return cached(write, lambda path: json.loads(path.read_bytes()), ".json", *inputs)

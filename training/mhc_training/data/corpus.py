@@ -2,19 +2,17 @@
 
 import dataclasses
 import itertools
-import json
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import datasets
 import numpy as np
+import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from modeling_mhc.io.storage import file_lock
 from modeling_mhc.processes import of_the_first
 
 from . import cache
@@ -25,6 +23,8 @@ from .survey import STREAM_HEAD, Survey, progress, survey
 from .tokenizer import bpe_tokenizer, opening_tokens, tokenizer_digest, train_bpe
 
 _TOKENS_PER_WRITE = 1 << 20
+_ROWS = pa.schema({"input_ids": pa.list_(pa.int32())})
+_END_OF_TABLE = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow writes it, but takes a table without it for whole.
 
 
 @dataclass
@@ -46,8 +46,7 @@ class Corpus:
         elif (signature := source.signature()) is None:
             self.survey = of_the_first(lambda: survey(source))
         else:
-            saved = cache.cached_json(lambda: json.dumps(dataclasses.asdict(survey(source))), "survey", signature)
-            self.survey = Survey(**json.loads(saved))
+            self.survey = Survey(**cache.cached_json(lambda: dataclasses.asdict(survey(source)), "survey", signature))
 
     def training_text(self, task: str) -> Iterator[str]:
         """Of a stream, only the start."""
@@ -113,15 +112,8 @@ class Corpus:
             packed = list(packing(held_out_text()))
             return iter([tokens for tokens in packed if len(tokens) == length] or packed)
 
-        source = self.source
-        inputs = (
-            self.survey.digest,
-            tokenizer_digest(tokenizer),
-            length,
-            opening,
-            source.is_streamed,
-            source.parses_special_tokens,
-        )
+        reading = self.source.is_streamed, self.source.parses_special_tokens
+        inputs = self.survey.digest, tokenizer_digest(tokenizer), opening, *reading
         part = "train" if holds_out else "train, then held out" if self.survey.held_out else "as it is"
         rows = _cached_rows(training_sequences, length, part, *inputs)
         held_out = _cached_rows(held_out_sequences, length, "held out", *inputs) if holds_out else []
@@ -134,37 +126,22 @@ def train_tokenizer(corpora: list[Corpus], vocab_size: int, max_length: int) -> 
         return train_bpe(text, sum(corpus.survey.characters for corpus in corpora), vocab_size)
 
     digests = [corpus.survey.digest for corpus in corpora]
-    return bpe_tokenizer(cache.cached_json(train, "tokenizer", *digests, vocab_size), max_length)
+    return bpe_tokenizer(cache.cached_json(train, "bpe", *digests, vocab_size), max_length)
 
 
 def _cached_rows(sequences: Callable[[], Iterator[Tokens]], length: int, *inputs: object) -> Any:
     """An Arrow table on disk, which is mapped and not read."""
-    folder = cache.folder() / cache.key_of(*inputs)
-    cache.folder().mkdir(parents=True, exist_ok=True)
 
-    def load() -> Any:
-        rows = datasets.Dataset.from_generator(
-            lambda: ({"input_ids": tokens} for tokens in sequences()),
-            features=datasets.Features(input_ids=datasets.List(datasets.Value("int32"))),
-            cache_dir=str(folder),
-            fingerprint=folder.name,
-            writer_batch_size=max(1, _TOKENS_PER_WRITE // length),
-        )
-        if len(rows) != rows.info.splits["train"].num_examples:
-            raise OSError(f"The table in {folder} lacks rows.")
-        return rows.with_format("numpy")
+    def write(file: BinaryIO) -> None:
+        rows = sequences()
+        with pa.ipc.new_stream(file, _ROWS) as table:
+            while batch := list(itertools.islice(rows, max(1, _TOKENS_PER_WRITE // length))):
+                table.write(pa.record_batch([batch], _ROWS))
 
-    had_bars = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()  # Ours knows the total.
-    try:
-        with file_lock(folder.with_suffix(".lock"), waits=True):
-            with suppress(OSError, ValueError, KeyError, TypeError):  # One that is damaged is made again.
-                if any(folder.rglob("*.arrow")):
-                    return load()
-            shutil.rmtree(folder, ignore_errors=True)
-            return load()
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    finally:
-        if had_bars:
-            datasets.enable_progress_bars()
+    def read(path: Path) -> Any:
+        with pa.memory_map(str(path)) as file:
+            if file.read_buffer()[-len(_END_OF_TABLE) :].to_pybytes() != _END_OF_TABLE:
+                raise OSError(f"{path} is cut short.")
+        return datasets.Dataset.from_file(str(path)).with_format("numpy")
+
+    return cache.cached(write, read, ".arrow", length, *inputs)
