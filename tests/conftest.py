@@ -3,7 +3,6 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 # One thread for each test process. Tests of threading ask for more themselves.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -48,7 +47,8 @@ def _same_random_numbers():
 @pytest.fixture(autouse=True, scope="session")
 def _no_waiting_for_the_disk():
     """Only a power cut could tell. The processes that tests start, and kill, still wait."""
-    with mock.patch("os.fsync", lambda descriptor: None):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 
 

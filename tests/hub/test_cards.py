@@ -11,6 +11,7 @@ from mhc_cli.main import main
 from mhc_cli.preset_cards import preset_cards
 from modeling_mhc.io.sources import ModelSource
 from support.processes import ROOT, python_blocks
+from support.reports import make_reports_quick
 from support.runs import rows, train
 from support.small_models import stirred_model
 
@@ -19,7 +20,9 @@ from support.small_models import stirred_model
 def measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("secret-folder")
     run, data = train(folder), str(folder / "corpus.jsonl")
-    assert main(["inspect", str(run), "--data", data, "--max-tokens", "50", "--output-dir", str(run / "look")]) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        make_reports_quick(patch)
+        assert main(["inspect", str(run), "--data", data, "--max-tokens", "50", "--output-dir", str(run / "look")]) == 0
     assert main(["eval", str(run), "--text", data, "--limit", "2", "--output-dir", str(run / "scores")]) == 0
     return run
 
