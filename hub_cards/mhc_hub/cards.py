@@ -87,6 +87,8 @@ def _render(data: ModelCardData, model: Any, **fields: Any) -> str:
     }
     if experts := [len(weight) for name, weight in model.named_parameters() if ".experts." in name]:
         architecture["Routed experts"] = f"{experts[0]}, of which {config.num_experts_per_tok} are active"
+    if getattr(model, "mtp", None):
+        architecture["Multi-token prediction"] = f"{len(model.mtp)} ahead: pass `use_mtp=True` to `generate`"
     fields |= {"kind": config.hc_kind, "streams": config.hc_mult, "architecture": architecture}
     card = ModelCard.from_template(data, template_path=str(_TEMPLATE), **fields)
     return _signed(re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n")

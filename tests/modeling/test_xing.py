@@ -75,6 +75,7 @@ def test_a_tokenizer_that_normalises_is_refused(xing):
         load_tokenizer(str(xing))
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_the_commands_open_it(xing, tmp_path, capsys, refusal):
     data = write_json_lines(tmp_path / "text.jsonl", sentences(100))
     training = ["--max-steps", 2, "--sequence-length", 16, "--global-batch-size", 2]

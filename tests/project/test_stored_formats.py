@@ -139,6 +139,7 @@ def test_an_adapter_of_format_2_finds_its_base_and_its_results_are_its_own():
 @pytest.mark.parametrize(
     ("version", "form", "special_tokens"), [(2, "columns_first", "parse"), (3, "rows_first", "text")]
 )
+@pytest.mark.usefixtures("quick_reports")
 def test_a_stopped_study_goes_on_as_it_began(tmp_path, monkeypatch, version, form, special_tokens):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/data/study_format_{version}", tmp_path / "sample"))
     assert main(["compare", "--output-dir", "study"]) == 0

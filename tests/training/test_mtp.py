@@ -82,6 +82,7 @@ def test_tuning_xing(tmp_path, flags):
         assert all(torch.equal(after[key], before[key]) for key in before) == bool(flags)
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_the_commands_take_it(trained, tmp_path, capsys):
     texts = []
     for flags in ([], ["--use-mtp"]):
@@ -91,6 +92,7 @@ def test_the_commands_take_it(trained, tmp_path, capsys):
     data = str(trained.parent / "corpus.jsonl")
     assert main(["inspect", str(trained), "--data", data, "--max-tokens", "32", "--output-dir", str(tmp_path)]) == 0
     assert main(["push", str(trained), "me/model", "--dry-run"]) == 0
+    assert "| Multi-token prediction | 1 ahead" in capsys.readouterr().out
     assert AutoModelForCausalLM.from_pretrained(trained).mtp is not None
 
 

@@ -103,6 +103,7 @@ def test_a_wrong_shape_is_named_before_any_run_begins(plugin, refusal, tmp_path)
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_edited_maths_is_refused_and_an_edited_comment_is_not(plugin, tmp_path, capsys, only_built_in_kinds):
     run = train(tmp_path, "run", "--plugin", plugin(), hc_kind="mine", max_steps=2)
     entry = run / "modeling_mhc_deepseek_v3.py"

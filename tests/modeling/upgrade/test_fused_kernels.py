@@ -85,6 +85,7 @@ def test_other_models_are_refused_by_name():
 
 
 @both_types
+@pytest.mark.usefixtures("quick_reports")
 def test_mhc_inspect_takes_them(tmp_path, model_type):
     model, data = stir(stock(model_type)), write_json_lines(tmp_path / "text.jsonl", sentences(1))
     assert (

@@ -138,6 +138,7 @@ def test_other_models_are_refused_by_name():
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+@pytest.mark.usefixtures("quick_reports")
 def test_the_commands_take_it(tmp_path, monkeypatch, refusal, model_type):
     monkeypatch.chdir(tmp_path)
     saved(stock(model_type), tmp_path / "stock")

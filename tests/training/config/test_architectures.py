@@ -42,6 +42,7 @@ def test_a_stock_config_is_taken_as_it_is_and_resumes(tmp_path, command, name):
     assert main(["train", "--output-dir", "run", "--resume", "--max-steps", "5"]) == 0
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_a_study_of_another_family(tmp_path, command):
     assert main(command("compare", f"--model-type Olmo2 {SIZES} --kinds residual,mhc --seeds 1")) == 0
     models = [record(run)["model"] for run in sorted(tmp_path.glob("run/runs/*"))]

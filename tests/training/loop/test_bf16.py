@@ -59,6 +59,7 @@ def test_a_run_that_recorded_no_dtype_keeps_its_float32_streams(tmp_path, refusa
     assert record(run)["hc_stream_dtype"] == "float32"
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_a_study_keeps_the_dtype_of_its_first_runs(tmp_path):
     config = train_command(tmp_path, bf16=True, max_steps=1, hc_stream_dtype="float32")[1:3]
     compare = ["compare", "--output-dir", str(study := tmp_path / "study"), "--kinds", "residual,mhc"]

@@ -54,7 +54,7 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
     optimizer, schedule = getattr(args.optim, "value", args.optim), settings.get("lr_scheduler_type")
     is_deepseek = base.get("model_type", "mhc_deepseek_v3") == "mhc_deepseek_v3"
     is_partial = bool(settings.get("lora") or settings.get("connections_only"))
-    has_mtp = settings.get("num_mtp_layers", base.get(STORED_COUNT))
+    has_mtp = "num_mtp_layers" in settings or base.get(STORED_COUNT)  # One arm of a study may set it to 0.
     cases = [
         (not schedule, "the recipe's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
         (schedule in ("constant", "reduce_lr_on_plateau", "greedy"), f"{schedule} has no warm-up", "warmup_steps"),
