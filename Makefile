@@ -61,8 +61,9 @@ llama-cpp: install $(LLAMA_CPP)/built
 
 $(LLAMA_CPP)/built: | install
 	rm -rf "$(LLAMA_CPP)/llama_cpp"
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF" $(INSTALL) --upgrade --no-deps --target "$(LLAMA_CPP)" \
-		llama-cpp-python==$(LLAMA_CPP_VERSION) diskcache
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF" \
+		SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/support/llama_cpp.cmake" \
+		$(INSTALL) --upgrade --no-deps --target "$(LLAMA_CPP)" llama-cpp-python==$(LLAMA_CPP_VERSION) diskcache
 	touch $@
 
 test-transformers: install

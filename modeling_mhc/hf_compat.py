@@ -100,13 +100,12 @@ class ModelHooks(PreTrainedModel):
 class DraftingHooks:
     """Comes before a stock model among the bases, and gives `generate(use_mtp=True)` its candidates."""
 
-    def drafter(self, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> Any:
-        raise NotImplementedError
+    _drafter_class: Any
 
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Only here are the stopping criteria at hand. The config is this call's own copy."""
         if (config := kwargs["generation_config"]).use_mtp:
-            config._drafter = self.drafter(config, kwargs["logits_processor"], kwargs["stopping_criteria"])
+            config._drafter = self._drafter_class(self, config, kwargs["logits_processor"], kwargs["stopping_criteria"])
         return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
 
     def _get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -269,6 +269,8 @@ class MHCDeepseekV3Model(MHCDeepseekV3PreTrainedModel):
 class MHCDeepseekV3ForCausalLM(DraftingHooks, MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausalLM):
     """`DeepseekV3ForCausalLM` with mHC. Generation, weight tying and the parallel plans are inherited."""
 
+    _drafter_class = MtpDrafter
+
     def __init__(self, config: MHCDeepseekV3Config) -> None:
         super().__init__(config)
         self.model = MHCDeepseekV3Model(config)
@@ -292,9 +294,6 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, MHCDeepseekV3PreTrainedModel, Deep
         for block in self.mtp or ():
             block.resize_copies(embedding, self.lm_head)
         return embedding
-
-    def drafter(self, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> MtpDrafter:
-        return MtpDrafter(self, generation_config, logits_processor, stopping_criteria)
 
     @adds_mtp_loss
     @yields_to_patches_of(DeepseekV3ForCausalLM)
