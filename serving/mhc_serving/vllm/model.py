@@ -1,0 +1,79 @@
+"""vLLM's Transformers back end around our own decoder.
+
+The back end builds that decoder, and puts in vLLM's embedding, linear layers, attention and experts. The layers and
+their connections run as they do anywhere else, on one sequence that holds all the tokens of a step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+from vllm.compilation.decorators import support_torch_compile
+from vllm.model_executor.models.transformers import TransformersForCausalLM, TransformersMoEForCausalLM
+
+from modeling_mhc.connections.base import StreamConnection
+from modeling_mhc.precision import in_float32
+
+from .kept_parts import set_aside
+from .vllm_compat import BackendHooks, add_to_compile_key, compile_options
+
+# Transformers has no plan for latent attention. vLLM splits it by head only if it also caches the latent.
+_BY_HEAD = {"q_proj": "colwise", "q_b_proj": "colwise", "kv_b_proj": "colwise", "o_proj": "rowwise"}
+_compiled = support_torch_compile(
+    dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0}, **compile_options(support_torch_compile)
+)
+
+
+class _WithStreams(BackendHooks):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        settings = vllm_config.model_config
+        if settings.trust_remote_code and hasattr(settings.hf_config, "mhc_connection"):
+            # A user's own kind, whose code has so far run only in the process that read the config.
+            AutoConfig.from_pretrained(settings.model, revision=settings.revision, trust_remote_code=True)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        for part in self._kept_parts:
+            part.put_back()
+            self.allocate(part.module, torch.float32 if part.is_float32 else settings.dtype)
+        self.skip_weights("mtp.")
+        add_to_compile_key(vllm_config, "mhc_backend", self._ready_kernels(settings.dtype))
+
+    def before_replacing(self) -> None:
+        decoder = self.model
+        self._kept_parts = set_aside(decoder)
+        if hasattr(decoder.config, "kv_lora_rank"):
+            decoder.tp_plan.update({f"layers.*.self_attn.{name}": style for name, style in _BY_HEAD.items()})
+        # Or at each step it might wait for the card, to see whether to rescale. `check_context` has ruled that out.
+        kinds = decoder.rotary_emb.rope_type
+        decoder.rotary_emb.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+
+    def _ready_kernels(self, dtype: torch.dtype) -> str:
+        """Tunes and checks them now, before vLLM measures memory, traces or captures. Returns the backend's name."""
+        connection = self.model.layers[0].attn_hc
+        if not isinstance(connection, StreamConnection):
+            return str(connection.backend)
+        with in_float32():  # vLLM builds a model with its dtype as the default.
+            return connection.backend_for(connection.scale.device, dtype)
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: object = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        """From `[tokens]` or `[tokens, C]` to `[tokens, C]`."""
+        given: Any = {"input_ids": input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
+        batch = {name: tensor[None] for name, tensor in given.items()}
+        decoded = self.model(**batch, position_ids=positions[None], use_cache=False, return_dict=True)
+        return decoded.last_hidden_state[0]  # type: ignore[no-any-return]
+
+
+@_compiled
+class MHCForCausalLM(_WithStreams, TransformersForCausalLM):  # type: ignore[misc]
+    """Any of our dense models."""
+
+
+@_compiled
+class MHCMoEForCausalLM(_WithStreams, TransformersMoEForCausalLM):  # type: ignore[misc]
+    """Any of our models with experts."""
