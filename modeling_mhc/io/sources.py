@@ -51,15 +51,19 @@ class ModelSource:
         has_own = self.adapter and any(Path(self.adapter).glob("tokenizer*"))
         return load_tokenizer(str(self.adapter) if has_own else self.base)
 
+    def tokenizer_for_prompts(self) -> PreTrainedTokenizerBase:
+        tokenizer = self.load_tokenizer()
+        if (ids := tokenizer("a").input_ids)[-1:] == [tokenizer.eos_token_id]:  # It would end every prompt.
+            tokenizer.add_bos_token, tokenizer.add_eos_token = ids[0] == tokenizer.bos_token_id, False
+        return tokenizer
+
     def load(self, device: torch.device, dtype: str, needs_head: bool = True) -> tuple[Any, PreTrainedTokenizerBase]:
         """The model and its tokenizer."""
-        tokenizer, model = self.load_tokenizer(), load_model(self.base, needs_head=needs_head, dtype=dtype)
+        tokenizer, model = self.tokenizer_for_prompts(), load_model(self.base, needs_head=needs_head, dtype=dtype)
         if needs_head:
             model.generation_config = _plain_generation(model.generation_config, tokenizer)
         if getattr(model.config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
             model.config.output_router_logits = False
-        if (ids := tokenizer("a").input_ids)[-1:] == [tokenizer.eos_token_id]:  # It would end every prompt.
-            tokenizer.add_bos_token, tokenizer.add_eos_token = ids[0] == tokenizer.bos_token_id, False
         if self.adapter:
             model = self._with_adapter(model, self.adapter)
         return model.to(device).eval(), tokenizer
