@@ -1,17 +1,30 @@
 """Score models on the paper's eight benchmarks, on other lm-eval tasks, or on a text."""
 
 import argparse
+import json
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from . import options
 
 _EIGHT = "bbh, drop, gsm8k, hellaswag, math, mmlu, piqa, triviaqa"
+_VLLM_ARGS = '{"tensor_parallel_size": 2}'
 
 
 def _batch_size(text: str) -> int | str:
     return text if text == "auto" else options.count(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, such as {_VLLM_ARGS}; got {text!r}")
+    return value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data-dir", type=Path, metavar="D", help="read each dataset from D/OWNER/NAME, and not from the Hub")
     add("--limit", type=options.count, metavar="N", help="only the first N samples of each subtask")
-    add("--batch-size", type=_batch_size, default=1, metavar="B", help="a number, or auto (default: 1)")
+    add("--batch-size", type=_batch_size, metavar="B", help="a number, or auto (default: 1)")
     add("--max-length", type=options.length, metavar="N", help="tokens of context (default: the model's)")
     options.add_device_flags(parser)
+    add(
+        "--engine",
+        choices=("transformers", "vllm"),
+        default="transformers",
+        help="what runs the models (default: transformers)",
+    )
+    add("--vllm-args", type=_json_object, metavar="JSON", help=f"arguments of vLLM's LLM, such as '{_VLLM_ARGS}'")
     add("--peft", metavar="ADAPTER", help="a PEFT adapter for each MODEL")
     add("--apply-chat-template", action="store_true", help="put the tasks' prompts to the model as a chat")
     add("--overwrite", action="store_true", help="score again what O already holds")
@@ -57,6 +77,12 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--{unused[0].replace('_', '-')} does not apply: there is no --text.")
     if args.apply_chat_template and args.text is not None and not args.tasks:
         raise ValueError("--apply-chat-template is for --tasks. --text is scored as it stands.")
+    if args.engine != "vllm" and args.vllm_args is not None:
+        raise ValueError("--vllm-args does not apply: there is no --engine vllm.")
+    if args.engine == "vllm" and args.batch_size is not None:
+        raise ValueError("--batch-size does not apply: vLLM makes its own batches.")
+    if args.engine == "vllm" and args.device is not None:
+        raise ValueError("--device does not apply: vLLM uses the cards that CUDA_VISIBLE_DEVICES shows it.")
 
     from mhc_eval.benchmarks.run import Request, run_evaluation
 
@@ -72,11 +98,12 @@ def run(args: argparse.Namespace) -> None:
         adapter=args.peft,
         data_dir=args.data_dir,
         limit=args.limit,
-        batch_size=args.batch_size,
+        batch_size=args.batch_size or 1,
         max_length=args.max_length,
         device=args.device,
         dtype=args.dtype,
         overwrite=args.overwrite,
+        vllm_args=(args.vllm_args or {}) if args.engine == "vllm" else None,
     )
     if table := run_evaluation(request):
         print(table, end="")

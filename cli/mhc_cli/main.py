@@ -20,6 +20,7 @@ _EXTRAS = {  # By the module that is missing.
     **dict.fromkeys(["sentencepiece", "google"], "xing"),
     "gguf": "export",
     "lz4": "lz4",
+    "vllm": "vllm",
 }
 _COMMANDS = {
     "train": train,

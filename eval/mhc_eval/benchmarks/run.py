@@ -28,6 +28,7 @@ from .results import Results
 from .scoring import score_task
 from .table import describe
 from .text import TEXT, score_text
+from .vllm_harness import VllmHarness, check_vllm_model, prepare_vllm
 
 _logger = logging.getLogger("mhc_eval")
 
@@ -48,6 +49,7 @@ class Request:
     device: str | None = None
     dtype: str | None = None
     overwrite: bool = False
+    vllm_args: dict[str, Any] | None = None  # With these, even if there are none, vLLM runs the models.
 
 
 def run_evaluation(request: Request) -> str | None:
@@ -55,6 +57,8 @@ def run_evaluation(request: Request) -> str | None:
     processes, device = _join_processes(request.device)
     if not processes.is_main_process:
         _logger.setLevel(logging.ERROR)
+    if request.vllm_args is not None:
+        prepare_vllm(request.vllm_args, processes.num_processes)
     dtype = request.dtype or default_dtype(device)
     # Only the first process asks the Hub, and only it need see the output folder.
     catalog, results = Catalog(request.data_dir), Results(request.output_dir)
@@ -73,7 +77,7 @@ def run_evaluation(request: Request) -> str | None:
             results.entries = Results(request.output_dir).entries
         results.put_first(list(given))
         for model, tasks in pending.items():
-            harness = Harness(*sources[model].load(device, dtype), request.batch_size, request.max_length, processes)
+            harness = _harness(sources[model], request, device, dtype, processes)
             for name, inputs in tasks.items():
                 _logger.info(f"{model}, {name}: running")
                 with attention_for_any_length():
@@ -100,7 +104,17 @@ def _find(name: str, request: Request) -> ModelSource:
     source = ModelSource.find(name, request.adapter)
     if request.is_chat and not source.load_tokenizer().chat_template:
         raise ValueError(f"The tokenizer of {name} has no chat template. Leave out --apply-chat-template.")
+    if request.vllm_args is not None:
+        check_vllm_model(source)
     return source
+
+
+def _harness(
+    source: ModelSource, request: Request, device: torch.device, dtype: str, processes: PartialState
+) -> Harness:
+    if request.vllm_args is not None:
+        return VllmHarness(source, dtype, request.max_length, request.vllm_args)
+    return Harness(*source.load(device, dtype), request.batch_size, request.max_length, processes)
 
 
 def _pending(

@@ -1,9 +1,9 @@
 """The parts of our decoder that vLLM must not replace with its own.
 
-    connections, hc_head   They stay in float32, and whole on every card, even if they hold linear layers.
-    routers                vLLM's would round their weights to 16 bits.
-    pre-norms              A step of the kernels takes one in only if it is Transformers' own.
-    the final norm         In an upgraded model, a hook on it collapses the streams.
+connections, hc_head   They stay in float32, and whole on every card, even if they hold linear layers.
+routers                vLLM's would round their weights to 16 bits.
+pre-norms              A step of the kernels takes one in only if it is Transformers' own.
+the final norm         In an upgraded model, a hook on it collapses the streams.
 """
 
 from collections.abc import Iterator

@@ -21,7 +21,9 @@ def check_role(is_drafter: bool) -> None:
 
 def check_architecture(config: ModelConfig) -> None:
     if expert_width_field(config) and config.hidden_act not in ("silu", "swish"):
-        raise ValueError(f"vLLM's experts would use SiLU in place of hidden_act {config.hidden_act!r}. Use `mhc serve`.")
+        raise ValueError(
+            f"vLLM's experts would use SiLU in place of hidden_act {config.hidden_act!r}. Use `mhc serve`."
+        )
     if hasattr(config, "kv_lora_rank") and config.v_head_dim > config.qk_nope_head_dim + config.qk_rope_head_dim:
         raise ValueError(
             f"vLLM's attention cannot take values wider than the keys, and v_head_dim is {config.v_head_dim}. "

@@ -46,7 +46,9 @@ class _LatentAttentionSizes(ModelArchConfigConvertorBase):  # type: ignore[misc]
 
     def get_head_size(self) -> int:
         config = self.hf_text_config
-        return int(config.qk_rope_head_dim + (config.kv_lora_rank if self.is_deepseek_mla() else config.qk_nope_head_dim))
+        return int(
+            config.qk_rope_head_dim + (config.kv_lora_rank if self.is_deepseek_mla() else config.qk_nope_head_dim)
+        )
 
 
 def add_to_tables(architectures: Iterable[str]) -> None:
@@ -57,7 +59,9 @@ def add_to_tables(architectures: Iterable[str]) -> None:
 
 def compile_options(support_torch_compile: Any) -> dict[str, bool]:
     """Where it can be asked, vLLM traces Transformers' code at each start, as it does for its own back end."""
-    return {"use_aot_compile": False} if "use_aot_compile" in inspect.signature(support_torch_compile).parameters else {}
+    return (
+        {"use_aot_compile": False} if "use_aot_compile" in inspect.signature(support_torch_compile).parameters else {}
+    )
 
 
 def add_to_compile_key(vllm_config: Any, name: str, value: str) -> None:

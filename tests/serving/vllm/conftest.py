@@ -1,0 +1,19 @@
+"""These tests run the real vLLM, on a CPU. `make test-vllm` gives them their environment."""
+
+import os
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",  # An engine then starts in 3 s, and a test can look inside it.
+    VLLM_LOGGING_LEVEL="WARNING",
+)
+
+from llvmlite.binding import ffi
+
+# As it starts, vLLM 0.32 for a CPU reads `vars()` of all in every module, and llvmlite takes that name for a symbol.
+# Only an engine that starts in a process which has already run our kernels meets this.
+ffi.lib._fntab["__dict__"] = {}

@@ -1,0 +1,98 @@
+"""The path that vLLM takes by default, as far as a CPU can follow it."""
+
+import pytest
+import torch
+from torch._dynamo.convert_frame import register_bytecode_hook
+from vllm.compilation.counter import compilation_counter
+from vllm.config import CompilationMode
+from vllm.forward_context import is_forward_context_available
+from vllm.platforms import current_platform
+
+from mhc_configuration.kinds import KINDS
+from mhc_kernels import backends
+from support.stock_models import FAMILIES, saved
+from support.vllm_engines import (
+    LATENT,
+    ask,
+    cases,
+    engine_for,
+    largest_error,
+    model_inside,
+    random_prompts,
+    small_model,
+)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_traced_yet():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def in_pieces(monkeypatch):
+    """On a GPU vLLM cuts the graph at each attention, and compiles the pieces. On a CPU it would take it whole."""
+    adapt = current_platform.check_and_update_config
+
+    def keeping_the_mode(_, vllm_config):
+        backend = vllm_config.compilation_config.backend
+        adapt(vllm_config)
+        vllm_config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        vllm_config.compilation_config.backend = backend
+
+    monkeypatch.setattr(type(current_platform), "check_and_update_config", classmethod(keeping_the_mode))
+
+
+def check_one_trace_serves_any_length(model, folder, backend):
+    traced, pieces = [], compilation_counter.num_piecewise_capturable_graphs_seen
+    no_card = {"fuse_norm_quant": False, "fuse_act_quant": False}
+    options = {"enforce_eager": False, "compilation_config": {"backend": backend, "pass_config": no_card}}
+    with (
+        register_bytecode_hook(lambda old, new: traced.append(new) if "mhc_serving" in old.co_filename else None),
+        engine_for(saved(model, folder), **options) as engine,
+    ):
+        replies = ask(engine, random_prompts(1)) + ask(engine, random_prompts(2, 37, 100))
+    assert len(traced) == 1
+    assert "update" not in traced[0].co_names  # With CUDA graphs on, vLLM refuses such a model.
+    assert compilation_counter.num_piecewise_capturable_graphs_seen - pieces == model.config.num_hidden_layers + 1
+    assert largest_error(model, replies) < 1e-4  # The model that is not vLLM's still runs, too.
+
+
+@pytest.mark.usefixtures("in_pieces")
+@cases(
+    [("deepseek_v3", {"hc_kind": "mhc"}), ("gemma3_text", {"hc_kind": "single_pass"})],
+    [
+        *(("llama", {"hc_kind": kind}) for kind in KINDS),
+        *((family, {}) for family in FAMILIES[1:]),
+        ("deepseek_v3", LATENT),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+    ],
+)
+def test_it_is_traced_whole_and_cut_at_each_attention(family, fields, tmp_path):
+    check_one_trace_serves_any_length(small_model(family, **fields), tmp_path, "eager")
+
+
+@pytest.mark.usefixtures("in_pieces")
+@cases([], [("deepseek_v3", {}), *(("llama", {"hc_kind": kind}) for kind in ("single_pass", "hc", "gated"))])
+def test_inductor_compiles_the_pieces(family, fields, tmp_path):
+    check_one_trace_serves_any_length(small_model(family, **fields), tmp_path, "inductor")
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
+def test_the_kernels_are_made_ready_once_and_before_any_step(name, tmp_path, monkeypatch):
+    """Triton's run in its interpreter, with the self-check that they get on a card."""
+    model, checks, find_obstacle = small_model("llama"), [], backends._obstacle
+
+    def checking(backend, device, dtype, n):
+        fault = backends.find_disagreement(backend, device, dtype, n, 64) if backend == "triton" else None
+        checks.append((backend, fault, is_forward_context_available()))
+        return find_obstacle(backend, device, dtype, n)
+
+    monkeypatch.setenv("MHC_BACKEND", name)
+    monkeypatch.setattr(backends, "_obstacle", checking)
+    backends._choose.cache_clear()
+    with engine_for(saved(model, tmp_path), max_num_batched_tokens=32) as engine:
+        replies = ask(engine, random_prompts(1, 20), new_tokens=2)
+        # Or a graph that was compiled for another backend would be taken from the disk.
+        assert model_inside(engine).vllm_config.additional_config == {"mhc_backend": name}
+    assert checks == [(name, None, False)]
+    assert largest_error(model, replies) < 1e-4
