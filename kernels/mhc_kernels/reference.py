@@ -175,4 +175,6 @@ def widen(streams: Tensor) -> Tensor:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     # Autocast lowers a matrix product even when both operands are float32.
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    # Only if need be: vLLM cannot cut a traced graph that enters autocast, even to turn it off.
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
