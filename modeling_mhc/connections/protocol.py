@@ -76,9 +76,10 @@ class _CheckedWrite:
     write: Writing
     kind: str
     dtype: torch.dtype
+    products_in: Callable[[torch.dtype, Tensor], AbstractContextManager[object]]
 
     def __call__(self, carry: State, output: Tensor) -> State:
-        with _products_in(self.dtype, output):
+        with self.products_in(self.dtype, output):
             state = checked_state(self.write(carry, output), output, f"{self.kind}.write")
         return tuple(each.to(self.dtype) if each.is_floating_point() else each for each in state)
 
@@ -100,6 +101,7 @@ class Connection(FullPrecisionModule):
     has_own_norm = False
     has_maps = False  # Whether `maps` gives the paper's three.
     head: Any = None
+    products_in = staticmethod(_products_in)  # An engine whose compiler takes no autocast sets another.
 
     def __init__(self, config: Any = None, index: int = 0) -> None:
         super().__init__()
@@ -136,7 +138,7 @@ class Connection(FullPrecisionModule):
         """All between two branches. A layer calls this, and not `read`, so that FSDP2's and PEFT's wrappers run."""
         state, kind = settled(state), type(self).__name__
         dtype = state[0].dtype
-        with _products_in(dtype, state[0]):
+        with self.products_in(dtype, state[0]):
             result = self.read(state)
         if type(result) is not tuple or len(result) != 2 or not isinstance(result[0], Tensor):
             raise ValueError(f"{kind}.read must return the sublayer's input and a carry; got {type(result).__name__}.")
@@ -144,4 +146,4 @@ class Connection(FullPrecisionModule):
         if x.shape != (shape := (*state[0].shape[:2], self.hidden_size or x.shape[-1])):
             raise ValueError(f"{kind}.read must return an input [batch, seq, C], here {[*shape]}; got {[*x.shape]}.")
         x = x.to(dtype) if norm is None else rms_norm(x.to(dtype), norm, self.backend)
-        return x, carry, _CheckedWrite(self.write, kind, dtype)
+        return x, carry, _CheckedWrite(self.write, kind, dtype, self.products_in)
