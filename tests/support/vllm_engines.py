@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 from modeling_mhc.connections.base import is_connection_weight
@@ -109,3 +110,11 @@ def largest_error(model, replies):
         assert new_tokens == likeliest[-len(new_tokens) :]
         errors.append((actual - expected[-len(actual) :]).abs().max())
     return float(torch.stack(errors).max())
+
+
+def bf16_ratio(model, folder, replies):
+    """The replies' mean distance from the float32 model's log-probabilities, over that of Transformers' own bf16."""
+    models = on_reference_backend(model), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    exact, theirs = (torch.cat([by_transformers(each, tokens_of(reply))[0] for reply in replies]) for each in models)
+    ours = torch.cat([log_probabilities(reply) for reply in replies])
+    return float((ours - exact).abs().mean() / (theirs - exact).abs().mean())

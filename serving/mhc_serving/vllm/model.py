@@ -16,6 +16,7 @@ from modeling_mhc.connections.base import StreamConnection
 from modeling_mhc.precision import in_float32
 
 from .kept_parts import set_aside
+from .products import products_in
 from .vllm_compat import BackendHooks, add_to_compile_key, compile_options
 
 # Transformers has no plan for latent attention. vLLM splits it by head only if it also caches the latent.
@@ -35,6 +36,8 @@ class _WithStreams(BackendHooks):
         for part in self._kept_parts:
             part.put_back()
             self.allocate(part.module, torch.float32 if part.is_float32 else settings.dtype)
+        for layer in self.model.layers:
+            layer.attn_hc.products_in = layer.ffn_hc.products_in = products_in
         self.skip_weights("mtp.")
         add_to_compile_key(vllm_config, "mhc_backend", self._ready_kernels(settings.dtype))
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from mhc_configuration.kinds import KINDS
 from mhc_kernels import ops
@@ -12,16 +11,13 @@ from support.stock_models import FAMILIES, saved
 from support.vllm_engines import (
     LATENT,
     ask,
-    by_transformers,
+    bf16_ratio,
     cases,
     engine_for,
     largest_error,
-    log_probabilities,
     model_inside,
-    on_reference_backend,
     random_prompts,
     small_model,
-    tokens_of,
 )
 
 LONGROPE = {
@@ -31,7 +27,7 @@ LONGROPE = {
     "short_factor": [1 + index / 8 for index in range(16)],
     "long_factor": [4.0] * 16,
 }
-# Each family and each kind is here once. The slow cases pair them in all the other ways.
+# Each family and each kind is here once. The slow cases put each kind into each layout of a layer.
 CASES = [
     ("deepseek_v3", {"hc_kind": "mhc", "hc_collapse": "learned", "q_lora_rank": 32, "n_group": 2, "topk_group": 1}),
     ("llama", {"hc_kind": "mhc", "num_key_value_heads": 1}),
@@ -46,7 +42,7 @@ CASES = [
     ("olmo2", {"hc_kind": "mhc", "hc_pre": "static", "hc_post": "fixed"}),
 ]
 SLOW_CASES = [
-    *((family, {"hc_kind": kind}) for family in ("deepseek_v3", *FAMILIES) for kind in KINDS),
+    *((family, {"hc_kind": kind}) for family in ("deepseek_v3", "gemma3_text", "olmo2") for kind in KINDS),
     *(("llama", {"hc_mult": n}) for n in (1, 3, 8)),
     ("llama", {"hc_kind": "lite", "hc_mult": 5}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
@@ -100,12 +96,7 @@ def test_bf16_is_as_near_to_float32_as_transformers_own_is(family, fields, tmp_p
     torch.testing.assert_close({name: inside[name] for name in exact}, exact, rtol=0, atol=0)
     assert inside["model.layers.0.self_attn.o_proj.weight"].dtype == torch.bfloat16
 
-    in_bf16, model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16), on_reference_backend(model)
-    expected, theirs = (
-        torch.cat([by_transformers(each, tokens_of(reply))[0] for reply in replies]) for each in (model, in_bf16)
-    )
-    ours = torch.cat([log_probabilities(reply) for reply in replies])
-    record_property("ratio", ratio := float((ours - expected).abs().mean() / (theirs - expected).abs().mean()))
+    record_property("ratio", ratio := bf16_ratio(model, tmp_path, replies))
     assert ratio < 1.5
 
 

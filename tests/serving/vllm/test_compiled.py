@@ -14,6 +14,7 @@ from support.stock_models import FAMILIES, saved
 from support.vllm_engines import (
     LATENT,
     ask,
+    bf16_ratio,
     cases,
     engine_for,
     largest_error,
@@ -38,43 +39,62 @@ def in_pieces(monkeypatch):
         adapt(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.VLLM_COMPILE
         vllm_config.compilation_config.backend = backend
+        vllm_config.compilation_config.compile_sizes = []
 
     monkeypatch.setattr(type(current_platform), "check_and_update_config", classmethod(keeping_the_mode))
 
 
-def check_one_trace_serves_any_length(model, folder, backend):
+def compiled_replies(model, folder, backend, dtype):
+    """One trace must serve any number of tokens."""
     traced, pieces = [], compilation_counter.num_piecewise_capturable_graphs_seen
     no_card = {"fuse_norm_quant": False, "fuse_act_quant": False}
     options = {"enforce_eager": False, "compilation_config": {"backend": backend, "pass_config": no_card}}
     with (
         register_bytecode_hook(lambda old, new: traced.append(new) if "mhc_serving" in old.co_filename else None),
-        engine_for(saved(model, folder), **options) as engine,
+        engine_for(saved(model, folder), dtype=dtype, **options) as engine,
     ):
-        replies = ask(engine, random_prompts(1)) + ask(engine, random_prompts(2, 37, 100))
+        replies = ask(engine, random_prompts(1)) + ask(engine, random_prompts(2, 37, *range(100, 112)))
     assert len(traced) == 1
     assert "update" not in traced[0].co_names  # With CUDA graphs on, vLLM refuses such a model.
     assert compilation_counter.num_piecewise_capturable_graphs_seen - pieces == model.config.num_hidden_layers + 1
-    assert largest_error(model, replies) < 1e-4  # The model that is not vLLM's still runs, too.
+    return replies
 
 
 @pytest.mark.usefixtures("in_pieces")
 @cases(
-    [("deepseek_v3", {"hc_kind": "mhc"}), ("gemma3_text", {"hc_kind": "single_pass"})],
+    [("deepseek_v3", {"hc_kind": "single_pass"})],
     [
-        *(("llama", {"hc_kind": kind}) for kind in KINDS),
-        *((family, {}) for family in FAMILIES[1:]),
+        *((family, {}) for family in FAMILIES),
         ("deepseek_v3", LATENT),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
     ],
 )
 def test_it_is_traced_whole_and_cut_at_each_attention(family, fields, tmp_path):
-    check_one_trace_serves_any_length(small_model(family, **fields), tmp_path, "eager")
+    model = small_model(family, **fields)
+    assert largest_error(model, compiled_replies(model, tmp_path, "eager", "float32")) < 1e-4
 
 
 @pytest.mark.usefixtures("in_pieces")
-@cases([], [("deepseek_v3", {}), *(("llama", {"hc_kind": kind}) for kind in ("single_pass", "hc", "gated"))])
-def test_inductor_compiles_the_pieces(family, fields, tmp_path):
-    check_one_trace_serves_any_length(small_model(family, **fields), tmp_path, "inductor")
+@cases(
+    [("deepseek_v3", LATENT | {"hc_kind": "gated", "num_hidden_layers": 2})],
+    [*(("deepseek_v3", {"hc_kind": kind}) for kind in KINDS), ("gemma3_text", {}), ("qwen3_moe", {})],
+)
+def test_so_it_is_in_bf16(family, fields, tmp_path, record_property):
+    model = small_model(family, **fields)
+    record_property(
+        "ratio", ratio := bf16_ratio(model, tmp_path, compiled_replies(model, tmp_path, "eager", "bfloat16"))
+    )
+    assert ratio < 1.5
+
+
+@pytest.mark.usefixtures("in_pieces")
+@cases([], [("deepseek_v3", LATENT), ("llama", {}), ("llama", {"hc_kind": "gated"})])
+def test_inductor_compiles_the_pieces_in_bf16(family, fields, tmp_path, record_property):
+    """The nearest that a CPU comes to what a user gets on a card."""
+    model = small_model(family, **fields)
+    replies = compiled_replies(model, tmp_path, "inductor", "bfloat16")
+    record_property("ratio", ratio := bf16_ratio(model, tmp_path, replies))
+    assert ratio < 1.5
 
 
 @pytest.mark.parametrize("name", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])

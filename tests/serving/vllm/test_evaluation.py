@@ -83,5 +83,6 @@ def test_the_stock_command_gives_the_answers_of_mhc_eval(data_dir, tmp_path, mon
     cli_evaluate()
     [file] = (tmp_path / "stock").rglob("samples_*.jsonl")
     responses = {row["doc_id"]: row["resps"][0][0] for row in map(json.loads, file.read_text().splitlines())}
-    assert responses == {row["id"]: row["response"] for row in expected}
+    # A random model gives broken characters. At the end of a text, vLLM holds them back for the bytes to come.
+    assert responses == {row["id"]: row["response"].rstrip("\ufffd") for row in expected}
     assert all(responses.values())

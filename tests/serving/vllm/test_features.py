@@ -16,8 +16,12 @@ DENSE = [family for family in FAMILIES if family not in ("mixtral", "qwen3_moe")
 
 
 @cases(
-    [("deepseek_v3", {})],
-    [("deepseek_v3", LATENT), ("deepseek_v3", {"q_lora_rank": 32}), *((family, {}) for family in FAMILIES)],
+    [("deepseek_v3", {"q_lora_rank": 32})],
+    [
+        ("deepseek_v3", LATENT | {"q_lora_rank": 32}),
+        ("llama", {"num_key_value_heads": 1}),
+        *((family, {}) for family in ("qwen3_moe", "phi3", "gemma3_text", "olmo2")),  # Each is split in another way.
+    ],
 )
 def test_tensor_parallelism(family, fields, tmp_path, record_property):
     model = small_model(family, **fields)
