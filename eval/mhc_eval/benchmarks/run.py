@@ -105,7 +105,7 @@ def _find(name: str, request: Request) -> ModelSource:
     if request.is_chat and not source.load_tokenizer().chat_template:
         raise ValueError(f"The tokenizer of {name} has no chat template. Leave out --apply-chat-template.")
     if request.vllm_args is not None:
-        check_vllm_model(source)
+        check_vllm_model(source, request.max_length)
     return source
 
 

@@ -47,8 +47,13 @@ def prepare_vllm(vllm_args: dict[str, Any], process_count: int) -> None:
     importlib.import_module("vllm")
 
 
-def check_vllm_model(source: ModelSource) -> None:
-    if hasattr(load_config(source.base), "mhc_connection"):
+def check_vllm_model(source: ModelSource, max_length: int | None) -> None:
+    config = load_config(source.base)
+    # vLLM's own code for a stock model has a table of positions, and would read past its end.
+    context = None if hasattr(config, "hc_kind") else getattr(config.get_text_config(), "max_position_embeddings", None)
+    if max_length and context and max_length > context:
+        raise ValueError(f"vLLM cannot run {source.base} past its context of {context} tokens. Lower --max-length.")
+    if hasattr(config, "mhc_connection"):
         raise ValueError(
             f"{source.base} has its own kind of connection, and --plugin does not reach vLLM's processes. "
             "Leave out --engine vllm."

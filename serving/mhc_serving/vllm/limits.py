@@ -1,6 +1,6 @@
 """What vLLM would fail at or get wrong. Each is refused before a worker starts, with the way round."""
 
-from typing import Any
+import logging
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.upgraded import expert_width_field
@@ -53,9 +53,14 @@ def check_engine(config: ModelConfig, pipeline_stages: int, has_adapters: bool) 
         )
     if has_adapters and expert_width_field(config):
         raise ValueError(f"vLLM cannot apply LoRA to the experts or the latent attention of an mHC model. {_MERGE}")
+    if has_adapters:
+        logging.getLogger("mhc_serving").warning(
+            "vLLM refuses an adapter that holds connections (modules_to_save), as those of `mhc train --lora` do "
+            f"without --freeze-connections. {_MERGE}"
+        )
 
 
-def refuse_inner_states() -> Any:
+def refuse_inner_states() -> None:
     raise ValueError(
         "This speculative method reads the hidden states between layers, where an mHC model has streams. "
         'Use the method "ngram".'

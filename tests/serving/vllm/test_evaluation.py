@@ -12,7 +12,7 @@ from mhc_eval import TASKS_PATH
 from mhc_training.lora import lora_config
 from support.benchmark_rows import write_data_dir
 from support.runs import sentences
-from support.stock_models import saved
+from support.stock_models import saved, stock
 from support.vllm_engines import LIGHT, small_model
 
 SMALL = LIGHT | {"enforce_eager": True, "max_num_seqs": 8}
@@ -69,6 +69,23 @@ def test_an_adapter_is_scored_with_its_connections(data_dir, tmp_path):
     tuned.save_pretrained(tmp_path / "adapter")
     task = base, "--peft", tmp_path / "adapter", "--tasks", "piqa", "--data-dir", data_dir
     assert stored(tmp_path / "vllm", *task, *WITH_VLLM) == nearly(stored(tmp_path / "transformers", *task))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--vllm-args", "{}"], "there is no --engine vllm"),
+        (["--engine", "vllm", "--vllm-args", "[2]"], "must be a JSON object"),
+        (["--engine", "vllm", "--vllm-args", '{"dtype": "half"}'], "which comes from --dtype"),
+        (["--engine", "vllm", "--batch-size", 2], "makes its own batches"),
+        (["--engine", "vllm", "--device", "cpu"], "CUDA_VISIBLE_DEVICES"),
+        (["--engine", "vllm", "--max-length", 257], "past its context of 256 tokens"),
+    ],
+)
+def test_what_does_not_suit_the_engine_is_refused(flags, message, data_dir, tmp_path, refusal):
+    task = saved(stock("llama"), tmp_path / "stock"), "--tasks", "piqa", "--data-dir", data_dir
+    assert message in refusal("eval", *task, "--output-dir", tmp_path / "out", *flags)
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_stock_command_gives_the_answers_of_mhc_eval(data_dir, tmp_path, monkeypatch):
