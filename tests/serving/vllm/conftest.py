@@ -12,8 +12,18 @@ os.environ.update(
     VLLM_LOGGING_LEVEL="WARNING",
 )
 
+import pytest
 from llvmlite.binding import ffi
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
 # As it starts, vLLM 0.32 for a CPU reads `vars()` of all in every module, and llvmlite takes that name for a symbol.
 # Only an engine that starts in a process which has already run our kernels meets this.
 ffi.lib._fntab["__dict__"] = {}
+
+
+@pytest.fixture(autouse=True)
+def _no_process_group_left():
+    """By an engine that failed to start or was not shut down. The next one would take it for its own."""
+    yield
+    destroy_model_parallel()
+    destroy_distributed_environment()

@@ -79,7 +79,7 @@ def test_the_entry_point_is_the_wheels_and_loads_no_model_or_kernel(tmp_path):
 
     code = f"""
 import json, sys, vllm
-vllm.EngineArgs()
+vllm.EngineArgs(".")
 print(json.dumps([vllm.ModelRegistry.models["MHCLlamaForCausalLM"].class_name, sorted(sys.modules.keys() & {OURS})]))
 """
     assert json.loads(run_python(code, cwd=tmp_path).stdout.splitlines()[-1]) == ["MHCForCausalLM", []]
