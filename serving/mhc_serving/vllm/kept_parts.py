@@ -4,6 +4,7 @@ connections, hc_head   They stay in float32, and whole on every card, even if th
 routers                vLLM's would round their weights to 16 bits.
 pre-norms              A step of the kernels takes one in only if it is Transformers' own.
 the final norm         In an upgraded model, a hook on it collapses the streams.
+shared experts         Only if there are none: vLLM's linear layers crash at a width of 0.
 """
 
 from collections.abc import Iterator
@@ -22,21 +23,21 @@ class KeptPart(NamedTuple):
         setattr(self.owner, self.name, self.module)
 
 
-class _HiddenRouter(nn.Module):
-    """It shows vLLM no weights, so vLLM leaves the routing to it. Some versions keep it, and call it later."""
+class _Hidden(nn.Module):
+    """For a part of a MoE. It shows vLLM no weights to take over. Some versions keep it, and call it later."""
 
-    def __init__(self, router: nn.Module) -> None:
+    def __init__(self, part: nn.Module) -> None:
         super().__init__()
-        self.route = router.__call__
+        self.run = part.__call__
 
     def forward(self, hidden_states: Tensor) -> Any:
-        return self.route(hidden_states)
+        return self.run(hidden_states)
 
 
 def set_aside(decoder: Any) -> list[KeptPart]:
     parts = list(_kept_parts(decoder))
     for owner, name, module, _ in parts:
-        setattr(owner, name, _HiddenRouter(module) if name == "gate" else nn.Identity())
+        setattr(owner, name, _Hidden(module) if hasattr(owner, "experts") else nn.Identity())
     return parts
 
 
@@ -49,3 +50,5 @@ def _kept_parts(decoder: Any) -> Iterator[KeptPart]:
                 yield KeptPart(layer, name, module, is_connection)
         if hasattr(layer.mlp, "experts"):
             yield KeptPart(layer.mlp, "gate", layer.mlp.gate, True)
+        if hasattr(layer.mlp, "shared_experts") and not decoder.config.n_shared_experts:
+            yield KeptPart(layer.mlp, "shared_experts", layer.mlp.shared_experts, False)
