@@ -15,12 +15,11 @@ from vllm.model_executor.models.transformers import TransformersForCausalLM, Tra
 from modeling_mhc.connections.base import StreamConnection
 from modeling_mhc.precision import in_float32
 
+from .head_splitting import split_attention_by_head
 from .kept_parts import set_aside
 from .products import products_in
 from .vllm_compat import BackendHooks, add_to_compile_key, compile_options
 
-# Transformers has no plan for latent attention. vLLM splits it by head only if it also caches the latent.
-_BY_HEAD = {"q_proj": "colwise", "q_b_proj": "colwise", "kv_b_proj": "colwise", "o_proj": "rowwise"}
 _compiled = support_torch_compile(
     dynamic_arg_dims={"input_ids": 0, "positions": 0, "inputs_embeds": 0}, **compile_options(support_torch_compile)
 )
@@ -44,8 +43,8 @@ class _WithStreams(BackendHooks):
     def before_replacing(self) -> None:
         decoder = self.model
         self._kept_parts = set_aside(decoder)
-        if hasattr(decoder.config, "kv_lora_rank"):
-            decoder.tp_plan.update({f"layers.*.self_attn.{name}": style for name, style in _BY_HEAD.items()})
+        if self.vllm_config.parallel_config.tensor_parallel_size > 1:
+            split_attention_by_head(decoder, self.vllm_config.quant_config)
         # Or at each step it might wait for the card, to see whether to rescale. `check_context` has ruled that out.
         kinds = decoder.rotary_emb.rope_type
         decoder.rotary_emb.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"

@@ -74,6 +74,7 @@ class BackendHooks:
     """Comes before one of vLLM's Transformers back ends among the bases."""
 
     model: Any  # Our decoder.
+    vllm_config: Any
 
     def before_replacing(self) -> None:
         """The decoder has been built, and vLLM is about to put its own modules into it."""

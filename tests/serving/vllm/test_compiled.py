@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.convert_frame import register_bytecode_hook
 from vllm.compilation.counter import compilation_counter
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode
 from vllm.forward_context import is_forward_context_available
 from vllm.platforms import current_platform
@@ -42,6 +43,7 @@ def in_pieces(monkeypatch):
         vllm_config.compilation_config.compile_sizes = []
 
     monkeypatch.setattr(type(current_platform), "check_and_update_config", classmethod(keeping_the_mode))
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # It names operators of the GPU build.
 
 
 def compiled_replies(model, folder, backend, dtype):
@@ -54,8 +56,9 @@ def compiled_replies(model, folder, backend, dtype):
         engine_for(saved(model, folder), dtype=dtype, **options) as engine,
     ):
         replies = ask(engine, random_prompts(1)) + ask(engine, random_prompts(2, 37, *range(100, 112)))
-    assert len(traced) == 1
-    assert "update" not in traced[0].co_names  # With CUDA graphs on, vLLM refuses such a model.
+    if backend == "eager":  # For Inductor vLLM may trace ahead of time, which calls no hook.
+        [code] = traced
+        assert "update" not in code.co_names  # With CUDA graphs on, vLLM refuses such a model.
     assert compilation_counter.num_piecewise_capturable_graphs_seen - pieces == model.config.num_hidden_layers + 1
     return replies
 
