@@ -123,7 +123,7 @@ def test_a_model_that_cannot_fit_is_refused(refusal, tmp_path, monkeypatch):
 
 def test_a_dry_run_prints_table_5s_figures_and_writes_nothing(tmp_path, capsys):
     assert (
-        main(["train", "--preset", "27b", "--dry-run", "--device-memory", "999", "--output-dir", str(tmp_path / "run")])
+        main(["train", "--preset", "27b", "--dry-run", "--device-memory", "600", "--output-dir", str(tmp_path / "run")])
         == 0
     )
     report = capsys.readouterr().out
