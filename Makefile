@@ -10,7 +10,7 @@ MODEL ?= runs/tiny
 STUDY_DIR ?= runs/results
 PAPERS_FORM := --hc-sinkhorn-order columns_first --hc-eps 1e-6
 
-# Outside the clone, since building it takes about 8 CPU-minutes.
+# Outside the clone, since building it takes about 5 CPU-minutes.
 LLAMA_CPP_VERSION := 0.3.38
 LLAMA_CPP ?= $(HOME)/.cache/mhc-transformers/llama-cpp-python-$(LLAMA_CPP_VERSION)
 
@@ -55,7 +55,7 @@ test-slow: install
 	$(PYTEST) -m slow
 
 test-oldest: .venv/oldest
-	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -m "not llama_cpp" \
+	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -m "not llama_cpp" -k "not triton" \
 		tests/modeling tests/configuration tests/kernels/cpu \
 		tests/project/test_installed.py tests/project/test_stored_formats.py tests/training/test_run.py
 

@@ -119,10 +119,7 @@ def test_each_write_and_norm_is_fused_into_a_read(family, tmp_path, monkeypatch)
 
 
 def test_mtp_tensors_are_skipped_and_new_weights_take_effect(tmp_path):
-    model, file = small_model("deepseek_v3"), tmp_path / "model.safetensors"
-    saved(model, tmp_path)
-    unused = {name: torch.ones(3) for name in ("mtp.0.eh_proj.weight", "mtp.0.layer.attn_hc.fn", "mtp.0.norm.weight")}
-    save_file(load_file(file) | unused, file)
+    saved(model := small_model("deepseek_v3", num_mtp_layers=1), tmp_path)
     with engine_for(tmp_path, enable_prefix_caching=False) as engine:
         assert largest_error(model, ask(engine, random_prompts(9))) < 1e-4
 

@@ -72,7 +72,12 @@ RESCALED = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "fact
     ("family", "fields", "options", "message"),
     [
         ("llama", {}, {"pipeline_parallel_size": 2}, "streams. Use --tensor-parallel-size 2"),
-        ("deepseek_v3", {}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}, "serve --use-mtp"),
+        (
+            "deepseek_v3",
+            {"num_mtp_layers": 1},
+            {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
+            "serve --use-mtp",
+        ),
         ("deepseek_v3", {}, {"enable_lora": True}, "Merge the adapter"),
         ("mixtral", {}, {"enable_lora": True}, "Merge the adapter"),
         ("mixtral", {"hidden_act": "gelu"}, {}, "SiLU in place of hidden_act 'gelu'"),
