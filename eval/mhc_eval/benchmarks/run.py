@@ -22,13 +22,13 @@ from modeling_mhc.precision import dtype_name
 from modeling_mhc.processes import join_processes, of_the_first
 
 from .catalog import Catalog, LoadedTask, resolve_names, rows_fingerprint
-from .harness import Harness
+from .engines.harness import Harness
+from .engines.vllm_harness import VllmHarness, check_vllm_model, prepare_vllm
 from .paper import BENCHMARKS
 from .results import Results
 from .scoring import score_task
 from .table import describe
 from .text import TEXT, score_text
-from .vllm_harness import VllmHarness, check_vllm_model, prepare_vllm
 
 _logger = logging.getLogger("mhc_eval")
 

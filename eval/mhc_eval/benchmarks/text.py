@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_eval.api.instance import Instance
 
-from .harness import Harness
+from .engines.harness import Harness
 from .scoring import Entry, Sample
 
 TEXT = "text"  # Its name among the tasks.

@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 import evaluate
 
-from mhc_eval.benchmarks.harness import Harness
+from mhc_eval.benchmarks.engines.harness import Harness
 from mhc_eval.benchmarks.text import score_text
 from modeling_mhc.io.devices import choose_device
 from modeling_mhc.io.sources import ModelSource

@@ -1,0 +1,1 @@
+"""What runs a model for lm-eval: Transformers, or vLLM under the same protocol."""
