@@ -63,7 +63,7 @@ from .moe import adopt_moe, stack_saved_experts
 from .mtp.block import MtpBlock
 from .mtp.drafting import MtpDrafter
 from .mtp.loading import load_with_blocks
-from .mtp.loss import Handover, adds_mtp_loss
+from .mtp.loss import Handover, adds_mtp_loss, keeping_mtp_loss
 from .outputs import (
     MHCCausalLMOutput,
     MHCModelOutput,
@@ -280,6 +280,9 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, MHCDeepseekV3PreTrainedModel, Deep
             blocks = [MHCDeepseekV3MtpBlock(config, depth) for depth in range(config.num_mtp_layers)]
         self.mtp = nn.ModuleList(blocks) if blocks else None
         self.post_init()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, keeping_mtp_loss(value) if name == "forward" else value)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -107,3 +108,9 @@ def adds_mtp_loss(forward: Callable[..., Any]) -> Callable[..., Any]:
         return forward(self, *args, **kwargs)
 
     return choose
+
+
+def keeping_mtp_loss(method: Any) -> Any:
+    """Of a forward pass that is given to one model. Liger's takes the place of ours, and anyone else's calls it."""
+    home = getattr(getattr(method, "__func__", None), "__globals__", {}).get("__name__", "")  # `wraps` leaves it alone.
+    return MethodType(adds_mtp_loss(method.__func__), method.__self__) if home.startswith("liger_kernel.") else method
