@@ -105,7 +105,10 @@ class DraftingHooks:
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Only here are the stopping criteria at hand. The config is this call's own copy."""
         if (config := kwargs["generation_config"]).use_mtp:
-            config._drafter = self._drafter_class(self, config, kwargs["logits_processor"], kwargs["stopping_criteria"])
+            stops, prompt_length = kwargs["stopping_criteria"], args[0].shape[1]
+            config._drafter = self._drafter_class(self, config, kwargs["logits_processor"], stops)
+            # Transformers 5.17 asks them about the prompt too, and adds nothing to one that has an end token last.
+            kwargs["stopping_criteria"] = lambda ids, scores: stops(ids, scores) & (ids.shape[1] > prompt_length)
         return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
 
     def _get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:
