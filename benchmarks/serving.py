@@ -120,7 +120,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a stock model that can be upgraded")
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=5, help="of the two in vLLM; at least 2")
+    parser.add_argument("--rounds", type=int, default=21, help="of the two in vLLM; at least 2")
     parser.add_argument("--enforce-eager", action="store_true", help="vLLM compiles neither model")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))

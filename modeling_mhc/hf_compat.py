@@ -105,6 +105,8 @@ class DraftingHooks:
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Only here are the stopping criteria at hand. The config is this call's own copy."""
         if (config := kwargs["generation_config"]).use_mtp:
+            if kwargs.get("inputs_embeds") is not None:  # Transformers 5.17 would cut its mask, and give other tokens.
+                raise ValueError("use_mtp needs the prompt as input_ids, and not as inputs_embeds.")
             stops, prompt_length = kwargs["stopping_criteria"], args[0].shape[1]
             config._drafter = self._drafter_class(self, config, kwargs["logits_processor"], stops)
             # Transformers 5.17 asks them about the prompt too, and adds nothing to one that has an end token last.

@@ -56,8 +56,7 @@ class MtpDrafter(CandidateGenerator):
     def _next_logits(self, input_ids: Tensor, rejected: int) -> Tensor:
         """The block catches up on the positions that the model has just taken."""
         given, model = self._handover, self._model
-        end = given.hidden.shape[1] - rejected
-        count = min(end, input_ids.shape[1])  # A prompt of embeddings has no ids.
+        count = end = given.hidden.shape[1] - rejected
         if not self._cache.get_seq_length() and isinstance(mask := given.attention_mask, Tensor) and mask.ndim == 2:
             count = max(1, int(mask[0, -count:].flip(0).cumprod(0).sum()))  # Without the padding on its left.
         ids, block = input_ids[:, -count:], model.mtp[0]

@@ -43,7 +43,6 @@ def test_it_ends_where_plain_decoding_does():
     cases = [{"max_new_tokens": count} for count in range(1, 8)] + [{"eos_token_id": end} for end in range(4)]
     cases += [{"stopping_criteria": [lambda ids, _, at=at: torch.tensor([ids.shape[1] == at])]} for at in range(5, 16)]
     cases += [{"attention_mask": torch.tensor([[0, 0, 1, 1]])}, {"repetition_penalty": 1.5}]
-    cases += [{"input_ids": None, "inputs_embeds": model.model.embed_tokens(prompt)}]
     for case in cases:
         options = {"input_ids": prompt, "max_new_tokens": 14, "no_repeat_ngram_size": 4, "pad_token_id": 0} | case
         assert model.generate(**options, use_mtp=True).tolist() == model.generate(**options).tolist(), case
@@ -62,7 +61,9 @@ def test_sampling_keeps_its_distribution(stops):
     assert chisquare(counts, draws * chances.double() / chances.double().sum()).pvalue > 0.01
 
 
-def test_a_model_with_no_block_says_so():
+def test_what_cannot_draft_says_so():
+    with pytest.raises(ValueError, match="as input_ids"):
+        fresh_model(num_mtp_layers=1).generate(inputs_embeds=torch.randn(1, 3, 32), use_mtp=True, max_new_tokens=2)
     with pytest.raises(ValueError, match=r"no multi-token prediction block.*--mtp-only"):
         fresh_model().generate(random_ids(1), use_mtp=True, max_new_tokens=2)
     tuned = get_peft_model(
