@@ -72,9 +72,8 @@ class Tuning:
         if (lora or only) and uses_muon:
             raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
 
-    def check_mtp(self, config: Any, is_new: bool) -> None:
+    def check_mtp(self, is_trained: bool, is_new: bool) -> None:
         """A block `is_new` if the --model lacks it."""
-        is_trained = getattr(config, "num_mtp_layers", 0) and config.mtp_loss_weight
         if self.mtp_only and not is_trained:
             raise ValueError("--mtp-only needs --num-mtp-layers 1, and an --mtp-loss-weight above 0.")
         if is_new and (self.lora or self.connections_only or not is_trained):

@@ -12,7 +12,6 @@ from modeling_mhc.connections.base import is_connection_weight
 from modeling_mhc.connections.discovery import is_connection
 
 Group = dict[str, Any]
-PAPERS_FULL_RATE_SHARE = 0.8
 
 
 def parameter_groups(

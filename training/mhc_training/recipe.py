@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+PAPERS_FULL_RATE_SHARE = 0.8
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -54,6 +56,11 @@ class Recipe:
                 raise ValueError(f"{name} must be at least {low} and {limit}; got {value}.")
         if self.decay_share > 1:
             raise ValueError(f"decay_share must be from 0 to 1; got {self.decay_share}.")
+
+    @property
+    def full_rate_share(self) -> float:
+        """Of the steps, before the rate begins to fall."""
+        return 1 - self.decay_share if self.decay_share else PAPERS_FULL_RATE_SHARE
 
     def overridden(self, **changes: Any) -> Self:
         """A shorter run warms up for the same share of its steps, unless it is told otherwise."""

@@ -157,7 +157,9 @@ def make_plan(
         settings, options, preset, config, recipe, args, layout, sources, shares, eval_source, tokenizer, stream_dtype
     )
     _check_fit(plan)
-    options.check_mtp(config, is_new=bool(start) and getattr(config, "num_mtp_layers", 0) > base.get(STORED_COUNT, 0))
+    options.check_mtp(
+        plan.trains_mtp, is_new=bool(start) and getattr(config, "num_mtp_layers", 0) > base.get(STORED_COUNT, 0)
+    )
     return plan
 
 

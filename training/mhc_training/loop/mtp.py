@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ..config.plan import Plan
-from ..optimization import PAPERS_FULL_RATE_SHARE
 
 _LATE_SHARE = 1 / 3  # DeepSeek-V3 goes from 0.3 to 0.1.
 
@@ -15,7 +14,7 @@ _LATE_SHARE = 1 / 3  # DeepSeek-V3 goes from 0.3 to 0.1.
 class MtpAccount(TrainerCallback):
     def __init__(self, plan: Plan, config: Any) -> None:
         self._config, self.weight, self._is_fixed = config, config.mtp_loss_weight, plan.is_given("mtp_loss_weight")
-        self._full_share = 1 - plan.recipe.decay_share if plan.recipe.decay_share else PAPERS_FULL_RATE_SHARE
+        self._full_share = plan.recipe.full_rate_share
         self._sum: Tensor | float = 0.0
         self._steps = 0
 

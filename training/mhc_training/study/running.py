@@ -27,7 +27,6 @@ from ..config.plan import Plan, anchored, build_config, make_plan
 from ..config.settings import Settings, check_stored_settings
 from ..loop.guards import StopOnSignal, runaway_loss
 from ..loop.preparation import changed_input
-from ..optimization import PAPERS_FULL_RATE_SHARE
 from ..recipe import RECIPES, Recipe
 from ..run import train
 from ..run_dir.folder import RunFolder
@@ -143,7 +142,7 @@ class Study:
             self._facts[variant] = {
                 **{"preset": preset, "kind": kind, "steps": self._steps(variant), "tokens": cost.tokens},
                 **{"learning_rate": plan.recipe.learning_rate, "is_swept": rate is not None},
-                **{"flops": cost.flops, "full_rate_share": _full_rate_share(plan)},
+                **{"flops": cost.flops, "full_rate_share": plan.recipe.full_rate_share},
                 **{"parameters": cost.parameters, "is_plain_pytorch": _is_plain_pytorch(plan)},
             }
         self.is_main_process, self._device = plan.args.should_save, plan.args.device
@@ -302,10 +301,3 @@ def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:
     """The settings that turn `usual` into `recipe`, in a run of this length."""
     own, other = (dataclasses.asdict(each.overridden(max_steps=steps)) for each in (recipe, usual))
     return {key: value for key, value in own.items() if value != other[key]}
-
-
-def _full_rate_share(plan: Plan) -> float:
-    """Of the steps, before the schedule lowers the rate."""
-    if plan.is_given("lr_scheduler_type"):
-        return float(plan.args.lr_scheduler_type.startswith("constant"))
-    return 1 - plan.recipe.decay_share if plan.recipe.decay_share else PAPERS_FULL_RATE_SHARE
