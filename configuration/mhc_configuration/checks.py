@@ -10,7 +10,7 @@ from transformers.activations import ACT2CLS
 from .kinds import MAX_STREAMS, kind_of
 from .mtp import MTP_COPIES, MTP_FORMS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAP_FIELDS = ("hc_pre", "hc_post", "hc_res")
 BALANCING_FIELDS = ("bias_update_rate", "sequence_loss_weight")
 HC_COLLAPSES = ("mean", "learned")

@@ -37,8 +37,8 @@ class Format(NamedTuple):
         return {"format_version": self.version} | content
 
 
-RUN = Format(3, ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded"), migrations.run)
-STUDY = Format(3, ("settings", "kinds", "presets", "seeds"), migrations.study)
+RUN = Format(4, ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded"), migrations.run)
+STUDY = Format(4, ("settings", "kinds", "presets", "seeds"), migrations.study)
 SHARDS = Format(2, ("finished", "tokenizer_digest", "opening", "dtype", "survey", "tokens"), migrations.shards)
 RESULTS = Format(3, ("results",), migrations.results)
 STABILITY = Format(1, ("model_stamp",))
