@@ -21,7 +21,7 @@ loader = DataLoader(text.unfold(0, 128, 128).long(), batch_size=8, shuffle=True)
 model = MHCDeepseekV3ForCausalLM(MHCDeepseekV3Config.from_preset("tiny", vocab_size=256))
 if accelerator.mixed_precision == "bf16":
     model.set_hc_stream_dtype(torch.bfloat16)
-balancer = ExpertBalancer(model)  # The model balances its experts by itself. This reports how even they are.
+balancer = ExpertBalancer(model)  # The paper's exact rule. Without it, the optimizer moves the routing biases.
 optimizer = torch.optim.AdamW(parameter_groups(model), lr=3e-3, betas=(0.9, 0.95), eps=1e-20)
 schedule = step_schedule(optimizer, warmup_steps=steps // 10, total_steps=steps)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
@@ -29,6 +29,7 @@ model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 for step, batch in zip(range(1, steps + 1), loader, strict=False):
     loss = model(batch, labels=batch, use_cache=False).loss
     accelerator.backward(loss)
+    balancer.step()
     accelerator.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

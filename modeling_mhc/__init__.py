@@ -5,13 +5,14 @@ from transformers import AutoConfig
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.upgraded import CONFIGS
 
-from . import integrations
 from .checking import check_connection
 from .connections.collapse import collapse_streams, expand_streams
 from .connections.constraints import Constraint
 from .connections.mhc import HyperConnection
 from .connections.own.registry import register_connection, register_constraint
 from .connections.protocol import Connection
+from .integrations.liger import register_with_liger
+from .integrations.peft import register_with_peft
 from .model import (
     MHCDeepseekV3ForCausalLM,
     MHCDeepseekV3ForSequenceClassification,
@@ -43,7 +44,8 @@ __all__ = [
 # Only here: a checkpoint's copy of the code must not claim a model type for every other checkpoint.
 for _model_type, _config in CONFIGS.items():
     AutoConfig.register(_model_type, _config)
-integrations.install()
+register_with_peft()
+register_with_liger()
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 """What every model of ours has: loading, initialisation, dtypes, the backend and recomputation."""
 
+import copy
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from mhc_configuration.mtp import WHERE, is_mtp_weight
 from mhc_kernels.backends import check_backend
 from mhc_kernels.recompute import best_block_size
 
+from .config_edits import check_config_edits
 from .connections.base import CONNECTION_NAMES, InexactError, StreamConnection, is_connection_weight
 from .connections.collapse import LearnedCollapse
 from .connections.protocol import Connection
@@ -44,6 +46,14 @@ class StreamModel(ModelHooks):
         weights = [name for name, _ in self.named_parameters()]
         in_float32 = {part for part in (*CONNECTION_NAMES, _ROUTER) if any(part in name for name in weights)}
         declare_modules(self, layers, in_float32)
+        self.config_as_built = copy.deepcopy(self.config)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        """Resizes the embeddings and the head, as in Transformers."""
+        embedding = super().resize_token_embeddings(*args, **kwargs)
+        for model in (self, self.base_model):
+            model.config_as_built.vocab_size = self.config.vocab_size
+        return embedding
 
     def set_hc_backend(self, backend: str) -> None:
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
@@ -123,7 +133,11 @@ class StreamModel(ModelHooks):
         return bool(values) or "first_values" in vars(module)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Transformers. Connections that the config does not describe are refused, since they would not load."""
+        """Saves as in Transformers, but refuses a model that its config does not describe, as it would load as another.
+
+        That is one whose connections were replaced by hand, or whose config was edited in a field that it has copied.
+        """
+        check_config_edits(self, self.config_as_built)
         for name, layer in self.named_modules():
             for connection in (layer.attn_hc, layer.ffn_hc) if hasattr(layer, "attn_hc") else ():
                 classes = type(getattr(connection, "original_module", connection)).__mro__  # Within PEFT's wrapper.

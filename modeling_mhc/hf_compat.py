@@ -7,18 +7,23 @@ elsewhere. `make test-oldest` takes the older side of each difference.
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
-from transformers.masking_utils import create_causal_mask
-from transformers.utils.deprecation import deprecate_kwarg
-from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+from transformers.masking_utils import (
+    create_bidirectional_sliding_window_mask,
+    create_causal_mask,
+    create_sliding_window_causal_mask,
+)
+from transformers.models.gemma3 import modeling_gemma3
+from transformers.utils import output_capturing
 
 from mhc_configuration.heads import CLASS_NAMES
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These names have changed since Transformers 5.17.
 CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
@@ -31,19 +36,43 @@ CHECKPOINTING = (
 CAPTURING_HOOKS = "transformers.utils.output_capturing"  # They stay on a layer, and act only if outputs are asked for.
 
 
-def accepts_cache(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function with the parameter `cache`. It then takes both names, and shows the one that Transformers uses."""
-    if CACHE == "cache":
-        return deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")(forward)  # type: ignore[no-any-return]
-
-    @wraps(forward)
-    def renaming(*args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **{"cache" if key == CACHE else key: value for key, value in kwargs.items()})
-
+def names_cache_as_transformers_does(forward: _Function) -> _Function:
+    """Shows the parameter `cache` under the name that `generate` looks for. The function must take both names."""
     signature = inspect.signature(forward)
-    shown = [each.replace(name=CACHE) if each.name == "cache" else each for each in signature.parameters.values()]
-    vars(renaming)["__signature__"] = signature.replace(parameters=shown)
-    return renaming
+    if CACHE != "cache":
+        shown = [each.replace(name=CACHE) if each.name == "cache" else each for each in signature.parameters.values()]
+        vars(forward)["__signature__"] = signature.replace(parameters=shown)
+    return forward
+
+
+def hidden_state_places(asked: Any, layers: int) -> list[int | None]:
+    """Returns the layer that each entry of `hidden_states` enters, or None for one that `asked` does not select.
+
+    `asked` is `output_hidden_states`. The place `layers` is the final norm's output.
+    """
+    places = range(layers + 1)
+    if not hasattr(output_capturing, "resolve_hidden_states_indices") and isinstance(asked, list | tuple | set):
+        return [place if place - 1 in asked else None for place in places[1:]]  # 5.17 counts the layers' outputs.
+    if not asked:
+        return []
+    chosen = places if asked is True else [asked] if isinstance(asked, int) else asked
+    return [place if place in chosen or place - len(places) in chosen else None for place in places]
+
+
+def bidirectional_window_mask(config: Any, **inputs: Any) -> Any:
+    """Returns the mask of Gemma 3's sliding layers under `use_bidirectional_attention`."""
+    if overlay := getattr(modeling_gemma3, "_bidirectional_window_overlay", None):  # 5.17 has a narrower window.
+        return create_sliding_window_causal_mask(config, **inputs, or_mask_function=overlay(config.sliding_window))
+    return create_bidirectional_sliding_window_mask(config, **inputs)
+
+
+def use_eager_attention(config: Any) -> None:
+    config._attn_implementation = "eager"
+
+
+def was_loaded_on_its_own(model: PreTrainedModel) -> bool:
+    """Whether `from_pretrained` returned this very model, and not a head that holds it."""
+    return "_weight_conversions" in vars(model)
 
 
 def enable_checkpointing(model: Any, *args: Any) -> None:
@@ -59,20 +88,6 @@ def kept_positions(hidden_states: Tensor, logits_to_keep: int | Tensor) -> Any:
     if hasattr(modeling_utils, "slice_logits_to_keep"):
         return modeling_utils.slice_logits_to_keep(hidden_states, logits_to_keep)
     return hidden_states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
-
-
-def yields_to_patches_of(stock_class: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Liger's fused loss replaces a stock head's `forward`, which ours overrides. Its own calls our decoder."""
-
-    def decorate(forward: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(forward)
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            is_patched = stock_class.forward.__module__.startswith("liger_kernel.")
-            return (stock_class.forward if is_patched else forward)(*args, **kwargs)
-
-        return choose
-
-    return decorate
 
 
 class ModelHooks(PreTrainedModel):
@@ -166,8 +181,10 @@ def _past_hooks(trainer: TrainerHooks) -> Any:
 
 
 def declare_modules(model: PreTrainedModel, layers: set[str], in_float32: set[str]) -> None:
-    registry: Any = _CAN_RECORD_REGISTRY  # It goes by the class, which may have changed. The older one, by its name.
-    registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
+    # Transformers would record the streams as hidden states, so our decoder collects those itself.
+    recorded = {key: value for key, value in (model._can_record_outputs or {}).items() if key != "hidden_states"}
+    registry: Any = output_capturing._CAN_RECORD_REGISTRY
+    registry[str(type(model)) if type(registry) is dict else model] = recorded  # 5.17 goes by the class's name.
     model._no_split_modules = layers  # In place of the stock layer's name, which FSDP would look for in vain.
     model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *in_float32}
 

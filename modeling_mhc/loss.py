@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mhc_kernels.reference import widen, without_autocast
 
-from .layers.observers import is_watched
+from .layers.fusion import is_hooked
 from .precision import autocast_dtype
 
 IGNORED = -100
@@ -48,6 +48,17 @@ def next_labels(labels: Tensor) -> Tensor:
     return nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
 
 
+def targets_of(labels: Tensor | None, shift_labels: Tensor | None) -> Tensor | None:
+    """Returns the token that each position is to predict, from Transformers' two ways of giving it."""
+    return shift_labels if shift_labels is not None or labels is None else next_labels(labels)
+
+
+def per_target(total: Tensor, targets: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
+    """Divides by the number of targets: those of the whole accumulated batch, if that is given."""
+    count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+
 def _why_logits_are_needed(head: Any, hidden_states: Tensor) -> str | None:
     if type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta != hidden_states.is_meta:
         return "needs a plain lm_head, with no bias, adapter, quantisation or offloading"
@@ -67,7 +78,7 @@ def _summed_in_chunks(head: Any, hidden_states: Tensor, targets: Tensor) -> Tens
 
 def summed_loss(head: nn.Module, hidden_states: Tensor, targets: Tensor) -> Tensor:
     """Of any head. It makes the logits only if it must: a hook may be what gathers the head's weight."""
-    if not (is_watched(head) or _why_logits_are_needed(head, hidden_states)):
+    if not (is_hooked(head) or _why_logits_are_needed(head, hidden_states)):
         return _summed_in_chunks(head, hidden_states, targets)
     logits = widen(head(hidden_states)).flatten(0, -2)
     return nn.functional.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
@@ -84,10 +95,7 @@ def loss_without_logits(
     """Transformers' causal loss of `head(hidden_states)`, with its arguments."""
     if reason := _why_logits_are_needed(head, hidden_states):
         raise ValueError(f"skip_logits {reason}.")
-    if shift_labels is None:
-        if labels is None:
-            raise ValueError("skip_logits needs labels, since the loss is all that it returns.")
-        shift_labels = next_labels(labels)
-    total = _summed_in_chunks(head, hidden_states, shift_labels)
-    count = (shift_labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+    targets = targets_of(labels, shift_labels)
+    if targets is None:
+        raise ValueError("skip_logits needs labels, since the loss is all that it returns.")
+    return per_target(_summed_in_chunks(head, hidden_states, targets), targets, num_items_in_batch)

@@ -1,4 +1,7 @@
-"""Stock routers and experts, mended: autocast gets both precisions wrong, and `load_state_dict` misses experts."""
+"""Our subclasses of the stock routers and experts.
+
+Autocast gets both of their precisions wrong, `load_state_dict` misses the experts, and DeepSeek-V3's never balance.
+"""
 
 import logging
 import re
@@ -6,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Experts, DeepseekV3TopkRouter
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Experts, DeepseekV3MoE, DeepseekV3TopkRouter
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts, Qwen3MoeTopKRouter
 
 from mhc_kernels.reference import without_autocast
 
+from .balancing import Balancing, attach_gradient, bias_gradient, sequence_loss
 from .hf_compat import change_class
 from .precision import FullPrecisionModule, autocast_dtype
 
@@ -64,7 +68,59 @@ class AutocastExperts(nn.Module):
 
 
 class MHCDeepseekV3TopkRouter(FullPrecisionRouter, DeepseekV3TopkRouter):
-    pass
+    """In training, it attaches the gradient that balances the experts. `balancing.py` explains it."""
+
+    config: Any
+    e_score_correction_bias: Any
+    sequence_loss_weight: float | None = None  # An `ExpertBalancer` sets it, and then overrules the config.
+
+    def forward(self, hidden_states: Tensor, balancing: Balancing | None = None) -> Any:
+        logits, weights, chosen = super().forward(hidden_states)
+        if not torch.is_grad_enabled():
+            return logits, weights, chosen
+
+        balancing = balancing or Balancing()
+        bias = self.e_score_correction_bias
+        moves_bias, loss_weight = self._what_to_balance()
+        if moves_bias or loss_weight:
+            if balancing.is_token is None:
+                is_token = torch.ones_like(chosen[:, 0], dtype=torch.bool).view(-1, hidden_states.shape[-2])
+            else:
+                is_token = balancing.is_token.to(chosen.device)
+            term = loss_weight * sequence_loss(logits, chosen.shape[-1], is_token) if loss_weight else 0
+            if moves_bias:
+                term = term + torch.sum(bias * bias_gradient(chosen, is_token, len(bias)))
+            assert isinstance(term, Tensor)
+            weights, balancing.term = attach_gradient(weights, term, balancing.scale), term
+        if bias.requires_grad and not moves_bias:
+            weights = weights + 0 * bias.sum()  # DDP refuses a parameter that gets no gradient at all.
+        return logits, weights, chosen
+
+    def _what_to_balance(self) -> tuple[bool, float]:
+        """Returns whether the bias gets a gradient, and the weight of the sequence-wise loss."""
+        if not self.training:
+            return False, 0.0
+        is_trained = self.weight.requires_grad  # An adapter would not save the bias of a frozen router.
+        can_move = is_trained and self.e_score_correction_bias.requires_grad
+        if self.sequence_loss_weight is not None:
+            return can_move, self.sequence_loss_weight
+        return can_move and self.config.bias_update_rate > 0, self.config.sequence_loss_weight if is_trained else 0.0
+
+    def make_bias_trainable(self) -> None:
+        """Turns the routing bias, which Transformers keeps as a buffer, into a parameter."""
+        if not isinstance(self.e_score_correction_bias, nn.Parameter):
+            self.e_score_correction_bias = nn.Parameter(self.e_score_correction_bias)
+
+
+class MHCDeepseekV3MoE(DeepseekV3MoE):
+    """In training, it tells its router which tokens are padding."""
+
+    def forward(self, hidden_states: Tensor, balancing: Balancing | None = None) -> Any:
+        if balancing is None:
+            return super().forward(hidden_states)
+        _, weights, chosen = self.gate(hidden_states, balancing=balancing)
+        routed = self.experts(hidden_states.flatten(0, -2), chosen, weights)
+        return routed.view(hidden_states.shape) + self.shared_experts(hidden_states)
 
 
 class MHCQwen3MoeTopKRouter(FullPrecisionRouter, Qwen3MoeTopKRouter):
@@ -93,13 +149,18 @@ _OURS = {
 
 
 def adopt_moe(moe: Any) -> None:
-    """A part that a quantiser or Liger has replaced is left to it."""
+    """Gives a stock MoE our router and experts. A part that a quantiser or Liger has replaced is left to it."""
     for part in (moe.gate, moe.experts):
         if type(part) in _OURS:
             change_class(part, _OURS[type(part)])
     if isinstance(moe.gate, FullPrecisionRouter):
         for tensor in (*moe.gate.parameters(), *moe.gate.buffers()):  # `.to()` fails on a dry run's fake tensors.
             tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, torch.float32))
+    if isinstance(moe.gate, MHCDeepseekV3TopkRouter):
+        change_class(moe, MHCDeepseekV3MoE)
+        moe.gate.config = moe.config
+        if moe.config.bias_update_rate:
+            moe.gate.make_bias_trainable()
 
 
 def saved_keys(model_type: str, name: str, weight: Tensor) -> list[str]:

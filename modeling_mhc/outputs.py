@@ -3,13 +3,13 @@
 `hc_streams`: with `output_hc_streams=True`, `[batch, seq, n, C]` before the first layer and after each one.
 `hc_maps`: with `output_hc_maps=True`, one `StreamMaps` for each sublayer. Layer l has 2l and 2l + 1.
 `mtp_loss`: that of multi-token prediction, without its weight, in training or with `output_mtp_loss=True`.
+`mtp_inputs`, `balance_term`: what the head or the drafter asks of the decoder, with `output_` before the name.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
-from transformers import PreTrainedConfig
 from transformers.modeling_outputs import (
     MoeCausalLMOutputWithPast,
     MoeModelOutputWithPast,
@@ -17,15 +17,25 @@ from transformers.modeling_outputs import (
     SequenceClassifierOutputWithPast,
     TokenClassifierOutput,
 )
-from transformers.utils.generic import ModelOutput
 
-from .connections.protocol import StreamMaps
+from .connections.protocol import State, StreamMaps
+
+
+class MtpInputs(NamedTuple):
+    """What the multi-token prediction blocks take from a pass of the decoder."""
+
+    embeddings: Tensor
+    state: State  # After the last layer.
+    hidden: Tensor  # After the final norm.
+    position_embeddings: tuple[Tensor, Tensor]
 
 
 @dataclass
 class MHCModelOutput(MoeModelOutputWithPast):
     hc_streams: tuple[Tensor, ...] | None = None
     hc_maps: tuple[StreamMaps, ...] | None = None
+    mtp_inputs: MtpInputs | None = None
+    balance_term: Tensor | None = None
 
 
 @dataclass
@@ -33,6 +43,7 @@ class MHCCausalLMOutput(MoeCausalLMOutputWithPast):
     hc_streams: tuple[Tensor, ...] | None = None
     hc_maps: tuple[StreamMaps, ...] | None = None
     mtp_loss: Tensor | None = None
+    mtp_inputs: MtpInputs | None = None
 
 
 @dataclass
@@ -53,37 +64,8 @@ class MHCQuestionAnsweringOutput(QuestionAnsweringModelOutput):
     hc_maps: tuple[StreamMaps, ...] | None = None
 
 
-OUTPUTS = {
-    "AutoModel": MHCModelOutput,
-    "AutoModelForCausalLM": MHCCausalLMOutput,
+TASK_OUTPUTS = {
     "AutoModelForSequenceClassification": MHCSequenceClassifierOutput,
     "AutoModelForTokenClassification": MHCTokenClassifierOutput,
     "AutoModelForQuestionAnswering": MHCQuestionAnsweringOutput,
 }
-
-
-def list_for_means(config: PreTrainedConfig, kwargs: dict[str, Any]) -> list[Tensor] | None:
-    """For the layers to fill, if hidden states are asked for."""
-    asked = kwargs.get("output_hidden_states")
-    return [] if (config.output_hidden_states if asked is None else asked) else None
-
-
-def averaged_hidden_states(output: ModelOutput, means: list[Tensor] | None) -> dict[str, Any]:
-    """Transformers records the layers' streams, but tools that read `hidden_states` expect `[batch, seq, C]`.
-
-    `means` are those of the last layers' inputs: of all through which a gradient flows.
-    """
-    fields = dict(output.items())
-    if states := fields.get("hidden_states"):
-        known = [*[None] * len(states), *(means or ()), None][-len(states) :]
-        fields["hidden_states"] = tuple(
-            _hidden_state(x, mean, is_first=not index)
-            for index, (x, mean) in enumerate(zip(states, known, strict=True))
-        )
-    return fields
-
-
-def _hidden_state(recorded: Tensor | None, mean: Tensor | None, is_first: bool) -> Tensor | None:
-    if recorded is None or (recorded.ndim < 4 and (is_first or mean is None)):  # The embeddings, or the final norm's.
-        return recorded
-    return recorded.mean(-2) if mean is None else mean

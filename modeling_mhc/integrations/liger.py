@@ -1,9 +1,32 @@
-"""Liger patches norms, MLPs and the loss, and never a layer's own forward pass. So its patches suit our models."""
+"""Our entries in Liger's table. It patches norms, MLPs and the loss, and never a layer, so its patches suit us."""
 
+import importlib
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.upgraded import like_stock
 
 
-def register(monkey_patch: Any) -> None:
-    like_stock(monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN)
+def register_with_liger() -> None:
+    """Lets Trainer's `use_liger_kernel` patch our models, if Liger is installed."""
+    try:
+        table = importlib.import_module("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN
+    except ImportError:  # It is optional, and needs Triton. Trainer says so if it is asked for.
+        return
+    like_stock(table)
+    if MHCDeepseekV3Config.model_type in table:
+        table[MHCDeepseekV3Config.model_type] = _keeping_mtp_loss(table[MHCDeepseekV3Config.model_type])
+
+
+def _keeping_mtp_loss(apply_liger: Callable[..., None]) -> Callable[..., None]:
+    """Liger's fused loss replaces the head's forward pass, which is where the MTP loss is added."""
+
+    @wraps(apply_liger)  # Liger reads its signature.
+    def apply(model: Any = None, **options: Any) -> None:
+        if getattr(model, "mtp", None):
+            options["fused_linear_cross_entropy"] = False
+        apply_liger(model=model, **options)
+
+    return apply

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.mtp import is_mtp_weight
 
+from ..balancing import ROUTING_BIAS
 from ..connections.base import is_connection_weight
 
 
@@ -26,10 +27,12 @@ def skeleton(config: ModelConfig, auto_class: Any = AutoModelForCausalLM) -> Any
 
 
 def count_parameters(model: Any) -> Sizes:
-    config, sizes = model.config, {name: parameter.numel() for name, parameter in model.named_parameters()}
+    # A routing bias is a parameter only where it is trained, and the paper does not count it.
+    weights = {name: weight for name, weight in model.named_parameters() if not name.endswith(ROUTING_BIAS)}
+    config, sizes = model.config, {name: weight.numel() for name, weight in weights.items()}
     used = sizes | {
         name: parameter.numel() * config.num_experts_per_tok // len(parameter)
-        for name, parameter in model.named_parameters()
+        for name, parameter in weights.items()
         if ".experts." in name
     }
     table, in_mtp = config.vocab_size * config.hidden_size, sum(used[name] for name in filter(is_mtp_weight, used))

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from .adapters import find_base, is_base_of
+from .formats.adapter_config import read_adapter_config
 from .loading import end_tokens, fetch, is_local, load_config, load_model, load_tokenizer, naming, pinned
 from .storage import fingerprint
 
@@ -69,11 +71,9 @@ class ModelSource:
         return model.to(device).eval(), tokenizer
 
     def _with_adapter(self, model: Any, adapter: str) -> Any:
-        from peft import PeftModel
-
         misfit = f"The adapter {adapter} does not fit {self.base}"
         try:
-            model = PeftModel.from_pretrained(model, adapter)
+            model = PeftModel.from_pretrained(model, adapter, config=read_adapter_config(adapter))
             report = model.load_adapter(adapter, "default")  # Again, since only this call tells what did not fit.
         except (RuntimeError, SafetensorError) as error:
             raise ValueError(f"{misfit}: {' '.join(str(error).split())[:300]}") from error

@@ -1,1 +1,1 @@
-"""What a layer needs in order to fuse its sublayers, and to report on them."""
+"""The layer, the one function that runs a list of layers, and what may be fused between them."""

@@ -17,9 +17,10 @@ from mhc_kernels.connect import rms_norm
 from ..connections import build_head
 from ..connections.base import StreamConnection
 from ..connections.collapse import mean_of_streams
-from ..connections.protocol import State, as_state, shown
-from ..layers.forward_pass import ForwardPass
-from ..layers.observers import as_plain_norm
+from ..connections.protocol import State, as_state
+from ..integrations.mixed_adapters import call_with_adapters
+from ..layers.fusion import is_fusable_norm, norm_for_kernels
+from ..layers.running import PassOptions, plan_layers, run_layers
 from ..precision import as_input_of
 
 Scoring = Callable[[nn.Module | None, Tensor], Tensor]  # Of the block's own head if it has one, and that head's input.
@@ -28,7 +29,6 @@ Scoring = Callable[[nn.Module | None, Tensor], Tensor]  # Of the block's own hea
 class MtpBlock(nn.Module):
     """Comes before our decoder layer among the bases. Its connections are those of a model with this one layer."""
 
-    takes_pending = False
     kind: Any
     attn_hc: Any
     self_attn: Any
@@ -82,20 +82,25 @@ class MtpBlock(nn.Module):
         *source: Tensor,
         input_ids: Tensor | None,
         score: Scoring,
-        is_state: bool = True,
+        is_token: Tensor | None = None,
+        balance_scale: float = 1.0,
         **kwargs: Any,
     ) -> State:
-        """`embeddings` and `input_ids` are the next tokens'. Returns the score, and then the next block's source.
+        """Returns the score, the router's balance term, and then the next block's source.
 
-        The score is taken in here, since under FSDP2 a head of its own is gone afterwards.
+        `embeddings` and `input_ids` are the next tokens', and `kwargs` go to the attention. `score` is called in here,
+        since under FSDP2 the block's own head is gone afterwards.
         """
         if self.embed_tokens is not None and input_ids is not None:
             embeddings = self.embed_tokens(input_ids)
-        this_pass = ForwardPass(dtype=source[0].dtype)
-        state = as_state(super().forward(*self._join(embeddings, source), is_state=True, this_pass=this_pass, **kwargs))
+        options = PassOptions(source[0].dtype, is_token=is_token, balance_scale=balance_scale, keeps_balance_term=True)
+        as_layer = super().forward
+        ran = run_layers([as_layer], plan_layers([self], options), self._join(embeddings, source), [kwargs], options)
+
         norm = self.shared_head["norm"] if self.is_plain else self.norm
-        hidden = self._normalised(norm, self.hc_head(shown(state)))
-        return score(self._own_head, hidden), *self.source(state, hidden)
+        hidden = self._normalised(norm, call_with_adapters(self.hc_head, ran.state))
+        balance_term = hidden.new_zeros(()).float() if ran.balance_term is None else ran.balance_term
+        return score(self._own_head, hidden), balance_term, *self.source(as_state(ran.state), hidden)
 
     def _join(self, embeddings: Tensor, source: State) -> State:
         embeddings, dtype = self._normalised(self.enorm, embeddings), source[0].dtype
@@ -110,5 +115,5 @@ class MtpBlock(nn.Module):
         return state
 
     def _normalised(self, norm: nn.Module, x: Tensor) -> Any:
-        plain, x = as_plain_norm(norm, 0.0), as_input_of(norm, x)
-        return norm(x) if plain is None else rms_norm(x, plain, self.attn_hc.backend)
+        fused_norm, x = norm_for_kernels(norm) if is_fusable_norm(norm) else None, as_input_of(norm, x)
+        return norm(x) if fused_norm is None else rms_norm(x, fused_norm, self.attn_hc.backend)

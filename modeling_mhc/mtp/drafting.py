@@ -10,7 +10,7 @@ from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengt
 from transformers.masking_utils import create_causal_mask
 
 from ..hf_compat import CACHE
-from .loss import Handover
+from ..outputs import MtpInputs
 
 
 def check_can_draft(model: Any) -> None:
@@ -32,8 +32,8 @@ class MtpDrafter(CandidateGenerator):
     def __init__(self, model: Any, generation_config: Any, logits_processor: Any, stopping_criteria: Any) -> None:
         check_can_draft(model)
         self._model, self._process, self._max_length = model, logits_processor, generation_config.max_length
-        self._handover, self._cache, self._drafted = Handover(), DynamicCache(), 0
-        self.model_kwargs_overrides = {"handover": self._handover}
+        self._cache, self._drafted = DynamicCache(), 0
+        self.model_kwargs_overrides = {"output_mtp_inputs": True}
         # Transformers would go on past a draft at which one of these stops, so such a draft is held back.
         # Holding back a sampled one would change the distribution, and holding back the likeliest does not.
         by_itself = EosTokenCriteria | MaxLengthCriteria | MaxTimeCriteria
@@ -43,7 +43,8 @@ class MtpDrafter(CandidateGenerator):
     def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> Any:
         if kwargs["is_first_iteration"] or input_ids.shape[1] + 1 >= self._max_length:
             return input_ids, None
-        logits = self._next_logits(input_ids, rejected=self._drafted - int(kwargs["n_last_matches"]))
+        given, mask = kwargs["model_outputs"].mtp_inputs, kwargs["model_kwargs"].get("attention_mask")
+        logits = self._next_logits(input_ids, given, mask, rejected=self._drafted - int(kwargs["n_last_matches"]))
         scores = self._process(input_ids, logits.to(input_ids.device, torch.float32))
         token = scores.softmax(-1).multinomial(1) if self._samples else scores.argmax(-1, keepdim=True)
         candidates = torch.cat([input_ids, token], -1)
@@ -53,12 +54,13 @@ class MtpDrafter(CandidateGenerator):
     def update_candidate_strategy(self, *_: Any, **__: Any) -> None:
         """It always drafts one token."""
 
-    def _next_logits(self, input_ids: Tensor, rejected: int) -> Tensor:
+    def _next_logits(self, input_ids: Tensor, given: MtpInputs, mask: Any, rejected: int) -> Tensor:
         """The block catches up on the positions that the model has just taken."""
-        given, model = self._handover, self._model
+        model = self._model
         count = end = given.hidden.shape[1] - rejected
-        if not self._cache.get_seq_length() and isinstance(mask := given.attention_mask, Tensor) and mask.ndim == 2:
-            count = max(1, int(mask[0, -count:].flip(0).cumprod(0).sum()))  # Without the padding on its left.
+        if not self._cache.get_seq_length() and isinstance(mask, Tensor) and mask.ndim == 2:
+            of_prompt = mask[0, : input_ids.shape[1] - 1][-count:]
+            count = max(1, int(of_prompt.flip(0).cumprod(0).sum()))  # Without the padding on its left.
         ids, block = input_ids[:, -count:], model.mtp[0]
         embeddings, with_cache = model.get_input_embeddings()(ids), {CACHE: self._cache}
 

@@ -2,23 +2,20 @@
 
 import copy
 import dataclasses
-import gc
 import itertools
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from mhc_configuration.hc_fields import ConnectionFields, ModelConfig
 
 from ..connections.base import StreamConnection
 from ..connections.residual import ResidualConnection
-from ..hf_compat import change_class
+from ..hf_compat import change_class, was_loaded_on_its_own
 from ..layers.trial import check_upgrade
 from .families import FAMILY_CLASSES, Family, connect_decoder
-from .layer_checks import check_class, check_same_forward, stock_class
+from .layer_checks import check_class, check_same_decoder, check_same_forward, stock_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -28,8 +25,14 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
 
     `fields` are the config's `hc_` fields, such as `hc_mult=2`. A model that is refused is left unchanged.
     """
-    stock: Any = _with_its_head(model)
+    stock: Any = model
     family = _family_of(stock)
+    if stock is stock.base_model and not was_loaded_on_its_own(stock):
+        # A module has no link to its owner, so there is no way to upgrade that too.
+        raise ValueError(
+            f"This {type(stock).__name__} may be the decoder of a model with a head, which would then be saved without "
+            "its connections. Pass that whole model, or a decoder that AutoModel.from_pretrained has returned."
+        )
     config = _config_for(stock.config, family, fields)
     _check_layers(stock, family)
     check_upgrade(config)
@@ -52,17 +55,6 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
         each.declare_connections()
         each.forget_source()
     return model
-
-
-def _with_its_head(model: nn.Module) -> nn.Module:
-    """A head whose decoder was upgraded on its own would save as a stock model, and lose its connections.
-
-    Only the collector can find that head: a module has no link to its owner, and is not told when that is saved.
-    """
-    if not isinstance(model, PreTrainedModel) or model.base_model is not model:
-        return model
-    models = [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel) and each is not model]
-    return next((each for each in models if any(child is model for child in each.children())), model)
 
 
 def _family_of(model: Any) -> Family:
@@ -101,10 +93,10 @@ def _check_layers(model: Any, family: Family) -> None:
         if layer.post_attention_layernorm.weight.is_meta:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
     plain: dict[str, Any] = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection()}
-    plain["start_state"] = partial(ResidualConnection.start, config=None)
     plain["kind"] = ResidualConnection
     # Functions that do not commute, so that each shows where it stands.
     others = sorted(parts - {"self_attn", "mlp"})
     around = dict(zip(others, itertools.cycle((torch.tanh, torch.sigmoid, torch.atan, torch.exp))))
     state = {"gradient_checkpointing": False, "training": False}
-    check_same_forward(family.layer, (1, 3, 8), lambda _: plain | state | around)
+    check_same_forward(family.layer, (1, 3, 1, 8), lambda _: plain | state | around)
+    check_same_decoder(family.decoder, model.base_model)

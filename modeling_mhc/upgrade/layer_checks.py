@@ -1,5 +1,6 @@
-"""Checks that a stock layer does what our forward pass does in its place. Another Transformers may have changed it."""
+"""Checks that a stock layer or decoder does what ours does in its place. Another Transformers may have changed it."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..hf_compat import has_foreign_forward
+from ..hf_compat import has_foreign_forward, use_eager_attention
 
 SUBLAYERS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
 
@@ -57,17 +58,61 @@ def check_same_forward(
         streams, *rest = output if isinstance(output, tuple) else (output,)
         return streams.reshape(shape), [*given, *rest]
 
+    def compare() -> None:
+        (expected, expected_rest), (actual, actual_rest) = run(stock), run(our_class)
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
+        if actual_rest != expected_rest:
+            raise AssertionError(f"Its sublayers were given {expected_rest}, and ours {actual_rest}.")
+
+    _refuse_unless(compare, stock)
+
+
+def check_same_decoder(our_class: Any, decoder: Any) -> None:
+    """Runs a stock decoder on made-up layers, and compares the masks and positions that they get with ours."""
+    config, given = copy.deepcopy(decoder.config), []
+    use_eager_attention(config)  # Its masks are plain tensors.
+    if getattr(config, "sliding_window", None):
+        config.sliding_window = 2
+    embeddings, padding = made_up(1, 6, 4), torch.tensor([[0, 1, 1, 1, 1, 1]], device="cpu")
+    compared = "attention_mask", "position_ids", "position_embeddings"
+
+    def layer(hidden_states: Tensor, **inputs: Any) -> Tensor:
+        given.append([inputs[name] for name in compared])
+        return hidden_states
+
+    def rotary_emb(hidden_states: Tensor, position_ids: Tensor, layer_type: str = "") -> Tensor:
+        return position_ids + len(layer_type)
+
+    def stand_in(decoder_class: Any) -> Any:
+        parts = {
+            "config": config,
+            "layers": [layer] * len(decoder.layers),
+            "rotary_emb": rotary_emb,
+            "norm": torch.tanh,
+        }
+        instance = object.__new__(decoder_class)
+        vars(instance).update(vars(decoder) | parts)
+        return instance
+
+    def compare() -> None:
+        stock_forward = inspect.unwrap(type(decoder).forward)
+        output = stock_forward(stand_in(type(decoder)), inputs_embeds=embeddings, attention_mask=padding)
+        ours = stand_in(our_class).attention_inputs(embeddings, padding, None, None)[: config.num_hidden_layers]
+        torch.testing.assert_close([[inputs[name] for name in compared] for inputs in ours], given)
+        torch.testing.assert_close(embeddings.tanh(), output.last_hidden_state)
+
+    _refuse_unless(compare, type(decoder))
+
+
+def _refuse_unless(compare: Callable[[], None], stock: type) -> None:
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
-            (expected, expected_rest), (actual, actual_rest) = run(stock), run(our_class)
-        is_same, cause = expected_rest == actual_rest and torch.allclose(actual, expected, atol=1e-4), None
-    except Exception as error:  # Whatever a changed layer raises on these parts.
-        is_same, cause = False, error
-    if not is_same:
+            compare()
+    except Exception as error:  # A changed class may also raise anything on these parts.
         raise ValueError(
             f"{stock.__name__} in Transformers {transformers.__version__} does not compute what this release of "
             "mhc-transformers expects of it."
-        ) from cause
+        ) from error
 
 
 def made_up(*shape: int) -> Tensor:

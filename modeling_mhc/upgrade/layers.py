@@ -14,7 +14,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeDecoderLayer
 from transformers.models.smollm3.modeling_smollm3 import SmolLM3DecoderLayer
 
-from ..model import StreamLayer
+from ..balancing import Balancing
+from ..layers.layer import StreamLayer
 
 
 class MHCLlamaDecoderLayer(StreamLayer, LlamaDecoderLayer): ...
@@ -42,7 +43,7 @@ class MHCPhi3DecoderLayer(StreamLayer, Phi3DecoderLayer):
     def attend(self, x: Tensor, **kwargs: Any) -> Any:
         return self.resid_attn_dropout(super().attend(x, **kwargs))
 
-    def feed_forward(self, x: Tensor) -> Any:
+    def feed_forward(self, x: Tensor, balancing: Balancing) -> Any:
         return self.resid_mlp_dropout(self.mlp(x))
 
 
@@ -52,12 +53,12 @@ class _WithPostNorms(StreamLayer):
     def attend(self, x: Tensor, **kwargs: Any) -> Any:
         return self.post_attention_layernorm(super().attend(x, **kwargs))
 
-    def feed_forward(self, x: Tensor) -> Any:
+    def feed_forward(self, x: Tensor, balancing: Balancing) -> Any:
         return self.post_feedforward_layernorm(self.mlp(x))
 
 
 class MHCGemma3DecoderLayer(_WithPostNorms, Gemma3DecoderLayer):
-    gain_offset = 1.0
+    norm_weight_offset = 1.0
 
     def pre_norms(self) -> tuple[Any, Any]:
         return self.input_layernorm, self.pre_feedforward_layernorm

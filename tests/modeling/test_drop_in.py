@@ -275,7 +275,7 @@ def test_the_same_line_gives_the_same_result(sources, tmp_path, name, family):
     except (ValueError, RuntimeError) as error:
         if family not in families or not re.search(cause, str(error)):
             raise
-        if not name.endswith("defaults"):
+        if not name.endswith("defaults") or family in WITH_EXPERTS:
             with pytest.raises(type(error), match=cause):
                 run(is_ours=True)
             pytest.skip(f"The stock model cannot do it either: {str(error)[:80]}")

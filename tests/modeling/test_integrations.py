@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import warnings
 
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
-from modeling_mhc.integrations.on_import import on_import
+from modeling_mhc.io.formats.adapter_config import read_adapter_config
 from support.kernel_cases import needs_triton
 from support.processes import ROOT, run_python
 from support.small_models import assert_same, is_connection, random_ids, stirred_model
@@ -47,16 +48,43 @@ def test_each_row_of_a_mixed_batch_gets_its_adapters_connections(make):
         assert_same(mixed, torch.stack([logits[row] for row, logits in enumerate(expected.values())]))
 
 
+FORMAT_1_ADAPTERS = ROOT / "tests/data/moe_adapters_format_1"
+
+
+def format_1_model():
+    return AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1")
+
+
+def with_parents_in_its_targets(name, folder):
+    """The step that the changelog gives for PEFT's own loader."""
+    shutil.copytree(FORMAT_1_ADAPTERS / name, folder)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    of_mlps = {"gate_proj", "up_proj", "down_proj"} & set(config["target_modules"])
+    config["target_modules"] = [target for target in config["target_modules"] if target not in of_mlps]
+    config["target_modules"] += [f"{parent}.{target}" for target in of_mlps for parent in ("mlp", "shared_experts")]
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return PeftModel.from_pretrained(format_1_model(), folder)
+
+
+def as_our_commands_load_it(name, folder):
+    adapter = str(FORMAT_1_ADAPTERS / name)
+    return PeftModel.from_pretrained(format_1_model(), adapter, config=read_adapter_config(adapter))
+
+
+@pytest.mark.parametrize("load", [with_parents_in_its_targets, as_our_commands_load_it])
 @pytest.mark.parametrize("name", ["lora_config", "own_targets"])
-def test_adapters_of_experts_from_format_1_keep_their_shapes(name):
-    sample = ROOT / "tests/data/moe_adapters_format_1"
-    expected = {key: torch.tensor(value) for key, value in json.loads((sample / "logits.json").read_text()).items()}
+def test_adapters_of_experts_from_format_1_give_their_logits(tmp_path, name, load):
+    expected = json.loads((FORMAT_1_ADAPTERS / "logits.json").read_text())
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
-        model = PeftModel.from_pretrained(
-            AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1"), sample / name
-        )
-    assert_same(model(expected["input_ids"]).logits[0, -1], expected[name])
+        model = load(name, tmp_path / "adapter")
+    assert_same(model(torch.tensor(expected["input_ids"])).logits[0, -1], torch.tensor(expected[name]))
+
+
+@pytest.mark.parametrize("name", ["lora_config", "own_targets"])
+def test_without_that_step_peft_refuses_them(name):
+    with pytest.raises((RuntimeError, ValueError), match=r"size mismatch|Cannot convert PEFT target"):
+        PeftModel.from_pretrained(format_1_model(), FORMAT_1_ADAPTERS / name)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
@@ -82,11 +110,7 @@ def test_an_adapter_with_a_lora_for_each_expert_gives_the_stock_models_logits(tm
 
 
 def test_lora_config_still_gives_format_1s_shapes():
-    base = AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1")
-    stored = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/format_1"),
-        ROOT / "tests/data/moe_adapters_format_1/lora_config",
-    )
+    base, stored = format_1_model(), as_our_commands_load_it("lora_config", None)
     new = get_peft_model(base, lora_config(base, 1))
     assert [(name, each.shape) for name, each in new.named_parameters()] == [
         (name, each.shape) for name, each in stored.named_parameters()
@@ -109,17 +133,6 @@ def test_lora_config_covers_experts_and_connections(tmp_path, model_type):
     for name, weight in merged.named_parameters():
         if ".experts." in name or (is_connection(name) and name.endswith("fn")):
             assert not torch.equal(weight, before[name]), name
-
-
-def test_a_module_is_followed_whenever_it_is_imported(tmp_path, monkeypatch):
-    (tmp_path / "late_arrival.py").write_text("value = 3")
-    monkeypatch.syspath_prepend(tmp_path)
-    seen = []
-    on_import("late_arrival", lambda module: seen.append(module.value))
-    assert not seen
-    __import__("late_arrival")
-    on_import("late_arrival", lambda module: seen.append(-module.value))
-    assert seen == [3, -3]
 
 
 @needs_triton

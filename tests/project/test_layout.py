@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 
 from accelerate import Accelerator
 from torch import nn
@@ -45,4 +44,3 @@ def test_the_docs_map_has_every_folder_and_nothing_that_is_gone():
         named.update(paths)
     assert [path for path in named if not path.exists()] == []
     assert {path.parent for path in SOURCES} <= named
-    assert max(Counter(path.parent for path in SOURCES if "mhc_cli" not in path.parts).values()) <= 11

@@ -1,20 +1,21 @@
 """Liger's patches, with its fused loss in Triton's interpreter, against the same models without them."""
 
 import importlib
-import sys
 from types import SimpleNamespace
 
+import pytest
 import torch
+from liger_kernel import transformers as liger
 from transformers.integrations.liger import apply_liger_kernel
 
 from modeling_mhc import add_hyper_connections
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 from support.stock_models import stir, stock
 
-assert "liger_kernel" not in sys.modules
 MODELS = {
     "llama": lambda: stir(add_hyper_connections(stock("llama", num_hidden_layers=1))),
-    "deepseek_v3": lambda: stirred_model(num_hidden_layers=1, num_mtp_layers=1),
+    "deepseek_v3 with a block": lambda: stirred_model(num_hidden_layers=1, num_mtp_layers=1),
+    "deepseek_v3": lambda: stirred_model(num_hidden_layers=1),
 }
 
 
@@ -27,7 +28,8 @@ def check(model, expected):
     layer = model.model.layers[0]
     for module in (model.model.norm, layer.input_layernorm, layer.mlp):
         assert module.forward.__module__.startswith("liger_kernel"), module
-    assert model(ids, labels=ids).logits is None  # The fused loss makes none.
+    has_block = bool(getattr(model, "mtp", None))
+    assert (model(ids, labels=ids).logits is not None) == has_block  # The fused loss makes none.
     assert_same(gradients(model, ids), expected)
 
 
@@ -44,7 +46,9 @@ for name, (model, expected) in cases.items():
     apply_liger_kernel(model, {"rope": False})  # What Trainer's use_liger_kernel does.
     check(model, expected)
 
-    from liger_kernel import transformers as liger
-
-    getattr(liger, f"apply_liger_kernel_to_{name}")(rope=False)
+    getattr(liger, f"apply_liger_kernel_to_{name.split()[0]}")(rope=False)
     check(build(name), expected)
+
+liger.apply_liger_kernel_to_deepseek_v3(model=(model := build("deepseek_v3 with a block")))
+with pytest.raises(ValueError, match="fused_linear_cross_entropy=False"):
+    model.train()

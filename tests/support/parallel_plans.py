@@ -11,10 +11,18 @@ from transformers.distributed import DistributedConfig
 
 from mhc_training import ExpertBalancer, shard_model
 from modeling_mhc.hf_compat import enable_checkpointing
-from support.small_models import assert_same, gradients, is_connection, random_ids, stirred_model
+from support.small_models import (
+    BALANCED,
+    assert_same,
+    gradients,
+    is_connection,
+    random_ids,
+    routing_biases,
+    stirred_model,
+)
 
 torch.manual_seed(0)
-alone, ids = stirred_model(hc_collapse="learned").train(), random_ids(batch=4)
+alone, ids = stirred_model(hc_collapse="learned", **BALANCED).train(), random_ids(batch=4)
 untouched, logits = copy.deepcopy(alone), alone(ids).logits
 balancer = ExpertBalancer(alone, sequence_loss_weight=0.1)
 expected = gradients(alone, ids)
@@ -32,7 +40,8 @@ def check_sharded_step(checkpointing):
     balancer = ExpertBalancer(model, sequence_loss_weight=0.1)
     assert_same({name: shard.full_tensor() for name, shard in gradients(model, own_ids).items()}, expected)
     balancer.step()
-    torch.testing.assert_close(dict(model.named_buffers()), dict(alone.named_buffers()), rtol=0, atol=0)
+    moved = [bias.full_tensor() for bias in routing_biases(model)]
+    torch.testing.assert_close(moved, routing_biases(alone), rtol=0, atol=0)
 
 
 def check_mixed_precision():
@@ -46,7 +55,7 @@ def check_mixed_precision():
         module.register_forward_pre_hook(note_dtypes(name))
     with torch.autocast("cpu", torch.bfloat16):
         gradients(model, own_ids)
-    full_precision = {name for name in expected if is_connection(name) or name.endswith("gate.weight")}
+    full_precision = {name for name in expected if is_connection(name) or ".gate." in name}
     assert in_use == {name: torch.float32 if name in full_precision else torch.bfloat16 for name in expected}
     assert {buffer.dtype for buffer in model.buffers()} == {torch.float32}
 

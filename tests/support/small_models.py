@@ -57,6 +57,10 @@ def is_connection(name):
     return "_hc." in name or "hc_head." in name
 
 
+def routing_biases(model):
+    return [each for name, each in model.state_dict(keep_vars=True).items() if name.endswith("correction_bias")]
+
+
 def random_ids(batch=2, length=12):
     return torch.randint(2, VOCAB, (batch, length))
 

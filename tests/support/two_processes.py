@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from mhc_training import ExpertBalancer
-from support.small_models import assert_same, gradients, random_ids, stirred_model
+from support.small_models import BALANCED, assert_same, gradients, random_ids, stirred_model
 
 torch.manual_seed(0)
-model, ids = stirred_model().train(), random_ids(batch=4)
+model, ids = stirred_model(**BALANCED).train(), random_ids(batch=4)
 alone = copy.deepcopy(model)
 balancer = ExpertBalancer(alone, rate=0.001)
 expected = gradients(alone, ids)

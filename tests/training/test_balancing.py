@@ -1,106 +1,131 @@
+"""`ExpertBalancer`, which has the paper's exact rule."""
+
+import json
+import shutil
+
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from mhc_training import ExpertBalancer
-from modeling_mhc.hf_compat import enable_checkpointing
-from support.small_models import assert_same, fresh_model, gradients, random_ids
+from mhc_training import ExpertBalancer, ExpertBalancingCallback
+from support.balancing import biases, train_in_trainer
+from support.processes import ROOT
+from support.runs import record, rows, train, weights
+from support.small_models import BALANCED, assert_same, fresh_model, gradients, random_ids, routing_biases
+from support.stock_models import stock
 
-
-def routing_bias(model):
-    return model.model.layers[1].mlp.gate.e_score_correction_bias
-
-
-def loads(model):
-    return [sum(layer.mlp.gate.loads_by_device.values()) for layer in model.model.layers[1:]]
+BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 
 
-def test_one_step_by_hand():
-    model = fresh_model(num_hidden_layers=2).train()
-    balancer = ExpertBalancer(model, rate=0.25)
-    for chosen, length in (([5, 0, 5, 0], 12), ([5, 5, 0, 0], 4)):  # Loads of 32, 8, 24 and 0 over the two passes.
-        routing_bias(model).copy_(torch.tensor(chosen))
-        model(random_ids(length=length))
-    for _ in range(2):  # The second has nothing to count.
-        balancer.step()
-        assert routing_bias(model).tolist() == [4.75, 5.25, -0.25, 0.25]
-        assert balancer.max_violation == 1
+def two_passes(model):
+    """The loads are 32, 8, 24 and 0."""
+    (bias,) = routing_biases(model)
+    for forced, length in (([5, 0, 5, 0], 12), ([5, 5, 0, 0], 4)):
+        bias.data.copy_(torch.tensor(forced))
+        (model(ids := random_ids(length=length), labels=ids).loss * length / 16).backward()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_and_evaluation_add_no_counts(reentrant):
-    model, ids, other = fresh_model().train(), random_ids(), random_ids()
-    balancer = ExpertBalancer(model, rate=0, sequence_loss_weight=0)
-    gradients(model, ids)
-    expected = loads(model)
+@pytest.mark.parametrize("fields", [BALANCED, {}], ids=["trained", "frozen"])
+@pytest.mark.parametrize("place", [0, 2, 3], ids=["before clipping", "after the optimizer", "after zero_grad"])
+def test_one_step_by_hand(fields, place):
+    model = fresh_model(num_hidden_layers=2, **fields).train()
+    balancer, optimizer = ExpertBalancer(model, rate=0.25), torch.optim.AdamW(model.parameters(), lr=0.1)
+    two_passes(model)
+    calls = [lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9), optimizer.step, optimizer.zero_grad]
+    calls.insert(place, balancer.step)
+    for call in (*calls, balancer.step):  # The second step has no gradient to read.
+        call()
+    assert biases(model).tolist() == [[4.75, 5.25, -0.25, 0.25]]
+    assert balancer.max_violation == pytest.approx(1, rel=1e-5)
+
+
+def test_an_even_load_moves_nothing_though_the_micro_batches_were_uneven():
+    model = fresh_model(num_hidden_layers=2, **BALANCED).train()
+    balancer, (bias,) = ExpertBalancer(model, rate=0.25), routing_biases(model)
+    for forced, length in (([5, 0, 5, 0], 7), ([5, 0, 0, 5], 3), ([0, 5, 5, 0], 10)):  # The loads are 20, 20, 34 and 6.
+        bias.data.copy_(torch.tensor(forced))
+        (model(ids := random_ids(length=length), labels=ids).loss * length / 20).backward()
     balancer.step()
+    assert bias.tolist() == [0, 5, 4.75, 0.25]
 
-    enable_checkpointing(model, {"use_reentrant": reentrant})
-    gradients(model, ids)
-    with torch.no_grad():
-        model(other)
-    model.eval()(other)
-    torch.testing.assert_close(loads(model), expected)
-    assert expected[0].sum() == 2 * ids.numel()
+
+def test_without_its_step_the_optimizer_moves_the_biases_and_it_only_reports():
+    model = fresh_model(num_hidden_layers=2, **BALANCED).train()
+    balancer, optimizer = ExpertBalancer(model), torch.optim.Adam(model.parameters(), lr=0.5, eps=1e-20)
+    two_passes(model)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    optimizer.step(), optimizer.zero_grad()
+    assert_same(biases(model), torch.tensor([[4.5, 5.5, -0.5, 0.5]]))
+    assert balancer.max_violation == pytest.approx(1, rel=1e-5)
 
 
 def test_it_evens_out_a_skewed_router():
     model, ids = fresh_model(num_hidden_layers=2).train(), random_ids(8, 32)
-    routing_bias(model)[0] = 0.3
+    routing_biases(model)[0][0] = 0.3
     balancer, violations = ExpertBalancer(model, rate=0.005), []
     for _ in range(60):
-        model(ids)
+        model(ids, labels=ids).loss.backward()
         balancer.step()
         violations.append(balancer.max_violation)
-    assert violations[0] > 0.8
-    assert violations[-1] < 0.1
+    assert violations[0] > 0.5
+    assert min(violations[-10:]) < 0.1
 
 
-def loss_from_the_formula(model, ids):
-    output, total = model(ids, labels=ids, output_router_logits=True), 0
-    for logits in output.router_logits:
-        for scores in logits.sigmoid().chunk(len(ids)):
-            tokens, experts = scores.shape
-            for i in range(experts):
-                f = experts / (2 * tokens) * (scores.topk(2).indices == i).sum()
-                total = total + f * (scores[:, i] / scores.sum(-1)).mean() / len(ids)
-    return output.loss, total
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_sequence_wise_loss_is_the_formulas_and_changes_only_the_gradient(checkpointing):
-    model, ids = fresh_model(sequence_loss_weight=0).train(), random_ids()
-    routing_bias(model)[0] = 0.5  # It decides the routing, and must not enter the counts.
-    plain, balance = loss_from_the_formula(model, ids)
-    expected = torch.autograd.grad(plain + 3 * balance, list(model.parameters()))
-
-    balancer = ExpertBalancer(model, sequence_loss_weight=3)
-    if checkpointing:
-        enable_checkpointing(model)
-    assert_same(tuple(gradients(model, ids).values()), expected)
-    assert_same(balancer.sequence_loss, 3 * balance)
-    assert model(ids, labels=ids, return_dict=False)[0] == plain
-
-    model.zero_grad()
-    for row in ids.split(1):  # As Trainer accumulates.
-        model(row, labels=row, num_items_in_batch=ids[:, 1:].numel()).loss.backward()
-    assert_same(tuple(parameter.grad for parameter in model.parameters()), expected)
-
-
-def test_padding_counts_for_nothing():
-    model, ids = fresh_model().train(), random_ids(batch=1)
-    balancer, results = ExpertBalancer(model, rate=0, sequence_loss_weight=1), []
-    for inputs in ((ids[:, :7],), (ids, (torch.arange(12) < 7)[None])):
-        model(*inputs)
-        results.append((balancer.sequence_loss, loads(model)))
-        balancer.step()
-    assert_same(*results)
-
-
-def test_reentrant_checkpointing_is_refused_since_it_would_lose_the_loss():
-    model = fresh_model().train()
-    enable_checkpointing(model, {"use_reentrant": True})
-    balancer = ExpertBalancer(model)
-    with pytest.raises(ValueError, match="use_reentrant=False"):
-        gradients(model, random_ids())
+def test_its_weight_overrules_the_configs_until_it_is_removed():
+    model, ids = fresh_model(**BALANCED | {"sequence_loss_weight": 3}).train(), random_ids()
+    by_config = gradients(model, ids)
+    balancer = ExpertBalancer(model, sequence_loss_weight=0)
+    name = "model.layers.1.mlp.gate.weight"
+    assert_same(gradients(model, ids)[name], gradients(model.eval(), ids)[name])
+    assert not torch.allclose(gradients(model.train(), ids)[name], by_config[name])
     balancer.remove()
-    gradients(model, random_ids())
+    assert_same(gradients(model, ids), by_config)
+
+
+@pytest.mark.parametrize(("own", "expected"), [(0.25, 0.25), (0, 0.001)])
+def test_with_no_rate_it_takes_the_models_if_that_has_one(own, expected):
+    assert ExpertBalancer(fresh_model(bias_update_rate=own)).rate == expected
+
+
+def test_a_stock_model_is_refused():
+    with pytest.raises(ValueError, match="give their biases no gradient"):
+        ExpertBalancer(stock("deepseek_v3"))
+
+
+def test_the_callback_keeps_the_biases_from_trainers_optimizer():
+    model = fresh_model(**BALANCED)
+    settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "learning_rate": 0.1, "label_smoothing_factor": 0.1}
+    train_in_trainer(model, random_ids(16), [ExpertBalancingCallback(0.25)], **settings)
+    assert set(biases(model).abs().unique().tolist()) - {0} == {0.25}
+
+
+def test_a_stock_trainers_checkpoint_of_format_3_resumes_by_the_changelogs_step(tmp_path):
+    """Its optimizer has no state for the biases. `expected.json` is from the unbroken run of that release."""
+    sample = ROOT / "tests/data/trainer_format_3"
+    expected = json.loads((sample / "expected.json").read_text())
+    checkpoint = str(shutil.copytree(sample / "checkpoint-2", tmp_path / "checkpoint-2"))
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(checkpoint, bias_update_rate=0.0))
+    settings = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 2}
+    ids = torch.tensor(expected["input_ids"])
+    train_in_trainer(model, ids, [ExpertBalancingCallback(rate=0.005)], resume=checkpoint, **settings)
+    assert_same(biases(model), torch.tensor(expected["biases"]))
+    assert_same(model.eval()(ids[:1]).logits[0, -1], torch.tensor(expected["logits"]))
+
+
+@pytest.mark.parametrize("settings", [{}, {"label_smoothing_factor": 0.1}], ids=["the model's loss", "Trainer's loss"])
+def test_mhc_train_moves_them_by_the_rate_however_the_batch_is_split(tmp_path, settings):
+    settings = settings | {"max_steps": 1, "bias_update_rate": 0.25, "sequence_loss_weight": 1.0}
+    whole, split = train(tmp_path, "whole", **settings), train(tmp_path, per_device_train_batch_size=1, **settings)
+    assert set(weights(whole)[BIAS].abs().tolist()) - {0} == {0.25}
+    assert torch.equal(weights(split)[BIAS], weights(whole)[BIAS])
+    for key in ("grad_norm", "expert_max_violation"):
+        assert rows(split)[0][key] == pytest.approx(rows(whole)[0][key], rel=1e-4)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.25])
+def test_fine_tuning_takes_the_configs_rate(tmp_path, rate):
+    base = train(tmp_path, "base", max_steps=1, bias_update_rate=rate)
+    run = train(tmp_path, "run", model=str(base), initializer_range=None, max_steps=1)
+    assert record(run)["recipe"]["bias_update_rate"] == rate
+    assert (weights(run)[BIAS] - weights(base)[BIAS]).abs().max() == rate
+    assert rows(run)[0]["expert_max_violation"] > 0

@@ -36,8 +36,8 @@ def test_an_adapter_holds_all_that_training_changed(tmp_path, make, also_saved, 
     balancer, optimizer = ExpertBalancer(model, rate=0.1), torch.optim.AdamW(model.parameters(), lr=0.02)
     for _ in range(3):
         model(ids, labels=ids).loss.backward()
-        optimizer.step()
         balancer.step()
+        optimizer.step()
     model.save_pretrained(tmp_path / "adapter")
 
     expected, loaded = model.eval()(ids).logits, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from mhc_cli.main import main
 from mhc_training.config.cost.estimates import estimate
 from mhc_training.config.plan import make_plan
-from mhc_training.loop.mtp import MtpAccount
+from mhc_training.loop.mtp import MtpSchedule
 from support.runs import assert_same_run, record, rows, sentences, train, train_command, weights, write_json_lines
 from support.xing import write_xing
 
@@ -35,10 +35,8 @@ def test_loss_and_held_out_loss_are_the_next_tokens_alone_and_accumulation_chang
 
 @pytest.mark.parametrize(("given", "expected"), [(None, [0.3] * 3 + [0.1]), (0.2, [0.2] * 4)])
 def test_its_weight_falls_with_the_rate_unless_it_is_given(tmp_path, monkeypatch, given, expected):
-    seen, take_out = [], MtpAccount.take_out
-    monkeypatch.setattr(
-        MtpAccount, "take_out", lambda self, *args: seen.append(self._config.mtp_loss_weight) or take_out(self, *args)
-    )
+    seen, take_out = [], MtpSchedule.take_out
+    monkeypatch.setattr(MtpSchedule, "take_out", lambda self, *args: seen.append(self.weight) or take_out(self, *args))
     run = train(tmp_path, num_mtp_layers=1, mtp_loss_weight=given, max_steps=4)
     assert seen == pytest.approx(expected)
     assert json.loads((run / "config.json").read_text())["mtp_loss_weight"] == expected[0]
@@ -57,7 +55,7 @@ def test_a_block_is_added_later_and_trained_alone(tmp_path, refusal):
     for settings, cause in (
         (tuning | {"num_mtp_layers": None, "mtp_only": True}, "--mtp-only needs --num-mtp-layers 1"),
         ({"num_mtp_layers": 1, "mtp_only": True}, "the block of a trained --model"),
-        ({"num_mtp_layers": 1, "label_smoothing_factor": 0.1, "sequence_loss_weight": 0}, "loss of multi-token"),
+        ({"num_mtp_layers": 1, "label_smoothing_factor": 0.1}, "loss of multi-token"),
         ({"num_mtp_layers": 1, "model_type": "llama"}, "is not a field of MHCLlamaConfig"),
     ):
         assert cause in refusal(*train_command(tmp_path, "other", **settings))

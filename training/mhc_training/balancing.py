@@ -1,29 +1,120 @@
-"""Expert balancing at given rates, in Transformers' `Trainer`."""
+"""DeepSeek-V3's exact rule for the routing biases. `modeling_mhc/balancing.py` makes the gradient that it reads."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
-from transformers import TrainerCallback, TrainingArguments
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
-from modeling_mhc.balancing import ExpertBalancer as ExpertBalancer
+from modeling_mhc.balancing import BIAS_GRADIENT_SCALE
+from modeling_mhc.moe import MHCDeepseekV3TopkRouter
+
+from .parallel.weights import own_part
+
+_DEEPSEEKS_RATE = 0.001
+
+
+class _AfterBackward(NamedTuple):
+    """Copies of a bias and of its gradient, from before any clipping or optimizer could change them."""
+
+    bias: Tensor
+    gradient: Tensor
+
+
+class ExpertBalancer:
+    """Moves each routing bias by `-rate * sign(its excess load)`, as DeepSeek-V3 does, in place of the optimizer.
+
+    Call `step()` once for each optimizer step, after the last backward pass and before any gradient clipping.
+
+    Args:
+        model: Our DeepSeek-V3, or a wrapper of it.
+        rate: How far a bias moves in one step. The default is the config's `bias_update_rate`, or 0.001 if that is 0.
+            A router whose weight is frozen keeps its bias.
+        sequence_loss_weight: The weight of the sequence-wise balance loss, in place of the config's.
+
+    Attributes:
+        max_violation: The largest load / mean load - 1 at the last step, averaged over the layers. It is read from
+            the gradient, so it has any factor that the loss was multiplied by.
+    """
+
+    def __init__(self, model: nn.Module, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
+        self._routers = routers_of(model)
+        if rate is None:
+            rate = next((router.config.bias_update_rate for router in self._routers), 0) or _DEEPSEEKS_RATE
+        if not (0 <= rate < math.inf and 0 <= sequence_loss_weight < math.inf):
+            raise ValueError(
+                f"rate and sequence_loss_weight must be at least 0; got {rate} and {sequence_loss_weight}."
+            )
+        self.rate = rate
+        for router in self._routers:
+            router.sequence_loss_weight = sequence_loss_weight
+
+        # DDP or FSDP2 may have wrapped the model already, and then does not average a new parameter's gradient.
+        self._new_biases = set(make_biases_trainable(model))
+        self._after_backward: dict[Tensor, _AfterBackward] = {}
+        self.peak_gradients: dict[Tensor, Tensor] = {}  # The busiest expert's, by bias.
+        self._hooks = [bias.register_post_accumulate_grad_hook(self._keep_copies) for bias in self._biases]
+
+    @property
+    def _biases(self) -> list[Tensor]:
+        trained = [router.e_score_correction_bias for router in self._routers if router.weight.requires_grad]
+        return [bias for bias in trained if bias.requires_grad]
+
+    @property
+    def max_violation(self) -> float | None:
+        # It is read only when asked for, so that a step need not wait for the GPU.
+        peaks = [float(peak) for peak in self.peak_gradients.values()]
+        return sum(peaks) / len(peaks) / BIAS_GRADIENT_SCALE if peaks else None
+
+    def _keep_copies(self, bias: Any) -> None:
+        self._after_backward[bias] = _AfterBackward(bias.detach().clone(), bias.grad.clone())
+        if not isinstance(bias, DTensor):
+            self.peak_gradients[bias] = bias.grad.max()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Moves the biases, and clears their gradients so that clipping and the optimizer pass them by.
+
+        Every process that trains the model calls it. A call after the optimizer's step takes back the optimizer's move.
+        """
+        for bias in self._biases:
+            copies = self._after_backward.pop(bias, None)
+            if bias.grad is not None:
+                gradient = _whole(bias.grad, is_averaged=bias not in self._new_biases)
+            elif copies is not None:
+                gradient = _whole(copies.gradient, is_averaged=False)
+            else:
+                continue
+            own_bias, own_experts = own_part(bias)
+            if copies is not None:  # A gradient that was zeroed in place says nothing, so the optimizer's move stays.
+                own_bias.copy_(own_part(copies.bias)[0].where(gradient.any().to(own_bias.device), own_bias))
+            own_bias.sub_(_sign(gradient)[own_experts].to(own_bias.device), alpha=self.rate)
+            self.peak_gradients[bias], bias.grad = gradient.max(), None
+
+    def remove(self) -> None:
+        """Returns the model to its config's settings, and its biases to the optimizer."""
+        for hook in self._hooks:
+            hook.remove()
+        for router in self._routers:
+            router.sequence_loss_weight = None
 
 
 class ExpertBalancingCallback(TrainerCallback):
     """Runs an `ExpertBalancer`, with these arguments, in Transformers' `Trainer`."""
 
-    _make_balancer: Callable[..., ExpertBalancer] = ExpertBalancer
-
     def __init__(self, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
         self._arguments = rate, sequence_loss_weight
         self.balancer: ExpertBalancer | None = None
 
-    def on_train_begin(self, args: TrainingArguments, *_: object, **kwargs: Any) -> None:
+    def on_train_begin(self, *_: object, **kwargs: Any) -> None:
         self.on_train_end()  # An earlier `train` may have ended in an error.
-        self.balancer = self._make_balancer(kwargs["model"], *self._arguments)
-        if self.balancer._routers:
-            check_label_smoothing(args, self.balancer.sequence_loss_weight)
+        self.balancer = ExpertBalancer(kwargs["model"], *self._arguments)
 
-    def on_optimizer_step(self, *_: object, **__: object) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         assert self.balancer is not None
         self.balancer.step()
 
@@ -32,9 +123,40 @@ class ExpertBalancingCallback(TrainerCallback):
             self.balancer.remove()
 
 
-def check_label_smoothing(args: TrainingArguments, sequence_loss_weight: float) -> None:
-    if args.label_smoothing_factor and sequence_loss_weight:
+def routers_of(model: nn.Module) -> list[Any]:
+    """Returns the routers that have a routing bias."""
+    routers = [module for module in model.modules() if isinstance(module, DeepseekV3TopkRouter)]
+    if not all(isinstance(router, MHCDeepseekV3TopkRouter) for router in routers):
         raise ValueError(
-            "With label_smoothing_factor, Trainer computes the loss itself and would leave out the sequence-wise "
-            "balance loss. Set sequence_loss_weight to 0."
+            "Transformers' own routers give their biases no gradient, so they cannot be balanced. Load the model with "
+            'MHCDeepseekV3ForCausalLM.from_pretrained, and pass hc_kind="residual" to keep its architecture.'
         )
+    return routers
+
+
+def make_biases_trainable(model: nn.Module) -> list[Tensor]:
+    """Turns the trained routers' biases into parameters, if a `bias_update_rate` of 0 has left them as buffers.
+
+    Returns the new parameters.
+    """
+    trained = [router for router in routers_of(model) if router.weight.requires_grad]
+    with_buffers = [router for router in trained if not isinstance(router.e_score_correction_bias, nn.Parameter)]
+    for router in with_buffers:
+        router.make_bias_trainable()
+    return [router.e_score_correction_bias for router in with_buffers]
+
+
+def _whole(gradient: Tensor, is_averaged: bool) -> Tensor:
+    """Returns the gradient of the global batch, for every expert."""
+    if isinstance(gradient, DTensor):
+        on_device: Any = gradient.to(gradient.device_mesh.device_type)  # FSDP2 may have offloaded it.
+        return on_device.full_tensor()  # type: ignore[no-any-return]
+    if not is_averaged and dist.is_initialized():
+        dist.all_reduce(gradient.div_(dist.get_world_size()))
+    return gradient
+
+
+def _sign(gradient: Tensor) -> Tensor:
+    """An even load is 0, though a sum over micro-batches leaves some rounding. A millionth is less than one token."""
+    rounding = (1e-4 * gradient.abs().max()).clamp(max=1e-6 * BIAS_GRADIENT_SCALE)
+    return gradient.sign() * (gradient.abs() > rounding)

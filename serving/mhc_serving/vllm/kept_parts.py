@@ -1,9 +1,9 @@
 """The parts of our decoder that vLLM must not replace with its own.
 
-connections, hc_head   They stay in float32, and whole on every card, even if they hold linear layers.
+connections, hc_head   They stay in float32, and whole on every GPU, even if they hold linear layers.
 routers                vLLM's would round their weights to 16 bits.
-pre-norms              A step of the kernels takes one in only if it is Transformers' own.
-the final norm         In an upgraded model, a hook on it collapses the streams.
+pre-norms              The kernels fuse one only if it is Transformers' own.
+the final norm         It takes the collapsed streams, and no residual as vLLM's would.
 shared experts         Only if there are none: vLLM's linear layers crash at a width of 0.
 """
 

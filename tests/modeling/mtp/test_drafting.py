@@ -23,8 +23,8 @@ def passes_and_output(model, **options):
 def test_greedy_output_is_the_same_and_drafts_are_what_training_scores(fields, monkeypatch):
     model, drafts, next_logits = stirred_model(**FEW_TOKENS | fields), {}, MtpDrafter._next_logits
 
-    def keeping(self, ids, rejected):
-        drafts[ids.shape[1]] = next_logits(self, ids, rejected)
+    def keeping(self, ids, *args, **kwargs):
+        drafts[ids.shape[1]] = next_logits(self, ids, *args, **kwargs)
         return drafts[ids.shape[1]]
 
     monkeypatch.setattr(MtpDrafter, "_next_logits", keeping)

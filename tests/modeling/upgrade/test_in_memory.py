@@ -18,6 +18,7 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.mistral import modeling_mistral
 
 from mhc_cli.main import main
 from modeling_mhc import add_hyper_connections
@@ -79,8 +80,8 @@ def test_streams_maps_caches_and_recomputation():
         assert_same(gradients(model, ids), expected)
 
 
-def test_a_decoder_alone_and_layers_under_accelerates_hooks():
-    source, ids = stock("llama", AutoModel), random_ids()
+def test_a_decoder_alone_and_layers_under_accelerates_hooks(tmp_path):
+    source, ids = AutoModel.from_pretrained(saved(stock("llama"), tmp_path)), random_ids()
     expected = source(ids).last_hidden_state
     for module in (source, *source.layers):
         add_hook_to_module(module, AlignDevicesHook("cpu"))
@@ -167,10 +168,46 @@ def test_the_commands_take_it(tmp_path, monkeypatch, refusal, model_type):
 @pytest.mark.parametrize(
     "auto_class", [AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoModelForCausalLM]
 )
-def test_upgrading_a_heads_decoder_upgrades_the_head(tmp_path, auto_class):
-    model, ids = stock("llama", auto_class), random_ids(batch=1)
-    before = model(ids).logits
-    assert add_hyper_connections(model.model) is model.model
-    assert_same(model(ids).logits, before)
-    stir(model).save_pretrained(tmp_path)
-    assert_same(auto_class.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+def test_a_heads_decoder_is_refused_since_the_head_would_be_saved_without_connections(tmp_path, auto_class):
+    built = stock("llama", auto_class)
+    for model in (built, auto_class.from_pretrained(saved(built, tmp_path))):
+        before = repr(model)
+        with pytest.raises(ValueError, match="Pass that whole model"):
+            add_hyper_connections(model.model)
+        assert repr(model) == before
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_the_logit_lens_shows_what_it_does_on_the_stock_model(model_type):
+    theirs, ids = stock(model_type), random_ids()
+
+    def lens(model):
+        states = model(ids, output_hidden_states=True).hidden_states[:-1]
+        return [model.lm_head(model.model.norm(state)) for state in states]
+
+    assert_same(lens(add_hyper_connections(copy.deepcopy(theirs))), lens(theirs))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "options"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 0.5}, {}),
+        ("gemma3_text", {"use_bidirectional_attention": True}, {}),
+        ("phi3", {"sliding_window": 3}, {}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 3}, {}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 3}, {"output_router_logits": True}),
+        ("mixtral", {"sliding_window": 3, "router_aux_loss_coef": 0.5}, {"output_router_logits": True}),
+        ("mistral", {}, {"position_ids": torch.arange(12)[None].repeat(2, 1) % 7}),
+    ],
+)
+def test_the_shared_forward_pass_keeps_what_is_particular_to_a_family(model_type, fields, options):
+    theirs, ids = stock(model_type, **fields), random_ids()
+    ours = add_hyper_connections(copy.deepcopy(theirs))
+    assert_same(*(model(ids, labels=ids, use_cache=False, **options)[:] for model in (ours, theirs)))
+
+
+def test_a_stock_decoder_that_makes_other_masks_is_refused(monkeypatch):
+    model = stock("mistral")
+    monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", modeling_mistral.create_causal_mask)
+    with pytest.raises(ValueError, match="MistralModel in Transformers 5"):
+        add_hyper_connections(model)

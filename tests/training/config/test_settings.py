@@ -97,7 +97,6 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--lr-scheduler-type constant", "warmup_steps would have no effect"),
         ("--optim sgd --adam-beta1 0.5", "adam_beta1 would have no effect: sgd"),
         ("--optim-args a=1", "optim_args would have no effect"),
-        ("--label-smoothing-factor 0.1", "Set sequence_loss_weight to 0"),
         ("--metric-for-best-model acc", "must be eval_loss"),
         ("--learning-rate 1e-3 --learning_rate 2e-3", "learning_rate is given twice"),
         ("--fsdp", "--fsdp shards a model over processes"),

@@ -21,7 +21,6 @@ from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
 from modeling_mhc.layers.trial import states_between_layers
 from modeling_mhc.precision import check_float16
 
-from ..balancing import check_label_smoothing
 from ..data.files import is_pattern
 from ..data.sampling.mixture import mixed_sources
 from ..data.sources import DataOptions, Source, TokenShards, open_eval_source, open_source
@@ -179,6 +178,7 @@ def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArgume
     if preset == FINE_TUNING:
         trains_all = not (settings.get("lora") or settings.get("connections_only") or settings.get("mtp_only"))
         recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, layout))
+        recipe = replace(recipe, **{key: base[key] for key in BALANCING_FIELDS if key in base})
     else:
         recipe = RECIPES[preset]
     return replace(recipe, embedding_lr_scale=1.0, hc_lr_scale=1.0) if args.optimizer_groups_itself else recipe
@@ -250,8 +250,6 @@ def _check_fit(plan: Plan) -> None:
     for rope in (each.get("rope_type", "default") for each in by_layer_type or [config.rope_parameters]):
         if rope not in ("default", *ROPE_INIT_FUNCTIONS):
             raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
-    if config.model_type == MHCDeepseekV3Config.model_type:
-        check_label_smoothing(args, recipe.sequence_loss_weight)
     if plan.trains_mtp and args.label_smoothing_factor:
         raise ValueError("With label_smoothing_factor, Trainer would leave out the loss of multi-token prediction.")
     if (width := expert_width_field(config)) and plan.settings.get(

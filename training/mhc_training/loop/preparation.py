@@ -22,9 +22,10 @@ from modeling_mhc.io.loading import (
     load_tokenizer,
     repo_and_revision,
 )
-from modeling_mhc.layers.observers import layers_that_may_defer
+from modeling_mhc.layers.fusion import deferred_writes
 from modeling_mhc.precision import dtype_name
 
+from ..balancing import make_biases_trainable
 from ..config.cost.estimates import describe_batch
 from ..config.plan import Plan, Record
 from ..data.corpus import Corpus, train_tokenizer
@@ -153,6 +154,7 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path
         model.enable_stream_recompute()
     model.generation_config = _generation_config(plan, tokenizer, checkpoint)
     model = plan.options.apply_tuning(model, repo_and_revision(start)[1] if start else None)
+    make_biases_trainable(model)  # Before DDP or FSDP2 wraps the model. At a rate of 0 their gradient is still logged.
 
     total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
     counts = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
@@ -166,7 +168,7 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path
 
 
 def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) -> bool:
-    """Than those of the --model. A resumed run's config says which it has."""
+    """Whether --tokenizer has other tokens than the --model's own. A resumed run's config says which it has."""
     if resuming or not plan.options.tokenizer:
         return False
     try:
@@ -201,12 +203,12 @@ def _backend_in_use(model: Any, plan: Plan) -> str:
     names = gather_object([connection.backend_for(plan.args.device, plan.stream_dtype)])
     if "reference" in names and len(set(names)) > 1:
         raise ValueError(
-            f"Process {names.index('reference')} would run the reference backend, and hold all others back. Mend its "
+            f"Process {names.index('reference')} would run the reference backend, and hold all others back. Fix its "
             "machine, or set MHC_BACKEND=reference for all."
         )
     if not is_fused(
         names[0], connection.source(connection.fn, connection.base, connection.scale), connection.num_streams
     ):
         return str(names[0])
-    may_defer = not plan.args.recomputes_layers and layers_that_may_defer(list(model.get_decoder().layers))
+    may_defer = not plan.args.recomputes_layers and any(deferred_writes(list(model.get_decoder().layers)))
     return f"{names[0]}, fused {'across' if may_defer else 'within'} layers"

@@ -32,7 +32,6 @@ from ..parallel.sharding import (
     shard_model,
     spread_experts,
 )
-from ..parallel.stage_balancing import StageBalancer
 from .trainer import RecipeTrainer
 
 
@@ -150,9 +149,6 @@ class PipelineTrainer(ShardedTrainer):
         )
         self.pipeline, self._waiting = Pipeline(stages, mesh, self.args.device), list[Batch]()
         self._micro_batches = mesh.size() * self.args.gradient_accumulation_steps
-        self.balancing._make_balancer = partial(
-            StageBalancer, stages=stages.values(), meshes=self.meshes, micro_batches=self._micro_batches
-        )
         for stage in stages.values():
             self._shard(stage, **options | {"reshard_after_forward": False})  # The schedule gathers once a round.
         # The model itself is never called. This only tells Accelerate that it is sharded.
@@ -165,9 +161,21 @@ class PipelineTrainer(ShardedTrainer):
         if len(self._waiting) < round_size(self.args.gradient_accumulation_steps):
             return torch.zeros((), device=self.args.device)
         batches, self._waiting = self._waiting, []
-        losses = self.pipeline.train(batches, scale=1 / (self._micro_batches * inputs["labels"][:, 1:].numel()))
+        losses = self.pipeline.train(
+            batches,
+            loss_scale=1 / (self._micro_batches * inputs["labels"][:, 1:].numel()),
+            balance_scale=1 / self._micro_batches,
+            mtp_loss_weight=self.mtp.weight if self.mtp else 0.0,
+        )
         loss, mtp_loss = (each * self.plan.layout.pipeline_size for each in losses)  # Trainer averages the processes.
         return self.mtp.take_out(loss, mtp_loss) if self.mtp else loss
+
+    def max_violation(self) -> float | None:
+        """Averages over the routers of all stages."""
+        routers = len(self.balancer.peak_gradients)
+        sums = torch.tensor([routers * (super().max_violation() or 0.0), routers], device=self.args.device)
+        torch.distributed.all_reduce(sums, group=self.meshes.pipeline.get_group())
+        return float(sums[0] / sums[1]) if sums[1] else None
 
     def score(self, batch: Batch) -> Score:
         return self.pipeline.score(batch)

@@ -25,12 +25,12 @@ from transformers import (
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import EvalLoopOutput
 
+from modeling_mhc.balancing import ROUTING_BIAS
 from modeling_mhc.connections.gains import amax_gains
 from modeling_mhc.hf_compat import TrainerHooks
 from modeling_mhc.io.adapters import AdapterBase
-from modeling_mhc.mtp.loss import Handover
 
-from ..balancing import ExpertBalancingCallback
+from ..balancing import ExpertBalancer
 from ..config.arguments import MUON
 from ..config.plan import Plan
 from ..data.sampling.mixture import Mixture
@@ -43,7 +43,7 @@ from ..run_dir.folder import RunFolder
 from ..run_dir.pickles import check_pickles
 from ..run_dir.resharding import is_from_split_run, read_optimizer, read_weights
 from .guards import StopOnDivergence, StopOnSignal
-from .mtp import MtpAccount
+from .mtp import MtpSchedule
 from .reporting import MetricsFile, ProgressBar
 from .saving import TakeOverFolder, WholeCheckpoints
 from .speed import Speedometer
@@ -64,10 +64,17 @@ class _ApplyChangedSettings(TrainerCallback):
             schedule.get_last_lr()[:] = [group["lr"] for group in groups]
 
 
+def _without_routing_biases(groups: list[Group], model: nn.Module) -> list[Group]:
+    """The balancer moves those, so the optimizer must not."""
+    biases = {weight for name, weight in model.named_parameters() if name.endswith(ROUTING_BIAS)}
+    return [group | {"params": [weight for weight in group["params"] if weight not in biases]} for group in groups]
+
+
 class RecipeTrainer(TrainerHooks, Trainer):
     """For one process, or DDP."""
 
     model: Any
+    balancer: ExpertBalancer
 
     def __init__(
         self,
@@ -79,8 +86,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         signals: StopOnSignal,
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
-        self.balancing = ExpertBalancingCallback(recipe.bias_update_rate, recipe.sequence_loss_weight)
-        self._has_maps = model.get_decoder().layers[0].kind.has_maps
+        self._has_maps = model.get_decoder().kind.has_maps
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
@@ -97,9 +103,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
             callbacks=[self.signals, self.divergence, take_over, metrics, self.checkpoints, self.speedometer],
         )
         self.base = AdapterBase.of(str(plan.options.model)) if plan.options.lora and args.should_save else None
-        for callback in (self.balancing, _ApplyChangedSettings()):
-            self.add_callback(callback)
-        self.mtp = MtpAccount(plan, model.config) if plan.trains_mtp else None
+        self.add_callback(_ApplyChangedSettings())
+        self.mtp = MtpSchedule(plan) if plan.trains_mtp else None
         if self.mtp:
             self.add_callback(self.mtp)
         if self.pop_callback(ProgressCallback):
@@ -122,7 +127,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
     def _named_groups(self, model: nn.Module) -> list[Group]:
         recipe, names = self.plan.recipe, {weight: name for name, weight in model.named_parameters()}
         rates = {key: getattr(recipe, key) for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale")}
-        groups = parameter_groups(model, recipe.weight_decay, **rates)
+        groups = _without_routing_biases(parameter_groups(model, recipe.weight_decay, **rates), model)
         if self.args.optim == MUON:
             groups = with_muon_groups(groups, model)
         return [group | {"params": [names[weight] for weight in group["params"]]} for group in groups]
@@ -137,6 +142,9 @@ class RecipeTrainer(TrainerHooks, Trainer):
             kind, options = Muon, {"lr": recipe.learning_rate, "parts": hidden_matrices(self.unwrapped_model), **adam}
         else:
             kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            if "params" in options:  # GaLore and others make their own groups.
+                options["params"] = _without_routing_biases(options["params"], self.model)
+        self.balancer = ExpertBalancer(self.model, recipe.bias_update_rate, recipe.sequence_loss_weight)
         self.optimizer_cls_and_kwargs = kind, {"params": groups} | options
         return super().create_optimizer(model)
 
@@ -181,26 +189,46 @@ class RecipeTrainer(TrainerHooks, Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         self.divergence.losses.append(loss := self.run_micro_batch(*args, **kwargs))
+        if self.accelerator.sync_gradients:  # The step's last backward pass is over, and clipping comes next.
+            self.balancer.step()
+            self._balanced_at_scale = self._loss_scale
         return loss
 
+    @property
+    def _loss_scale(self) -> float:
+        """What fp16 training multiplies the loss by."""
+        return 1.0 if self.accelerator.scaler is None else float(self.accelerator.scaler.get_scale())
+
     def run_micro_batch(self, model: nn.Module, inputs: dict[str, Any], *args: Any) -> Tensor:
-        """Returns the next token's loss alone."""
+        """Adds one micro-batch's gradients, and returns its share of the next token's loss."""
+        options = dict(self.plan.loss_options)
+        if self.label_smoother:  # Trainer then computes the loss itself, so the model cannot see its scale.
+            options["balance_scale"] = self._loss_scale / self.args.gradient_accumulation_steps
         if not self.mtp:
-            return super().training_step(model, inputs | self.plan.loss_options, *args)
-        handover = Handover()
-        loss = super().training_step(model, inputs | self.plan.loss_options | {"handover": handover}, *args)
-        return self.mtp.take_out(loss, handover.loss / self.args.gradient_accumulation_steps)
+            return super().training_step(model, inputs | options, *args)
+        loss = super().training_step(model, inputs | options | {"mtp_loss_weight": self.mtp.weight}, *args)
+        return self.mtp.take_out(loss, self._mtp_loss / self.args.gradient_accumulation_steps)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Also keeps the micro-batch's mean MTP loss."""
+        loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if self.mtp:
+            targets = inputs["labels"][:, 1:].ne(-100).sum()
+            batches = 1 if num_items_in_batch is None else num_items_in_batch / targets
+            self._mtp_loss: Tensor = output.mtp_loss.detach() * batches
+        return (loss, output) if return_outputs else loss
+
+    def max_violation(self) -> float | None:
+        """Returns the last step's `expert_max_violation`. Every process calls it."""
+        violation = self.balancer.max_violation
+        return None if violation is None else violation / self._balanced_at_scale
 
     def score(self, batch: dict[str, Tensor]) -> Score:
-        options, handover = (
-            self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False},
-            Handover(),
-        )
-        if self.mtp:
-            options |= {"output_mtp_loss": True, "handover": handover}
-        output = self.model.eval()(**batch, **options, output_hc_maps=self._has_maps)
-        count = int(batch["labels"][:, 1:].ne(-100).sum())
-        mtp_loss = float(handover.loss) * count if self.mtp and count else 0.0
+        options = self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False}
+        output = self.model.eval()(**batch, **options, output_mtp_loss=bool(self.mtp), output_hc_maps=self._has_maps)
+        mtp_loss = float(output.mtp_loss) if self.mtp else 0.0
         return Score(float(output.loss), mtp_loss, [maps.res for maps in output.hc_maps or ()])
 
     @torch.no_grad()
@@ -234,9 +262,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
             if self.mtp:
                 total = self.accelerator.reduce(self.mtp.take_mean().to(self.args.device), "sum")
                 logs["mtp_loss"] = float(total) / self.args.world_size
-            balancer = self.balancing.balancer
-            if balancer is not None and balancer.max_violation is not None:
-                logs["expert_max_violation"] = balancer.max_violation
+            if (violation := self.max_violation()) is not None:
+                logs["expert_max_violation"] = violation
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:

@@ -8,15 +8,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
-from transformers.masking_utils import create_causal_mask
 
 from modeling_mhc.connections.protocol import State, as_state, shown
-from modeling_mhc.hf_compat import CACHE
-from modeling_mhc.layers.forward_pass import ForwardPass
+from modeling_mhc.decoder import last_hidden_state
+from modeling_mhc.layers.attention_inputs import attention_inputs
+from modeling_mhc.layers.running import PassOptions, plan_layers, run_layers
 from modeling_mhc.layers.trial import states_between_layers
-from modeling_mhc.loss import loss_without_logits, next_labels
-from modeling_mhc.mtp.loss import Handover, blocks_loss
-from modeling_mhc.precision import as_input_of
+from modeling_mhc.loss import next_labels, summed_loss
+from modeling_mhc.mtp.loss import summed_mtp_loss
+from modeling_mhc.outputs import MtpInputs
 
 from .layout import Layout
 
@@ -41,61 +41,62 @@ class Stage(nn.Module):
         super().__init__()
         decoder, self.config, self.weight_dtype = model.model, model.config, weight_dtype
         self.first_layer, self.is_last = layers.start, layers.stop == len(decoder.layers)
-        self.has_maps, self.stream_dtype = decoder.layers[0].kind.has_maps, decoder.stream_dtype
+        self.has_maps, self.stream_dtype = decoder.kind.has_maps, decoder.stream_dtype
         self.predicts_ahead = bool(model.mtp and model.config.mtp_loss_weight)
         embeddings = (torch.empty(0, 0, self.config.hidden_size, dtype=weight_dtype),) * self.predicts_ahead
         self.first_state, self.last_state = (states[end] + embeddings for end in (layers.start, layers.stop))  # Shapes.
         self.block_size, self.rotary_emb = decoder.recompute_block_size, decoder.rotary_emb
         self.layers = decoder.layers[layers.start : layers.stop]
         if layers.start == 0:
-            self.embed_tokens = decoder.embed_tokens
+            self.embed_tokens, self.start_state = decoder.embed_tokens, decoder.start_state
         if self.is_last:
             self.hc_head, self.norm, self.lm_head = decoder.hc_head, decoder.norm, model.lm_head
             self.mtp, self.mtp_losses = model.mtp, list[Tensor]()
         self.kept_res: list[Tensor] = []  # In evaluation, each micro-batch's H_res: `[sublayers, batch, seq, n, n]`.
 
     def forward(
-        self, *state: Tensor, input_ids: Tensor, targets: Tensor, position_ids: Tensor | None = None
+        self,
+        *state: Tensor,
+        input_ids: Tensor,
+        labels: Tensor,
+        position_ids: Tensor | None = None,
+        balance_scale: float = 1.0,
+        mtp_loss_weight: float = 0.0,
     ) -> Tensor | State:
-        # A pass of its own, so that neither a pending write nor a block of recomputation reaches into another stage.
-        shared = ForwardPass(
-            list(self.layers), self.block_size, self.stream_dtype, keeps_maps=self.has_maps and not self.training
-        )
         if self.first_layer:
             embeddings, streams = state[-1], shown(state[: len(state) - self.predicts_ahead])
         else:
-            streams = shared.start(self.layers[0], embeddings := self.embed_tokens(input_ids))
+            embeddings = self.embed_tokens(input_ids)
+            streams = shown(self.start_state(embeddings.to(self.stream_dtype or embeddings.dtype)))
         like_embeddings = input_ids.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
-        mask = create_causal_mask(
-            config=self.config,
-            inputs_embeds=like_embeddings,
-            attention_mask=None,
-            position_ids=position_ids,
-            **{CACHE: None},
-        )
-        handover = Handover()
-        handover.keep(input_ids=input_ids, embeddings=embeddings, position_ids=position_ids)
-        if position_ids is None:
-            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-        rotary = self.rotary_emb(like_embeddings, position_ids)
-        for layer in self.layers:
-            streams = layer(
-                streams, attention_mask=mask, this_pass=shared, position_ids=position_ids, position_embeddings=rotary
-            )
-        if all_maps := shared.finish().get("hc_maps"):
-            self.kept_res.append(torch.stack([maps.res.float() for maps in all_maps]))
+        inputs = attention_inputs(self.config, self.rotary_emb, like_embeddings, position_ids=position_ids)
+
+        layers, keeps_maps = list(self.layers), self.has_maps and not self.training
+        options = PassOptions(self.stream_dtype, self.block_size, balance_scale=balance_scale, keeps_maps=keeps_maps)
+        ran = run_layers(layers, plan_layers(layers, options), streams, [inputs] * len(layers), options)
+        if ran.maps:
+            self.kept_res.append(torch.stack([maps.res.float() for maps in ran.maps]))
         if not self.is_last:
-            state = as_state(streams) + (embeddings,) * self.predicts_ahead
+            state = as_state(ran.state) + (embeddings,) * self.predicts_ahead
             # The schedule cannot detach a view.
             return tuple(each.clone(memory_format=torch.contiguous_format) for each in state)
-        hidden_states = self.norm(as_input_of(self.norm, self.hc_head(streams)))
-        loss = loss_without_logits(self.lm_head, hidden_states, targets, num_items_in_batch=1)
+
+        hidden, targets = last_hidden_state(self.hc_head, self.norm, ran.state), next_labels(labels)
+        loss = summed_loss(self.lm_head, hidden, targets)
         if not self.predicts_ahead:
             return loss
-        handover.keep(state=as_state(streams), hidden=hidden_states, position_embeddings=rotary)
-        ahead = blocks_loss(self.mtp, self.lm_head, handover, next_labels(targets))
-        self.mtp_losses.append(ahead.detach())
-        return loss + self.config.mtp_loss_weight * ahead if self.training else loss
+        mtp_inputs = MtpInputs(embeddings, as_state(ran.state), hidden, inputs["position_embeddings"])
+        mtp_loss, _ = summed_mtp_loss(
+            self.mtp,
+            self.lm_head,
+            mtp_inputs,
+            targets,
+            input_ids,
+            position_ids=position_ids,
+            balance_scale=balance_scale,
+        )
+        self.mtp_losses.append(mtp_loss.detach())
+        return loss + mtp_loss_weight * mtp_loss
 
 
 def cut_into_stages(model: Any, layout: Layout, row: int, weight_dtype: torch.dtype) -> dict[int, Stage]:
@@ -127,13 +128,21 @@ class Pipeline:
         self.stages, self._mesh, self._device = stages, mesh, device
         self._schedule: ScheduleDualPipeV | None = None
 
-    def train(self, batches: Sequence[Batch], scale: float) -> tuple[Tensor, Tensor]:
-        """Adds the gradients of `scale` times the summed loss. The head's process gets that back, and the blocks'."""
+    def train(
+        self, batches: Sequence[Batch], loss_scale: float, balance_scale: float, mtp_loss_weight: float
+    ) -> tuple[Tensor, Tensor]:
+        """Adds the gradients of `loss_scale` times the summed loss.
+
+        The process that has the head gets that loss back, and the MTP loss. The loss is on another process than most
+        routers, so they take their scale from `balance_scale`.
+        """
         if self._schedule is None:
-            self._schedule = self._make_schedule(batches, PipelineStage, lambda loss, _: loss * scale)
+            self._schedule = self._make_schedule(batches, PipelineStage, lambda loss, _: loss * loss_scale)
         losses: list[Tensor] = []
-        self._run(self._schedule, batches, is_training=True, losses=losses, return_outputs=False)
-        return sum((loss.detach() for loss in losses), torch.zeros((), device=self._device)), scale * self._mtp_loss()
+        for_stages = {"balance_scale": balance_scale, "mtp_loss_weight": mtp_loss_weight}
+        self._run(self._schedule, batches, is_training=True, losses=losses, return_outputs=False, **for_stages)
+        total = sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
+        return total, loss_scale * self._mtp_loss()
 
     def _mtp_loss(self) -> Tensor:
         total = torch.zeros((), device=self._device)
@@ -167,10 +176,9 @@ class Pipeline:
 
     def _run(self, schedule: ScheduleDualPipeV, batches: Sequence[Batch], is_training: bool, **options: Any) -> None:
         inputs: dict[str, Any] = {key: self._from_all(torch.cat([each[key] for each in batches])) for key in batches[0]}
-        inputs["targets"] = inputs.pop("labels")  # Under that name, a balancer would look for the model's output.
         for stage in self.stages.values():
             stage.train(is_training)
-        schedule.step(*[inputs["input_ids"]] * (0 in self.stages), target=inputs["targets"], **inputs, **options)
+        schedule.step(*[inputs["input_ids"]] * (0 in self.stages), target=inputs["labels"], **inputs, **options)
 
     def _from_all(self, own: Tensor) -> Tensor:
         parts = [torch.empty_like(own) for _ in range(self._mesh.size())]
@@ -187,7 +195,7 @@ class Pipeline:
             return tuple(each.requires_grad_(loss_fn is not None and each.is_floating_point()) for each in tensors)
 
         for index, stage in self.stages.items():
-            # With the shapes given, the schedule makes no trial pass, whose tokens a balancer would count.
+            # With the shapes given, the schedule makes no trial pass.
             loss = torch.empty((), dtype=torch.float32, device="meta")
             shapes: Any = {
                 "input_args": like(stage.first_state) if index else ids,

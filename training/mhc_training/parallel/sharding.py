@@ -69,7 +69,7 @@ class Meshes:
             return whole, whole[tuple(among)]
 
         whole, self.dense = mesh(layout.data_size)
-        self.pipeline, self.data = whole["pipeline"], whole["shard" if layout.uses_fsdp else "copy"]
+        self.pipeline = whole["pipeline"]
         if layout.expert_size > 1:
             self.sparse, self.same_experts = mesh(
                 layout.data_size // layout.expert_size, experts=layout.expert_size, tensor=1

@@ -1,0 +1,120 @@
+"""The forward pass of the decoder, from the embedding to the final norm. Every family shares it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.utils.generic import merge_with_config_defaults
+from transformers.utils.output_capturing import capture_outputs
+
+from .balancing import token_mask
+from .base import StreamModel
+from .connections import build_head
+from .connections.protocol import Shown, as_state, shown
+from .hf_compat import (
+    CACHE,
+    hidden_state_places,
+    names_cache_as_transformers_does,
+)
+from .integrations.mixed_adapters import call_with_adapters
+from .layers.attention_inputs import attention_inputs
+from .layers.running import PassOptions, plan_layers, run_layers
+from .outputs import (
+    MHCModelOutput,
+    MtpInputs,
+)
+from .precision import as_input_of, autocast_dtype, check_float16
+
+
+class StreamDecoder(StreamModel):
+    """The decoder of every family. It comes before a stock model among the bases."""
+
+    embed_tokens: Any
+    layers: Any
+    norm: Any
+    rotary_emb: Any
+
+    def connect_layers(self) -> None:
+        """Adds what stands before the first layer and after the last, once the layers have their connections."""
+        self.kind, self.start_state = self.layers[0].kind, self.layers[0].start_state
+        self.hc_head = build_head(self.config, self.layers[0].attn_hc)
+
+    @merge_with_config_defaults
+    @capture_outputs
+    @names_cache_as_transformers_does
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        *,
+        output_hc_streams: bool = False,
+        output_hc_maps: bool = False,
+        balance_scale: float = 1.0,
+        **kwargs: Any,
+    ) -> MHCModelOutput:
+        """Takes the arguments of the stock decoder, and these.
+
+        Args:
+            output_hc_streams: Also return `hc_streams`, the streams before the first layer and after each one.
+            output_hc_maps: Also return `hc_maps`, which has `pre`, `post` and `res` for each sublayer.
+            balance_scale: The factor on the gradient that balances the experts, under a loss of your own. Pass what
+                you multiply that loss by, in gradient accumulation or fp16's loss scaling.
+        """
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass either input_ids or inputs_embeds.")
+        embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        check_float16(autocast_dtype(embeddings), self.config.rms_norm_eps)
+        cache = kwargs.pop("past_key_values", cache)
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+
+        layers = list(self.layers)[: self.config.num_hidden_layers]
+        asked = kwargs.get("output_hidden_states")
+        places = hidden_state_places(self.config.output_hidden_states if asked is None else asked, len(layers))
+        wants_mtp_inputs = kwargs.pop("output_mtp_inputs", False)
+        options = PassOptions(
+            stream_dtype=self.stream_dtype,
+            recompute_block_size=self.recompute_block_size,
+            is_token=token_mask(attention_mask, embeddings.shape[1]) if self.training else None,
+            balance_scale=balance_scale,
+            keeps_balance_term=kwargs.pop("output_balance_term", False),
+            keeps_maps=output_hc_maps,
+            keeps_streams=output_hc_streams,
+            kept_hidden_states=[place for place in places if place is not None],
+            hidden_state_of=self.kind.hidden,
+        )
+        by_layer = self.attention_inputs(embeddings, attention_mask, position_ids, cache)[: len(layers)]
+        by_layer = [inputs | {"use_cache": use_cache} | kwargs for inputs in by_layer]
+
+        streams = shown(self.start_state(embeddings.to(self.stream_dtype or embeddings.dtype)))
+        ran = run_layers(layers, plan_layers(layers, options), streams, by_layer, options)
+        hidden = last_hidden_state(self.hc_head, self.norm, ran.state)
+
+        hidden_states: Any = ran.hidden_states | {len(layers): hidden, None: None}
+        mtp_inputs = MtpInputs(embeddings, as_state(ran.state), hidden, by_layer[0]["position_embeddings"])
+        fields: dict[str, Any] = {
+            "last_hidden_state": hidden,
+            CACHE: cache,
+            "hidden_states": tuple(hidden_states[place] for place in places) or None,
+            "hc_streams": ran.streams,
+            "hc_maps": ran.maps,
+            "mtp_inputs": mtp_inputs if wants_mtp_inputs else None,
+            "balance_term": ran.balance_term,
+        }
+        return MHCModelOutput(**fields)
+
+    def attention_inputs(
+        self, embeddings: Tensor, attention_mask: Any, position_ids: Tensor | None, cache: Cache | None
+    ) -> list[dict[str, Any]]:
+        """Returns the mask, the positions and the cache for each layer."""
+        inputs = attention_inputs(self.config, self.rotary_emb, embeddings, attention_mask, position_ids, cache)
+        return [inputs] * len(self.layers)
+
+
+def last_hidden_state(hc_head: nn.Module, norm: nn.Module, state: Shown) -> Any:
+    """Collapses the last state to `[batch, seq, C]`, and applies the final norm."""
+    return norm(as_input_of(norm, call_with_adapters(hc_head, state)))

@@ -1,0 +1,144 @@
+"""The forward passes of the heads, from the decoder's output to the loss. Every family shares them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from transformers.utils.generic import can_return_tuple
+
+from .balancing import scaled_with, sum_of_terms
+from .base import StreamModel
+from .hf_compat import (
+    CACHE,
+    kept_positions,
+    names_cache_as_transformers_does,
+)
+from .loss import IGNORED, loss_without_logits, per_target, targets_of
+from .mtp.loss import summed_mtp_loss
+from .outputs import (
+    MHCCausalLMOutput,
+)
+
+
+class StreamCausalLM(StreamModel):
+    """The language-model head of every family. It comes before a stock head among the bases."""
+
+    stock_class: Any
+    model: Any
+    lm_head: Any
+
+    @can_return_tuple
+    @names_cache_as_transformers_does
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        skip_logits: bool | None = None,
+        output_mtp_loss: bool = False,
+        mtp_loss_weight: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Takes the arguments of the stock head, those of our decoder, and these.
+
+        Args:
+            skip_logits: Return the loss and no logits, in a fraction of the memory.
+            output_mtp_loss: Return `mtp_loss`, the loss of multi-token prediction, in evaluation too.
+            mtp_loss_weight: The weight with which `loss` includes it in training. The default is the config's.
+        """
+        sequence = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+        cache = kwargs.pop("past_key_values", cache)
+        inputs = sequence | {CACHE: cache, "inputs_embeds": inputs_embeds, "use_cache": use_cache, "return_dict": True}
+        blocks = getattr(self, "mtp", None)
+        if is_from_liger(self.stock_class.forward) and not blocks:  # Liger's fused loss calls our decoder itself.
+            options = {"labels": labels, "logits_to_keep": logits_to_keep, "skip_logits": skip_logits}
+            return self.stock_class.forward(self, **inputs, **options, **kwargs)
+
+        if output_mtp_loss and (labels is None or not blocks):
+            raise ValueError("output_mtp_loss needs labels, and a model whose num_mtp_layers is 1 or more.")
+        if blocks and mtp_loss_weight is None:
+            mtp_loss_weight = self.config.mtp_loss_weight
+        is_trained = self.training and labels is not None
+        runs_mtp = output_mtp_loss or bool(is_trained and blocks and mtp_loss_weight)
+        returns_mtp_inputs = kwargs.pop("output_mtp_inputs", False)
+
+        asked = {"output_mtp_inputs": runs_mtp or returns_mtp_inputs, "output_balance_term": is_trained}
+        fields = dict(self.model(**inputs, **asked, **kwargs).items())
+        hidden_states = kept_positions(fields.pop("last_hidden_state"), logits_to_keep)
+        balance_term = fields.pop("balance_term", None)
+        logits, loss = self._logits_and_loss(hidden_states, labels, bool(skip_logits), kwargs)
+
+        targets: Any = targets_of(labels, kwargs.get("shift_labels"))
+        batch_items = kwargs.get("num_items_in_batch")
+        if runs_mtp:
+            mtp_inputs = fields["mtp_inputs"] if returns_mtp_inputs else fields.pop("mtp_inputs")
+            total, blocks_term = summed_mtp_loss(self.mtp, self.lm_head, mtp_inputs, targets, **sequence, **kwargs)
+            fields["mtp_loss"] = per_target(total.to(loss.device), targets, batch_items)
+            balance_term = sum_of_terms([balance_term, blocks_term])
+            if is_trained:
+                loss = loss + mtp_loss_weight * fields["mtp_loss"]
+
+        if "router_logits" in fields and hasattr(self, "router_aux_loss_coef"):  # Mixtral and Qwen3-MoE have these.
+            routing = fields["router_logits"], self.num_experts, self.num_experts_per_tok, attention_mask
+            fields["aux_loss"] = load_balancing_loss_func(*routing)
+            if loss is not None:
+                loss = loss + self.router_aux_loss_coef * fields["aux_loss"].to(loss.device)
+
+        if is_trained and balance_term is not None:
+            # Under gradient accumulation the loss is this pass's share of the whole batch's, and so is the term.
+            scored = targets.ne(IGNORED).sum().to(loss.device)
+            share = 1.0 if batch_items is None else per_target(scored, targets, batch_items)
+            loss = scaled_with(loss, balance_term, share, kwargs.get("balance_scale", 1.0))
+        return MHCCausalLMOutput(loss=loss, logits=logits, **fields)
+
+    def _logits_and_loss(
+        self, hidden_states: Tensor, labels: Tensor | None, skip_logits: bool, kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """Returns the logits and the next token's loss. Either may be None."""
+        cap = getattr(self.config, "final_logit_softcapping", None)  # Gemma 3 has one.
+        if skip_logits:
+            if cap:
+                raise ValueError("skip_logits cannot apply final_logit_softcapping.")
+            return None, loss_without_logits(self.lm_head, hidden_states, labels, **kwargs)
+        logits = self.lm_head(hidden_states)
+        if cap:
+            logits = torch.tanh(logits / cap) * cap
+        if labels is None:
+            return logits, None
+        return logits, self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+
+
+def is_from_liger(forward: Callable[..., Any]) -> bool:
+    return str(getattr(forward, "__module__", "")).startswith("liger_kernel.")
+
+
+def with_stream_outputs(stock_forward: Callable[..., Any], output_class: type) -> Any:
+    """Wraps the forward pass of a stock task head, which passes on only those of the decoder's fields that it knows."""
+
+    @wraps(stock_forward)  # Trainer reads its signature.
+    @can_return_tuple
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        extras: dict[str, Any] = {}
+
+        def keep_extras(module: nn.Module, args: object, decoded: Any) -> None:
+            extras.update(hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)
+
+        with ExitStack() as stack:
+            if kwargs.get("output_hc_streams") or kwargs.get("output_hc_maps"):
+                stack.enter_context(self.base_model.register_forward_hook(keep_extras))
+            output = stock_forward(self, *args, return_dict=True, **kwargs)
+        return output_class(**output, **extras)
+
+    forward.__doc__ = "Takes the arguments of the stock head, and those of our decoder."
+    return forward
