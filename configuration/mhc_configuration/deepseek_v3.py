@@ -30,10 +30,11 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     In training, the model balances its experts by itself. A stored config that lacks these two fields has 0 for both.
 
     Args:
-        bias_update_rate: How far each expert's routing bias moves towards an even load, at each optimizer step.
-        sequence_loss_weight: Of the sequence-wise balance loss, which enters the gradient of `loss` but not its value.
+        bias_update_rate: How far `ExpertBalancer` moves each expert's routing bias in one step. At any value above 0
+            the biases are parameters, which the optimizer moves if there is no balancer. At 0 they are frozen.
+        sequence_loss_weight: The weight of the sequence-wise balance loss, which enters only the gradient.
         num_mtp_layers: Blocks of multi-token prediction. The first predicts the token after the next one.
-        mtp_loss_weight: Of their loss, which `loss` includes in training.
+        mtp_loss_weight: The weight of their loss, which `loss` includes in training.
         mtp_form: "streams", DeepSeek-V4's block and the default, or "plain", that of DeepSeek-V3 and Xing4.0.
         mtp_copies: Of "embed_tokens" and "shared_head.head", those that a plain block has in place of the model's.
     """

@@ -15,8 +15,10 @@ _OURS = _COMMON | {
     # llama.cpp's form of Sinkhorn, so that they export exactly. Xing4.0's adds eps elsewhere, which at 1e-6 would show.
     "hc_sinkhorn_order": "rows_first",
     "hc_eps": 1e-12,
-    # Their runs are short and fast. With no warm-up, their routers would outrun biases that moved at DeepSeek's rate.
+    # Their runs are short and fast. With no warm-up, their routers would outrun the biases at DeepSeek's settings.
+    # `mhc train` has a warm-up, and its recipes keep DeepSeek's.
     "bias_update_rate": 0.005,
+    "sequence_loss_weight": 0.01,
 }
 
 

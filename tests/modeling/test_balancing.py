@@ -144,7 +144,7 @@ def test_a_preset_keeps_its_busiest_expert_within_1_3_times_the_mean(loop):
             (model(batch, labels=batch).loss if loop == "plain" else own_loss(model, batch)).backward()
             optimizer.step(), optimizer.zero_grad()
 
-    loads = torch.cat(chosen[-30:]).flatten().bincount(minlength=8).float()  # One step's are few tokens.
+    loads = torch.cat(chosen[-100:]).flatten().bincount(minlength=8).float()  # One step has only 512 tokens.
     assert loads.max() / loads.mean() < 1.3
 
 
