@@ -74,8 +74,13 @@ def several(convert: Callable[[str], _Number]) -> Callable[[str], list[_Number]]
 
 def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train") -> None:
     add = parser.add_argument_group("reading the text").add_argument
-    add("--text-field", metavar="F", help="the field or column with the text (default: text)")
-    add("--encoding", metavar="E", help="for files that are not UTF-8, UTF-16 or Windows-1252")
+    add(
+        "--text-field",
+        action=Repeatable,
+        metavar="F",
+        help="the field or column with the text; repeat it for files that differ (default: text)",
+    )
+    add("--encoding", metavar="E", help="of files with no byte-order mark, such as cp1252 (default: UTF-8)")
     add("--quoting", choices=("standard", "none"), help="whether a table's double quotes enclose cells, or are text")
     add(
         "--special-tokens",

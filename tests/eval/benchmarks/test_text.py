@@ -49,6 +49,15 @@ def test_the_command_and_the_metric_match_the_models_own_logits(checkpoints, tmp
     assert "The paper's" not in (tmp_path / "results.md").read_text()
 
 
+def test_text_that_is_not_utf_8_is_scored_only_once_its_encoding_is_named(checkpoints, tmp_path, refusal):
+    (text := tmp_path / "text.txt").write_bytes(DOCUMENTS[0].encode("cp1252"))
+    command = ["eval", checkpoints[0], "--text", str(text), "--output-dir", str(tmp_path / "scores")]
+    assert "line 1: the byte 0xe9 is not valid UTF-8" in refusal(*command)
+    assert main([*command, "--encoding", "cp1252"]) == 0
+    [results] = json.loads((tmp_path / "scores/results.json").read_text())["results"].values()
+    assert results["text"]["bytes"] == 14
+
+
 def test_a_model_that_knows_nothing_even_if_its_tokenizer_adds_a_token(checkpoints, metric):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(checkpoints[0]).train(), byte_tokenizer()
     torch.nn.init.zeros_(model.lm_head.weight)

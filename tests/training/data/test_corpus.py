@@ -124,6 +124,15 @@ def test_a_hub_dataset_trains_as_the_same_text_in_a_file_does(tmp_path, hub):
     assert rows(train(tmp_path, "hub", data=hub, max_steps=2)) == rows(train(tmp_path, "file", max_steps=2))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hub_datasets_field_is_never_guessed(tmp_path, hub, stream):
+    for path in (tmp_path / "repo").iterdir():
+        path.write_text('{"question": "What is 2 + 2?", "answer": "4"}\n')
+    with pytest.raises(ValueError, match=r"row 1: there is no field 'text'\. The fields are 'question', 'answer'"):
+        list(open_source(DataOptions(hub, stream=stream)).documents())
+    assert list(open_source(DataOptions(hub, text_field="Answer", stream=stream)).documents()) == ["4", "4"]
+
+
 def test_a_stream_is_shuffled_by_seed_and_skips_what_is_held_out(hub, monkeypatch):
     for module in ("survey", "corpus"):
         monkeypatch.setattr(f"mhc_training.data.{module}.STREAM_HEAD", 2000)

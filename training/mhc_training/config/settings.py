@@ -17,8 +17,6 @@ from transformers import TrainingArguments
 
 from mhc_configuration.upgraded import CONFIGS
 
-from ..data.readers.decoding import whole_lines
-from ..data.readers.reading import Reading
 from ..data.sources import DataOptions
 from ..lora import Tuning
 from ..recipe import Recipe
@@ -142,14 +140,15 @@ def read_settings(path: Path) -> Settings:
 
 
 def read_mapping(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    text = "".join(line for _, line in whole_lines(Reading(str(path), open=lambda: path.open("rb"))))
+    content = path.read_bytes()  # YAML is UTF-8, or UTF-16 with a byte-order mark, and the library decodes it.
     try:
-        root = yaml.compose(text, _Loader)
+        root = yaml.compose(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"{path}{line}: this is not valid YAML ({error.problem}).") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path}: this is not valid YAML ({str(error).splitlines()[0]}).") from None
+    except yaml.reader.ReaderError as error:
+        line = f", line {len(content[: error.position + 1].splitlines())}" if error.encoding == "utf-8" else ""
+        raise ValueError(f"{path}{line}: this is not valid YAML ({error.reason}). Save it as UTF-8.") from None
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):

@@ -33,8 +33,8 @@ _READERS: dict[str, Callable[[Reading], Iterator[str]]] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json,
-    ".csv": partial(read_table, usual_delimiter=","),
-    ".tsv": partial(read_table, usual_delimiter="\t"),
+    ".csv": partial(read_table, is_tsv=False),
+    ".tsv": partial(read_table, is_tsv=True),
     ".parquet": read_parquet,
 }
 SHARDS_MANIFEST = "mhc-shards.json"

@@ -34,7 +34,7 @@ _SHUFFLE_BUFFER = 10_000  # Documents.
 @dataclass(frozen=True)
 class DataOptions:
     data: str | list[str] | None = None
-    text_field: str | None = None
+    text_field: str | list[str] | None = None  # Several, for files that name it differently.
     encoding: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -46,8 +46,13 @@ class DataOptions:
     def names(self) -> list[str]:
         return [self.data] if isinstance(self.data, str) else self.data or []
 
+    @property
+    def text_fields(self) -> list[str]:
+        given = [self.text_field] if isinstance(self.text_field, str) else self.text_field or []
+        return [name for name in given if name.strip()]
+
     def reading(self, name: str, open_file: Opener = io.BytesIO) -> Reading:
-        return Reading(name, self.text_field, self.encoding, open_file, self.quoting)
+        return Reading(name, self.text_fields, self.encoding, open_file, self.quoting)
 
 
 class Source(ABC):
@@ -56,7 +61,7 @@ class Source(ABC):
     options = DataOptions()
 
     def __init__(self) -> None:
-        self.notes: list[str] = []  # What the last full pass had to work out or leave out.
+        self.notes: list[str] = []  # What the user should know of the last full pass, such as files left out.
 
     @property
     def short_name(self) -> str:
@@ -118,7 +123,7 @@ class LocalFiles(Source):
         for file, open_file in opened(self.files):
             reading = self.options.reading(str(file), open_file)
             yield from read_documents(file, reading)
-            for note in dict.fromkeys(reading.notes):
+            for note in reading.notes:
                 noted.setdefault(note, []).append(file)
         self.notes = [f"{_some(files)}: {note}" for note, files in noted.items() if files]
 

@@ -1,128 +1,86 @@
-"""Finds the text in records that have several fields."""
+"""Takes the text out of records. The field is chosen by its name, and never by what it holds."""
 
-import itertools
-import re
-import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from .reading import MAX_RECORD, Reading
 
-SAMPLE = 100  # Records that decide which field holds the text.
 Record = tuple[str, object]  # Its place in the file, such as "line 3", and its value.
 
-_TOKEN_FIELDS = ("input_ids", "token_ids", "tokens")
 _CHAT_ADVICE = (
     "To tune on the replies, use examples/trl_chat.py. To take each as one text, save what "
     'tokenizer.apply_chat_template(messages, tokenize=False) gives as "text", and pass --special-tokens parse.'
 )
-_IDENTIFIER = re.compile(r"(.*[ _-])?(id|uuid|url|date|timestamp)")
-_NOT_TEXT = re.compile(r"[\W\d]*|[-+]?[\d.,]+e[-+]?\d+|[\d-]+T[\d:.+Z-]+|true|false|na|n/a|nan|null|none", re.I)
-
-
-def fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def is_text(value: object) -> bool:
-    """Not a number, a date, a truth value or a stand-in for a missing one."""
-    return isinstance(value, str) and not _NOT_TEXT.fullmatch(value.strip())
-
-
-def matching_fields(reading: Reading, names: Iterable[str]) -> list[str]:
-    wanted = reading.text_field or "text"
-    matches = [name for name in names if fold(name) == fold(wanted)]
-    return [name for name in matches if name == wanted] or matches
-
-
-def choose_field(reading: Reading, place: str | None, columns: list[tuple[str, list[object]]]) -> str:
-    """The field that was asked for, else `text` in any case, else the only one whose sampled values are text."""
-    names = [name for name, _ in columns]
-    listing = ", ".join(map(repr, names)) or "none"
-    candidates = matching_fields(reading, names)
-    if not candidates and reading.text_field:
-        raise reading.error(place, f"there is no field {reading.text_field!r}. The fields are {listing}.")
-    if not candidates:
-        wordy = [name for name, values in columns if any(map(is_text, values))]
-        candidates = [name for name in (names if len(names) == 1 else wordy) if not _IDENTIFIER.fullmatch(fold(name))]
-        _check_nothing_nested(reading, place, dict(columns), candidates)
-    if not candidates:
-        usable = [name for name, values in columns if any(isinstance(value, str) for value in values)]
-        advice = " To read one all the same, name it with --text-field." * bool(usable)
-        raise reading.error(place, f"none of the fields ({listing}) holds text.{advice}")
-    if len(candidates) > 1:
-        choice = ", ".join(map(repr, candidates))
-        advice = "Choose one with --text-field." if len(set(candidates)) > 1 else "Rename one of them."
-        raise reading.error(place, f"the text could be in any of {choice}. {advice}")
-    if candidates[0] != (reading.text_field or "text"):
-        reading.notes.append(f"text taken from {candidates[0]!r}")
-    return candidates[0]
-
-
-def _check_nothing_nested(
-    reading: Reading, place: str | None, columns: dict[str, list[object]], guesses: list[str]
-) -> None:
-    """A guess must not pass over what the records are really about."""
-    guessed = max((_text_size(columns[name]) for name in guesses), default=0)
-    for name, values in columns.items():
-        nested = [value for value in values if isinstance(value, list | dict)]
-        items = [item for value in nested if isinstance(value, list) for item in value]
-        if _is_chat(items):
-            raise reading.error(place, f"{name!r} holds conversations. {_CHAT_ADVICE}")
-        if items and fold(name) in _TOKEN_FIELDS:
-            cause = f"{name!r} holds tokens, and this command takes text."
-        elif 2 * _text_size(nested) > guessed > 0:
-            cause = f"text lies nested in {name!r}, where it is not read."
-        else:
-            continue
-        advice = f" To read {guesses[0]!r} alone, pass --text-field {shlex.quote(guesses[0])}." if guesses else ""
-        raise reading.error(place, cause + advice)
-
-
-def _is_chat(items: object) -> bool:
-    turns = items if isinstance(items, list) else []
-    return any(isinstance(turn, dict) and {"role", "from"} & set(map(fold, turn)) for turn in turns)
-
-
-def _text_size(value: object) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_text_size, value.values() if isinstance(value, dict) else value))
-    return len(str(value)) if is_text(value) and not str(value).startswith(("http://", "https://")) else 0
 
 
 def texts_of(reading: Reading, records: Iterable[Record]) -> Iterator[str]:
-    """A record is a string, or a mapping with the text in one field. A null is an empty document."""
-    records = iter(records)
-    head, field = _sample(records), None
-    columns: dict[str, list[object]] = {}
-    for _, record in head:
-        for name, value in record.items() if isinstance(record, dict) else ():
-            columns.setdefault(name, []).append(value)
+    """Yields each record's text. A record is a string or a mapping, and a null is an empty document.
 
-    for place, record in itertools.chain(head, records):
+    Without `--text-field`, a field of any name will do if it is the only one that the records have.
+    """
+    field, is_only_field = None, False
+    for place, record in records:
         if isinstance(record, dict):
-            if field is None:
-                field = choose_field(reading, place, list((columns or {k: [v] for k, v in record.items()}).items()))
+            if field is None and len(record) == 1 and not (reading.text_fields or matching_fields(reading, record)):
+                field, is_only_field = next(iter(record)), True
+                reading.note(f"text taken from {field!r}, the only field")
+            if is_only_field and list(record) != [field]:
+                cause = f"the fields are {listed(record)}, but the records before had only {field!r}."
+                raise reading.error(place, f"{cause} Name the one that holds the text with --text-field.")
             if field not in record:
-                raise reading.error(place, f"this record has no field {field!r}.")
+                if not matching_fields(reading, record) and any(map(_is_chat, record.values())):
+                    raise reading.error(place, f"the fields {listed(record)} hold a conversation. {_CHAT_ADVICE}")
+                field = choose_field(reading, place, record)
             record = record[field]
         yield _checked(reading, place, record)
 
 
-def _sample(records: Iterator[Record]) -> list[Record]:
-    head, size = [], 0
-    for record in itertools.islice(records, SAMPLE):
-        head.append(record)
-        if (size := size + len(str(record))) > MAX_RECORD // 10:
-            break
-    return head
+def matching_fields(reading: Reading, names: Collection[str]) -> list[str]:
+    """Returns the names that are a wanted field. Letter case is ignored, unless a name has the very spelling."""
+    matches: set[str] = set()
+    for wanted in reading.wanted_fields:
+        matches.update([wanted] if wanted in names else (name for name in names if _fold(name) == _fold(wanted)))
+    return [name for name in names if name in matches]
+
+
+def choose_field(reading: Reading, place: str, names: Collection[str]) -> str:
+    """Returns the one name that is a wanted field, and refuses none or several."""
+    matches = matching_fields(reading, names)
+    if not matches:
+        raise reading.error(place, describe_missing_field(reading, names))
+    if len(matches) > 1:
+        advice = "A document is one field, so pass one --text-field." if len(set(matches)) > 1 else "Rename one."
+        raise reading.error(place, f"the text could be in any of {listed(matches)}. {advice}")
+    return matches[0]
+
+
+def describe_missing_field(reading: Reading, names: Iterable[str]) -> str:
+    return (
+        f"there is no field {' or '.join(map(repr, reading.wanted_fields))}. The fields are {listed(names)}. "
+        "Name the one that holds the text with --text-field, which may be repeated for files that differ."
+    )
+
+
+def listed(names: Iterable[str]) -> str:
+    """Cuts long names, since the first row of a table with no header holds whole documents."""
+    return ", ".join(repr(name[:60]) for name in names) or "none"
+
+
+def _fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _is_chat(value: object) -> bool:
+    """This only chooses the advice for a record that is refused in any case."""
+    turns = value if isinstance(value, list) else []
+    return any(isinstance(turn, dict) and {"role", "from"} & set(map(_fold, turn)) for turn in turns)
 
 
 def _checked(reading: Reading, place: str, text: object) -> str:
     if text is None:
         return ""
-    if _is_chat(text):
-        raise reading.error(place, f"this is a conversation. {_CHAT_ADVICE}")
     if not isinstance(text, str):
+        if _is_chat(text):
+            raise reading.error(place, f"this is a conversation. {_CHAT_ADVICE}")
         raise reading.error(place, f"text was expected, but this is {type(text).__name__} {str(text)[:40]}.")
     if len(text) > MAX_RECORD:
         raise reading.too_long(place)

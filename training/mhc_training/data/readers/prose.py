@@ -31,7 +31,7 @@ def read_prose(reading: Reading) -> Iterator[str]:
             lines, size, parts = [text[cut:]], size - cut, parts + 1
     yield _trim("".join(lines))
     if parts > 1:
-        reading.notes.append(f"cut into {parts:,} documents")
+        reading.note(f"cut into {parts:,} documents")
 
 
 def _trim(text: str) -> str:

@@ -1,8 +1,6 @@
-"""CSV and TSV as spreadsheets save them. Every cell is text: `NA` and `007` stay as they are.
+"""Reads CSV and TSV as spreadsheets save them. Every cell is text, so `NA` and `007` stay as they are.
 
-`csv` parses the cells. The delimiter and the header are ours to find, since each library misreads ordinary files:
-`csv.Sniffer` fails on semicolons below a title, and takes a TSV for CSV when its first column has commas. CleverCSV
-cuts a lone column at its commas, DuckDB fails on it, and pyarrow has to be told both.
+The header is the first row that has the text field, and the separator is the one under which that field appears.
 """
 
 import csv
@@ -10,182 +8,204 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from statistics import mode
 from typing import Literal, NamedTuple
 
-from .decoding import whole_lines
-from .fields import SAMPLE, choose_field, fold, is_text, matching_fields
-from .reading import MAX_RECORD, Reading
+from .decoding import Line, whole_lines
+from .fields import choose_field, describe_missing_field, listed, matching_fields
+from .reading import MAX_RECORD, Reading, ReadingError
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\0"  # For a single column, whose commas need no quotes. No line of text has this character.
-_TITLE_ROWS = 10  # At most, above the header.
-_USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence")
-_COLUMN_NAME = re.compile(r"[^,;\t|\n`]{0,39}[^,;|.!]|[^\s,;|`]{1,12}\.")  # Not a sentence, but "No." is a name.
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\n?')
-
-_Line = tuple[int, str]
-_Row = tuple[int, list[str]]
+MAX_TITLE_ROWS = 10
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\0"  # For a single column, whose commas need no quotes. No line of text has this character.
+_EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?\n?')
 
 
-class _Layout(NamedTuple):
-    delimiter: str
-    rows: list[_Row]  # The header and a sample of what follows.
-    title_rows: int
-    has_wanted_field: bool
+class _Row(NamedTuple):
+    """A row near the start of a file, as one of the separators would split it."""
+
+    line: int  # The number of its first line.
+    cells: list[str]
+    separator: str
 
     @property
     def names(self) -> list[str]:
-        return [name.strip() for name in self.rows[0][1][: _width(self.rows[0][1])]]
+        """Its cells as a header's names. Quotes that follow a space were not parsed as quotes."""
+        return [name.strip('"') for name in _trimmed(self.cells)]
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows the separator, as in a table that was typed by hand."""
+        return len(self.cells) > 1 and self.cells[1].startswith(" ")
 
 
-def read_table(reading: Reading, usual_delimiter: str) -> Iterator[str]:
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    length: int  # In cells, with any empty ones on the right.
+    skips_spaces: bool  # Whether the spaces after a separator belong to it, and not to the next cell.
+
+
+def read_table(reading: Reading, is_tsv: bool) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    lines = itertools.dropwhile(lambda line: not line[1].strip(), whole_lines(reading))
-    if not (head := _head(lines)):
+    lines, start = itertools.tee(whole_lines(reading))
+    header = _find_header(reading, start)
+    del start  # While it lives, `tee` keeps every line for it.
+    if header is None:
         return
-    layout = _find_layout(reading, head, usual_delimiter)
-    (header_line, _), *sample = layout.rows
-    names = layout.names
-    columns = [(name, [row[index] for _, row in sample if index < len(row)]) for index, name in enumerate(names)]
-    column = names.index(choose_field(reading, f"line {header_line}", [(n, list(values)) for n, values in columns]))
-    if layout.title_rows:
-        reading.notes.append(f"header on line {header_line}")
 
-    # Many programs write TSV with no quoting. CSV they all quote.
-    is_tsv = layout.delimiter == "\t" or (layout.delimiter == _NO_DELIMITER and usual_delimiter == "\t")
-    width = len(layout.rows[0][1]) if is_tsv and not reading.quoting else None
-    for number, row in _rows(reading, itertools.chain(head, lines), layout.delimiter, width):
-        cells = [cell.strip() for cell in row[: _width(row)]]
-        if number <= header_line or (len(names) > 1 and cells == names):  # Joined files repeat their header.
-            continue
-        if len(row) < len(names) or len(cells) > len(names):
+    rows = _rows(reading, itertools.dropwhile(lambda line: line[0] < header.line, lines), header, is_tsv)
+    names = _trimmed(next(rows)[1])
+    column = names.index(choose_field(reading, f"line {header.line}", names))
+    for number, cells in rows:
+        if len(cells) != len(names) and (len(cells) < len(names) or _width(cells) > len(names)):
             raise reading.error(
                 f"line {number}",
-                f"the header has {len(names)} cells and this row has {len(row)}. "
+                f"the header on line {header.line} has {len(names)} cells and this row has {len(cells)}. "
                 "A cell that holds a separator or a line break needs double quotes.",
             )
-        yield row[column]
+        repeats_header = len(names) > 1 and cells[column].strip() == names[column] and _trimmed(cells) == names
+        if not repeats_header:  # Joined files have one at each joint.
+            yield cells[column]
 
 
-def _head(lines: Iterator[_Line]) -> list[_Line]:
-    """Enough for a sample of rows, each of which may have many lines."""
-    head, size = [], 0
-    for line in lines:
-        head.append(line)
-        if (size := size + len(line[1])) > MAX_RECORD or (size > MAX_RECORD // 10 and len(head) > SAMPLE):
-            break
-    return head
+def _width(cells: list[str]) -> int:
+    """Counts the cells, without the empty ones that spreadsheets leave on the right."""
+    return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
 
 
-def _width(row: list[str]) -> int:
-    """Without the empty cells that spreadsheets leave on the right."""
-    return max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)
+def _trimmed(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells[: _width(cells)]]
 
 
-def _rows(reading: Reading, lines: Iterable[_Line], delimiter: str, width: int | None = None) -> Iterator[_Row]:
-    """The rows that are not blank, each with the number of its first line.
-
-    With a `width`, quotes that join lines of so many cells each are refused: they may be part of the text.
-    """
-    taken: list[_Line] = []  # Those of the row that is being read.
-
-    def texts() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line[1]
-
-    quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
-    spaced = len(delimiter) > 1
-    reader = csv.reader(texts(), delimiter=delimiter[0], skipinitialspace=spaced, strict=True, quoting=quoting)
-    while (row := _next_row(reading, reader, taken, delimiter)) is not None:
-        if len(taken) > 1 and all(line.count(delimiter) + 1 == width for _, line in taken if line.strip()):
-            raise reading.error(
-                f"line {taken[0][0]}",
-                f"a double quote opens here and closes on line {taken[-1][0]}, so these lines could be one row "
-                "or several. Pass --quoting standard for one, or --quoting none for several.",
-            )
-        if _width(row) or '"' in taken[0][1]:
-            yield taken[0][0], row
-        taken.clear()
+def _quoting(reading: Reading) -> Literal[0, 3]:
+    return csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
 
 
-def _next_row(reading: Reading, reader: Iterator[list[str]], taken: list[_Line], delimiter: str) -> list[str] | None:
-    try:
-        return next(reader, None)
-    except csv.Error as error:
-        number, line = taken[0]
-        if not reading.quoting and delimiter in ("\t", _NO_DELIMITER) and _is_unquoted(line, delimiter):
-            return line.removesuffix("\n").split(delimiter)  # Its quotes are in pairs, so no further line was taken.
-        fault = "is never closed" if "expected after" not in str(error) else "is closed before its cell ends"
-        limit = f", or its cell is over {MAX_RECORD:,} characters" if "limit" in str(error) else ""
-        raise reading.error(
-            f"line {number}", f"a double quote {fault}{limit}. If quotes are text here, pass --quoting none."
-        ) from None
+def _find_header(reading: Reading, lines: Iterator[Line]) -> _Header | None:
+    """Returns None for a file that is all blank."""
+    lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
+    if (first := next(lines, None)) is None:
+        return None
+    declared = _EXCEL_SEPARATOR.fullmatch(first[1])
+    separators = declared[1] if declared else _SEPARATORS
+    copies = itertools.tee(lines if declared else itertools.chain([first], lines), len(separators))
+    starts = [_first_rows(reading, copy, separator) for copy, separator in zip(copies, separators, strict=True)]
+
+    found = [row for rows in starts for row in rows if matching_fields(reading, row.names)]
+    # A line that holds the name alone may lie within a quoted cell, which only the right separator shows.
+    row_starts = set.intersection(*({row.line for row in rows} for rows in starts))
+    found = [row for row in found if len(row.cells) > 1 or row.line in row_starts]
+    if not found:
+        raise _no_header(reading, [row for rows in starts for row in rows], first[0])
+
+    header = min(found, key=_earliest_then_widest)
+    rows = starts[separators.index(header.separator)]
+    titles, table = rows[: rows.index(header)], rows[rows.index(header) :]
+    if titles:
+        _check_titles(reading, titles, header)
+        reading.note(f"header on line {header.line}")
+    separator = header.separator if len(header.cells) > 1 or declared else _NO_SEPARATOR
+    skips_spaces = header.is_spaced and 2 * sum(row.is_spaced for row in table) >= len(table)
+    return _Header(header.line, separator, len(header.cells), skips_spaces)
 
 
-def _is_unquoted(line: str, delimiter: str) -> bool:
-    """Many programs write TSV with no quoting, and then a cell may well start with a quotation."""
-    return all(cell.count('"') % 2 == 0 for cell in line.split(delimiter) if cell.startswith('"'))
-
-
-def _find_layout(reading: Reading, head: list[_Line], usual_delimiter: str) -> _Layout:
-    """Tries each delimiter, and takes the one that gives the most convincing header."""
-    delimiters = dict.fromkeys([usual_delimiter, *_DELIMITERS, _NO_DELIMITER])
-    if hint := _EXCEL_HINT.fullmatch(head[0][1]):
-        delimiters, head = {hint[1]: None}, head[1:]
-
-    layouts = []
-    for delimiter in delimiters:
-        rows = _sample_rows(reading, head, delimiter)
-        spaced = [row[1][0] == " " for _, row in rows if len(row) > 1 and row[1]]
-        if spaced and spaced[0] and mode(spaced):
-            delimiter += " "  # Typed by hand, with a space after each.
-            rows = _sample_rows(reading, head, delimiter)
-        layout = _find_header(reading, delimiter, rows)
-        if layout and (len(layout.rows[0][1]) > 1 or delimiter == _NO_DELIMITER or hint):
-            layouts.append(layout)
-    if not layouts:
-        first = next((number for number, line in head if line.strip()), 1)
-        raise reading.error(f"line {first}", "there is no header row. Add one, and name the text's column 'text'.")
-    return max(layouts, key=lambda layout: (layout.has_wanted_field, _regularity(layout), len(layout.rows[0][1])))
-
-
-def _sample_rows(reading: Reading, lines: list[_Line], delimiter: str) -> list[_Row]:
+def _first_rows(reading: Reading, lines: Iterator[Line], separator: str) -> list[_Row]:
+    """Returns the rows that could be titles or the header. Faults are left for the pass that reads the table."""
     rows: list[_Row] = []
-    with suppress(ValueError):  # The delimiter is wrong, or else the full pass will report the fault.
-        rows.extend(itertools.islice(_rows(reading, lines, delimiter), SAMPLE))
+    taken: list[Line] = []
+    with suppress(csv.Error):
+        for cells in csv.reader(_texts(lines, taken), delimiter=separator, quoting=_quoting(reading)):
+            if _width(cells):
+                rows.append(_Row(taken[0][0], cells, separator))
+            if len(rows) > MAX_TITLE_ROWS:
+                break
+            taken.clear()
     return rows
 
 
-def _regularity(layout: _Layout) -> float:
-    if layout.delimiter == _NO_DELIMITER:
-        return 0.9  # It fits any file, so it must lose to a delimiter that fits this one.
-    return sum(len(row) == len(layout.rows[0][1]) for _, row in layout.rows) / len(layout.rows)
+def _earliest_then_widest(row: _Row) -> tuple[int, int]:
+    return row.line, -len(row.cells)
 
 
-def _find_header(reading: Reading, delimiter: str, rows: list[_Row]) -> _Layout | None:
-    def is_header(index: int) -> bool:
-        names = [cell.strip() for cell in rows[index][1] if cell.strip()]
-        return bool(names) and all(is_text(name) and _COLUMN_NAME.fullmatch(name) for name in names)
+def _check_titles(reading: Reading, titles: list[_Row], header: _Row) -> None:
+    """Below a row that is as wide, a cell that reads "text" may be data, such as the value of a column `type`."""
+    if reading.text_fields or len(header.names) == 1:
+        return
+    for title in titles:
+        names_every_column = len(title.names) >= len(header.names) and all(title.names[1:])  # pandas names no index.
+        is_prose = title.is_spaced and not header.is_spaced
+        if names_every_column and not is_prose:
+            raise reading.error(
+                f"line {header.line}",
+                f"this row has a cell 'text', but line {title.line} could be the header too, with the fields "
+                f"{listed(title.names)}. Pass --text-field with one of those, or --text-field text for this row.",
+            )
 
-    def is_title(index: int) -> bool:
-        """It is narrower than the table, or a blank line sets it apart from a row that could be the header."""
-        if index + 1 == len(rows):
-            return False
-        below = [row for _, row in rows[index + 1 :]]
-        usual_length = mode(map(len, below))
-        if (table_width := max(_width(row) for row in below if len(row) == usual_length)) > 1:
-            return _width(rows[index][1]) < table_width
-        set_apart = rows[index + 1][0] > rows[index][0] + 1
-        return is_header(index + 1) and (fold(rows[index + 1][1][0]) in _USUAL_NAMES or (set_apart and index == 0))
 
-    places = range(min(len(rows), _TITLE_ROWS + 1))
-    # Only titles are passed over. A later row that looks like a header is data, and so are those above it.
-    first = next((index for index in places if not is_title(index)), None)
-    likely = first if first is not None and is_header(first) else None
-    named = next((index for index in places if matching_fields(reading, rows[index][1])), None)
-    # Below a table's own header, a cell that reads "text" is data.
-    if named is not None and (likely is None or likely >= named or _width(rows[likely][1]) == 1):
-        return _Layout(delimiter, rows[named:], named, has_wanted_field=True)
-    return None if likely is None else _Layout(delimiter, rows[likely:], likely, has_wanted_field=False)
+def _no_header(reading: Reading, rows: list[_Row], first_line: int) -> ReadingError:
+    """Lists the cells of the first row that is split as a table's are, or else those of the very first."""
+    split = [row for row in rows if len(row.names) > 1 and not row.is_spaced]
+    shown = min(split or rows, key=_earliest_then_widest, default=_Row(first_line, [], _NO_SEPARATOR))
+    advice = f"If this row is no header, add one, below at most {MAX_TITLE_ROWS} rows of titles."
+    return reading.error(f"line {shown.line}", f"{describe_missing_field(reading, shown.names)} {advice}")
+
+
+def _texts(lines: Iterable[Line], taken: list[Line]) -> Iterator[str]:
+    """Feeds `csv.reader`, and adds each line to `taken`, so that a row's own lines are known."""
+    for line in lines:
+        taken.append(line)
+        yield line[1]
+
+
+def _rows(reading: Reading, lines: Iterable[Line], header: _Header, is_tsv: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields the rows that are not blank, each with the number of its first line."""
+    separator = header.separator
+    # Many programs write TSV with no quoting, so there a quote that joins whole rows may be text.
+    may_be_unquoted = not reading.quoting and (separator == "\t" or (separator == _NO_SEPARATOR and is_tsv))
+    taken: list[Line] = []
+    reader = csv.reader(
+        _texts(lines, taken),
+        delimiter=separator,
+        skipinitialspace=header.skips_spaces,
+        strict=True,
+        quoting=_quoting(reading),
+    )
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cells = _with_quotes_as_text(reading, taken[0], separator, error)
+        if may_be_unquoted and len(taken) > 1:
+            _check_one_row(reading, taken, header)
+        if _width(cells) or cells == [""]:  # The second is an empty cell in quotes.
+            yield taken[0][0], cells
+        taken.clear()
+
+
+def _with_quotes_as_text(reading: Reading, line: Line, separator: str, error: csv.Error) -> list[str]:
+    """In a TSV or a single column, a cell may start with a quotation that is closed before the cell ends."""
+    number, text = line
+    cells = text.removesuffix("\n").split(separator)
+    # With its quotes in pairs, the reader took no further line.
+    are_paired = all(cell.count('"') % 2 == 0 for cell in cells if cell.startswith('"'))
+    if are_paired and separator in ("\t", _NO_SEPARATOR) and not reading.quoting:
+        reading.note("quotes that enclose part of a cell were read as text. If all are text, pass --quoting none")
+        return cells
+    fault = "is closed before its cell ends" if "expected after" in str(error) else "is never closed"
+    if "limit" in str(error):
+        fault += f", or its cell is over {MAX_RECORD:,} characters"
+    raise reading.error(
+        f"line {number}", f"a double quote {fault}. If quotes are text here, pass --quoting none."
+    ) from None
+
+
+def _check_one_row(reading: Reading, lines: list[Line], header: _Header) -> None:
+    """Refuses a quoted cell that joins lines which are each a whole row."""
+    if all(text.count(header.separator) + 1 == header.length for _, text in lines if text.strip()):
+        raise reading.error(
+            f"line {lines[0][0]}",
+            f"a double quote opens here and closes on line {lines[-1][0]}, so these lines could be one row or "
+            "several. Pass --quoting standard for one, or --quoting none for several.",
+        )
