@@ -18,6 +18,7 @@ from .config.cost.dry_run import Cluster, describe
 from .config.cost.estimates import estimate, memory_shortage
 from .config.plan import Plan, Record, make_plan
 from .config.settings import Settings
+from .data.readers.reading import ReadingError
 from .data.sources import TokenShards
 from .loop.failures import explaining_failures
 from .loop.guards import StopOnSignal, runaway_loss
@@ -30,6 +31,11 @@ from .run_dir.folder import RunFolder
 from .run_dir.record import NotTheSameRunError, check_same_plan, describe_data, describe_plan
 
 _logger = logging.getLogger("mhc_training")
+
+_READING_ADVICE = (
+    "The run keeps its place only if it reads the same documents as before, so leave its files as they are. Add the "
+    "flag to --resume, or name a converted copy with --data."
+)
 
 
 def dry_run(
@@ -69,6 +75,8 @@ def _advising(folder: RunFolder, earlier: Record | None) -> Iterator[None]:
     except NotTheSameRunError as error:
         assert earlier is not None
         advice = f"To start a new run from its weights: {folder.line_to_carry_on(earlier)}"
+        if isinstance(error.__cause__, ReadingError):
+            advice = f"{_READING_ADVICE} {advice}"
         raise ValueError(f"Cannot resume: {error}. {advice}") from None
 
 
