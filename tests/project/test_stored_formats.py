@@ -93,11 +93,11 @@ def test_an_old_run_goes_on_under_todays_settings_and_says_so_once(old_run, caps
     )
 
 
-@pytest.mark.parametrize("cause", ["tokens at the start of a document", "order of the sequences", "nested"])
+@pytest.mark.parametrize("cause", ["tokens at the start of a document", "order of the sequences", "no field"])
 def test_a_run_that_cannot_go_on_gives_a_line_that_carries_on(old_run, refusal, monkeypatch, cause):
     corpus = old_run.parent / "corpus.jsonl"
     clean = corpus.read_text()
-    if cause == "nested":
+    if cause == "no field":
         rows = [{"body": json.loads(line)["text"], "more": [99 * "a "]} for line in clean.splitlines()]
         corpus.write_text("\n".join(map(json.dumps, rows)))
     elif "order" in cause:

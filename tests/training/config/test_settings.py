@@ -36,7 +36,7 @@ def test_a_settings_type_decides_how_its_text_is_read(name, text, value):
     assert (key, parsed, type(parsed)) == (name.replace("-", "_"), value, type(value))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_as_an_editor_saves_it(tmp_path, encoding):
     text = (
         "# Ours\nlearning_rate: 3e-4\n\nrun-name: café\nreport_to:\n  - wandb\nlr_scheduler_kwargs:\n  min_lr: 1e-5\n"

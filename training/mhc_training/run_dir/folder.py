@@ -14,6 +14,7 @@ from modeling_mhc.io.storage import write_json, write_whole
 from modeling_mhc.io.weights import INDEX
 
 from ..config.plan import Record
+from ..config.settings import DATA, among
 from ..data.sources import DataOptions
 from .checkpoints import added_files, all_checkpoints, discard, find_damage, read_manifest, step_of, whole_checkpoints
 from .record import read_record
@@ -132,7 +133,10 @@ class RunFolder(OutputFolder):
         """The command that starts a new run from this one's latest weights, on its data."""
         is_finished = any((self.path / name).exists() for name in CONFIG_FILES)
         weights = self.path if is_finished else [self.path, *whole_checkpoints(self.path)][-1]
-        flags = [word for name in DataOptions(record["settings"].get("data")).names for word in ("--data", name)]
+        reading = DataOptions(**among(record["settings"], DATA))
+        flags = [word for name in reading.names for word in ("--data", name)]
+        flags += [word for name in reading.text_fields for word in ("--text-field", name)]
+        flags += ["--encoding", reading.encoding] if reading.encoding else []
         flags += ["--tokenizer", str(self.path)] * (not any(weights.glob("tokenizer*")))
         new_folder = f"{self.path.resolve()}-continued"
         return shlex.join(["mhc", "train", "--model", str(weights), *flags, "--output-dir", new_folder])

@@ -44,6 +44,7 @@ _SHORTER_RUNS = {"tiny": 150, "deep": 150}  # Steps, so that nine runs suit a la
 _EVALUATIONS = 10
 _ENDINGS = ("config.json", "diverged.txt")
 _WHILE_SEARCHING = "\nThe grid may still widen, and the reported runs will take each arm's best rate."
+_OF_READING = ("data", "eval_data", "text_field", "encoding", "quoting")  # `_check_inputs` compares the documents.
 _REFUSED = REFUSED | {"hc_kind": "use --kinds"}
 
 
@@ -127,10 +128,10 @@ class Study:
 
     def _take_settings(self, earlier: Any) -> None:
         for key, value in self.settings.items():
-            if earlier.get(key) != value:
+            if earlier.get(key) != value and key not in _OF_READING:
                 had = f"{key} = {earlier[key]!r}" if key in earlier else f"the default {key}"
                 raise ValueError(f"The study in {self.folder} has {had}, not {value!r}. Choose another --output-dir.")
-        self.settings = earlier
+        self.settings = earlier | self.settings
 
     def _recipes_as_begun(self, earlier: dict[str, Any]) -> dict[str, Recipe]:
         """So that runs which a later release adds are comparable with those that are there."""
