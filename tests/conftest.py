@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from hypothesis import settings
 from transformers import CONFIG_MAPPING
 
 from mhc_cli.main import main
-from mhc_configuration.kinds import KINDS, OWN_KINDS
+from mhc_configuration.kinds import KINDS, OWN_KINDS, OwnKind
 from support.reports import make_reports_quick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -86,10 +87,12 @@ def only_built_in_kinds():
 
     def forget():
         OWN_KINDS.clear()
-        for name in [name for name, kind in KINDS.items() if kind.code]:
+        for name in [name for name, kind in KINDS.items() if isinstance(kind, OwnKind)]:
             del KINDS[name]
         for model_type in [each for each in CONFIG_MAPPING._extra_content if "+" in each]:
             del CONFIG_MAPPING._extra_content[model_type]
+        for name in [name for name in sys.modules if name.startswith("transformers_modules.")]:
+            del sys.modules[name]  # Or a model's code would not run, and so not register its kind, a second time.
 
     yield forget
     forget()

@@ -1,5 +1,6 @@
 """What every config with connections has, whatever its architecture."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -11,7 +12,8 @@ from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
 from .checks import FORMAT_VERSION, check_common_fields, check_format_version
-from .kinds import kind_of, stored_model_type
+from .kinds import bind_kind, entries_to_store, marked_model_type
+from .migrations import migrate_connection
 from .remote_code.saving import auto_map, save_code
 from .xing import XING, from_xing
 
@@ -78,18 +80,21 @@ class ConnectionFields:
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
+        migrate_connection(self)
         check_common_fields(self)
-        carried, code = vars(self).get("mhc_connection"), kind_of(self).code
-        if code is None:
-            vars(self).pop("mhc_connection", None)
-        elif not carried or carried["name"] != self.hc_kind:
-            self.mhc_connection = {"name": self.hc_kind, "code": code}
+        bind_kind(self)
+
+    def to_json_file(self, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
+        """As in Transformers. For a kind of your own, it also stores what the class computes."""
+        stored = copy.copy(self)
+        vars(stored).update(entries_to_store(self))
+        super(ConnectionFields, stored).to_json_file(json_file_path, use_diff)  # type: ignore[misc]
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What is saved."""
         fields: dict[str, Any] = super().to_diff_dict()  # type: ignore[misc]
-        if (carried := fields.get("mhc_connection")) and kind_of(self).stands_alone:
-            fields["model_type"] = stored_model_type(self.model_type, **carried)
+        if "source" in fields.get("mhc_connection", ()):
+            fields["model_type"] = marked_model_type(self.model_type, self.hc_kind)
         return fields
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
@@ -106,7 +111,7 @@ class ConnectionFields:
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Or Transformers would warn that a model which carries code is of another type."""
+        """Drops the mark of a model that was saved with its source, or Transformers would warn of another type."""
         fields, unused = super().get_config_dict(*args, **kwargs)  # type: ignore[misc]
         return fields | ({"model_type": plain_model_type(fields)} if "model_type" in fields else {}), unused
 
@@ -129,7 +134,7 @@ class ConnectionFields:
 
 
 def plain_model_type(config_dict: dict[str, Any]) -> str:
-    """Without the mark of any code that the model carries."""
+    """The model type, without the mark of a model that was saved with its source."""
     return str(config_dict.get("model_type")).partition("+")[0]
 
 

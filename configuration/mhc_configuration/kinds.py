@@ -1,11 +1,13 @@
 """The table of connection kinds. A new one is a row here, and a file in `modeling_mhc/connections` that `builds` it.
 
-A config of a user's own kind holds that kind's code, and is only ever built with a class that has the same.
+A config of a user's own kind has the field `mhc_connection`. Beside the kind's `name`, that holds:
+
+- In memory, the `registration` of the class, since a name can be registered again while the config is in use.
+- In a file, the `probe`, which is what the class computed, and the digest of its `source` if that was saved too.
 """
 
-import ast
-import difflib
 import hashlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -22,8 +24,17 @@ class Kind:
     why_fewer: str = ""
     is_fused: bool = True  # Or its time is that of plain PyTorch.
     has_three_maps: bool = True
-    code: str | None = None  # Of a user's kind.
-    stands_alone: bool = True  # Whether that code is all that the kind needs.
+
+
+@dataclass(kw_only=True)
+class OwnKind(Kind):
+    """One registration of a user's class. The functions that run it lie above this package, so it brings them."""
+
+    registration: str  # Unique to it. For a class that came with a model, this is the digest of that code.
+    came_with_a_model: bool
+    source: str | None  # The text of its file, if the user asked for that to be saved.
+    run_probe: Callable[[Any], dict[str, Any]]  # From a config to what is stored.
+    find_difference: Callable[[Any, dict[str, Any]], str | None]  # From a config and what was stored.
 
 
 KINDS = {
@@ -37,11 +48,11 @@ KINDS = {
     "gated": Kind(is_fused=False, has_three_maps=False),
     "depth_attention": Kind(is_fused=False, has_three_maps=False),
 }
-OWN_KINDS: dict[str, Kind] = {}  # Every version of every user's kind, by `stored_model_type`.
+OWN_KINDS: dict[tuple[str, str], OwnKind] = {}  # By name and registration.
 
 
-class CarriedCodeError(ValueError):
-    """A config's kind is the user's own, and no class with its code has been registered."""
+class UnregisteredKindError(ValueError):
+    """A config's kind is not built in, and no class has been registered for it."""
 
 
 def builds(name: str) -> Callable[[_Builder], _Builder]:
@@ -55,32 +66,83 @@ def builds(name: str) -> Callable[[_Builder], _Builder]:
 
 
 def kind_of(config: Any) -> Kind:
-    name, carried = config.hc_kind, getattr(config, "mhc_connection", None)
-    if not carried or carried["name"] != name:
-        if name not in KINDS:
-            raise CarriedCodeError(f"hc_kind must be one of {', '.join(KINDS)}, or registered; got {name!r}.")
+    name, entry = config.hc_kind, _entry_of(config)
+    if own := OWN_KINDS.get((name, entry.get("registration") or entry.get("source", ""))):
+        return own
+    if name in KINDS:
         return KINDS[name]
-    if kind := OWN_KINDS.get(stored_model_type("", name, carried["code"])):
-        return kind
-    if name not in KINDS or (code := KINDS[name].code) is None:
-        raise CarriedCodeError(f"This model carries the code of its connection {name!r}, which is never run unasked.")
-    old, new = (_without_comments(each).splitlines() for each in (carried["code"], code))
-    changes = "\n".join(difflib.unified_diff(old, new, "the model's", "registered", lineterm="", n=1))
-    raise CarriedCodeError(f"The connection {name!r} is not the one that this model was made with:\n{changes}\n")
+    if not entry:
+        raise UnregisteredKindError(f"hc_kind must be one of {', '.join(KINDS)}, or registered; got {name!r}.")
+    message = (
+        f"This model has a custom connection, {name!r}, whose class is not registered. With mhc-transformers "
+        "installed, import the file that registers it, or pass that file to a command as --plugin."
+    )
+    if "source" in entry:
+        message += (
+            " Code that was saved with the model is never run unasked: from_pretrained needs trust_remote_code=True."
+        )
+    raise UnregisteredKindError(message)
 
 
-def stored_model_type(model_type: str, name: str, code: str) -> str:
-    """Transformers runs a checkpoint's code only if it does not know its model type, so that names the code."""
-    return f"{model_type}+{name}-{hashlib.sha256(_without_comments(code).encode()).hexdigest()[:8]}"
+def _entry_of(config: Any) -> dict[str, Any]:
+    """The config's `mhc_connection`. It is empty if there is none, or if `hc_kind` has been changed since."""
+    entry = getattr(config, "mhc_connection", None) or {}
+    if not isinstance(entry, dict):
+        raise ValueError(f"The config's mhc_connection is damaged: it must be a dict; got {entry!r}.")
+    return entry if entry.get("name") == config.hc_kind else {}
 
 
-@cache
-def _without_comments(code: str) -> str:
+def bind_kind(config: Any) -> None:
+    """Ties a config to the user's class. If the config comes from a file, the class must compute what it did then."""
+    kind, entry = kind_of(config), _entry_of(config)
+    if not isinstance(kind, OwnKind):
+        vars(config).pop("mhc_connection", None)
+        return
+    if "probe" in entry and (difference := kind.find_difference(config, entry["probe"])):
+        raise ValueError(
+            f"The class that is registered as {config.hc_kind!r} is not the one that this model was saved with: "
+            f"{difference}. Restore the earlier class, and give the new one another name."
+        )
+    if entry and "probe" not in entry and "registration" not in entry:
+        _warn_of_no_probe(config.hc_kind, kind.registration)
+    config.mhc_connection = {"name": config.hc_kind, "registration": kind.registration}
+
+
+@cache  # Once for each class, since a command reads a config several times.
+def _warn_of_no_probe(name: str, registration: str) -> None:
+    logging.getLogger("mhc_configuration").warning(
+        f"This model holds no record of what its connection {name!r} computed, so the class cannot be checked. "
+        "Keep your own copy of that class: saving the model again removes any code that it holds, unless the class "
+        "is registered with include_source=True."
+    )
+
+
+def entries_to_store(config: Any) -> dict[str, Any]:
+    """The fields that replace the config's own in a file. For a user's kind, this runs the class."""
+    if not isinstance(kind := kind_of(config), OwnKind):
+        return {}
+    entry: dict[str, Any] = {"name": config.hc_kind}
+    if kind.source is not None:
+        entry["source"] = source_digest(kind.source)
     try:
-        tree = ast.parse(code)
-    except SyntaxError as error:
-        raise ValueError(f"The code in mhc_connection is damaged: {error}") from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
-    return ast.unparse(tree)
+        entry["probe"] = kind.run_probe(config)
+    except Exception as error:  # A class that needs a GPU must not cost a run its checkpoint.
+        logging.getLogger("mhc_configuration").warning(
+            f"The connection {config.hc_kind!r} cannot be run on a CPU in float32 ({type(error).__name__}: {error}). "
+            "The model is saved with no record of what it computes, so a change to the class will not be noticed."
+        )
+    return {"mhc_connection": entry}
+
+
+def source_of(config: Any) -> str | None:
+    """The text of the user's file, if it is to be saved with the model."""
+    return kind.source if isinstance(kind := kind_of(config), OwnKind) else None
+
+
+def source_digest(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
+
+
+def marked_model_type(model_type: str, name: str) -> str:
+    """The type of a model that is saved with its source. Transformers runs no code for a type that it knows."""
+    return f"{model_type}+{name}"

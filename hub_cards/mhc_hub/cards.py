@@ -9,7 +9,8 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from mhc_configuration import MHCDeepseekV3Config
-from mhc_configuration.kinds import kind_of
+from mhc_configuration.kinds import OwnKind, kind_of
+from mhc_configuration.remote_code.files import SOURCE_FILE
 from modeling_mhc.io.sizes import count_parameters, skeleton
 
 from .evidence import Evidence
@@ -47,7 +48,8 @@ def model_card(repo_id: str, revision: str | None, staged: Staged, evidence: Evi
         ggufs=ggufs,
         cast_to=cast_to,
         auto_class=auto_class,
-        lacks_code=not kind_of(config).stands_alone,
+        is_own_kind=isinstance(kind_of(config), OwnKind),
+        source_file=SOURCE_FILE if SOURCE_FILE in files else None,
         upgraded_from=None if upgraded_from is None else _origin(upgraded_from, "a local checkpoint"),
         training=_training_rows(run, config.hc_kind) if run else None,
         benchmarks=[_score_row(task, entry, benchmarks) for task, entry in full.items()],

@@ -16,7 +16,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, co
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
-from mhc_configuration.remote_code.files import MODEL_FILE
+from mhc_configuration.remote_code.files import MODEL_FILE, SOURCE_FILE
 from modeling_mhc.io.formats import FILE_LIST
 from modeling_mhc.io.output_folder import RECORD, read_record
 from modeling_mhc.io.sources import ModelSource
@@ -70,6 +70,11 @@ def _push(request: Request) -> str:
 
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:
         staged = stage(source, Path(scratch), request.dtype)
+        if SOURCE_FILE in staged.files:
+            _logger.info(
+                f"The push includes {SOURCE_FILE}, the whole file of your connection {staged.model.config.hc_kind!r}, "
+                "which is registered with include_source=True."
+            )
         staged.files.update(exports)
         files = staged.files | ({FIGURE: evidence.figure} if evidence.figure else {})
         own_readme = None if request.new_card else _own_readme(request.folder)
@@ -128,7 +133,7 @@ def _earlier_files(download: Callable[[str], Path], present: set[str], uploads: 
     if MODEL_FILE not in present:
         return set()
     # What the model's own `push_to_hub` wrote is known by the code that it carries.
-    return {name for name in present if name in uploads or _WEIGHTS.fullmatch(name)}
+    return {name for name in present if name in uploads or name == SOURCE_FILE or _WEIGHTS.fullmatch(name)}
 
 
 def _own_readme(folder: Path) -> bytes | None:

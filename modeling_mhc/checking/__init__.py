@@ -28,7 +28,7 @@ def check_connection(kind: str, **fields: Any) -> None:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         model, ids = MHCDeepseekV3ForCausalLM(config).eval(), torch.randint(config.vocab_size, (2, _LENGTH))
-        for weight in _own_weights(model).values():  # At their first values, many faults would change nothing.
+        for weight in _own_weights(model).values():  # At their initialisation, many faults would change nothing.
             weight.data += 0.1 * torch.randn_like(weight)
         for find_fault in (_leak, _cached_decoding, _save_and_load, _gradients, _bfloat16):
             if fault := find_fault(model, ids):
@@ -68,6 +68,7 @@ def _cached_decoding(model: Any, ids: Tensor) -> str | None:
 def _save_and_load(model: Any, ids: Tensor) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
+        torch.default_generator.manual_seed(1)  # Or a random tensor that is not saved would be drawn the same again.
         if _differ(type(model).from_pretrained(folder)(ids).logits, model(ids).logits):
             return "gives other logits after a save and load. Keep each of its tensors as a parameter or a buffer"
     return None

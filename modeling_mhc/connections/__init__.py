@@ -18,7 +18,6 @@ from .base import StreamConnection
 from .collapse import LearnedCollapse, PlainCollapse
 from .constraints import LiteConnection
 from .mhc import HyperConnection
-from .own.registry import register_connection
 from .protocol import Connection
 from .residual import ResidualConnection
 from .rivals.depth_attention import DepthAttentionConnection
@@ -36,7 +35,6 @@ __all__ = [
     "ResidualConnection",
     "SinglePassConnection",
     "UnconstrainedConnection",
-    "register_connection",
 ]
 
 
@@ -57,7 +55,7 @@ def build_head(config: ModelConfig, connection: Connection) -> nn.Module:
 
 
 def _built(build: Callable[[], Any], seed: int) -> Any:
-    """Its first values are those that its constructor gives, though Transformers may build it with no memory."""
+    """The module keeps its constructor's initialisation, though Transformers may build it with no memory."""
     module = _with_own_random_numbers(build, seed)
     if not isinstance(module, StreamConnection):
         for path, part in module.named_modules():

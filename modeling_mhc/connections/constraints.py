@@ -42,8 +42,11 @@ class Constraint:
 
 
 @contextmanager
-def _plain_tensors() -> Iterator[None]:
-    """A model may be built on the meta device or in bf16. And its other weights must not depend on its kind."""
+def plain_tensors() -> Iterator[None]:
+    """Makes new tensors in float32 on the CPU, and leaves torch's random numbers as they were.
+
+    A model may be built on the meta device or in bf16, and its other weights must not depend on its kind.
+    """
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
@@ -58,7 +61,7 @@ class ConstrainedConnection(StreamConnection):
 
     def __init__(self, config: ModelConfig, sublayer_index: int, constraint: type[Constraint]) -> None:
         n, width = config.hc_mult, config.hidden_size
-        with _plain_tensors():
+        with plain_tensors():
             instance = constraint(n)
             initial_logits = instance.initial_logits()
         rows = 2 * n + initial_logits.numel()
@@ -70,7 +73,7 @@ class ConstrainedConnection(StreamConnection):
     def _initial_base(self, exact: bool) -> Tensor:
         gates, logits = gate_biases(self.num_streams, self.sublayer_index), self.initial_logits
         if exact:
-            with _plain_tensors():
+            with plain_tensors():
                 gates = exact_gate_biases(self.sublayer_index, self.constraint(logits[None])[0].double(), self.eps)
         return torch.cat([gates, logits.flatten()])
 

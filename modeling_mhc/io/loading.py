@@ -26,9 +26,10 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import plain_model_type
-from mhc_configuration.kinds import CarriedCodeError
+from mhc_configuration.kinds import UnregisteredKindError
+from mhc_configuration.migrations import holds_extracted_code
 from mhc_configuration.mtp import foreign_prefixes, named_blocks
-from mhc_configuration.remote_code.files import entry_file
+from mhc_configuration.remote_code.files import SOURCE_FILE, entry_file
 from mhc_configuration.upgraded import CONFIGS
 from mhc_configuration.xing import XING
 
@@ -136,23 +137,32 @@ def _stored_config(name: str) -> dict[str, Any]:
 
 def load_config(name: str) -> Any:
     """The Auto classes do not know Xing4.0: registering it would keep its own code from those who ask for that."""
-    model_type = plain_model_type(_stored_config(name))
+    stored = _stored_config(name)
+    model_type = plain_model_type(stored)
     reader: Any = MHCDeepseekV3Config if model_type == XING else CONFIGS.get(model_type, AutoConfig)
     try:
         return _read(reader.from_pretrained, name, **{"trust_remote_code": False} if reader is AutoConfig else {})
-    except CarriedCodeError as error:
-        entry = fetch(name, entry_file(model_type)) / entry_file(model_type)
-        if not (entry.is_file() and b"register_con" in entry.read_bytes()):
-            raise CarriedCodeError(f"{name}: {error} Pass the file that registers it as --plugin.") from None
-        advice = f"The model's own code is in {entry}. To run it, read it and pass --plugin {shlex.quote(str(entry))}"
-        raise CarriedCodeError(f"{name}: {error} {advice}") from None
+    except UnregisteredKindError as error:
+        advice = "" if "mhc_connection" in stored else " Pass the file that registers it as --plugin."
+        if code := _saved_code(name, model_type):
+            advice = f" To run the model's own code, read it and pass --plugin {shlex.quote(str(code))}"
+        raise UnregisteredKindError(f"{name}: {error}{advice}") from None
+
+
+def _saved_code(name: str, model_type: str) -> Path | None:
+    """The model's file that registers its kind, if it has one."""
+    folder = fetch(name, SOURCE_FILE, entry_file(model_type))
+    source, entry = folder / SOURCE_FILE, folder / entry_file(model_type)
+    if source.is_file():
+        return source
+    return entry if entry.is_file() and holds_extracted_code(entry.read_text(encoding="utf-8")) else None
 
 
 def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do."""
     config, stored, has_own_config = load_config(name), _stored_config(name), "config" in options
     auto_class = AutoModelForCausalLM if needs_head or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
-    if stored.get("model_type") == XING or "mhc_connection" in stored:  # Another Python may name that code otherwise.
+    if stored.get("model_type") == XING or "mhc_connection" in stored:  # AutoConfig may not know these model types.
         options = {"config": config} | options
     # Only in their blocks of multi-token prediction may the caller's config and the checkpoint differ.
     blocks, wanted = (getattr(each, "num_mtp_layers", 0) for each in (config, options.get("config", config)))

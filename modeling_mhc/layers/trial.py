@@ -50,7 +50,7 @@ def states_between_layers(config: Any, dtype: torch.dtype = torch.float32) -> li
 
 
 def check_upgrade(config: Any) -> None:
-    """Raises if no first values of this kind keep a trained model's function."""
+    """Raises if no initialisation of this kind keeps a trained model's function."""
     with torch.device("meta"):
         connection = build_connection(config, 0)
     if isinstance(connection, StreamConnection):

@@ -1,6 +1,5 @@
 """The code that a checkpoint carries, in processes that cannot import our packages."""
 
-import runpy
 import sys
 
 import pytest
@@ -8,13 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mhc_configuration.remote_code.bundling import bundle
-from modeling_mhc import Constraint, add_hyper_connections, register_constraint
+from modeling_mhc import add_hyper_connections
 from support.kernel_cases import needs_triton
-from support.processes import ROOT, run, run_python, without
+from support.processes import run, run_python, without
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 from support.stock_models import stir, stock
-
-pytestmark = pytest.mark.usefixtures("only_built_in_kinds")
 
 
 def contents(folder):
@@ -22,13 +19,13 @@ def contents(folder):
 
 
 def test_every_auto_class_loads_it_and_it_saves_the_same_again(tmp_path):
-    runpy.run_path(str(ROOT / "examples/orthogonal.py"))
-    models = {kind: stirred_model(hc_kind=kind, hc_collapse="learned") for kind in ("mhc", "hc", "lite", "orthogonal")}
+    models = {kind: stirred_model(hc_kind=kind, hc_collapse="learned") for kind in ("mhc", "hc", "lite")}
     models |= {kind: stirred_model(hc_kind=kind) for kind in ("gated", "depth_attention", "single_pass", "kronecker")}
     models["mtp"] = stirred_model(num_mtp_layers=1)
     models["upgrade"], ids = stir(add_hyper_connections(stock("qwen3_moe"))), random_ids()
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
+        model.set_hc_backend("reference")  # As the other process has, without Numba.
     code = f"""
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -81,17 +78,3 @@ def test_with_the_package_imported_no_remote_code_runs(tmp_path):
     assert (
         type(AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)).__module__ == "modeling_mhc.model"
     )
-
-
-def test_a_constraint_that_cannot_stand_alone_is_left_out_with_a_warning(tmp_path, caplog):
-    @register_constraint("needy")
-    class Needy(Constraint):
-        def initial_logits(self):
-            return torch.eye(self.n)
-
-        def __call__(self, logits):
-            return logits * len(contents(tmp_path))
-
-    stirred_model(hc_kind="needy").save_pretrained(tmp_path)
-    assert "'needy' is not saved" in caplog.text
-    assert "Needy" not in (tmp_path / "modeling_mhc_deepseek_v3.py").read_text()

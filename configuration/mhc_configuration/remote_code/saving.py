@@ -1,19 +1,28 @@
 """Writes the code beside a config."""
 
 import importlib
-import logging
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..heads import stock_class_names
-from ..kinds import kind_of
-from .files import CODE_MARK, COPIED_FILES, MODEL_FILE, OUR_NAMES, entry_file
+from ..kinds import source_digest, source_of
+from .files import COPIED_FILES, MODEL_FILE, SOURCE_FILE, entry_file
 
 # Line by line, since the loader would take a line that starts with `from .` for an import of this file's.
 _ENTRY = (
     '"""Leads `trust_remote_code=True` to mhc-transformers if that is installed, and else to its copy here."""\n\n'
     "try:\n    from modeling_mhc import {names}\n"
     "except ImportError:\n    from .{copy} import {names}\n"
+)
+# The user's file imports our package by its name, so the copy cannot stand in for it.
+_ENTRY_WITH_SOURCE = (
+    '"""Leads `trust_remote_code=True` to mhc-transformers, and registers the connection of this model."""\n\n'
+    "try:\n    from modeling_mhc import {names}\n"
+    "except ImportError as error:\n"
+    '    raise ImportError("This model has a custom connection, which needs mhc-transformers.") from error\n\n'
+    "from .{source} import __name__ as connection_module  # Importing it registers the class.\n"
 )
 
 
@@ -25,19 +34,30 @@ def auto_map(config: Any) -> dict[str, str]:
 
 
 def save_code(config: Any, folder: Path) -> None:
-    names = [reference.partition(".")[2] for reference in auto_map(config).values()]
-    kind, own_code = kind_of(config), ""
-    if kind.code and kind.stands_alone:
-        names, own_code = [*names, *OUR_NAMES], f"\n{CODE_MARK}{config.mhc_connection['code']}"
-    elif kind.code:
-        logging.getLogger("mhc_configuration").warning(
-            f"The kind {config.hc_kind!r} is not saved with the model, since its source cannot be read or uses objects "
-            "that cannot be written out. Whoever loads the model must install mhc-transformers and register it first."
-        )
-    entry = _ENTRY.format(names=", ".join(names), copy=Path(MODEL_FILE).stem) + own_code
+    """Writes our code, and the user's file if they asked for that. Any that an earlier save left there is removed."""
+    names = ", ".join(reference.partition(".")[2] for reference in auto_map(config).values())
+    source, source_path = source_of(config), folder / SOURCE_FILE
+    if _is_from_an_earlier_save(source_path):
+        source_path.unlink()
+    files = _copied_files()
+    if source is None:
+        files[entry_file(config.model_type)] = _ENTRY.format(names=names, copy=Path(MODEL_FILE).stem)
+    elif source_path.exists() and source_path.read_text(encoding="utf-8-sig") != source:
+        raise FileExistsError(f"Saving would replace {source_path}, which you wrote or edited. Move it elsewhere.")
+    else:
+        files[entry_file(config.model_type)] = _ENTRY_WITH_SOURCE.format(names=names, source=source_path.stem)
+        files[SOURCE_FILE] = source
     folder.mkdir(parents=True, exist_ok=True)
-    for name, source in (_copied_files() | {entry_file(config.model_type): entry}).items():
-        (folder / name).write_text(source, encoding="utf-8")
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _is_from_an_earlier_save(source_path: Path) -> bool:
+    """Whether the config beside it has its digest. If not, the file is the user's own."""
+    with suppress(OSError, ValueError, KeyError):
+        entry = json.loads(source_path.with_name("config.json").read_bytes())["mhc_connection"]
+        return bool(entry["source"] == source_digest(source_path.read_text(encoding="utf-8")))
+    return False
 
 
 def _copied_files() -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Users' own kinds, and the code that a model carries for one."""
+"""Users' own kinds: how a class is registered, how it is recognised later, and which of its source is saved."""

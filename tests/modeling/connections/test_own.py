@@ -1,19 +1,18 @@
-"""A user's own kind: its checks, its code, and the commands."""
+"""A user's own kind: its checks, how it is registered, and the commands."""
 
 import json
-import shlex
 
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mhc_cli.main import main
 from mhc_cli.plugins import run_plugins
 from mhc_training import lora_config
 from modeling_mhc import HyperConnection, MHCDeepseekV3ForCausalLM, add_hyper_connections, check_connection
-from support.processes import ranks, run_python, without
-from support.runs import assert_same_run, in_children, train, train_command
+from support.processes import ranks
+from support.runs import assert_same_run, in_children, snapshot, train, train_command
 from support.small_models import assert_same, fresh_model, random_ids, stirred_model
 from support.stock_models import saved, stock
 
@@ -26,7 +25,6 @@ from torch import nn
 
 from modeling_mhc import Connection, register_connection
 
-SECRET = "not for the Hub"
 SHARES = (0.5, 2)
 
 
@@ -79,6 +77,11 @@ def test_it_starts_as_its_constructor_leaves_it_and_keeps_the_other_weights(plug
         ("* sum(state), state", "* sum(state).cumsum(1), state", "decodes with a cache"),
         ("self.gate(state[-1])", "self.gate(state[-1].detach())", "not the slope"),
         (" + self.offset)", ")", "offset no gradient"),
+        (
+            "self.offset = nn.Parameter(torch.tensor(0.0))",
+            "self.register_buffer('offset', torch.randn(1), persistent=False)",
+            "other logits after a save and load",
+        ),
         ("carry[0] + output, *carry[1:], output", "carry[0] + output", "Mine.write must return a tuple"),
         ("*carry[1:], output", "output.sum(1)", r"Mine.write must return tensors \[batch, seq"),
         (
@@ -104,60 +107,58 @@ def test_a_wrong_shape_is_named_before_any_run_begins(plugin, refusal, tmp_path)
 
 
 @pytest.mark.usefixtures("quick_reports")
-def test_edited_maths_is_refused_and_an_edited_comment_is_not(plugin, tmp_path, capsys, only_built_in_kinds):
+def test_commands_refuse_edited_maths_and_accept_an_edited_comment(plugin, tmp_path, refusal, only_built_in_kinds):
     run = train(tmp_path, "run", "--plugin", plugin(), hc_kind="mine", max_steps=2)
-    entry = run / "modeling_mhc_deepseek_v3.py"
-    code, inspect = entry.read_text(), ["inspect", str(run), "--max-tokens", "16", "--output-dir", str(tmp_path / "o")]
-    assert "SECRET" not in code
+    inspect = ["inspect", str(run), "--max-tokens", "16", "--output-dir", str(tmp_path / "o")]
     for command in (inspect, ["train", "--output-dir", str(run), "--resume", "--max-steps", "3"]):
         only_built_in_kinds()
-        assert main([*command, "--plugin", plugin("F.silu(x)", "F.gelu(x)")]) == 1
-        assert "-    return F.silu(x) * SHARES[0]\n+    return F.gelu(x) * SHARES[0]" in capsys.readouterr().err
-        only_built_in_kinds()
+        before = snapshot(run)
+        assert "pass that file to a command as --plugin" in refusal(*command)
+        assert "gives other results in read." in refusal(*command, "--plugin", plugin("F.silu(x)", "F.gelu(x)"))
+        assert snapshot(run) == before
         assert main([*command, "--plugin", plugin("A comment.", "Another.")]) == 0
-        assert entry.read_text() == code
 
 
-def test_a_command_runs_a_models_code_only_when_asked(plugin, tmp_path, refusal, only_built_in_kinds):
+def test_a_resume_with_another_setting_names_the_setting(plugin, tmp_path, refusal):
     run = train(tmp_path, "run", "--plugin", plugin(), hc_kind="mine", max_steps=1)
-    only_built_in_kinds()
-    command = ["generate", str(run), "--prompt", "In", "--max-new-tokens", "2"]
-    message = refusal(*command)
-    assert "carries the code of its connection 'mine', which is never run unasked" in message
-    assert main([*command, *shlex.split(message.partition("and pass ")[2])]) == 0
+    message = refusal("train", "--output-dir", run, "--resume", "--num-hidden-layers", "2")
+    assert "the run has num_hidden_layers = 3, not 2" in message
 
 
-@pytest.mark.parametrize("is_installed", [True, False])
-def test_two_models_with_one_name_each_keep_their_code(plugin, tmp_path, is_installed):
-    ids, expected = random_ids(), []
-    for name, edit in (("a", ()), ("b", ("(0.5, 2)", "(-0.7, 2)"))):
-        run_plugins([plugin(*edit)])
-        torch.manual_seed(0)
-        expected.append((model := stirred_model(hc_kind="mine"))(ids).logits)
-        model.save_pretrained(tmp_path / name / "model")
-    code = f"""
-import torch, transformers
-models = [transformers.AutoModelForCausalLM.from_pretrained(each + "/model", trust_remote_code=True) for each in "ab"]
-torch.save([model(torch.tensor({ids.tolist()})).logits for model in models], "logits.pt")
-models[0].save_pretrained("again")
-"""
-    run_python(("import modeling_mhc" if is_installed else without("numba", "triton")) + code, cwd=tmp_path)
-    assert not torch.allclose(*expected, atol=1e-3)
-    assert_same(torch.load(tmp_path / "logits.pt"), expected)
-    for file in ("config.json", "modeling_mhc_deepseek_v3.py"):
-        assert (tmp_path / "again" / file).read_text() == (tmp_path / "a/model" / file).read_text()
+@pytest.mark.usefixtures("quick_reports")
+def test_a_finished_study_takes_more_seeds_only_of_the_same_class(plugin, tmp_path, refusal):
+    settings = train_command(tmp_path, max_steps=2, warmup_steps=1)[1:3]
+    compare = ["compare", *settings, "--kinds", "residual,mine", "--output-dir", str(tmp_path / "study")]
+    assert main([*compare, "--seeds", "1", "--plugin", plugin()]) == 0
+    assert "other results in read." in refusal(*compare, "--seeds", "2", "--plugin", plugin("(0.5, 2)", "(0.6, 2)"))
+    assert not list(tmp_path.glob("study/runs/*seed1"))
+    assert main([*compare, "--seeds", "2", "--plugin", plugin("squash", "shrink")]) == 0
 
 
-def test_without_trust_its_code_does_not_run(plugin, tmp_path, only_built_in_kinds):
+def test_a_model_loads_only_once_its_class_is_registered(plugin, tmp_path, only_built_in_kinds):
     run_plugins([plugin()])
-    folder = saved(fresh_model(hc_kind="mine"), tmp_path / "model")
-    assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "mhc_deepseek_v3"
+    model, ids = stirred_model(hc_kind="mine"), random_ids()
+    model.save_pretrained(folder := tmp_path / "model")
     only_built_in_kinds()
-    with pytest.raises(ValueError, match="trust_remote_code=True"):
-        AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
-    with pytest.raises(ValueError, match="never run unasked"):
-        MHCDeepseekV3ForCausalLM.from_pretrained(folder)
-    assert MHCDeepseekV3ForCausalLM.from_pretrained(folder, trust_remote_code=True).config.hc_kind == "mine"
+    for loader in (AutoConfig, AutoModelForCausalLM, MHCDeepseekV3ForCausalLM):
+        for trust in (None, False, True):
+            with pytest.raises(ValueError, match="connection, 'mine', whose class is not registered") as refused:
+                loader.from_pretrained(folder, trust_remote_code=trust)
+            assert "trust_remote_code" not in str(refused.value)
+    run_plugins([plugin()])
+    assert_same(AutoModelForCausalLM.from_pretrained(folder)(ids).logits, model(ids).logits)
+
+
+def test_a_model_is_saved_with_the_class_that_built_it(plugin, tmp_path):
+    """In a notebook, the cell that defines the class may have been edited and run again since."""
+    run_plugins([plugin()])
+    model, ids = stirred_model(hc_kind="mine"), random_ids()
+    run_plugins([plugin("F.silu(x)", "F.gelu(x)")])
+    model.save_pretrained(tmp_path / "model")
+    with pytest.raises(ValueError, match="not the one that this model was saved with"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    run_plugins([plugin()])
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "model")(ids).logits, model(ids).logits)
 
 
 def test_a_connection_that_was_replaced_by_hand_is_not_saved(tmp_path):
@@ -198,4 +199,13 @@ def test_in_a_pipeline_with_fsdp2_and_checkpointing(plugin, tmp_path):
     statuses, log = in_children(split, environments=ranks(4))
     assert not any(statuses), log
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", *flags, **settings), inert=[])
-    assert json.loads((tmp_path / "run/config.json").read_text())["model_type"].startswith("mhc_deepseek_v3+mine-")
+    assert json.loads((tmp_path / "run/config.json").read_text())["mhc_connection"].keys() == {"name", "probe"}
+
+
+def test_fine_tuning_checks_the_class_of_its_model_and_so_does_the_adapter(plugin, tmp_path, refusal):
+    base = train(tmp_path, "base", "--plugin", plugin(), hc_kind="mine", max_steps=1)
+    adapter = train(tmp_path, "adapter", "--model", base, "--lora", max_steps=1)
+    generate = ["generate", str(adapter), "--prompt", "In", "--max-new-tokens", "2"]
+    assert main(generate) == 0
+    for command in (generate, [*train_command(tmp_path, "tuned"), "--model", base]):
+        assert "other results in read." in refusal(*command, "--plugin", plugin("F.silu(x)", "F.gelu(x)"))

@@ -94,10 +94,11 @@ def test_a_vllm_that_it_does_not_fit_still_starts(monkeypatch, caplog):
 
 
 @pytest.mark.slow
-def test_a_kind_that_a_model_carries_runs_when_it_is_trusted(tmp_path):
-    code = f"""
-import runpy, torch
-runpy.run_path({str(ROOT / "examples/orthogonal.py")!r})
+def test_a_kind_that_is_saved_with_its_source_runs_when_it_is_trusted(tmp_path):
+    example = (ROOT / "examples/orthogonal.py").read_text()
+    (tmp_path / "orthogonal.py").write_text(example.replace('("orthogonal")', '("orthogonal", include_source=True)'))
+    code = """
+import orthogonal
 from support.stock_models import saved
 from support.vllm_engines import by_transformers, small_model
 model = small_model("llama", hc_kind="orthogonal")
