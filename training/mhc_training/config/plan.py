@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.checks import BALANCING_FIELDS
 from mhc_configuration.hc_fields import ModelConfig
-from mhc_configuration.kinds import kind_of
+from mhc_configuration.kinds import OwnKind, kind_of
 from mhc_configuration.mtp import STORED_COUNT
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
@@ -242,7 +242,7 @@ def _check_fit(plan: Plan) -> None:
         )
     plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.optim == MUON)
     plan.layout.check_model(config)
-    if kind_of(config).code:  # So that wrong shapes are named before any run begins.
+    if isinstance(kind_of(config), OwnKind):  # So that wrong shapes are named before any run begins.
         states_between_layers(config)
     if plan.options.document_masking:
         _check_masking(plan)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from mhc_configuration.remote_code.files import COPIED_FILES, entry_file
+from mhc_configuration.remote_code.files import COPIED_FILES, SOURCE_FILE, entry_file
 from mhc_configuration.upgraded import CONFIGS
 from modeling_mhc.io.output_folder import CONFIG_FILES, OutputFolder
 from modeling_mhc.io.storage import write_json, write_whole
@@ -23,7 +23,7 @@ _logger = logging.getLogger("mhc_training")
 
 _MODEL_FILES = (
     *(*CONFIG_FILES, "generation_config.json", "model.safetensors", "adapter_model.safetensors", INDEX),
-    *(*map(entry_file, CONFIGS), *COPIED_FILES),
+    *(*map(entry_file, CONFIGS), *COPIED_FILES, SOURCE_FILE),
 )
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
+from mhc_configuration.kinds import entries_to_store
 from modeling_mhc.io.formats import RUN
 from modeling_mhc.io.loading import repo_and_revision
 from modeling_mhc.precision import dtype_name
@@ -48,7 +49,7 @@ def describe_plan(plan: Plan) -> Record:
         "settings": plan.settings,
         "preset": plan.preset,
         "recipe": dataclasses.asdict(plan.recipe),
-        "model": plan.config.to_dict(),
+        "model": plan.config.to_dict() | entries_to_store(plan.config),
         "training_arguments": plan.args.to_dict(),
         "processes": plan.layout.processes,
         "sharded": plan.layout.is_split,
@@ -99,7 +100,8 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
     if not plan.args.optimizer_fits_any_layout:
         pairs.append(("sharded", earlier["sharded"], plan.layout.is_split))
     pairs += [(key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
-    pairs += [(key, model.get(key), value) for key, value in now["model"].items() if key not in now["recipe"]]
+    checked_elsewhere = (*now["recipe"], "mhc_connection")  # Building the config has checked a user's class.
+    pairs += [(key, model.get(key), value) for key, value in now["model"].items() if key not in checked_elsewhere]
     if plan.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         pairs.append(("learning_rate", earlier["recipe"]["learning_rate"], plan.recipe.learning_rate))
     for key, old, new in pairs:
