@@ -57,10 +57,10 @@ class StreamCausalLM(StreamModel):
             output_mtp_loss: Return `mtp_loss`, the loss of multi-token prediction, in evaluation too.
             mtp_loss_weight: The weight with which `loss` includes it in training. The default is the config's.
         """
-        sequence = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+        sequence: Any = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
         cache = kwargs.pop("past_key_values", cache)
         inputs = sequence | {CACHE: cache, "inputs_embeds": inputs_embeds, "use_cache": use_cache, "return_dict": True}
-        blocks = getattr(self, "mtp", None)
+        blocks: Any = getattr(self, "mtp", None)
         if is_from_liger(self.stock_class.forward) and not blocks:  # Liger's fused loss calls our decoder itself.
             options = {"labels": labels, "logits_to_keep": logits_to_keep, "skip_logits": skip_logits}
             return self.stock_class.forward(self, **inputs, **options, **kwargs)
@@ -83,14 +83,14 @@ class StreamCausalLM(StreamModel):
         batch_items = kwargs.get("num_items_in_batch")
         if runs_mtp:
             mtp_inputs = fields["mtp_inputs"] if returns_mtp_inputs else fields.pop("mtp_inputs")
-            total, blocks_term = summed_mtp_loss(self.mtp, self.lm_head, mtp_inputs, targets, **sequence, **kwargs)
+            total, blocks_term = summed_mtp_loss(blocks, self.lm_head, mtp_inputs, targets, **sequence, **kwargs)
             fields["mtp_loss"] = per_target(total.to(loss.device), targets, batch_items)
             balance_term = sum_of_terms([balance_term, blocks_term])
             if is_trained:
                 loss = loss + mtp_loss_weight * fields["mtp_loss"]
 
         if "router_logits" in fields and hasattr(self, "router_aux_loss_coef"):  # Mixtral and Qwen3-MoE have these.
-            routing = fields["router_logits"], self.num_experts, self.num_experts_per_tok, attention_mask
+            routing: Any = fields["router_logits"], self.num_experts, self.num_experts_per_tok, attention_mask
             fields["aux_loss"] = load_balancing_loss_func(*routing)
             if loss is not None:
                 loss = loss + self.router_aux_loss_coef * fields["aux_loss"].to(loss.device)

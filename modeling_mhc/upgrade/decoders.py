@@ -1,6 +1,5 @@
 """Each upgraded family's decoder. They differ only in the masks and the rotary embeddings that their layers get."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -39,7 +38,7 @@ class _ByLayerType(StreamDecoder):
     def layer_types(self) -> Any:
         return self.config.layer_types
 
-    def mask_function(self, layer_type: str) -> Callable[..., Any]:
+    def mask_function(self, layer_type: str) -> Any:
         return create_sliding_window_causal_mask if layer_type == _SLIDING else create_causal_mask
 
     def rotary_function(self, layer_type: str) -> Any:
@@ -58,7 +57,7 @@ class _WithOneWindow(_ByLayerType):
 
 
 class _Gemma3(_ByLayerType):
-    def mask_function(self, layer_type: str) -> Callable[..., Any]:
+    def mask_function(self, layer_type: str) -> Any:
         if not self.config.use_bidirectional_attention:
             return super().mask_function(layer_type)
         return bidirectional_window_mask if layer_type == _SLIDING else create_bidirectional_mask

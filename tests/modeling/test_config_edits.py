@@ -22,7 +22,12 @@ OF_ALL = [
     {"vocab_size": 300},
     {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
 ]
-OF_DEEPSEEK = [{"num_experts_per_tok": 3}, {"hc_collapse": "learned"}, {"n_shared_experts": 2}, {"bias_update_rate": 0.1}]
+OF_DEEPSEEK = [
+    {"num_experts_per_tok": 3},
+    {"hc_collapse": "learned"},
+    {"n_shared_experts": 2},
+    {"bias_update_rate": 0.1},
+]
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,12 @@ def branches(decoder, x):
 
 
 def by_definition(kind, **fields):
-    """The decoder's result, and the same decoder in float64 with its embeddings."""
-    decoder, ids = stirred_model(AutoModel, hc_kind=kind, first_k_dense_replace=99, **fields), random_ids()
-    return decoder(ids).last_hidden_state.double(), decoder.double(), decoder.embed_tokens(ids)
+    """A float64 decoder's result, the decoder, and its embeddings.
+
+    In float32, nine layers round by as much as the tolerance. `test_seam.py` compares float32 with float64.
+    """
+    decoder, ids = stirred_model(AutoModel, hc_kind=kind, first_k_dense_replace=99, **fields).double(), random_ids()
+    return decoder(ids).last_hidden_state, decoder, decoder.embed_tokens(ids)
 
 
 def test_gated_is_qwens():
