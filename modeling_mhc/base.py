@@ -156,7 +156,10 @@ class StreamModel(ModelHooks):
 
 
 def first_values(module: Any, exact: bool) -> dict[str, Tensor] | None:
-    """Of its own tensors, if it is a connection or a part of one. With `exact`, for an upgrade where that can be."""
+    """Returns the initial values of a module's own tensors, if it is a connection or a part of one.
+
+    With `exact`, they are those that keep a trained model's function, if the kind has any.
+    """
     if not isinstance(module, StreamConnection | LearnedCollapse):
         return module.first_values() if "first_values" in vars(module) else None
     try:

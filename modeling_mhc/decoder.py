@@ -11,18 +11,11 @@ from .balancing import token_mask
 from .base import StreamModel
 from .connections import build_head
 from .connections.protocol import Shown, as_state, shown
-from .hf_compat import (
-    CACHE,
-    hidden_state_places,
-    names_cache_as_transformers_does,
-)
+from .hf_compat import CACHE, hidden_state_places, names_cache_as_transformers_does
 from .integrations.mixed_adapters import call_with_adapters
 from .layers.attention_inputs import attention_inputs
 from .layers.running import PassOptions, plan_layers, run_layers
-from .outputs import (
-    MHCModelOutput,
-    MtpInputs,
-)
+from .outputs import MHCModelOutput, MtpInputs
 from .precision import as_input_of, autocast_dtype, check_float16
 
 

@@ -13,16 +13,10 @@ from transformers.utils.generic import can_return_tuple
 
 from .balancing import scaled_with, sum_of_terms
 from .base import StreamModel
-from .hf_compat import (
-    CACHE,
-    kept_positions,
-    names_cache_as_transformers_does,
-)
+from .hf_compat import CACHE, kept_positions, names_cache_as_transformers_does
 from .loss import IGNORED, loss_without_logits, per_target, targets_of
 from .mtp.loss import summed_mtp_loss
-from .outputs import (
-    MHCCausalLMOutput,
-)
+from .outputs import MHCCausalLMOutput
 
 
 class StreamCausalLM(StreamModel):

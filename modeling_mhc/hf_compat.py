@@ -102,7 +102,7 @@ class ModelHooks(PreTrainedModel):
             super()._init_weights(module)
 
     def initialise(self, module: nn.Module) -> None:
-        """Gives one module's own tensors their first values."""
+        """Initialises one module's own tensors."""
         self._init_weights(module)
 
     @classmethod

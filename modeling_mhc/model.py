@@ -41,19 +41,12 @@ from mhc_configuration import MHCDeepseekV3Config
 from .base import StreamModel
 from .decoder import StreamDecoder
 from .heads import StreamCausalLM, is_from_liger, with_stream_outputs
-from .hf_compat import (
-    DraftingHooks,
-    load_experts_as,
-    register_model,
-)
+from .hf_compat import DraftingHooks, load_experts_as, register_model
 from .layers.layer import StreamLayer
 from .mtp.block import MtpBlock
 from .mtp.drafting import MtpDrafter
 from .mtp.loading import load_with_blocks
-from .outputs import (
-    MHCSequenceClassifierOutput,
-    MHCTokenClassifierOutput,
-)
+from .outputs import MHCSequenceClassifierOutput, MHCTokenClassifierOutput
 from .precision import check_float16
 from .xing import xing_conversions
 

@@ -4,7 +4,7 @@
     output = sublayer(norm(x))
     state = connection.write(carry, output)
 
-A write has no parameters, so it can be put off, even into the next layer, and be fused with the read that follows it.
+A write has no parameters, so it can be deferred, even into the next layer, and be fused with the read that follows it.
 """
 
 import os
@@ -30,7 +30,7 @@ Reading = tuple[Tensor, State, Writing]  # The sublayer's input, the carry, and 
 
 
 class Pending(NamedTuple):
-    """A write that has been put off."""
+    """A write that has been deferred."""
 
     write: Writing
     carry: State
@@ -93,9 +93,9 @@ def _products_in(dtype: torch.dtype, like: Tensor) -> AbstractContextManager[obj
 class Connection(FullPrecisionModule):
     """What lies around one sublayer. A kind defines `read` and `write`. `index` counts the sublayers from 0.
 
-    Its parameters stay in float32, and start as its constructor leaves them. Set `has_own_norm = True` to take the
-    place of the sublayer's pre-norm, and `head` to a module's class, built from the config, to take that of `hidden`
-    before the final norm.
+    Its parameters stay in float32, and keep the initialisation that its constructor gives them. With
+    `has_own_norm = True`, the sublayer has no pre-norm. `head` may be a module's class, which is built from the config
+    and turns the last state into the final norm's input. By default `hidden` does that.
     """
 
     has_own_norm = False

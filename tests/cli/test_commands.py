@@ -111,7 +111,7 @@ def edit_config(folder, **changes):
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "has no tokenizer"),
         (lambda folder: (folder / "tokenizer.json").write_text('{"a": '), "tokenizer.json is damaged or cut short"),
-        (lambda folder: edit_config(folder, mhc_format_version=4), "Upgrade mhc-transformers"),
+        (lambda folder: edit_config(folder, mhc_format_version=5), "Upgrade mhc-transformers"),
         (lambda folder: edit_config(folder, hc_collapse="learned"), "lacks 3 of the model's weights"),
         (lambda folder: edit_config(folder, hc_mult=2), "another shape"),
     ],

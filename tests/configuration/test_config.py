@@ -100,7 +100,7 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
     fields, stock = MHCDeepseekV3Config().to_dict(), DeepseekV3Config().to_dict()
     assert {key: value for key, value in fields.items() if stock.get(key, "absent") != value} == {
         "model_type": "mhc_deepseek_v3",
-        "mhc_format_version": 3,
+        "mhc_format_version": 4,
         **{"num_nextn_predict_layers": 0, "mtp_loss_weight": 0.3, "mtp_form": None, "mtp_copies": None},
         **dict.fromkeys(["hc_pre", "hc_post", "hc_res"], "dynamic"),
         "hc_kind": "mhc",
@@ -120,15 +120,15 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
 
 def test_a_config_is_saved_in_todays_format(tmp_path):
     MHCDeepseekV3Config.from_preset("3b", mhc_format_version=1).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["mhc_format_version"] == 3
+    assert json.loads((tmp_path / "config.json").read_text())["mhc_format_version"] == 4
 
 
 def test_a_newer_format_is_refused_before_anything_else(tmp_path):
     MHCDeepseekV3Config.from_preset("3b").save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 4, "hc_mult": [4, 8]}))
+    (tmp_path / "config.json").write_text(json.dumps(saved | {"mhc_format_version": 5, "hc_mult": [4, 8]}))
     for loader in (AutoConfig, MHCDeepseekV3ForCausalLM):
-        with pytest.raises(ValueError, match=r"mhc_format_version 4.*Upgrade mhc-transformers"):
+        with pytest.raises(ValueError, match=r"mhc_format_version 5.*Upgrade mhc-transformers"):
             loader.from_pretrained(tmp_path)
 
 

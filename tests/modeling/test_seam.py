@@ -1,4 +1,4 @@
-"""A write that is put off, and a norm that is taken in, change nothing that anyone can see."""
+"""A deferred write and a fused norm change nothing that a hook or wrapper can see."""
 
 from unittest import mock
 

@@ -176,7 +176,7 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
     for checkpoint in whole_checkpoints(copy):
         shutil.rmtree(checkpoint)
     assert "no whole checkpoint" in refused()
-    (copy / "run.json").write_text(json.dumps({"format_version": 4}))
+    (copy / "run.json").write_text(json.dumps({"format_version": 5}))
     assert "Upgrade mhc-transformers" in refused()
     (copy / "run.json").write_text("{")
     assert "run.json is damaged" in refused()

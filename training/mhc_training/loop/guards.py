@@ -17,7 +17,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 # Schedulers send the last two before a job's time ends. Windows lacks them.
 _SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
-_RUNAWAY = 1.5  # Times the loss of a blind guess, or the run's first if that was higher.
+_RUNAWAY = 1.5  # Times ln(vocabulary size), or times the run's first loss if that was higher.
 
 
 class StopOnSignal(TrainerCallback):
