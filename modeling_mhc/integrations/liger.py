@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from accelerate.utils import patch_environment
+
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.upgraded import like_stock
 
@@ -12,7 +14,9 @@ from mhc_configuration.upgraded import like_stock
 def register_with_liger() -> None:
     """Lets Trainer's `use_liger_kernel` patch our models, if Liger is installed."""
     try:
-        table = importlib.import_module("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN
+        # Liger's import asks whether there is a GPU. Asked through NVML, that does not initialise CUDA before a fork.
+        with patch_environment(PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            table = importlib.import_module("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN
     except ImportError:  # It is optional, and needs Triton. Trainer says so if it is asked for.
         return
     like_stock(table)
