@@ -32,15 +32,15 @@ def main() -> int:
 
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("torch sees no GPU. Use --tiny to try the script in the interpreter.")
-    card = "the interpreter (times mean nothing)" if args.tiny else torch.cuda.get_device_name()
-    print(f"{card}, torch {torch.__version__}, Triton {triton.__version__}")
+    device = "the interpreter (times mean nothing)" if args.tiny else torch.cuda.get_device_name()
+    print(f"{device}, torch {torch.__version__}, Triton {triton.__version__}")
 
     failed = []
     for name in args.parts or names:
         torch.manual_seed(0)
         try:
             getattr(gpu_parts, name)(gpu_parts.TINY if args.tiny else gpu_parts.FULL)
-        except Exception:  # Time on a card is scarce, so the other parts still run.
+        except Exception:  # Time on a GPU is scarce, so the other parts still run.
             traceback.print_exc()
             failed.append(name)
     print("", *(f"Skipped {what}" for what in gpu_parts.SKIPPED), *(f"Failed: {name}" for name in failed), sep="\n")

@@ -207,7 +207,7 @@ def _captured(step: Step) -> Step:
 def _time_with_and_without_graphs(title: str, steps: dict[str, Step], plan: Plan, **options: bool) -> None:
     print_times(title, time_interleaved(steps, plan.rounds, plan.device, repeats=plan.repeats), **options)
     if plan.device.type != "cuda":
-        SKIPPED.append(f"the CUDA graphs of '{title}': there is no card")
+        SKIPPED.append(f"the CUDA graphs of '{title}': there is no GPU")
         return
     graphs = {name: _captured(step) for name, step in steps.items()}
     times = time_interleaved(graphs, plan.rounds, plan.device, repeats=plan.repeats)
@@ -273,11 +273,15 @@ def sweep(plan: Plan) -> None:
     (tokens, width), rows = plan.sublayer, []
     streams = plan.device, torch.bfloat16, sublayers.STREAMS, width
 
-    def search(form: Form, grid: Any, args: tuple[Any, ...], candidates: list[Any]) -> Any:
+    def search(form: Form, grid: Any, arguments: dict[str, Any], candidates: list[Any]) -> Any:
         kernel = form.kernel
         options_for = cache(partial(starter.Starter(*streams).options_for, kernel))
-        best, speed_up = _climb(form, lambda each: kernel[grid(options_for(each))](*args, **options_for(each)), plan)
-        name = kernel.__name__ + (f", with the {form.takes}" if form.takes else "")
+
+        def launch_with(tiling: Tiling) -> None:
+            kernel[grid(options_for(tiling))](**arguments, **options_for(tiling))
+
+        best, speed_up = _climb(form, launch_with, plan)
+        name = kernel.__name__ + (f", with the {form.fuses}" if form.fuses else "")
         rows.append((name, str(TILINGS[form][0]), str(best), f"{speed_up:.2f}"))
         return candidates[0]
 

@@ -1,18 +1,18 @@
-"""Python's time for each sublayer on the Triton backend, with no card: python benchmarks/host_time.py
+"""Python's time for each sublayer on the Triton backend, with no GPU: python benchmarks/host_time.py
 
 It covers autograd, allocation and Triton's own launch code, and ends where the driver would be called.
 """
 
 import torch
 
-import absent_card
+import absent_gpu
 import sublayers
 from timing import print_table, summarize, time_interleaved
 
 CPU, SUBLAYERS = torch.device("cpu"), 24
 
 if __name__ == "__main__":
-    absent_card.install()
+    absent_gpu.install()
     streams = sublayers.random_streams(8, 1280, torch.bfloat16, CPU).requires_grad_()
     stack = sublayers.fused_stack(streams, "triton", SUBLAYERS)[0]
     steps = {

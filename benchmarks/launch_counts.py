@@ -18,6 +18,7 @@ from mhc_kernels import hyper_connect
 from timing import print_table
 
 CPU = torch.device("cpu")
+_OF_THE_WEIGHTS = ("fn", "fn_partials", "d_fn", "norm_weight", "norm_weight_partials", "d_norm_weight")
 Moved = collections.Counter[tuple[str, tuple[int, ...], str]]  # Bytes, by kernel, launch and program, and argument.
 
 
@@ -26,11 +27,11 @@ def _bytes_moved(step: Callable[[], object]) -> Moved:
     moved: Moved = collections.Counter()
     kernel, number, tensors, launch = "", 0, {}, GridExecutor.__call__
 
-    def noting_launch(executor: Any, *args: Any, **kwargs: Any) -> None:
+    def noting_launch(executor: Any, **arguments: Any) -> None:
         nonlocal kernel, number, tensors
         kernel, number = executor.fn.__name__, number + 1
-        tensors = {name: arg for name, arg in zip(executor.arg_names, args, strict=False) if torch.is_tensor(arg)}
-        launch(executor, *args, **kwargs)
+        tensors = {name: arg for name, arg in arguments.items() if torch.is_tensor(arg)}
+        launch(executor, **arguments)
 
     def counting(access: str, mask_at: int) -> Any:
         original = getattr(InterpreterBuilder, access)
@@ -55,7 +56,7 @@ def _by_kernel(step: Callable[[], object]) -> collections.Counter[str]:
     """The weights and their gradients are left out, since they do not grow with the tokens."""
     by_kernel = collections.Counter[str]()
     for (kernel, _, argument), size in _bytes_moved(step).items():
-        by_kernel[kernel] += 0 if argument in ("fn", "fn_shares", "d_fn", "gain", "gain_shares", "d_gain") else size
+        by_kernel[kernel] += 0 if argument in _OF_THE_WEIGHTS else size
     return by_kernel
 
 

@@ -31,7 +31,7 @@ def random_weights(streams: Tensor) -> list[Tensor]:
     return [weight.to(streams.device).requires_grad_() for weight in weights]
 
 
-def _random_gain(streams: Tensor) -> Tensor:
+def _random_norm_weight(streams: Tensor) -> Tensor:
     return torch.ones_like(streams[0, 0, 0]).requires_grad_()
 
 
@@ -43,8 +43,14 @@ def _forward_and_backward(connect: Callable[[Tensor], Tensor], streams: Tensor, 
 
 def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | None, compiler: str | None = None) -> Step:
     """With no `depth`, one connection alone. A compiler sees the whole stack, so it may fuse as we do."""
-    built, gains = [build() for _ in range(depth or 1)], [_random_gain(streams) for _ in range(depth or 0)]
-    branches = [partial(torch.rms_norm, normalized_shape=gain.shape, weight=gain, eps=1e-6) for gain in gains]
+    built, norm_weights = (
+        [build() for _ in range(depth or 1)],
+        [_random_norm_weight(streams) for _ in range(depth or 0)],
+    )
+    branches = [
+        partial(torch.rms_norm, normalized_shape=norm_weight.shape, weight=norm_weight, eps=1e-6)
+        for norm_weight in norm_weights
+    ]
 
     def stack(x: Tensor) -> Tensor:
         for (connect, _), branch in zip(built, branches or [torch.nn.Identity()], strict=True):
@@ -52,7 +58,7 @@ def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | Non
         return x
 
     run = torch.compile(stack, fullgraph=True, dynamic=False, backend=compiler) if compiler else stack
-    return _forward_and_backward(run, streams, [*(weight for _, own in built for weight in own), *gains])
+    return _forward_and_backward(run, streams, [*(weight for _, own in built for weight in own), *norm_weights])
 
 
 def ours(streams: Tensor, backend: str, depth: int | None = None) -> Step:
@@ -70,21 +76,21 @@ def fused_stack(
 ) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
     """As a model runs it, and its weights. With `is_delayed`, the kind is `single_pass`."""
     first_maps = torch.rand(*streams.shape[:-2], ROWS, device=streams.device) if is_delayed else None
-    layers = [(random_weights(streams), _random_gain(streams)) for _ in range(depth)]
+    layers = [(random_weights(streams), _random_norm_weight(streams)) for _ in range(depth)]
 
     def stack(x: Tensor) -> Tensor:
         last: Any = x
         maps = first_maps
-        for weights, gain in layers:
+        for weights, norm_weight in layers:
             source, norm = (
                 Weights(*weights, Settings(20, 1e-6, 1e-6, is_delayed=is_delayed)),
-                Norm(gain, 1e-6, gain.dtype),
+                Norm(norm_weight, 1e-6, norm_weight.dtype),
             )
             hidden, carry, writer = read(last, source, backend, norm, read_maps=maps)
             last, maps = (writer, carry, hidden), carry[1] if is_delayed else None
         return writer(carry, hidden)[0]
 
-    return stack, [weight for weights, gain in layers for weight in (*weights, gain)]
+    return stack, [weight for weights, norm_weight in layers for weight in (*weights, norm_weight)]
 
 
 def ours_fused(streams: Tensor, backend: str, depth: int, is_delayed: bool = False) -> Step:

@@ -12,9 +12,28 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import ops, reference
+from .arguments import (
+    GatherBackwardInputs,
+    GatherInputs,
+    NormBackwardInputs,
+    NormInputs,
+    StepBackwardInputs,
+    StepInputs,
+    WriteBackwardInputs,
+    WriteInputs,
+    saved_for_backward,
+)
 from .reference import FREE, PERMUTATIONS, MapSource, Norm, Settings, Weights
 
 _MOST_FUSED_PERMUTED = 4  # Streams. The n! rows of more would not fit on the chip.
+
+
+class Read(NamedTuple):
+    """What a step gives."""
+
+    mixed: Tensor  # [..., n, C]. Only a `Write` may use it.
+    branch_input: Tensor  # [..., C]
+    maps: Tensor  # [..., 2n + n^2]
 
 
 class Write(NamedTuple):
@@ -25,82 +44,86 @@ class Write(NamedTuple):
     maps: Tensor
 
 
+def _save(ctx: Any, **tensors: Tensor | None) -> None:
+    """Saves tensors for the backward pass, where `_saved` gives them back by name."""
+    ctx.save_for_backward(*tensors.values())
+    ctx.saved_names = tuple(tensors)
+
+
+def _saved(ctx: Any) -> dict[str, Any]:
+    return dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+
+
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        backend: str,
-        streams: Tensor,
-        output: Tensor | None,
-        last_maps: Tensor | None,
-        read_maps: Tensor | None,
-        fn: Tensor,
-        base: Tensor,
-        scale: Tensor,
-        gain: Tensor | None,
-        gain_eps: float,
-        input_dtype: torch.dtype,
-        settings: Settings,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = output, last_maps, read_maps, fn, base, scale, gain
-        launch = ops.step.suited_to(streams)
-        written, branch_input, maps, projection = launch(backend, streams, *inputs, gain_eps, input_dtype, *settings)
-        both_streams = (streams, None) if output is None else (written, streams)
-        ctx.save_for_backward(*both_streams, *inputs, maps, projection)
-        ctx.backend, ctx.settings, ctx.writes, ctx.normalises = backend, settings, output is not None, gain is not None
-        return streams.view_as(streams) if output is None else written, branch_input, maps
+    def forward(ctx: Any, backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = StepInputs(*fields)  # Autograd does not look for tensors within a tuple.
+        outputs = ops.step.suited_to(inputs.streams)(backend, inputs)
+        _save(ctx, **saved_for_backward(inputs, outputs))
+        ctx.backend, ctx.settings = backend, inputs.settings
+        mixed = inputs.streams.view_as(inputs.streams) if inputs.branch_output is None else outputs.new_streams
+        return mixed, outputs.branch_input, outputs.maps
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor, d_maps: Tensor) -> tuple[Tensor | None, ...]:
-        launch = ops.step_backward.suited_to(d_mixed)
-        d_streams, d_output, d_last_maps, d_read_maps, *of_weights, d_gain = launch(
-            ctx.backend, d_mixed, d_input, d_maps, *ctx.saved_tensors, *ctx.settings
-        )
-        of_write = (d_output, d_last_maps) if ctx.writes else (None, None)
-        of_read = d_read_maps if ctx.settings.is_delayed else None
-        return None, d_streams, *of_write, of_read, *of_weights, d_gain if ctx.normalises else None, None, None, None
+        inputs = StepBackwardInputs(grad=d_mixed, d_input=d_input, d_maps=d_maps, settings=ctx.settings, **_saved(ctx))
+        gradients = ops.step_backward.suited_to(d_mixed)(ctx.backend, inputs)
+        by_input = {
+            "streams": gradients.d_streams,
+            "branch_output": None if inputs.branch_output is None else gradients.d_output,
+            "last_maps": None if inputs.last_maps is None else gradients.d_last_maps,
+            "read_maps": None if inputs.read_maps is None else gradients.d_read_maps,
+            "fn": gradients.d_fn,
+            "base": gradients.d_base,
+            "scale": gradients.d_scale,
+            "norm_weight": None if inputs.norm_weight is None else gradients.d_norm_weight,
+        }
+        return None, *map(by_input.get, StepInputs._fields)
 
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Any:
-        ctx.save_for_backward(mixed, branch_output, maps)
+    def forward(ctx: Any, backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
+        _save(ctx, streams=mixed, branch_output=branch_output, maps=maps)
         ctx.backend = backend
-        return ops.write.suited_to(branch_output)(backend, mixed, branch_output, maps)
+        return ops.write.suited_to(branch_output)(backend, WriteInputs(mixed, branch_output, maps))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.contiguous()
-        return None, grad, *ops.write_backward.suited_to(grad)(ctx.backend, grad, *ctx.saved_tensors)
+        gradients = ops.write_backward.suited_to(grad)(ctx.backend, WriteBackwardInputs(grad=grad, **_saved(ctx)))
+        return None, grad, gradients.d_output, gradients.d_maps
 
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stream: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Any:
-        result, inverse_rms = ops.normalise.suited_to(stream)("cpu", stream, gain, eps, dtype)
-        ctx.save_for_backward(stream, gain, inverse_rms)
-        return result
+    def forward(ctx: Any, streams: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        outputs = ops.normalise.suited_to(streams)("cpu", NormInputs(streams, norm_weight, eps, dtype))
+        _save(ctx, streams=streams, norm_weight=norm_weight, inverse_rms=outputs.inverse_rms)
+        return outputs.branch_input
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        stream, *others = ctx.saved_tensors
-        return *ops.normalise_backward.suited_to(grad)("cpu", stream, grad, *others), None, None
+    def backward(ctx: Any, d_input: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ops.normalise_backward.suited_to(d_input)("cpu", NormBackwardInputs(d_input=d_input, **_saved(ctx)))
+        return gradients.d_streams, gradients.d_norm_weight, None, None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, streams: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(streams, maps)
+        _save(ctx, streams=streams, maps=maps)
         ctx.backend = backend
-        return streams.view_as(streams), ops.gather.suited_to(streams)(backend, streams, maps)
+        return streams.view_as(streams), ops.gather.suited_to(streams)(backend, GatherInputs(streams, maps))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_mixed: Tensor, d_input: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ops.gather_backward.suited_to(d_mixed)(ctx.backend, d_mixed, d_input, *ctx.saved_tensors)
+        inputs = GatherBackwardInputs(grad=d_mixed, d_input=d_input, **_saved(ctx))
+        gradients = ops.gather_backward.suited_to(d_mixed)(ctx.backend, inputs)
+        return None, gradients.d_streams, gradients.d_maps
 
 
 class _Project(torch.autograd.Function):
@@ -128,7 +151,7 @@ class _Project(torch.autograd.Function):
 
 
 def prepare(backend: str, streams: Tensor) -> Tensor:
-    """The streams in the form that the backend saves them in."""
+    """Gives the streams in the form that the backend saves them in."""
     return reference.widen(streams) if backend == "reference" else streams.contiguous()
 
 
@@ -137,34 +160,37 @@ def has_fused_gate(settings: Settings, n: int) -> bool:
 
 
 def is_fused(backend: str, source: MapSource, n: int) -> bool:
-    """Whether a step with these maps is one operation, which can take in the write before it."""
+    """Tells whether a step with these maps is one operation, into which the write before it can be fused."""
     return backend != "reference" and isinstance(source, Weights) and has_fused_gate(source.settings, n)
 
 
 def step(
     backend: str, last: Tensor | Write, source: MapSource, norm: Norm | None, read_maps: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`mixed`, the branch's input and the maps. `last` is the streams or, if it `is_fused`, the write that gives them.
-
-    `mixed` is for a `Write` alone.
-    """
+) -> Read:
+    """Reads `last`, which is the streams `[..., n, C]` or, if the step `is_fused`, the write that gives them."""
     streams, output, last_maps = last if isinstance(last, Write) else (last, None, None)
     x, n = prepare(backend, streams), streams.shape[-2]
     if is_fused(backend, source, n):
-        fn, base, scale, settings = cast(Weights, source)
-        weights = (
-            _as_one_projection(fn.float(), n) if settings.gate == FREE else fn.float(),
-            base.float(),
-            scale.float(),
+        weights = cast(Weights, source)
+        fn = weights.fn.float()
+        inputs = StepInputs(
+            streams=x,
+            branch_output=output,
+            last_maps=last_maps,
+            # A view, since torch.compile takes no tensor twice, and these are usually `last_maps`.
+            read_maps=None if read_maps is None else read_maps.float().view_as(read_maps),
+            fn=_as_one_projection(fn, n) if weights.settings.gate == FREE else fn,
+            base=weights.base.float(),
+            scale=weights.scale.float(),
+            norm_weight=None if norm is None else norm.gain,
+            input_norm_eps=0.0 if norm is None else norm.eps,
+            input_dtype=streams.dtype if norm is None else norm.dtype,
+            settings=weights.settings,
         )
-        # A view, since torch.compile takes no tensor twice, and these are usually `last_maps`.
-        read_maps = None if read_maps is None else read_maps.float().view_as(read_maps)
-        inputs = backend, x, output, last_maps, read_maps, *weights, *(norm or (None, 0.0, streams.dtype))
         if torch.is_grad_enabled():
-            return cast(tuple[Tensor, Tensor, Tensor], _Step.apply(*inputs, settings))
-        # When decoding, autograd costs more than the kernels.
-        written, branch_input, maps, _ = ops.step.suited_to(x)(*inputs, *settings)
-        return x if output is None else written, branch_input, maps
+            return Read(*_Step.apply(backend, *inputs))
+        outputs = ops.step.suited_to(x)(backend, inputs)  # When decoding, autograd costs more than the kernels.
+        return Read(x if output is None else outputs.new_streams, outputs.branch_input, outputs.maps)
 
     maps = _maps_in_torch(backend, x, source)
     if backend == "reference":
@@ -172,12 +198,12 @@ def step(
     elif torch.is_grad_enabled():
         x, hidden = _Gather.apply(backend, x, maps)
     else:
-        hidden = ops.gather.suited_to(x)(backend, x, maps)
-    return x, normalise(backend, hidden, norm) if norm else hidden, maps
+        hidden = ops.gather.suited_to(x)(backend, GatherInputs(x, maps))
+    return Read(x, normalise(backend, hidden, norm) if norm else hidden, maps)
 
 
 def _as_one_projection(fn: Tensor, n: int) -> Tensor:
-    """The free gate's `[n + 2, C]` as `[2n + n^2, nC]`, in which each row is zero outside its own stream."""
+    """Gives the free gate's `[n + 2, C]` as `[2n + n^2, nC]`, in which each row is zero outside its own stream."""
     by_stream = (torch.eye(n, device=fn.device)[:, None, :, None] * fn[:, None]).flatten(-2)
     return torch.cat([by_stream[:, 0], by_stream[:, 1], by_stream[:, 2:].flatten(0, 1)])
 
@@ -187,9 +213,10 @@ def normalise(backend: str, hidden: Tensor, norm: Norm) -> Tensor:
         return torch.rms_norm(hidden.to(norm.gain.dtype), hidden.shape[-1:], norm.gain, norm.eps).to(norm.dtype)
     if backend != "cpu":
         return reference.rms_norm(hidden, norm)
+    inputs = NormInputs(hidden.unsqueeze(-2), norm_weight=norm.gain, input_norm_eps=norm.eps, input_dtype=norm.dtype)
     if torch.is_grad_enabled():
-        return cast(Tensor, _Normalise.apply(hidden.unsqueeze(-2), *norm))
-    return cast(Tensor, ops.normalise.suited_to(hidden)(backend, hidden.unsqueeze(-2), *norm)[0])
+        return cast(Tensor, _Normalise.apply(*inputs))
+    return ops.normalise.suited_to(hidden)(backend, inputs).branch_input
 
 
 def _maps_in_torch(backend: str, x: Tensor, source: MapSource) -> Tensor:
@@ -207,5 +234,5 @@ def write_back(backend: str, write: Write, dtype: torch.dtype) -> Tensor:
         _, post, comb = reference.split_maps(maps, n=mixed.shape[-2])
         return reference.write(mixed, branch_output, post, comb).to(dtype)
     if not torch.is_grad_enabled():
-        return cast(Tensor, ops.write.suited_to(branch_output)(backend, mixed, branch_output, maps))
+        return ops.write.suited_to(branch_output)(backend, WriteInputs(mixed, branch_output, maps))
     return cast(Tensor, _Write.apply(backend, mixed, branch_output, maps))

@@ -38,7 +38,7 @@ def choose_backend(
 def check_branch_dtype(
     backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, branch_dtype: torch.dtype
 ) -> None:
-    """One that is not the streams' has its own build of the write-back. By now it is too late to fall back."""
+    """A dtype other than the streams' has its own build of the write-back. By now it is too late to fall back."""
     if backend == "reference" or device.type == "cpu":
         return
     if fault := _fault_with_branch(backend, device, dtype, n, width, branch_dtype):
@@ -63,7 +63,7 @@ def _choose(
         return "reference"
     best = requested if requested != "auto" else "cpu" if device.type == "cpu" else "triton"
     reason = _obstacle(best, device, dtype, n)
-    # A CPU runs the code that the tests ran. A card runs what its compiler and its driver make of it.
+    # A CPU runs the code that the tests ran. A GPU runs what its compiler and its driver make of it.
     if reason is None and device.type != "cpu":
         reason = find_disagreement(best, device, dtype, n, width, settings)
     elif reason is None and not getattr(ops.launcher(best), "IS_TESTED", True):

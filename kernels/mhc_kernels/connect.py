@@ -55,7 +55,8 @@ def hyper_connect(
 def connect(streams: Tensor, branch: Branch, source: MapSource, backend: str) -> tuple[Tensor, Tensor]:
     """The new streams, and the maps `[..., 2n + n^2]` that made them."""
     branch_input, carry, writer = read(streams, source, backend)
-    return writer(carry, branch(branch_input))[0], carry[1]
+    _, maps = carry
+    return writer(carry, branch(branch_input))[0], maps
 
 
 class Writer(NamedTuple):
@@ -87,16 +88,20 @@ def read(
     trail: StreamTrail | None = None,
     read_maps: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...], Writer]:
-    """The branch's input, and the carry with which the writer takes its output.
+    """Gives the branch's input `[..., C]`, the carry, and the writer that takes the carry and the branch's output.
 
     Args:
-        streams: Or a write that was put off: the last read's writer and carry, and its branch's output.
+        streams: `[..., n, C]`, or a deferred write: the last read's writer and carry, and its branch's output.
         source: A gate's weights, or a function that computes the maps in PyTorch.
         norm: Applied to the branch's input.
-        trail: With one, the streams may not be kept for the backward pass.
+        trail: The recomputation state. With one, the streams may not be kept for the backward pass.
         read_maps: For a delayed gate, the maps whose pre it reads with.
     """
-    like, dtype = (streams, streams.dtype) if isinstance(streams, Tensor) else (streams[1][0], streams[0].dtype)
+    if isinstance(streams, Tensor):
+        like, dtype = streams, streams.dtype
+    else:
+        writer, carry, output = streams
+        (like, _), dtype = carry, writer.dtype
     _check_streams(like)
     source = _checked_weights(source, like) if isinstance(source, Weights) else _checked_maps(source, like)
     if norm is not None and (norm.gain.shape != like.shape[-1:] or norm.gain.device != like.device):
@@ -110,15 +115,14 @@ def read(
     if isinstance(streams, Tensor):
         last = streams
     else:
-        writer, carry, output = streams
-        takes_it_in = writer.backend == backend and is_fused(backend, source, like.shape[-2])
-        last = writer.checked(carry, output) if takes_it_in else writer(carry, output)[0]
-    mixed, branch_input, maps = (step if trail is None else trail.step)(backend, last, source, norm, read_maps)
-    return branch_input, (mixed, maps), Writer(backend, dtype, trail, read_maps is not None)
+        fuses_write = writer.backend == backend and is_fused(backend, source, like.shape[-2])
+        last = writer.checked(carry, output) if fuses_write else writer(carry, output)[0]
+    result = (step if trail is None else trail.step)(backend, last, source, norm, read_maps)
+    return result.branch_input, (result.mixed, result.maps), Writer(backend, dtype, trail, read_maps is not None)
 
 
 def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:
-    """For a connection with no streams, so that its norm is as fast as that of one with them."""
+    """Normalises `[..., C]` for a connection with no streams, as fast as a step does for one with them."""
     if hidden.device.type == "cpu" and backend != "triton" and hidden.dtype in FUSED_DTYPES:
         backend = choose_backend(
             _unless_exporting(backend), hidden.device, hidden.dtype, 1, operator.index(hidden.shape[-1])
@@ -157,8 +161,15 @@ def checked_settings(
     high = math.inf if clamp_max is None else float(clamp_max)
     if not low < high:
         raise ValueError(f"clamp_min must be below clamp_max; got {clamp_min!r} and {clamp_max!r}.")
-    rows_first, eps_everywhere = sinkhorn_order == "rows_first", eps_placement == "everywhere"
-    return Settings(iters, float(eps), float(norm_eps), rows_first, eps_everywhere, low, high)
+    return Settings(
+        iters=iters,
+        eps=float(eps),
+        norm_eps=float(norm_eps),
+        rows_first=sinkhorn_order == "rows_first",
+        eps_everywhere=eps_placement == "everywhere",
+        clamp_min=low,
+        clamp_max=high,
+    )
 
 
 def _check_streams(streams: Tensor) -> None:

@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .autograd import Write, prepare, step, write_back
+from .autograd import Read, Write, prepare, step, write_back
 from .reference import MapSource, Norm
 
 _outside_compiled_graphs = torch.compiler.disable(reason="mHC stream recomputation uses saved-tensor hooks")
@@ -49,75 +50,94 @@ class _Saved:
         self.get: Callable[[], Tensor] = self._tensor.detach
 
     def give_up(self, x: Tensor, stand_in: _Streams) -> None:
-        """If it is `x`, or a view of it."""
+        """Drops the tensor in favour of `stand_in`, if it is `x` or a view of `x`."""
         if (own := self._tensor) is not None and own.untyped_storage() is x.untyped_storage():
             shape, strides, skip = own.shape, own.stride(), own.storage_offset() - x.storage_offset()
             self._tensor = None
             self.get = lambda: stand_in.value.as_strided(shape, strides, stand_in.value.storage_offset() + skip)
 
 
+class _Replacement(NamedTuple):
+    """Streams that autograd is not to keep, and what rebuilds them."""
+
+    streams: Tensor
+    stand_in: _Streams
+
+
+class _Written(NamedTuple):
+    """The streams that a write gave, their version counter at the time, and what rebuilds them."""
+
+    streams: Tensor
+    version: int
+    stand_in: _Streams
+
+
 @contextmanager
-def _replacing_saved() -> Iterator[list[tuple[Tensor, _Streams]]]:
-    """For streams and their stand-ins, which may be named afterwards: a step makes the streams that it saves."""
+def _replacing_saved() -> Iterator[list[_Replacement]]:
+    """Yields a list to add replacements to. They take effect at the end, as a step makes the streams that it saves."""
     saved: list[_Saved] = []
-    pairs: list[tuple[Tensor, _Streams]] = []
+    replacements: list[_Replacement] = []
 
     def pack(tensor: Tensor) -> _Saved:
         saved.append(_Saved(tensor))
         return saved[-1]
 
     with saved_tensors_hooks(pack, lambda each: each.get()):
-        yield pairs
+        yield replacements
     for each in saved:
-        for x, stand_in in pairs:
-            each.give_up(x, stand_in)
+        for replacement in replacements:
+            each.give_up(replacement.streams, replacement.stand_in)
     saved.clear()  # Autograd holds on to `pack`.
 
 
 class StreamTrail:
-    """Follows the streams through the connections of one forward pass. Its steps are those of `autograd.py`."""
+    """The recomputation state of one forward pass. Its `step` and `write_back` wrap those of `autograd.py`."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._last: tuple[Tensor, int, _Streams] | None = None  # The latest write, its version and its stand-in.
-        self._input: _Streams | None = None  # The stand-in for what was read last.
+        self._last_written: _Written | None = None
+        self._last_read: _Streams | None = None
 
     @_outside_compiled_graphs
     def step(
         self, backend: str, last: Tensor | Write, source: MapSource, norm: Norm | None, read_maps: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        with _replacing_saved() as pairs:
-            mixed, branch_input, maps = step(backend, last, source, norm, read_maps)
+    ) -> Read:
+        with _replacing_saved() as replacements:
+            result = step(backend, last, source, norm, read_maps)
             if isinstance(last, Write):
-                replay: _Streams | None = self._replay(backend, last, mixed.dtype, pairs)
+                replay: _Streams | None = self._replay(backend, last, result.mixed.dtype, replacements)
             else:
                 replay = self._replay_of(last)
             if replay is None or replay.place_in_block >= self._block_size:
-                kept = (mixed if isinstance(last, Write) else last).detach()
+                kept = (result.mixed if isinstance(last, Write) else last).detach()
                 replay = _Streams(lambda: prepare(backend, kept), place_in_block=0)
-            self._input = replay
-            pairs.append((mixed, replay))
-        return mixed, branch_input, maps
+            self._last_read = replay
+            replacements.append(_Replacement(result.mixed, replay))
+        return result
 
     @_outside_compiled_graphs
     def write_back(self, backend: str, write: Write, dtype: torch.dtype) -> Tensor:
-        with _replacing_saved() as pairs:
+        with _replacing_saved() as replacements:
             streams = write_back(backend, write, dtype)
-            self._last = streams.detach(), streams._version, self._replay(backend, write, dtype, pairs)
+            replay = self._replay(backend, write, dtype, replacements)
+            self._last_written = _Written(streams.detach(), version=streams._version, stand_in=replay)
         return streams
 
-    def _replay(self, backend: str, write: Write, dtype: torch.dtype, pairs: list[tuple[Tensor, _Streams]]) -> _Streams:
-        source, self._input, self._last = self._input, None, None
+    def _replay(self, backend: str, write: Write, dtype: torch.dtype, replacements: list[_Replacement]) -> _Streams:
+        """Gives the stand-in for the result of `write`, which writes again on the streams that were read last."""
+        source, self._last_read, self._last_written = self._last_read, None, None
         assert source is not None
-        pairs.append((write.mixed, source))
-        kept = write.output.detach(), write.maps.detach()
-        return _Streams(
-            lambda: prepare(backend, write_back(backend, Write(source.value, *kept), dtype)), source.place_in_block + 1
-        )
+        replacements.append(_Replacement(write.mixed, source))
+        output, maps = write.output.detach(), write.maps.detach()
+
+        def write_again() -> Tensor:
+            return prepare(backend, write_back(backend, Write(source.value, output, maps), dtype))
+
+        return _Streams(write_again, source.place_in_block + 1)
 
     def _replay_of(self, streams: Tensor) -> _Streams | None:
-        """None if a hook, a checkpointed layer or a move has come in between."""
-        if self._last is None:
+        """Gives the last write's stand-in, or None if a hook, a checkpointed layer or a move has come in between."""
+        if (written := self._last_written) is None:
             return None
-        output, version, replay = self._last
-        return replay if _place(streams) == _place(output) and output._version == version else None
+        is_unchanged = _place(streams) == _place(written.streams) and written.streams._version == written.version
+        return written.stand_in if is_unchanged else None

@@ -54,15 +54,15 @@ MapSource = Weights | MapMaker
 
 
 class Norm(NamedTuple):
-    """A sublayer's RMSNorm. As in Transformers, its input is rounded, and so is what its gain multiplies."""
+    """A sublayer's RMSNorm. As in Transformers, its input is rounded, and so is what its weight multiplies."""
 
-    gain: Tensor
+    gain: Tensor  # The norm weight, [C].
     eps: float
     dtype: torch.dtype  # Of its result.
 
 
 def count_rows(n: int, gate: int) -> int:
-    """Of `base`."""
+    """Gives the length of `base`, which is the number of logits for each token."""
     if gate in (IDENTITY, EXCHANGES):
         return 2 * n if gate == IDENTITY else 3 * n
     return 2 * n + (math.factorial(n) if gate == PERMUTATIONS else n * n)
@@ -104,7 +104,7 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
     elif settings.gate == PERMUTATIONS:
         with without_autocast(x.device):
             comb = logits.softmax(-1) @ permutations(n, x.device).mT.flatten(-2).to(x.dtype)
-    elif settings.gate == EXCHANGES:  # Share s goes from each stream i to stream i XOR s.
+    elif settings.gate == EXCHANGES:  # Weight s goes from each stream i to stream i XOR s.
         stream = torch.arange(n, device=x.device)
         comb = logits.softmax(-1)[..., (stream[:, None] ^ stream).flatten()]
     else:

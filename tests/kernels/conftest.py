@@ -15,7 +15,7 @@ def _poison_fresh_memory():
 
 @pytest.fixture(autouse=True)
 def _round_like_a_gpu(monkeypatch):
-    """Triton's interpreter truncates to bf16. The kernels do nothing else in bf16, so only the cast needs mending."""
+    """Triton's interpreter truncates to bf16. The kernels do nothing else in bf16, so only the cast needs fixing."""
     if not os.environ.get("TRITON_INTERPRET"):
         return
     try:

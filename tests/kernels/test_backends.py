@@ -122,8 +122,8 @@ def test_tf32_does_not_reach_the_self_check():
             return operator(*args, **kwargs or {})
 
     with TF32():
-        assert max(relative_errors("cpu", CPU, torch.float32, 4, 32, elements=1)) < 1e-5
-        assert max(relative_errors("reference", CPU, torch.float32, 4, 32, elements=1)) > 1e-4
+        assert max(relative_errors("cpu", CPU, torch.float32, 4, 32, elements=1).values()) < 1e-5
+        assert max(relative_errors("reference", CPU, torch.float32, 4, 32, elements=1).values()) > 1e-4
 
 
 @pytest.mark.parametrize(
@@ -135,16 +135,16 @@ def test_the_self_check_tries_both_sizes(monkeypatch, is_wrong_at, verdict):
     cpu = ops.launcher("cpu")
     sound = cpu.write
 
-    def last_token_wrong(*args):
-        sound(*args)
-        if is_wrong_at(len(new_streams := args[-1].view(-1, 4 * 32))):
-            new_streams[-1] *= 1.01
+    def last_token_wrong(inputs, new_streams):
+        sound(inputs, new_streams)
+        if is_wrong_at(len(by_token := new_streams.view(-1, 4 * 32))):
+            by_token[-1] *= 1.01
 
     monkeypatch.setattr(cpu, "write", last_token_wrong)
     assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
 
 
-def test_a_full_card_is_no_verdict_on_the_kernels(monkeypatch):
+def test_a_full_gpu_is_no_verdict_on_the_kernels(monkeypatch):
     monkeypatch.setattr(ops.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         find_disagreement("cpu", CPU, torch.float32, 4, 32)
@@ -168,20 +168,24 @@ def test_a_disk_that_fails_is_tried_again_and_is_then_an_error(monkeypatch):
 
 
 def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
-    cpu, forms = ops.launcher("cpu"), set()
-    sound = cpu.step
-    monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a card.
-    monkeypatch.setattr(cpu, "step", lambda *args: (forms.add(args[10]), sound(*args), checked.append(len(args[0]))))
-    checked = []
+    cpu = ops.launcher("cpu")
+    monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a GPU.
+    monkeypatch.setattr(cpu, "step", step := mock.Mock(wraps=cpu.step))
     call(iters=3, **XING)
-    assert len(checked) > 1
+    assert step.call_count > 1
+    forms = {inputs.settings for (inputs, _), _ in step.call_args_list}
     assert [(form.iters, form.rows_first, form.clamp_min) for form in forms] == [(3, True, -2)]
 
 
 def test_a_branch_of_another_dtype_has_its_own_check(monkeypatch):
     cpu = ops.launcher("cpu")
     sound = cpu.write
-    monkeypatch.setattr(cpu, "write", lambda *args: (sound(*args), args[-1].mul_(args[1].itemsize / 4)))
+
+    def wrong_for_16_bits(inputs, new_streams):
+        sound(inputs, new_streams)
+        new_streams.mul_(inputs.branch_output.itemsize / 4)
+
+    monkeypatch.setattr(cpu, "write", wrong_for_16_bits)
     verdicts = [find_disagreement("cpu", CPU, torch.float32, 4, 32, None, each) for each in (None, torch.bfloat16)]
     assert verdicts[0] is None
     assert "output was off" in verdicts[1]
@@ -234,7 +238,7 @@ def test_the_self_check_leaves_no_trace_on_its_caller():
 def test_the_self_check_finds_faults(monkeypatch, fault, verdict):
     cpu = ops.launcher("cpu")
     sound = cpu.step_backward
-    monkeypatch.setattr(cpu, "step_backward", lambda *args: (sound(*args), fault(args[-4])))
+    monkeypatch.setattr(cpu, "step_backward", lambda inputs, result: (sound(inputs, result), fault(result.d_fn)))
     assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
 
 

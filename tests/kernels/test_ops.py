@@ -6,33 +6,36 @@ import pytest
 import torch
 
 from mhc_kernels import hyper_connect, ops
+from mhc_kernels.arguments import NormBackwardInputs, NormInputs
 from mhc_kernels.reference import Settings
 from support.kernel_cases import FUSED, assert_identical, device_for, evaluate, make_case
+from support.step_cases import launches_for
 
 pytestmark = pytest.mark.parametrize("backend", FUSED)
 SETTINGS = Settings(2, 1e-6, 1e-6)
 
 
 def test_opcheck(backend):
-    streams, fn, base, scale, grad = make_case((2, 3), width=16).to(device_for(backend))
-    alone = streams, None, None, None, fn, base, scale, None, 0.0, streams.dtype, *SETTINGS
-    _, hidden, maps, projection = ops.step.directly(backend, *alone)
-    inputs = hidden, maps, None, fn, base, scale, hidden[0, 0].clone()
-    calls = [
-        (ops.step, alone),
-        (ops.step, (streams, *inputs, 1e-6, streams.dtype, *SETTINGS)),
-        (ops.write, (streams, hidden, maps)),
-        (ops.write_backward, (grad, streams, hidden, maps)),
-        (ops.step_backward, (grad, hidden, maps, streams, streams, *inputs, maps, projection, *SETTINGS)),
-        (ops.gather, (streams, maps)),
-        (ops.gather_backward, (grad, hidden, streams, maps)),
-    ]
+    calls = list(launches_for(torch.randn(2, 3, 4, 16, device=device_for(backend)), SETTINGS))
     if backend == "cpu":
-        stream, gain = hidden.unsqueeze(-2), inputs[-1]
-        calls.append((ops.normalise, (stream, gain, 1e-6, stream.dtype)))
-        calls.append((ops.normalise_backward, (stream, hidden, gain, hidden[..., 0].clone())))
-    for launch, arguments in calls:
-        assert set(torch.library.opcheck(launch.as_operator, (backend, *arguments)).values()) == {"SUCCESS"}
+        stream, weight = torch.randn(2, 3, 1, 16), torch.randn(16)
+        calls.append((ops.normalise, NormInputs(stream, weight, input_norm_eps=1e-6, input_dtype=stream.dtype)))
+        calls.append(
+            (ops.normalise_backward, NormBackwardInputs(stream, torch.randn(2, 3, 16), weight, torch.rand(2, 3)))
+        )
+    for launch, inputs in calls:
+        report = torch.library.opcheck(launch.operator, (backend, *ops.operator_arguments(inputs)))
+        assert set(report.values()) == {"SUCCESS"}
+
+
+def test_an_operator_gets_each_input_and_setting_under_its_name(backend):
+    settings = Settings(3, 1e-2, 1e-1, rows_first=True, eps_everywhere=False, clamp_min=-1.0, clamp_max=2.0)
+    for launch, inputs in launches_for(torch.randn(3, 2, 16, device=device_for(backend)), settings):
+        by_name = inputs._asdict()
+        if "settings" in by_name:
+            by_name |= by_name.pop("settings")._asdict()
+        expected = launch.directly(backend, inputs)
+        torch.testing.assert_close(launch.operator(backend=backend, **by_name), expected, rtol=0, atol=0)
 
 
 @pytest.mark.slow

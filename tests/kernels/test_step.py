@@ -1,4 +1,4 @@
-"""The step that takes in the last write and the next norm, for every gate."""
+"""The step into which the last write and the next norm are fused, for every gate."""
 
 import itertools
 
@@ -95,16 +95,16 @@ def test_a_write_from_another_backend_is_finished_by_that_one(backend):
 
 
 @pytest.mark.usefixtures("two_threads")
-@pytest.mark.parametrize(("dtype", "gain_dtype"), [(torch.float32,) * 2, (torch.bfloat16, torch.float32)], ids=str)
-def test_the_baselines_norm_matches_float64(dtype, gain_dtype):
-    hidden, gain, upstream = (
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(torch.float32,) * 2, (torch.bfloat16, torch.float32)], ids=str)
+def test_the_baselines_norm_matches_float64(dtype, weight_dtype):
+    hidden, weight, upstream = (
         torch.randn(3, 999, 100).to(dtype),
-        torch.randn(100, dtype=gain_dtype),
+        torch.randn(100, dtype=weight_dtype),
         torch.randn(3, 999, 100),
     )
-    x, weight = hidden.double().requires_grad_(), gain.double().requires_grad_()
-    exact = weight * x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt()
-    output = rms_norm(hidden.requires_grad_(), Norm(gain.requires_grad_(), 0.1, gain_dtype), "cpu")
-    actual = output, *torch.autograd.grad(output, (hidden, gain), upstream)
-    for got, wanted in zip(actual, (exact, *torch.autograd.grad(exact, (x, weight), upstream.double())), strict=True):
+    x, wide = hidden.double().requires_grad_(), weight.double().requires_grad_()
+    exact = wide * x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt()
+    output = rms_norm(hidden.requires_grad_(), Norm(weight.requires_grad_(), 0.1, weight_dtype), "cpu")
+    actual = output, *torch.autograd.grad(output, (hidden, weight), upstream)
+    for got, wanted in zip(actual, (exact, *torch.autograd.grad(exact, (x, wide), upstream.double())), strict=True):
         assert relative_error(got, wanted) < TOLERANCE[got.dtype]

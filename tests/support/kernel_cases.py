@@ -11,7 +11,7 @@ from mhc_kernels.connect import connect
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
-ON_CARD = torch.cuda.is_available()  # Asked once: ttsem later claims that there is one.
+ON_GPU = torch.cuda.is_available()  # Asked once: ttsem later claims that there is one.
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is Linux only")
 FUSED = ["cpu", pytest.param("triton", marks=[needs_triton, pytest.mark.gpu])]
 BACKENDS = ["reference", *FUSED]
@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 
 def device_for(backend):
-    return torch.device("cuda" if backend == "triton" and ON_CARD else "cpu")
+    return torch.device("cuda" if backend == "triton" and ON_GPU else "cpu")
 
 
 def make_case(tokens=(37,), n=4, width=64, dtype=torch.float32, logit_std=1.0):

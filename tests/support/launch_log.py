@@ -1,10 +1,11 @@
-"""Tunes and calls the kernels on a card that is not there, and prints what reached its driver as JSON."""
+"""Tunes and calls the kernels on a GPU that is not there, and prints what reached its driver as JSON."""
 
 import json
 
 import torch
 
-import absent_card
+import absent_gpu
+from mhc_kernels.arguments import WriteInputs
 from mhc_kernels.gpu import forward, launch, starter, tuning
 from support.kernel_cases import evaluate, make_case, with_free_maps
 from support.step_cases import make_inputs, results
@@ -36,7 +37,7 @@ def launches_of(case):
 
 
 if __name__ == "__main__":
-    absent_card.install(on_launch, benchmark)
+    absent_gpu.install(on_launch, benchmark)
     for kernel, tilings in tuning.TILINGS.items():  # One kernel's choice is enough, and quicker to compile.
         tuning.TILINGS[kernel] = tilings[:1]
     tuning.TILINGS[tuning.Form(forward.write_kernel)] = [DEFAULT, FAST, FASTER_BUT_OTHER_BITS]
@@ -49,5 +50,6 @@ if __name__ == "__main__":
     report |= {"first": launches_of(case), "again": launches_of(case), "signatures_used": len(tuned._options)}
     launched.clear()
     unaligned = torch.empty(1 + case.streams.numel(), dtype=torch.bfloat16)[1:].view_as(case.streams)
-    launch.write(unaligned, case.upstream[:, 0].contiguous(), torch.empty(9, 8), torch.empty_like(case.streams))
+    inputs = WriteInputs(unaligned, branch_output=case.upstream[:, 0].contiguous(), maps=torch.empty(9, 8))
+    launch.write(inputs, torch.empty_like(case.streams))
     print(json.dumps(report | {"unaligned": launched[0]}))

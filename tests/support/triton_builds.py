@@ -20,10 +20,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from mhc_kernels import ops
 from mhc_kernels.gpu import starter
-from mhc_kernels.reference import Settings, count_rows
-from support.step_cases import GATES
+from mhc_kernels.reference import Settings
+from support.step_cases import GATES, launches_for
 
 
 def record_builds(target):
@@ -39,33 +38,15 @@ def record_builds(target):
     return builds
 
 
-def try_all(form, grid, args, candidates):
+def try_all(form, grid, arguments, candidates):
     for options in candidates[1:]:
-        form.kernel[grid](*args, **options)
+        form.kernel[grid](**arguments, **options)
     return candidates[0]
 
 
 def launch_all(n, width, dtype, tokens, settings):
-    rows = count_rows(n, settings.gate)
-    with torch.device("meta"):
-        streams, gain = torch.empty(tokens, n, width, dtype=dtype), torch.empty(width, dtype=dtype)
-        weights = torch.empty(rows, n * width), torch.empty(rows), torch.empty(3)
-    last = hidden = maps = None
-    for norm in (None, gain):  # A connection alone, and then one within a model.
-        inputs = (
-            hidden,
-            maps,
-            torch.empty(tokens, n * (n + 2), device="meta") if settings.is_delayed else None,
-            *weights,
-            norm,
-        )
-        _, hidden, maps, projection = ops.step.directly("triton", streams, *inputs, 1e-6, dtype, *settings)
-        ops.step_backward.directly("triton", streams, hidden, maps, streams, last, *inputs, maps, projection, *settings)
-        last = streams
-    ops.write.directly("triton", streams, hidden, maps)
-    ops.write_backward.directly("triton", streams, streams, hidden, maps)
-    ops.gather.directly("triton", streams, maps)
-    ops.gather_backward.directly("triton", streams, hidden, streams, maps)
+    for launch, inputs in launches_for(torch.empty(tokens, n, width, dtype=dtype, device="meta"), settings):
+        launch.directly("triton", inputs)
 
 
 def describe(kernel, target):
@@ -78,7 +59,7 @@ def describe(kernel, target):
         # The offset types of the tiles of 16-bit tensors, which are the stream-sized ones.
         "offsets": re.findall(r"tt\.addptr .*: tensor<[\dx]+!tt\.ptr<b?f16>>, tensor<\d+x1x(i\d+)>", ir)
         or re.findall(r"tt\.addptr %streams.*: !tt\.ptr<b?f16>, (i\d+)", ir),  # A tile of one token.
-        "writes_back_too": kernel.name == "stream_gradient_kernel" and "%mixing_shares" in ir,
+        "writes_back_too": kernel.name == "stream_gradient_kernel" and "%mixing_partials" in ir,
     }
     if target.backend == "cuda":
         with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +85,7 @@ if __name__ == "__main__":
     name, *shapes = sys.argv[1:]
     target = GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
     builds, report, starter.fastest = record_builds(target), {}, try_all
-    starter.card_of = lambda device: (132, target.arch)
+    starter.gpu_of = lambda device: starter.Gpu(multiprocessors=132, capability=target.arch)
     is_tuned = shapes[0] == "--tuned"
     for shape in shapes[is_tuned:]:
         n, width, dtype, tokens, form, *_ = *shape.split(","), "mhc"

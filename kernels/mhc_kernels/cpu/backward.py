@@ -5,11 +5,13 @@
 the number of rows a constant, as `slots` does n.
 """
 
-from ..reference import FREE
+from typing import Any, NamedTuple
+
+from ..reference import FREE, Settings
 from .forward import gathered
-from .gates import Constants, Slots, gates_backward, stream_of, tanh_and_slope
+from .gates import Slots, gates_backward, stream_of, tanh_and_slope
 from .jit import helper, inline_helper, kernel
-from .memory import View, arrays
+from .memory import Operand, View, arrays
 from .simd import LANES, REGISTERS, Array, Edge, Vector, load, prefetch, splat, spread, store, total, zero_bank
 
 GROUP = 4  # Tokens that go back through `fn` together.
@@ -37,11 +39,28 @@ def _write_token_backward(
         d_maps[token, n + j] = total(d_post[j])
 
 
+class WriteBackwardTensors(NamedTuple):
+    grad: Operand
+    branch_output: Operand
+    maps: Operand
+    d_output: Operand
+    d_maps: Operand
+
+
 @kernel
 def write_backward(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]) -> None:
-    grad, branch_output, maps, d_output, d_maps = arrays(views)
+    tensors = WriteBackwardTensors(*arrays(views))
     for token in range(start, stop):
-        _write_token_backward(grad, branch_output, maps, token, slots, edge, d_output, d_maps)
+        _write_token_backward(
+            grad=tensors.grad,
+            branch_output=tensors.branch_output,
+            maps=tensors.maps,
+            token=token,
+            slots=slots,
+            edge=edge,
+            d_output=tensors.d_output,
+            d_maps=tensors.d_maps,
+        )
 
 
 @helper
@@ -52,14 +71,14 @@ def _input_gradient(
     token: int,
     slots: Slots,
     edge: Edge,
-    gain: Array,
+    norm_weight: Array,
     inverse_rms: float,
-    d_gain: Array,
+    d_norm_weight: Array,
     d_hidden: Array,
 ) -> None:
     """`d_hidden` becomes the gradient of the weighted sum, from before any norm."""
     n, width = len(slots), x.shape[2]
-    if not len(gain):
+    if not len(norm_weight):
         for c in range(0, width, LANES):
             store(d_hidden, (c,), None, load(d_input, (token, c), edge))
         return
@@ -67,11 +86,11 @@ def _input_gradient(
     for c in range(0, width, LANES):
         normalised, upstream = gathered(x, maps, token, n, edge, c) * inverse_rms, load(d_input, (token, c), edge)
         store(d_hidden, (c,), None, normalised)
-        store(d_gain, (c,), None, load(d_gain, (c,), None) + upstream * normalised)
-        inner += upstream * normalised * load(gain, (c,), edge)
+        store(d_norm_weight, (c,), None, load(d_norm_weight, (c,), None) + upstream * normalised)
+        inner += upstream * normalised * load(norm_weight, (c,), edge)
     along = total(inner) / width
     for c in range(0, width, LANES):
-        weighted = load(d_input, (token, c), edge) * load(gain, (c,), edge)
+        weighted = load(d_input, (token, c), edge) * load(norm_weight, (c,), edge)
         store(d_hidden, (c,), None, (weighted - load(d_hidden, (c,), None) * along) * inverse_rms)
 
 
@@ -204,29 +223,48 @@ def _logits_backward(
         store(grads, (rows + i, 0), None, along_z[i if is_free else 0] * inverse_rms * inverse_rms / -size)
 
 
+class StepBackwardTensors(NamedTuple):
+    grad: Operand
+    d_input: Operand
+    d_maps: Operand
+    x: Operand  # The streams that the step read.
+    branch_output: Operand
+    last_maps: Operand
+    read_maps: Operand  # The same as `maps`, unless the gate is delayed.
+    base: Operand
+    scale: Operand
+    norm_weight: Operand
+    maps: Operand
+    projection: Operand
+    d_x: Operand
+    d_output: Operand
+    d_last_maps: Operand
+    d_read_maps: Operand
+
+
 @kernel
 def step_backward(
     start: int,
     stop: int,
     slots: Slots,
     edge: Edge,
-    row_slots: Slots,
     views: tuple[View, ...],
-    write_views: tuple[View, ...],
+    row_slots: Slots,
     fn: Array,
-    constants: Constants,
+    plain_settings: tuple[Any, ...],
     places: Array,
     d_fn: Array,
     d_base: Array,
     d_scale: Array,
-    d_gain: Array,
+    d_norm_weight: Array,
     scratch: Array,
     through_fn: Array,
     d_hidden: Array,
 ) -> None:
-    """Writes `d_x`. Adds these tokens' share to `d_fn`, and lane by lane to `d_base`, `d_scale` and `d_gain`."""
-    grad, d_input, d_maps, x, base, scale, gain, maps, projection, d_x, read_maps, d_read_maps = arrays(views)
-    branch_output, last_maps, d_output, d_last_maps = arrays(write_views)
+    """Writes each token's gradients, and adds to partial sums: `d_fn`, and the other weights' lane by lane."""
+    tensors, settings = StepBackwardTensors(*arrays(views)), Settings(*plain_settings)
+    x, grad, d_x, projection = tensors.x, tensors.grad, tensors.d_x, tensors.projection
+    d_maps, d_read_maps = tensors.d_maps, tensors.d_read_maps
     n, rows = len(slots), len(row_slots)
     size = n * (n + 2)
     height = max(rows + n, size)
@@ -242,91 +280,158 @@ def step_backward(
                 z[row, lane] = projection[token, row]
             for row in range(size):
                 grads[row, lane] = d_maps[token, row]
-            own, inverse_rms = d_hidden[lane], projection[token, rows + n]
-            _input_gradient(x, read_maps, d_input, token, slots, edge, gain, inverse_rms, d_gain[lane], own)
+            _input_gradient(
+                x=x,
+                maps=tensors.read_maps,
+                d_input=tensors.d_input,
+                token=token,
+                slots=slots,
+                edge=edge,
+                norm_weight=tensors.norm_weight,
+                inverse_rms=projection[token, rows + n],
+                d_norm_weight=d_norm_weight[lane],
+                d_hidden=d_hidden[lane],
+            )
             for row in range(n if len(d_read_maps) else 0):
                 grads[row, lane] = 0
-            _add_map_gradients(x, grad, own, token, slots, edge, grads, lane)
+            _add_map_gradients(x, grad, d_hidden[lane], token=token, slots=slots, edge=edge, grads=grads, lane=lane)
             for row in range(size if len(d_read_maps) else 0):  # Pre's gradient is then the last connection's.
                 d_read_maps[token, row] = 0
                 if row < n:
                     d_read_maps[token, row], grads[row, lane] = grads[row, lane], d_maps[token, row]
 
-        gates_backward(z, base, scale, slots, constants, places, spare, grads)
-        _logits_backward(z, scale, slots, constants[7] == FREE, x.shape[2], grads, d_base, d_scale)
+        gates_backward(z, tensors.base, tensors.scale, slots, settings, places=places, divisors=spare, grads=grads)
+        is_free = settings.gate == FREE
+        _logits_backward(
+            z, tensors.scale, slots, is_free=is_free, width=x.shape[2], grads=grads, d_base=d_base, d_scale=d_scale
+        )
 
-        _add_fn_gradient(x, d_product, first, count, slots, row_slots, edge, d_fn)
+        _add_fn_gradient(x, d_product, first=first, count=count, slots=slots, row_slots=row_slots, edge=edge, d_fn=d_fn)
         for lane in range(count):
             place, token = lane % GROUP, first + lane
             if place == 0:
-                _project_back(d_product, first, lane, fn, slots, row_slots, through_fn, (x, grad, d_x))
+                _project_back(
+                    d_product=d_product,
+                    first=first,
+                    lane=lane,
+                    fn=fn,
+                    slots=slots,
+                    row_slots=row_slots,
+                    through_fn=through_fn,
+                    ahead=(x, grad, d_x),
+                )
             _stream_gradient(
-                x, grad, d_hidden[lane], maps, read_maps, through_fn[place], d_norm, lane, token, slots, edge, d_x
+                x=x,
+                grad=grad,
+                d_hidden=d_hidden[lane],
+                maps=tensors.maps,
+                read_maps=tensors.read_maps,
+                through_fn=through_fn[place],
+                d_norm=d_norm,
+                lane=lane,
+                token=token,
+                slots=slots,
+                edge=edge,
+                d_x=d_x,
             )
-            if len(branch_output):
-                _write_token_backward(d_x, branch_output, last_maps, token, slots, edge, d_output, d_last_maps)
+            if len(tensors.branch_output):
+                _write_token_backward(
+                    grad=d_x,
+                    branch_output=tensors.branch_output,
+                    maps=tensors.last_maps,
+                    token=token,
+                    slots=slots,
+                    edge=edge,
+                    d_output=tensors.d_output,
+                    d_maps=tensors.d_last_maps,
+                )
+
+
+class NormBackwardTensors(NamedTuple):
+    x: Operand  # [tokens, C]
+    grad: Operand
+    norm_weight: Operand
+    inverse_rms: Operand
+    d_x: Operand
 
 
 @kernel
-def normalise_backward(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], d_gain: Array) -> None:
-    x, grad, gain, inverse_rms, d_x = arrays(views)
-    width = x.shape[1]
+def normalise_backward(
+    start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], d_norm_weight: Array
+) -> None:
+    """Writes `d_x`, and adds to the partial sums `d_norm_weight`, which have a row for each lane."""
+    tensors = NormBackwardTensors(*arrays(views))
+    x, grad, norm_weight, width = tensors.x, tensors.grad, tensors.norm_weight, tensors.x.shape[1]
     for token in range(start, stop):
-        factor, inner = inverse_rms[token], splat(0)
+        factor, inner = tensors.inverse_rms[token], splat(0)
         for c in range(0, width, LANES):
             product = load(grad, (token, c), edge) * load(x, (token, c), edge) * factor
-            store(d_gain, (token % LANES, c), None, load(d_gain, (token % LANES, c), None) + product)
-            inner += product * load(gain, (c,), edge)
+            store(d_norm_weight, (token % LANES, c), None, load(d_norm_weight, (token % LANES, c), None) + product)
+            inner += product * load(norm_weight, (c,), edge)
         along = total(inner) * factor / width
         for c in range(0, width, LANES):
-            weighted = load(grad, (token, c), edge) * load(gain, (c,), edge)
-            store(d_x, (token, c), edge, (weighted - load(x, (token, c), edge) * along) * factor)
+            weighted = load(grad, (token, c), edge) * load(norm_weight, (c,), edge)
+            store(tensors.d_x, (token, c), edge, (weighted - load(x, (token, c), edge) * along) * factor)
 
 
 @kernel
-def to_panels(views: tuple[View, ...], panels: Array) -> None:
+def to_panels(fn_view: View, panels: Array) -> None:
     """Row k of `panels` gets columns k LANES onwards of every row of fn, padded with zeros."""
-    (fn,) = arrays(views)
+    (fn,) = arrays((fn_view,))
     for row in range(len(fn)):
         for panel in range(len(panels)):
             store(panels, (panel, row * LANES), None, load(fn, (row, panel * LANES), fn.shape[1]))
 
 
+class SumTensors(NamedTuple):
+    d_fn: Operand  # [rows n, C]
+    d_base: Operand
+    d_scale: Operand
+
+
 @kernel
-def add_shares(views: tuple[View, ...], of_fn: Array, of_base: Array, of_scale: Array) -> None:
-    """Adds the parts' shares in order, so that the result is the same in every run."""
-    d_fn, d_base, d_scale = arrays(views)
-    for row in range(len(d_fn)):
-        for panel in range(of_fn.shape[1]):
-            store(d_fn, (row, panel * LANES), d_fn.shape[1], _sum_over_parts(of_fn, panel, row * LANES))
-    for row in range(len(d_base)):
-        d_base[row] = total(_sum_over_parts(of_base, row, 0))
-    for row in range(len(d_scale)):
-        d_scale[row] = total(_sum_over_parts(of_scale, row, 0))
+def sum_partials(views: tuple[View, ...], fn_partials: Array, base_partials: Array, scale_partials: Array) -> None:
+    """Adds up the parts' partial sums in order, so that the result is the same in every run."""
+    sums = SumTensors(*arrays(views))
+    for row in range(len(sums.d_fn)):
+        for panel in range(fn_partials.shape[1]):
+            store(sums.d_fn, (row, panel * LANES), sums.d_fn.shape[1], _sum_over_parts(fn_partials, panel, row * LANES))
+    for row in range(len(sums.d_base)):
+        sums.d_base[row] = total(_sum_over_parts(base_partials, row, 0))
+    for row in range(len(sums.d_scale)):
+        sums.d_scale[row] = total(_sum_over_parts(scale_partials, row, 0))
 
 
 @inline_helper
-def _sum_over_parts(shares: Array, row: int, column: int) -> Vector:
+def _sum_over_parts(partials: Array, row: int, column: int) -> Vector:
     values = splat(0)
-    for part in range(len(shares)):
-        values += load(shares, (part, row, column), None)
+    for part in range(len(partials)):
+        values += load(partials, (part, row, column), None)
     return values
 
 
+class GatherBackwardTensors(NamedTuple):
+    grad: Operand
+    d_input: Operand
+    x: Operand
+    maps: Operand
+    d_x: Operand
+    d_maps: Operand
+
+
 @kernel
-def gather_backward(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], grads: Array) -> None:
-    """`grads` is scratch space."""
-    grad, d_input, x, maps, d_x, d_maps = arrays(views)
-    n = len(slots)
+def gather_backward(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], scratch: Array) -> None:
+    tensors, n = GatherBackwardTensors(*arrays(views)), len(slots)
+    x, grad, d_input, maps = tensors.x, tensors.grad, tensors.d_input, tensors.maps
     for token in range(start, stop):
         for row in range(n * (n + 2)):
-            grads[row, 0] = 0
-        _add_map_gradients(x, grad, d_input[token], token, slots, edge, grads, 0)
+            scratch[row, 0] = 0
+        _add_map_gradients(x, grad, d_input[token], token=token, slots=slots, edge=edge, grads=scratch, lane=0)
         for row in range(n * (n + 2)):
-            d_maps[token, row] = grads[row, 0]
+            tensors.d_maps[token, row] = scratch[row, 0]
         for c in range(0, x.shape[2], LANES):
             for i in range(n):
                 mixed = load(d_input, (token, c), edge) * spread(maps, (token, i))
                 for j in range(n):
                     mixed += load(grad, (token, j, c), edge) * spread(maps, (token, 2 * n + i * n + j))
-                store(d_x, (token, i, c), edge, mixed)
+                store(tensors.d_x, (token, i, c), edge, mixed)

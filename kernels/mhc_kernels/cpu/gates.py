@@ -4,14 +4,12 @@ A tile is a float32 array `[rows, LANES]` whose rows are ordered like those of `
 the row of the maps to which permutation p adds for new stream j. It is empty for the other gates.
 """
 
-from ..reference import FREE, IDENTITY, SINKHORN
+from ..reference import FREE, IDENTITY, SINKHORN, Settings
 from .jit import helper, inline_helper
 from .simd import Array, Bank, Vector, equal, ldexp, load, maximum, minimum, splat, store, zero_bank
 
 # One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
 Slots = tuple[int, ...]
-# `reference.Settings` as a plain tuple, which Numba takes fastest.
-Constants = tuple[int, float, float, bool, bool, float, float, int, bool]
 
 
 @inline_helper
@@ -30,31 +28,28 @@ def _logit(z: Array, base: Array, scale: Array, group: int, row: int) -> Vector:
 
 
 @inline_helper
-def _comb_row(n: int, k: int, constants: Constants) -> int:
+def _comb_row(n: int, k: int, settings: Settings) -> int:
     """The row of `fn` behind entry k of the matrix. The other order is the same steps on the transpose."""
-    rows_first = constants[3]
-    return 2 * n + (k % n * n + k // n if rows_first else k)
+    return 2 * n + (k % n * n + k // n if settings.rows_first else k)
 
 
 @inline_helper
-def _clamp(logit: Vector, constants: Constants) -> Vector:
-    low, high = constants[5:7]
-    return minimum(high, maximum(low, logit))
+def _clamp(logit: Vector, settings: Settings) -> Vector:
+    return minimum(settings.clamp_max, maximum(settings.clamp_min, logit))
 
 
 @inline_helper
-def _offset(constants: Constants) -> float:
-    eps, eps_everywhere = constants[1], constants[4]
-    return eps if eps_everywhere else 0.0
+def _offset(settings: Settings) -> float:
+    """Gives `Settings.offset`, since Numba knows no properties."""
+    return settings.eps if settings.eps_everywhere else 0.0
 
 
 @inline_helper
-def _softmax(z: Array, base: Array, scale: Array, n: int, constants: Constants, comb: Bank) -> None:
-    eps = constants[1]
+def _softmax(z: Array, base: Array, scale: Array, n: int, settings: Settings, comb: Bank) -> None:
     for i in range(n):
-        largest, row_sum = splat(-3e38), splat(eps - _offset(constants))
+        largest, row_sum = splat(-3e38), splat(settings.eps - _offset(settings))
         for k in range(i * n, i * n + n):
-            comb[k] = _clamp(_logit(z, base, scale, 2, _comb_row(n, k, constants)), constants)
+            comb[k] = _clamp(_logit(z, base, scale, 2, _comb_row(n, k, settings)), settings)
             largest = maximum(largest, comb[k])
         for k in range(i * n, i * n + n):
             comb[k] = _exp(comb[k] - largest)
@@ -93,14 +88,13 @@ def _normalize_backward(comb: Bank, grad: Bank, n: int, across: int, along: int,
 
 
 @inline_helper
-def _sinkhorn(softmax: Bank, n: int, constants: Constants, divisors: Array, comb: Bank) -> None:
-    iters, eps = constants[:2]
+def _sinkhorn(softmax: Bank, n: int, settings: Settings, divisors: Array, comb: Bank) -> None:
     for k in range(n * n):
-        comb[k] = softmax[k] + _offset(constants)
-    for turn in range(iters):
+        comb[k] = softmax[k] + _offset(settings)
+    for turn in range(settings.iters):
         if turn:
-            _normalize(comb, n, n, 1, eps, divisors, 2 * turn - 1)
-        _normalize(comb, n, 1, n, eps, divisors, 2 * turn)
+            _normalize(comb, n, across=n, along=1, eps=settings.eps, divisors=divisors, step=2 * turn - 1)
+        _normalize(comb, n, across=1, along=n, eps=settings.eps, divisors=divisors, step=2 * turn)
 
 
 @inline_helper
@@ -110,7 +104,7 @@ def _sigmoid(logit: Vector) -> Vector:
 
 @inline_helper
 def _sigmoid_slope(logit: Vector) -> Vector:
-    """In a form that keeps its precision where the gate saturates."""
+    """This form keeps its precision where the gate saturates."""
     decay = _exp(minimum(logit, 0 - logit))
     return decay / ((1 + decay) * (1 + decay))
 
@@ -126,12 +120,12 @@ def tanh_and_slope(z: Vector) -> tuple[Vector, Vector]:
 
 @inline_helper
 def stream_of(row: int, n: int) -> int:
-    """Which one a row of the free gate projects."""
+    """Gives the stream that a row of the free gate projects."""
     return row % n if row < 2 * n else row // n - 2
 
 
 @helper
-def _shares(z: Array, base: Array, scale: Array, n: int) -> None:
+def _permutation_weights(z: Array, base: Array, scale: Array, n: int) -> None:
     """Turns the permutations' rows of the tile `z` into the softmax of their logits."""
     largest, row_sum = splat(-3e38), splat(0)
     for row in range(2 * n, len(base)):
@@ -147,49 +141,49 @@ def _shares(z: Array, base: Array, scale: Array, n: int) -> None:
 
 @helper
 def gates(
-    z: Array, base: Array, scale: Array, slots: Slots, constants: Constants, places: Array, spare: Array, maps: Array
+    z: Array, base: Array, scale: Array, slots: Slots, settings: Settings, places: Array, spare: Array, maps: Array
 ) -> None:
     """Fills the tile `maps` from the tile `z`. Both `z` and `spare` are scratch space."""
-    n, gate = len(slots), constants[7]
+    n, gate = len(slots), settings.gate
     if gate == FREE:
         for row in range(len(base)):
-            value = tanh_and_slope(load(z, (row, 0), None))[0]
+            value, _ = tanh_and_slope(load(z, (row, 0), None))
             store(maps, (row, 0), None, value * scale[min(row // n, 2)] + base[row])
         return
     for i in range(n):
-        store(maps, (i, 0), None, _sigmoid(_logit(z, base, scale, 0, i)) + _offset(constants))
+        store(maps, (i, 0), None, _sigmoid(_logit(z, base, scale, 0, i)) + _offset(settings))
         store(maps, (n + i, 0), None, 2 * _sigmoid(_logit(z, base, scale, 1, n + i)))
     if gate != SINKHORN:
         for k in range(n * n):
             store(maps, (2 * n + k, 0), None, splat(gate == IDENTITY and k // n == k % n))
-        _shares(z, base, scale, n)
+        _permutation_weights(z, base, scale, n)
         for number in range(len(places)):
             for j in range(n):
                 place = places[number, j], 0
                 store(maps, place, None, load(maps, place, None) + load(z, (2 * n + number, 0), None))
         return
     softmax, comb = zero_bank(n * n), zero_bank(n * n)
-    _softmax(z, base, scale, n, constants, softmax)
-    _sinkhorn(softmax, n, constants, spare, comb)
+    _softmax(z, base, scale, n, settings, softmax)
+    _sinkhorn(softmax, n, settings, spare, comb)
     for k in range(n * n):
-        store(maps, (_comb_row(n, k, constants), 0), None, comb[k])
+        store(maps, (_comb_row(n, k, settings), 0), None, comb[k])
 
 
 @helper
 def _permutations_backward(
-    z: Array, base: Array, scale: Array, n: int, places: Array, shares: Array, grads: Array
+    z: Array, base: Array, scale: Array, n: int, places: Array, weights: Array, grads: Array
 ) -> None:
     for row in range(2 * n, len(base)):
-        store(shares, (row, 0), None, load(z, (row, 0), None))
-    _shares(shares, base, scale, n)
-    d_shares, inner = zero_bank(len(places)), splat(0)
+        store(weights, (row, 0), None, load(z, (row, 0), None))
+    _permutation_weights(weights, base, scale, n)
+    d_weights, inner = zero_bank(len(places)), splat(0)
     for number in range(len(places)):
         for j in range(n):
-            d_shares[number] += load(grads, (places[number, j], 0), None)
-        inner += d_shares[number] * load(shares, (2 * n + number, 0), None)
+            d_weights[number] += load(grads, (places[number, j], 0), None)
+        inner += d_weights[number] * load(weights, (2 * n + number, 0), None)
     for number in range(len(places)):
         row = 2 * n + number
-        store(grads, (row, 0), None, load(shares, (row, 0), None) * (d_shares[number] - inner))
+        store(grads, (row, 0), None, load(weights, (row, 0), None) * (d_weights[number] - inner))
 
 
 @helper
@@ -198,36 +192,36 @@ def gates_backward(
     base: Array,
     scale: Array,
     slots: Slots,
-    constants: Constants,
+    settings: Settings,
     places: Array,
     divisors: Array,
     grads: Array,
 ) -> None:
     """Turns the tile `grads` from the maps' gradients into the logits'. The free gate's maps are its logits."""
-    n, gate = len(slots), constants[7]
+    n, gate = len(slots), settings.gate
     if gate == FREE:
         return
     for row in range(2 * n):
         slope = (1 + row // n) * _sigmoid_slope(_logit(z, base, scale, row // n, row))
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
     if gate != SINKHORN:
-        _permutations_backward(z, base, scale, n, places, divisors, grads)
+        _permutations_backward(z, base, scale, n, places=places, weights=divisors, grads=grads)
         return
 
     softmax, comb, grad = zero_bank(n * n), zero_bank(n * n), zero_bank(n * n)
-    _softmax(z, base, scale, n, constants, softmax)
-    _sinkhorn(softmax, n, constants, divisors, comb)
+    _softmax(z, base, scale, n, settings, softmax)
+    _sinkhorn(softmax, n, settings, divisors, comb)
     for k in range(n * n):
-        grad[k] = load(grads, (_comb_row(n, k, constants), 0), None)
-    for turn in range(constants[0] - 1, -1, -1):
-        _normalize_backward(comb, grad, n, 1, n, divisors, 2 * turn)
+        grad[k] = load(grads, (_comb_row(n, k, settings), 0), None)
+    for turn in range(settings.iters - 1, -1, -1):
+        _normalize_backward(comb, grad, n, across=1, along=n, divisors=divisors, step=2 * turn)
         if turn:
-            _normalize_backward(comb, grad, n, n, 1, divisors, 2 * turn - 1)
+            _normalize_backward(comb, grad, n, across=n, along=1, divisors=divisors, step=2 * turn - 1)
     for i in range(n):
         inner = splat(0)
         for k in range(i * n, i * n + n):
             inner += grad[k] * softmax[k]
         for k in range(i * n, i * n + n):
-            row = _comb_row(n, k, constants)
+            row = _comb_row(n, k, settings)
             logit = _logit(z, base, scale, 2, row)
-            store(grads, (row, 0), None, softmax[k] * (grad[k] - inner) * equal(logit, _clamp(logit, constants)))
+            store(grads, (row, 0), None, softmax[k] * (grad[k] - inner) * equal(logit, _clamp(logit, settings)))

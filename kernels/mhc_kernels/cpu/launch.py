@@ -4,13 +4,30 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..reference import EXCHANGES, PERMUTATIONS, Settings
+from ..arguments import (
+    GatherBackwardInputs,
+    GatherGradients,
+    GatherInputs,
+    NormBackwardInputs,
+    NormGradients,
+    NormInputs,
+    NormOutputs,
+    StepBackwardInputs,
+    StepGradients,
+    StepInputs,
+    StepOutputs,
+    WriteBackwardInputs,
+    WriteGradients,
+    WriteInputs,
+)
+from ..reference import EXCHANGES, PERMUTATIONS
 from . import backward, forward
 from .memory import View, prefer_huge_pages, view
 from .simd import HAS_FLOAT16, LANES, Array
@@ -30,26 +47,37 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _measure(streams: Tensor) -> tuple[int, int, int, int]:
-    """Tokens, n, C, and the number of parts to split the tokens into."""
+class _Sizes(NamedTuple):
+    tokens: int
+    n: int
+    width: int
+    parts: int  # The tokens are split into this many, for the threads.
+
+
+def _measure(streams: Tensor) -> _Sizes:
     *_, n, width = streams.shape
     elements = streams.numel()
-    tokens = elements // (n * width)
-    if tokens < 2 * LANES:
-        return tokens, n, width, 1
-    return tokens, n, width, max(1, min(elements // _MIN_ELEMENTS_PER_THREAD, tokens // LANES, torch.get_num_threads()))
+    tokens, parts = elements // (n * width), 1
+    if tokens >= 2 * LANES:
+        parts = max(1, min(elements // _MIN_ELEMENTS_PER_THREAD, tokens // LANES, torch.get_num_threads()))
+    return _Sizes(tokens, n, width, parts)
 
 
 def _run(
-    kernel: Callable[..., None], sizes: tuple[int, int, int, int], shared: tuple[object, ...], *private: Array
+    kernel: Callable[..., None],
+    sizes: _Sizes,
+    tensors: tuple[View, ...],
+    by_part: dict[str, Array] | None = None,
+    **shared: object,
 ) -> None:
-    """Each part gets an even share of the tokens, all of `shared`, and its own row of each `private` array."""
+    """Calls the kernel on each part of the tokens, with all of `shared` and its own row of each array in `by_part`."""
     tokens, n, width, parts = sizes
-    layout = (0,) * n, width if width % LANES else None
+    slots, edge, views = (0,) * n, width if width % LANES else None, tuple(tensors)
 
     def work(part: int) -> None:
-        own = [array[part] for array in private]
-        kernel(tokens * part // parts, tokens * (part + 1) // parts, *layout, *shared, *own)
+        own = {name: array[part] for name, array in by_part.items()} if by_part else {}
+        start, stop = tokens * part // parts, tokens * (part + 1) // parts
+        kernel(start, stop, slots, edge, views, **shared, **own)
 
     if parts == 1:
         work(0)
@@ -58,7 +86,7 @@ def _run(
 
 
 def _scratch(parts: int, n: int, rows: int, iters: int) -> Array:
-    """Two tiles, and room for a third or for Sinkhorn's divisors. Zeros, as stray denormals would be slow."""
+    """Each part gets two tiles, and room for a third or for Sinkhorn's divisors. Stray denormals would be slow."""
     return np.zeros((parts, 3 * max(rows + n, n * (n + 2)) + 2 * iters * n, LANES), np.float32)
 
 
@@ -66,159 +94,191 @@ def _scratch(parts: int, n: int, rows: int, iters: int) -> Array:
 def _places(n: int, gate: int) -> Array:
     orders = list(itertools.permutations(range(n))) if gate == PERMUTATIONS else []
     if gate == EXCHANGES:
-        orders = [tuple(j ^ share for j in range(n)) for share in range(n)]
+        orders = [tuple(j ^ mask for j in range(n)) for mask in range(n)]
     return 2 * n + n * np.array(orders, np.int64).reshape(-1, n) + np.arange(n)
 
 
 def _optional(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: int) -> View:
-    """With a length of 0 if it is absent, so that one build of a kernel serves both cases."""
+    """An absent tensor gets a length of 0, so that one build of a kernel serves both cases."""
     return view(stand_in, 0, *sizes) if tensor is None else view(tensor, length, *sizes)
 
 
 def _zeros(*shape: int) -> Array:
-    """Aligned to a cache line, as NumPy's own are not."""
+    """Gives float32 zeros that are aligned to a cache line, as NumPy's own are not."""
     size = math.prod(shape)
     buffer = np.zeros(size + 16, np.float32)
     skipped = -buffer.ctypes.data % 64 // 4
     return buffer[skipped : skipped + size].reshape(shape)
 
 
-def step(
-    streams: Tensor,
-    branch_output: Tensor | None,
-    last_maps: Tensor | None,
-    read_maps: Tensor | None,
-    fn: Tensor,
-    base: Tensor,
-    scale: Tensor,
-    gain: Tensor | None,
-    gain_eps: float,
-    input_dtype: torch.dtype,
-    settings: Settings,
-    new_streams: Tensor,
-    branch_input: Tensor,
-    maps: Tensor,
-    projection: Tensor,
-) -> None:
+def step(inputs: StepInputs, outputs: StepOutputs) -> None:
+    streams, fn, settings = inputs.streams, inputs.fn, inputs.settings
     tokens, n, width, parts = sizes = _measure(streams)
-    rows, size = len(base), n * (n + 2)
-    prefer_huge_pages(new_streams, branch_input)
-    views = (
-        view(streams, tokens, n, width),
-        _optional(branch_output, streams, tokens, width),
-        _optional(last_maps, fn, tokens, size),
-        view(maps if read_maps is None else read_maps, tokens, size),
-        view(streams if branch_output is None else new_streams, tokens, n, width),
-        *(view(fn, rows, n, width), view(base, rows), view(scale, 3), _optional(gain, branch_input, width)),
-        *(view(branch_input, tokens, width), view(maps, tokens, size), view(projection, tokens, rows + n + 1)),
+    rows, size = fn.shape[0], n * (n + 2)
+    prefer_huge_pages(outputs.new_streams, outputs.branch_input)
+    last_x, maps = view(streams, tokens, n, width), view(outputs.maps, tokens, size)
+    tensors = forward.StepTensors(
+        last_x=last_x,
+        branch_output=_optional(inputs.branch_output, streams, tokens, width),
+        last_maps=_optional(inputs.last_maps, fn, tokens, size),
+        read_maps=maps if inputs.read_maps is None else view(inputs.read_maps, tokens, size),
+        x=last_x if inputs.branch_output is None else view(outputs.new_streams, tokens, n, width),
+        fn=view(fn, rows, n, width),
+        base=view(inputs.base, rows),
+        scale=view(inputs.scale, 3),
+        norm_weight=_optional(inputs.norm_weight, outputs.branch_input, width),
+        branch_input=view(outputs.branch_input, tokens, width),
+        maps=maps,
+        projection=view(outputs.projection, tokens, rows + n + 1),
     )
-    shared = views, tuple(settings), float(gain_eps), _places(n, settings.gate)
-    _run(forward.step, sizes, shared, _scratch(parts, n, rows, settings.iters))
+    _run(
+        forward.step,
+        sizes,
+        tensors,
+        by_part={"scratch": _scratch(parts, n, rows, settings.iters)},
+        plain_settings=tuple(settings),
+        input_norm_eps=float(inputs.input_norm_eps),
+        places=_places(n, settings.gate),
+    )
 
 
-def write(streams: Tensor, branch_output: Tensor, maps: Tensor, new_streams: Tensor) -> None:
-    tokens, n, width, _ = sizes = _measure(streams)
-    prefer_huge_pages(new_streams)
-    inputs = view(streams, tokens, n, width), view(branch_output, tokens, width), view(maps, tokens, n * (n + 2))
-    _run(forward.write, sizes, ((*inputs, view(new_streams, tokens, n, width)),))
-
-
-def write_backward(
-    grad: Tensor, streams: Tensor, branch_output: Tensor, maps: Tensor, d_output: Tensor, d_maps: Tensor
-) -> None:
-    tokens, n, width, _ = sizes = _measure(grad)
-    rows = n * (n + 2)
-    prefer_huge_pages(d_output)
-    inputs = view(grad, tokens, n, width), view(branch_output, tokens, width), view(maps, tokens, rows)
-    outputs = view(d_output, tokens, width), view(d_maps, tokens, rows)
-    _run(backward.write_backward, sizes, (inputs + outputs,))
-
-
-def step_backward(
-    grad: Tensor,
-    d_input: Tensor,
-    d_maps: Tensor,
-    streams: Tensor,
-    last_streams: Tensor | None,
-    branch_output: Tensor | None,
-    last_maps: Tensor | None,
-    read_maps: Tensor | None,
-    fn: Tensor,
-    base: Tensor,
-    scale: Tensor,
-    gain: Tensor | None,
-    maps: Tensor,
-    projection: Tensor,
-    settings: Settings,
-    d_streams: Tensor,
-    d_output: Tensor,
-    d_last_maps: Tensor,
-    d_read_maps: Tensor,
-    d_fn: Tensor,
-    d_base: Tensor,
-    d_scale: Tensor,
-    d_gain: Tensor,
-) -> None:
+def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
+    streams, fn, settings = inputs.streams, inputs.fn, inputs.settings
     tokens, n, width, parts = sizes = _measure(streams)
-    rows, size = len(base), n * (n + 2)
-    prefer_huge_pages(d_streams, d_output)
+    rows, size = fn.shape[0], n * (n + 2)
+    writes, is_delayed = inputs.branch_output is not None, inputs.read_maps is not None
+    prefer_huge_pages(gradients.d_streams, gradients.d_output)
     panels = _zeros(-(-width // LANES), rows * n * LANES)
-    backward.to_panels((view(fn, rows * n, width),), panels)
-    views = (
-        *(view(grad, tokens, n, width), view(d_input, tokens, width), view(d_maps, tokens, size)),
-        *(view(streams, tokens, n, width), view(base, rows), view(scale, 3), _optional(gain, d_input, width)),
-        *(view(maps, tokens, size), view(projection, tokens, rows + n + 1), view(d_streams, tokens, n, width)),
-        view(maps if read_maps is None else read_maps, tokens, size),
-        _optional(None if read_maps is None else d_read_maps, fn, tokens, size),
+    backward.to_panels(view(fn, rows * n, width), panels)
+
+    maps = view(inputs.maps, tokens, size)
+    tensors = backward.StepBackwardTensors(
+        grad=view(inputs.grad, tokens, n, width),
+        d_input=view(inputs.d_input, tokens, width),
+        d_maps=view(inputs.d_maps, tokens, size),
+        x=view(streams, tokens, n, width),
+        branch_output=_optional(inputs.branch_output, streams, tokens, width),
+        last_maps=_optional(inputs.last_maps, fn, tokens, size),
+        read_maps=maps if inputs.read_maps is None else view(inputs.read_maps, tokens, size),
+        base=view(inputs.base, rows),
+        scale=view(inputs.scale, 3),
+        norm_weight=_optional(inputs.norm_weight, inputs.d_input, width),
+        maps=maps,
+        projection=view(inputs.projection, tokens, rows + n + 1),
+        d_x=view(gradients.d_streams, tokens, n, width),
+        d_output=_optional(gradients.d_output if writes else None, streams, tokens, width),
+        d_last_maps=_optional(gradients.d_last_maps if writes else None, fn, tokens, size),
+        d_read_maps=_optional(gradients.d_read_maps if is_delayed else None, fn, tokens, size),
     )
-    of_write = [None] * 4 if branch_output is None else [branch_output, last_maps, d_output, d_last_maps]
-    write_views = tuple(map(_optional, of_write, [streams, fn] * 2, [tokens] * 4, [width, size] * 2))
+    padded_width = len(panels) * LANES
+    by_part = {
+        "d_fn": _zeros(parts, *panels.shape),
+        "d_base": _zeros(parts, rows, LANES),
+        "d_scale": _zeros(parts, 3, LANES),
+        "d_norm_weight": _zeros(parts, LANES, padded_width),
+        "scratch": _scratch(parts, n, rows, settings.iters),
+        "through_fn": _zeros(parts, backward.GROUP, len(panels), n * LANES),
+        "d_hidden": _zeros(parts, LANES, padded_width),
+    }
+    _run(
+        backward.step_backward,
+        sizes,
+        tensors,
+        by_part,
+        row_slots=(0,) * rows,
+        fn=panels,
+        plain_settings=tuple(settings),
+        places=_places(n, settings.gate),
+    )
 
-    padded = len(panels) * LANES
-    shares = [_zeros(parts, *shape) for shape in (panels.shape, (rows, LANES), (3, LANES))]
-    gain_shares = _zeros(parts, LANES, padded)
-    through_fn, d_hidden = _zeros(parts, backward.GROUP, len(panels), n * LANES), _zeros(parts, LANES, padded)
-    shared = (0,) * rows, views, write_views, panels, tuple(settings), _places(n, settings.gate)
-    scratch = _scratch(parts, n, rows, settings.iters)
-    _run(backward.step_backward, sizes, shared, *shares, gain_shares, scratch, through_fn, d_hidden)
-    backward.add_shares((view(d_fn, rows * n, width), view(d_base, rows), view(d_scale, 3)), *shares)
-    gain_shares[..., : len(d_gain)].sum((0, 1), out=d_gain.numpy())
-
-
-def normalise(
-    stream: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, result: Tensor, inverse_rms: Tensor
-) -> None:
-    tokens, _, width, _ = sizes = _measure(stream)
-    prefer_huge_pages(result)
-    views = view(stream, tokens, width), view(gain, width), view(result, tokens, width), view(inverse_rms, tokens)
-    _run(forward.normalise, sizes, (views, float(eps)))
-
-
-def normalise_backward(
-    stream: Tensor, grad: Tensor, gain: Tensor, inverse_rms: Tensor, d_stream: Tensor, d_gain: Tensor
-) -> None:
-    tokens, _, width, parts = sizes = _measure(stream)
-    prefer_huge_pages(d_stream)
-    inputs = view(stream, tokens, width), view(grad, tokens, width), view(gain, width), view(inverse_rms, tokens)
-    shares = _zeros(parts, LANES, -(-width // LANES) * LANES)
-    _run(backward.normalise_backward, sizes, ((*inputs, view(d_stream, tokens, width)),), shares)
-    shares[..., :width].sum((0, 1), out=d_gain.numpy())
+    sums = backward.SumTensors(
+        d_fn=view(gradients.d_fn, rows * n, width),
+        d_base=view(gradients.d_base, rows),
+        d_scale=view(gradients.d_scale, 3),
+    )
+    backward.sum_partials(
+        tuple(sums), fn_partials=by_part["d_fn"], base_partials=by_part["d_base"], scale_partials=by_part["d_scale"]
+    )
+    _sum_over_lanes(by_part["d_norm_weight"], gradients.d_norm_weight)
 
 
-def gather(streams: Tensor, maps: Tensor, branch_input: Tensor) -> None:
-    tokens, n, width, _ = sizes = _measure(streams)
+def _sum_over_lanes(partials: Array, d_norm_weight: Tensor) -> None:
+    """Adds up partial sums `[parts, LANES, padded C]` into `[C]`, or into nothing if the gradient is empty."""
+    partials[..., : d_norm_weight.numel()].sum((0, 1), out=d_norm_weight.numpy())
+
+
+def write(inputs: WriteInputs, new_streams: Tensor) -> None:
+    tokens, n, width, _ = sizes = _measure(inputs.streams)
+    prefer_huge_pages(new_streams)
+    tensors = forward.WriteTensors(
+        x=view(inputs.streams, tokens, n, width),
+        branch_output=view(inputs.branch_output, tokens, width),
+        maps=view(inputs.maps, tokens, n * (n + 2)),
+        new_x=view(new_streams, tokens, n, width),
+    )
+    _run(forward.write, sizes, tensors)
+
+
+def write_backward(inputs: WriteBackwardInputs, gradients: WriteGradients) -> None:
+    tokens, n, width, _ = sizes = _measure(inputs.grad)
+    prefer_huge_pages(gradients.d_output)
+    tensors = backward.WriteBackwardTensors(
+        grad=view(inputs.grad, tokens, n, width),
+        branch_output=view(inputs.branch_output, tokens, width),
+        maps=view(inputs.maps, tokens, n * (n + 2)),
+        d_output=view(gradients.d_output, tokens, width),
+        d_maps=view(gradients.d_maps, tokens, n * (n + 2)),
+    )
+    _run(backward.write_backward, sizes, tensors)
+
+
+def gather(inputs: GatherInputs, branch_input: Tensor) -> None:
+    tokens, n, width, _ = sizes = _measure(inputs.streams)
     prefer_huge_pages(branch_input)
-    views = view(streams, tokens, n, width), view(maps, tokens, n * (n + 2)), view(branch_input, tokens, width)
-    _run(forward.gather, sizes, (views,))
+    tensors = forward.GatherTensors(
+        x=view(inputs.streams, tokens, n, width),
+        maps=view(inputs.maps, tokens, n * (n + 2)),
+        branch_input=view(branch_input, tokens, width),
+    )
+    _run(forward.gather, sizes, tensors)
 
 
-def gather_backward(
-    grad: Tensor, d_input: Tensor, streams: Tensor, maps: Tensor, d_streams: Tensor, d_maps: Tensor
-) -> None:
-    tokens, n, width, parts = sizes = _measure(streams)
-    rows = n * (n + 2)
-    prefer_huge_pages(d_streams)
-    upstream = view(grad, tokens, n, width), view(d_input, tokens, width)
-    inputs = view(streams, tokens, n, width), view(maps, tokens, rows)
-    outputs = view(d_streams, tokens, n, width), view(d_maps, tokens, rows)
-    _run(backward.gather_backward, sizes, (upstream + inputs + outputs,), _scratch(parts, n, 0, 0))
+def gather_backward(inputs: GatherBackwardInputs, gradients: GatherGradients) -> None:
+    tokens, n, width, parts = sizes = _measure(inputs.streams)
+    prefer_huge_pages(gradients.d_streams)
+    tensors = backward.GatherBackwardTensors(
+        grad=view(inputs.grad, tokens, n, width),
+        d_input=view(inputs.d_input, tokens, width),
+        x=view(inputs.streams, tokens, n, width),
+        maps=view(inputs.maps, tokens, n * (n + 2)),
+        d_x=view(gradients.d_streams, tokens, n, width),
+        d_maps=view(gradients.d_maps, tokens, n * (n + 2)),
+    )
+    _run(backward.gather_backward, sizes, tensors, by_part={"scratch": _scratch(parts, n, rows=0, iters=0)})
+
+
+def normalise(inputs: NormInputs, outputs: NormOutputs) -> None:
+    tokens, _, width, _ = sizes = _measure(inputs.streams)
+    prefer_huge_pages(outputs.branch_input)
+    tensors = forward.NormTensors(
+        x=view(inputs.streams, tokens, width),
+        norm_weight=view(inputs.norm_weight, width),
+        result=view(outputs.branch_input, tokens, width),
+        inverse_rms=view(outputs.inverse_rms, tokens),
+    )
+    _run(forward.normalise, sizes, tensors, eps=float(inputs.input_norm_eps))
+
+
+def normalise_backward(inputs: NormBackwardInputs, gradients: NormGradients) -> None:
+    tokens, _, width, parts = sizes = _measure(inputs.streams)
+    prefer_huge_pages(gradients.d_streams)
+    tensors = backward.NormBackwardTensors(
+        x=view(inputs.streams, tokens, width),
+        grad=view(inputs.d_input, tokens, width),
+        norm_weight=view(inputs.norm_weight, width),
+        inverse_rms=view(inputs.inverse_rms, tokens),
+        d_x=view(gradients.d_streams, tokens, width),
+    )
+    partials = _zeros(parts, LANES, -(-width // LANES) * LANES)
+    _run(backward.normalise_backward, sizes, tensors, by_part={"d_norm_weight": partials})
+    _sum_over_lanes(partials, gradients.d_norm_weight)

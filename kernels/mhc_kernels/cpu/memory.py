@@ -19,6 +19,8 @@ from .simd import primitive
 
 # A tensor as the kernels receive it: its address, a value of its element type, and then its sizes.
 View = tuple[Any, ...]
+# A field of a kernel's named tuple of tensors: a `View` in the launcher, and an array within the kernel.
+Operand = Any
 
 # Numba has no 16-bit floats, so their bits travel as two different integer types, which `simd.load` tells apart.
 _ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}

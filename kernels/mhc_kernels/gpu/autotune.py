@@ -1,4 +1,4 @@
-"""Has Triton's autotuner choose a kernel's settings on the user's card. It keeps its timings on disk."""
+"""Has Triton's autotuner choose a kernel's settings on the user's GPU. It keeps its timings on disk."""
 
 import math
 from collections.abc import Callable
@@ -13,11 +13,13 @@ from .tuning import Form
 Options = dict[str, Any]
 
 
-def fastest(form: Form, grid: Callable[[Options], Any], args: tuple[Any, ...], candidates: list[Options]) -> Options:
-    """The fastest of the candidates that give the first one's bits. So no result ever depends on a timing."""
+def fastest(
+    form: Form, grid: Callable[[Options], Any], arguments: dict[str, Any], candidates: list[Options]
+) -> Options:
+    """Finds the fastest of the candidates that give the first one's bits, so that no result depends on a timing."""
     kernel, default = form.kernel, candidates[0]
-    kernel[grid(default)](*args, **default)
-    expected = [(arg, arg.clone()) for arg in args if isinstance(arg, Tensor)]
+    kernel[grid(default)](**arguments, **default)
+    expected = [(arg, arg.clone()) for arg in arguments.values() if isinstance(arg, Tensor)]
 
     def time_if_identical(launch: Callable[[], None], quantiles: tuple[float, ...]) -> Any:
         launch()
@@ -32,8 +34,8 @@ def fastest(form: Form, grid: Callable[[Options], Any], args: tuple[Any, ...], c
     ]
     shared = {key: value for key, value in default.items() if key not in configs[0].all_kwargs()}
     # Triton's own key has the dtypes of the tensors that are there, which do not tell which ones are.
-    key = [name for name in ("N", "C", "M", "SQUARES") if name in shared]
-    key += [name for name, arg in zip(kernel.arg_names, args, strict=False) if arg is None]
+    key: list[str] = [name for name in ("N", "C", "M", "SQUARES") if name in shared]
+    key += [name for name, arg in arguments.items() if arg is None]
     tuner = triton.autotune(configs, key=key, do_bench=time_if_identical, cache_results=True)(kernel)
-    tuner[grid](*args, **shared)
+    tuner[grid](**arguments, **shared)
     return candidates[configs.index(tuner.best_config)]

@@ -1,15 +1,17 @@
 """The gradients of the write-back and of the step. `grad` is the gradient of the new streams.
 
-Sums over tokens go through one share for each program, added up in a fixed order: there are no atomics.
+Sums over tokens go through one partial sum for each program, added up in a fixed order: there are no atomics.
 """
 
 import triton
 import triton.language as tl
 
 from .tiles import (
+    RowBlock,
     add_by_lane,
     load_as_stored,
-    load_gain,
+    load_factor,
+    load_norm_weight,
     load_part,
     load_streams,
     load_tile,
@@ -27,7 +29,7 @@ from .tiles import (
 
 @triton.jit
 def _mixing_products(x: tl.tuple, output: tl.tensor, grad: tl.tuple, N: tl.constexpr) -> tl.tuple:
-    """Those whose sums are the gradients of post and comb."""
+    """Gives the products whose sums are the gradients of post and comb."""
     products: tl.tuple = ()
     for j in tl.static_range(N):
         products += (output * grad[j],)
@@ -84,11 +86,11 @@ def pre_gradient_kernel(
     d_input: tl.tensor,
     d_maps: tl.tensor,
     streams: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     maps: tl.tensor,
     projection: tl.tensor,
     map_grads: tl.tensor,
-    input_grads: tl.tensor,
+    input_norm_grads: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
@@ -100,26 +102,26 @@ def pre_gradient_kernel(
 ) -> None:
     """map_grads = any d_maps, plus x[i] . d_h for pre[i], where h is the weighted sum.
 
-    Behind a norm, d_h = gain d_input / rms + c h. `input_grads` gets c.
+    Behind a norm, d_h = norm_weight d_input / rms + c h. `input_norm_grads` gets c.
     """
     K: tl.constexpr = N * (N + 2)
     block = token_block(tl.program_id(0), tokens, BLOCK_T)
     upstream = zero_tiles(N, BLOCK_T, 32)
-    if gain is not None:
+    if norm_weight is not None:
         pre, along_h = load_weights(maps, block, 0, N, K), zero_tiles(N, BLOCK_T, 32)
     for start in tl.range(0, C, BLOCK_C, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK_C)
         x, d_y = load_streams(streams, block, column, N, C), load_tile(d_input, block, 0, column, 1, C)
-        if gain is not None:
-            d_y *= load_gain(gain, block, column, C)
+        if norm_weight is not None:
+            d_y *= load_norm_weight(norm_weight, block, column, C)
             along_h = _add_each(along_h, _times_each(x, weighted_sum(x, pre, 0, 1, N)))
         upstream = _add_each(upstream, _times_each(x, d_y))
     d_pre = side_by_side(upstream, 0, PAD_K)
-    if gain is not None:
-        inverse_rms = load_weights(projection, block, M + N, 1, M + N + 1)[0]
+    if norm_weight is not None:
+        inverse_rms = load_factor(projection, block, M + N, M + N + 1)
         inner = tl.sum(weighted_sum(upstream, pre, 0, 1, N), 1, keep_dims=True) * inverse_rms
         c = -inner / C * inverse_rms * inverse_rms
-        store_part(input_grads, block, 0, 1, 1, c)
+        store_part(input_norm_grads, block, 0, 1, 1, c)
         d_pre = inverse_rms * d_pre + c * side_by_side(along_h, 0, PAD_K)
     if d_maps is not None:
         d_pre += load_part(d_maps, block, 0, K, PAD_K, K)
@@ -163,18 +165,18 @@ def stream_gradient_kernel(
     branch_output: tl.tensor,
     last_maps: tl.tensor,
     fn: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     maps: tl.tensor,
     read_maps: tl.tensor,
     projection: tl.tensor,
     product_grads: tl.tensor,
-    norm_grads: tl.tensor,
-    input_grads: tl.tensor,
+    rms_grads: tl.tensor,
+    input_norm_grads: tl.tensor,
     d_streams: tl.tensor,
     d_output: tl.tensor,
-    fn_shares: tl.tensor,
-    gain_shares: tl.tensor,
-    mixing_shares: tl.tensor,
+    fn_partials: tl.tensor,
+    norm_weight_partials: tl.tensor,
+    mixing_partials: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
     C: tl.constexpr,
@@ -188,7 +190,7 @@ def stream_gradient_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Program (a, b, c) takes column block a of every token block that falls to share b, in group c of the streams.
+    """Program (a, b, c) takes column block a and stream group c, of every token block that goes into partial sum b.
 
     Its part of `fn` and of fn's gradient stays on the chip, so one reading of the streams gives both gradients.
     With a `branch_output`, `streams` are those from before its write, which is made again in registers. That same
@@ -197,15 +199,15 @@ def stream_gradient_kernel(
     K: tl.constexpr = N * (N + 2)
     BLOCKS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     row, column = tl.arange(0, PAD_M), tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
-    share, first = tl.program_id(1), 0 if GROUP == N else tl.program_id(2) * GROUP
+    part, first = tl.program_id(1), 0 if GROUP == N else tl.program_id(2) * GROUP
     weights: tl.tuple = ()
     for i in tl.static_range(GROUP):
-        weights += (tl.trans(load_tile(fn, (row, row < M), first + i, column, N, C)),)
+        weights += (tl.trans(load_tile(fn, RowBlock(row, row < M), first + i, column, N, C)),)
     d_weights = zero_tiles(GROUP, BLOCK_C, PAD_M)
-    if gain is not None:
-        weight = load_gain(gain, token_block(0, tokens, BLOCK_T), column, C)
-        d_gain = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
-    for index in tl.range(share, tl.cdiv(tokens, BLOCK_T), tl.num_programs(1), num_stages=STAGES):
+    if norm_weight is not None:
+        weight = load_norm_weight(norm_weight, token_block(0, tokens, BLOCK_T), column, C)
+        d_norm_weight = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
+    for index in tl.range(part, tl.cdiv(tokens, BLOCK_T), tl.num_programs(1), num_stages=STAGES):
         block = token_block(index, tokens, BLOCK_T)
         x: tl.tuple = ()
         if branch_output is not None:
@@ -218,20 +220,20 @@ def stream_gradient_kernel(
                 x += (load_as_stored(streams, block, first + i, column, N, C),)
 
         pre, d_h = load_weights(read_maps + first, block, 0, GROUP, K), load_tile(d_input, block, 0, column, 1, C)
-        if gain is not None:
+        if norm_weight is not None:
             if GROUP == N:
                 h = weighted_sum(x, pre, 0, 1, N)
             else:
                 h = weighted_sum(
                     load_streams(streams, block, column, N, C), load_weights(read_maps, block, 0, N, K), 0, 1, N
                 )
-            d_h *= load_weights(projection, block, M + N, 1, M + N + 1)[0]
-            d_gain += d_h * h
-            d_h = d_h * weight + load_weights(input_grads, block, 0, 1, 1)[0] * h
+            d_h *= load_factor(projection, block, M + N, M + N + 1)
+            d_norm_weight += d_h * h
+            d_h = d_h * weight + load_factor(input_norm_grads, block, 0, 1) * h
 
         comb = load_weights(maps + first * N, block, 2 * N, GROUP * N, K)
         d_product, g = load_tile(product_grads, block, 0, row, 1, M), load_streams(grad, block, column, N, C)
-        d_norm = load_weights(norm_grads + first % SQUARES, block, 0, GROUP if SQUARES > 1 else 1, SQUARES)
+        d_norm = load_weights(rms_grads + first % SQUARES, block, 0, GROUP if SQUARES > 1 else 1, SQUARES)
         updated: tl.tuple = ()
         d_x: tl.tuple = ()
         for i in tl.static_range(GROUP):
@@ -245,33 +247,34 @@ def stream_gradient_kernel(
         if branch_output is not None:
             store_tile(d_output, block, 0, column, 1, C, weighted_sum(d_x, mixing, 0, 1, N))
             d_mixing = side_by_side(_mixing_products(last, output, d_x, N), 0, PAD_K)
-            store_part(mixing_shares, block, tl.program_id(0) * (K - N), K - N, BLOCKS * (K - N), d_mixing)
+            store_part(mixing_partials, block, tl.program_id(0) * (K - N), K - N, BLOCKS * (K - N), d_mixing)
     for i in tl.static_range(GROUP):
-        store_tile(fn_shares, (share.to(tl.int64) * M + row, row < M), first + i, column, N, C, tl.trans(d_weights[i]))
-    if gain is not None:
-        tl.store(gain_shares + share * C + column, tl.sum(d_gain, 0), (column < C) & (first == 0))
+        own_rows = RowBlock(part.to(tl.int64) * M + row, row < M)
+        store_tile(fn_partials, own_rows, first + i, column, N, C, tl.trans(d_weights[i]))
+    if norm_weight is not None:
+        tl.store(norm_weight_partials + part * C + column, tl.sum(d_norm_weight, 0), (column < C) & (first == 0))
 
 
 @triton.jit
 def _sum_of_rows(
-    shares: tl.tensor, count: tl.tensor, column: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr
+    partials: tl.tensor, count: tl.tensor, column: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
     sums = tl.zeros([ROWS, column.shape[0]], tl.float32)
     for index in range(tl.cdiv(count, ROWS)):
-        sums += load_tile(shares, token_block(index, count, ROWS), 0, column, 1, SIZE)
+        sums += load_tile(partials, token_block(index, count, ROWS), 0, column, 1, SIZE)
     return tl.sum(sums, 0)
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
-def add_shares_kernel(
-    fn_shares: tl.tensor,
-    gate_shares: tl.tensor,
-    gain_shares: tl.tensor,
-    mixing_shares: tl.tensor,
+def sum_partials_kernel(
+    fn_partials: tl.tensor,
+    gate_partials: tl.tensor,
+    norm_weight_partials: tl.tensor,
+    mixing_partials: tl.tensor,
     d_fn: tl.tensor,
     d_base: tl.tensor,
     d_scale: tl.tensor,
-    d_gain: tl.tensor,
+    d_norm_weight: tl.tensor,
     d_last_maps: tl.tensor,
     count: tl.tensor,
     tokens: tl.tensor,
@@ -282,7 +285,7 @@ def add_shares_kernel(
     PAD_ROW: tl.constexpr,
     GATE_TOKENS: tl.constexpr,
     MIXING_TOKENS: tl.constexpr,
-    MIXING_SHARES: tl.constexpr,
+    MIXING_PARTIALS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
@@ -292,18 +295,18 @@ def add_shares_kernel(
     program = tl.program_id(0)
     if program == 0:
         row = tl.arange(0, 2 * PAD_ROW)
-        totals = _sum_of_rows(gate_shares, tl.cdiv(tokens, GATE_TOKENS), row, M + 3, 2048 // PAD_ROW)
+        totals = _sum_of_rows(gate_partials, tl.cdiv(tokens, GATE_TOKENS), row, M + 3, 2048 // PAD_ROW)
         tl.store(d_base + row, totals, row < M)
         tl.store(d_scale + (row - M), totals, (row >= M) & (row < M + 3))
     elif program <= FOR_FN:
         column = (program - 1) * BLOCK_C + tl.arange(0, BLOCK_C)
-        tl.store(d_fn + column, _sum_of_rows(fn_shares, count, column, M * N * C, BLOCK_T), column < M * N * C)
-        if gain_shares is not None:
-            tl.store(d_gain + column, _sum_of_rows(gain_shares, count, column, C, BLOCK_T), column < C)
-    elif mixing_shares is not None:
+        tl.store(d_fn + column, _sum_of_rows(fn_partials, count, column, M * N * C, BLOCK_T), column < M * N * C)
+        if norm_weight_partials is not None:
+            tl.store(d_norm_weight + column, _sum_of_rows(norm_weight_partials, count, column, C, BLOCK_T), column < C)
+    elif mixing_partials is not None:
         block = token_block(program - 1 - FOR_FN, tokens, MIXING_TOKENS)
         d_mixing = tl.zeros([MIXING_TOKENS, PAD_K], tl.float32)
-        for index in range(MIXING_SHARES):
-            d_mixing += load_part(mixing_shares + index * (K - N), block, 0, K - N, PAD_K, MIXING_SHARES * (K - N))
+        for index in range(MIXING_PARTIALS):
+            d_mixing += load_part(mixing_partials + index * (K - N), block, 0, K - N, PAD_K, MIXING_PARTIALS * (K - N))
         store_part(d_last_maps, block, 0, N, K, tl.zeros(d_mixing.shape, tl.float32))
         store_part(d_last_maps, block, N, K - N, K, d_mixing)

@@ -9,9 +9,11 @@ import triton.language as tl
 
 from .gates import FREE_GATE, gates, sigmoid_and_slope, stream_of, tanh_and_slope
 from .tiles import (
-    block_and_chunk,
+    Chunk,
+    RowBlock,
+    chunk_of,
     load_as_stored,
-    load_gain,
+    load_norm_weight,
     load_part,
     load_streams,
     load_tile,
@@ -51,19 +53,19 @@ def project_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """`partials[token, span]` is those columns' share of fn vec(x), and then of the sums of squares.
+    """`partials[token, span]` is those columns' partial sum of fn vec(x), and then of the sums of squares.
 
     The free gate has one such sum for each stream, and the others one for all. With `read_maps`, whose pre is known
     already, the same pass gives `hidden`, the streams' weighted sum.
     """
-    block, first, end = block_and_chunk(tl.program_id(0), tokens, C, SPAN, BLOCK_T)
-    row = tl.arange(0, PAD_M)
+    span = chunk_of(tl.program_id(0), tokens, C, SPAN, BLOCK_T)
+    block, row = span.block, tl.arange(0, PAD_M)
     if branch_output is not None:
         mixing = load_weights(last_maps, block, N, N * (N + 1), N * (N + 2))
     if read_maps is not None:
         pre = load_weights(read_maps, block, 0, N, N * (N + 2))
     product, squares = tl.zeros([BLOCK_T, PAD_M], tl.float32), zero_tiles(SQUARES, BLOCK_T, 1)
-    for start in range(first, end, BLOCK_C):
+    for start in range(span.first, span.end, BLOCK_C):
         column = start + tl.arange(0, BLOCK_C)
         if branch_output is not None:
             last, output = load_streams(streams, block, column, N, C), load_tile(branch_output, block, 0, column, 1, C)
@@ -77,7 +79,8 @@ def project_kernel(
                 store_tile(new_streams, block, i, column, N, C, x)
             else:
                 x = load_as_stored(streams, block, i, column, N, C)
-            product = stream_product(x, tl.trans(load_tile(fn, (row, row < M), i, column, N, C)), product, PRECISION)
+            weights = tl.trans(load_tile(fn, RowBlock(row, row < M), i, column, N, C))
+            product = stream_product(x, weights, product, PRECISION)
             if GATE == FREE_GATE:
                 updated += (squares[i] + tl.sum(x.to(tl.float32) * x.to(tl.float32), 1, keep_dims=True),)
             else:
@@ -89,23 +92,22 @@ def project_kernel(
         if GATE != FREE_GATE:
             updated = (squares[0] + tl.sum(together, 1, keep_dims=True),)
         squares = updated
-    place = first // SPAN * (M + SQUARES)
+    place = span.first // SPAN * (M + SQUARES)
     store_part(partials, block, place, M, SPANS * (M + SQUARES), product)
     store_part(partials, block, place + M, SQUARES, SPANS * (M + SQUARES), side_by_side(squares, 0, PAD_N))
 
 
 @triton.jit
 def _total(
-    partials: tl.tensor, block: tl.tuple, ROW: tl.constexpr, WIDTH: tl.constexpr, SPANS: tl.constexpr, PAD: tl.constexpr
+    partials: tl.tensor, block: RowBlock, ROW: tl.constexpr, WIDTH: tl.constexpr, SPANS: tl.constexpr, PAD: tl.constexpr
 ) -> tl.tensor:
     """One row's sum over the spans, shaped to scale a tile."""
     return tl.sum(load_tile(partials, block, 0, tl.arange(0, PAD) * WIDTH + ROW, 1, SPANS * WIDTH), 1, keep_dims=True)
 
 
 @triton.jit
-def _inverse_rms(squares: tl.tensor, block: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    _, exists = block
-    return tl.rsqrt(tl.where(exists[:, None], squares / SIZE + eps, 1.0))
+def _inverse_rms(squares: tl.tensor, block: RowBlock, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.where(block.exists[:, None], squares / SIZE + eps, 1.0))
 
 
 @triton.jit
@@ -113,33 +115,32 @@ def _gather_chunk(
     streams: tl.tensor,
     pre: tl.tuple,
     branch_input: tl.tensor,
-    place: tl.tuple,
+    chunk: Chunk,
     N: tl.constexpr,
     C: tl.constexpr,
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """branch_input = sum_i pre[i] x[i]"""
-    block, first, end = place
-    for start in tl.range(first, end, BLOCK_C, num_stages=STAGES):
+    for start in tl.range(chunk.first, chunk.end, BLOCK_C, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK_C)
-        mixed = weighted_sum(load_streams(streams, block, column, N, C), pre, 0, 1, N)
-        store_tile(branch_input, block, 0, column, 1, C, mixed)
+        mixed = weighted_sum(load_streams(streams, chunk.block, column, N, C), pre, 0, 1, N)
+        store_tile(branch_input, chunk.block, 0, column, 1, C, mixed)
 
 
 @triton.jit
 def _gather_and_normalise(
     streams: tl.tensor,
     pre: tl.tuple,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
     branch_input: tl.tensor,
-    block: tl.tuple,
+    block: RowBlock,
     N: tl.constexpr,
     C: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> tl.tensor:
-    """Whole rows, which wait in registers for their rms. Returns its inverse."""
+    """Gathers whole rows, which wait in registers for their rms, and returns its inverse."""
     sums: tl.tuple = ()
     squares = tl.zeros([pre[0].shape[0], BLOCK_C], tl.float32)
     for k in tl.static_range((C + BLOCK_C - 1) // BLOCK_C):
@@ -149,8 +150,8 @@ def _gather_and_normalise(
     inverse_rms = _inverse_rms(tl.sum(squares, 1, keep_dims=True), block, eps, C)
     for k in tl.static_range((C + BLOCK_C - 1) // BLOCK_C):
         column = k * BLOCK_C + tl.arange(0, BLOCK_C)
-        weight = load_gain(gain, block, column, C)
-        normalised = (sums[k].to(tl.float32) * inverse_rms).to(gain.dtype.element_ty)
+        weight = load_norm_weight(norm_weight, block, column, C)
+        normalised = (sums[k].to(tl.float32) * inverse_rms).to(norm_weight.dtype.element_ty)
         store_tile(branch_input, block, 0, column, 1, C, normalised.to(tl.float32) * weight)
     return inverse_rms
 
@@ -161,11 +162,11 @@ def read_kernel(
     partials: tl.tensor,
     base: tl.tensor,
     scale: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     branch_input: tl.tensor,
     maps: tl.tensor,
     projection: tl.tensor,
-    gain_eps: tl.tensor,
+    input_norm_eps: tl.tensor,
     eps: tl.tensor,
     norm_eps: tl.tensor,
     ITERS: tl.constexpr,
@@ -209,52 +210,55 @@ def read_kernel(
             factors = tl.where(stream_of(row, N) % SQUARES == i, factor, factors)
         # The rest of the row is not used, but an operator's result must not depend on what the memory held.
         unused = tl.full([MAP_TOKENS, 2 * PAD_N], 1.0, tl.float32)
-        store_part(projection, own, M + SQUARES, N - SQUARES + (gain is None), M + N + 1, unused)
+        store_part(projection, own, M + SQUARES, N - SQUARES + (norm_weight is None), M + N + 1, unused)
         store_part(projection, own, 0, M, M + N + 1, totals * factors)
         tl.debug_barrier()  # Other threads read it back, as gates and a matrix.
         gates(
-            projection,
-            base,
-            scale,
-            maps,
-            own,
-            eps,
-            ITERS,
-            ROWS_FIRST,
-            EPS_EVERYWHERE,
-            LOW,
-            HIGH,
-            GATE,
-            N,
-            M,
-            PAD_N,
-            PAD_ROW,
+            projection=projection,
+            base=base,
+            scale=scale,
+            maps=maps,
+            block=own,
+            eps=eps,
+            ITERS=ITERS,
+            ROWS_FIRST=ROWS_FIRST,
+            EPS_EVERYWHERE=EPS_EVERYWHERE,
+            LOW=LOW,
+            HIGH=HIGH,
+            GATE=GATE,
+            N=N,
+            M=M,
+            PAD_N=PAD_N,
+            PAD_ROW=PAD_ROW,
         )
     elif DELAYED:
-        if gain is not None:
+        if norm_weight is not None:
             block, one = token_block(program - blocks, tokens, BLOCK_T), tl.full([BLOCK_T, 1], 1.0, tl.float32)
-            of_norm = _gather_and_normalise(streams, (one,), gain, gain_eps, branch_input, block, 1, C, BLOCK_C)
+            of_norm = _gather_and_normalise(
+                streams, (one,), norm_weight, input_norm_eps, branch_input, block=block, N=1, C=C, BLOCK_C=BLOCK_C
+            )
             store_part(projection, block, M + N, 1, M + N + 1, of_norm)
     else:
-        place = block_and_chunk(program - blocks, tokens, C, CHUNK if gain is None else C, BLOCK_T)
+        chunk = chunk_of(program - blocks, tokens, C, CHUNK if norm_weight is None else C, BLOCK_T)
         inverse_rms: tl.tuple = ()
         for i in tl.static_range(SQUARES):
-            squares = _total(partials, place[0], M + i, WIDTH, SPANS, PAD_SPANS)
-            inverse_rms += (_inverse_rms(squares, place[0], norm_eps, N * C // SQUARES),)
+            squares = _total(partials, chunk.block, M + i, WIDTH, SPANS, PAD_SPANS)
+            inverse_rms += (_inverse_rms(squares, chunk.block, norm_eps, N * C // SQUARES),)
         pre: tl.tuple = ()
         for i in tl.static_range(N):
-            z = _total(partials, place[0], i, WIDTH, SPANS, PAD_SPANS) * inverse_rms[i % SQUARES]
+            z = _total(partials, chunk.block, i, WIDTH, SPANS, PAD_SPANS) * inverse_rms[i % SQUARES]
             if GATE == FREE_GATE:
-                pre += (tl.load(scale) * tanh_and_slope(z)[0] + tl.load(base + i),)
+                pre += (tl.load(scale) * tanh_and_slope(z).result + tl.load(base + i),)
             else:
-                pre += (
-                    sigmoid_and_slope(tl.load(scale) * z + tl.load(base + i))[0] + (eps if EPS_EVERYWHERE else 0.0),
-                )
-        if gain is None:
-            _gather_chunk(streams, pre, branch_input, place, N, C, BLOCK_C, STAGES)
+                logit = tl.load(scale) * z + tl.load(base + i)
+                pre += (sigmoid_and_slope(logit).result + (eps if EPS_EVERYWHERE else 0.0),)
+        if norm_weight is None:
+            _gather_chunk(streams, pre, branch_input, chunk, N=N, C=C, BLOCK_C=BLOCK_C, STAGES=STAGES)
         else:
-            of_norm = _gather_and_normalise(streams, pre, gain, gain_eps, branch_input, place[0], N, C, BLOCK_C)
-            store_part(projection, place[0], M + N, 1, M + N + 1, of_norm)
+            of_norm = _gather_and_normalise(
+                streams, pre, norm_weight, input_norm_eps, branch_input, block=chunk.block, N=N, C=C, BLOCK_C=BLOCK_C
+            )
+            store_part(projection, chunk.block, M + N, 1, M + N + 1, of_norm)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -270,8 +274,9 @@ def gather_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    place = block_and_chunk(tl.program_id(0), tokens, C, CHUNK, BLOCK_T)
-    _gather_chunk(streams, load_weights(maps, place[0], 0, N, N * (N + 2)), branch_input, place, N, C, BLOCK_C, STAGES)
+    chunk = chunk_of(tl.program_id(0), tokens, C, CHUNK, BLOCK_T)
+    pre = load_weights(maps, chunk.block, 0, N, N * (N + 2))
+    _gather_chunk(streams, pre, branch_input, chunk, N=N, C=C, BLOCK_C=BLOCK_C, STAGES=STAGES)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -288,9 +293,10 @@ def write_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    block, first, end = block_and_chunk(tl.program_id(0), tokens, C, CHUNK, BLOCK_T)
+    chunk = chunk_of(tl.program_id(0), tokens, C, CHUNK, BLOCK_T)
+    block = chunk.block
     mixing = load_weights(maps, block, N, N * (N + 1), N * (N + 2))
-    for start in tl.range(first, end, BLOCK_C, num_stages=STAGES):
+    for start in tl.range(chunk.first, chunk.end, BLOCK_C, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK_C)
         x = load_streams(streams, block, column, N, C)
         output = load_tile(branch_output, block, 0, column, 1, C)

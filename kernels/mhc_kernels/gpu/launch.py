@@ -5,20 +5,32 @@ Triton starts a kernel on the current device, so each launch first makes that of
 
 import logging
 import math
-from functools import partial
-from typing import Any
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from ..reference import SINKHORN, Settings
+from ..arguments import (
+    GatherBackwardInputs,
+    GatherGradients,
+    GatherInputs,
+    StepBackwardInputs,
+    StepGradients,
+    StepInputs,
+    StepOutputs,
+    WriteBackwardInputs,
+    WriteGradients,
+    WriteInputs,
+    saved_for_backward,
+)
+from ..reference import SINKHORN, Settings, count_rows
 from . import backward, forward
 from .autotune import Options
 from .gates import gate_gradient_kernel
 from .starter import INTERPRETED, Grid, Programs, autotuning, ceil_div, starter_for
 from .tuning import Form
 
-_TUNING_ELEMENTS = 2**25  # More than a card's cache holds.
+_TUNING_ELEMENTS = 2**25  # More than a GPU's cache holds.
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -47,134 +59,201 @@ def _after_the_maps(grid: Grid, tokens: int, options: Options) -> Programs:
     return ceil_div(tokens, options["MAP_TOKENS"]) + grid(tokens, options)[0], 1, 1
 
 
-def _start_alone(kernel: object, grid: Grid, tensors: tuple[Tensor, ...]) -> None:
-    starter, tokens = starter_for(tensors[0])
-    with torch.cuda.device(tensors[0].get_device()):
+def _start_alone(kernel: object, grid: Grid, **tensors: Tensor) -> None:
+    streams = tensors["streams"]
+    starter, tokens = starter_for(streams)
+    with torch.cuda.device(streams.get_device()):
         starter.start(Form(kernel), grid, tokens, tensors)
 
 
-def _sinkhorn_constants(settings: Settings) -> tuple[float | None, ...]:
-    """They are compiled in, so that a model pays only for the form that it has."""
-    low, high = (None if math.isinf(bound) else bound for bound in (settings.clamp_min, settings.clamp_max))
-    return settings.iters, settings.rows_first, settings.eps_everywhere, low, high
+@cache
+def _gate_scalars(settings: Settings) -> dict[str, object]:
+    """Those in capitals are compiled in, so that a model pays only for the form of Sinkhorn that it has."""
+    return {
+        "eps": settings.eps,
+        "ITERS": settings.iters,
+        "ROWS_FIRST": settings.rows_first,
+        "EPS_EVERYWHERE": settings.eps_everywhere,
+        "LOW": None if math.isinf(settings.clamp_min) else settings.clamp_min,
+        "HIGH": None if math.isinf(settings.clamp_max) else settings.clamp_max,
+    }
 
 
-def step(
-    streams: Tensor,
-    branch_output: Tensor | None,
-    last_maps: Tensor | None,
-    read_maps: Tensor | None,
-    fn: Tensor,
-    base: Tensor,
-    scale: Tensor,
-    gain: Tensor | None,
-    gain_eps: float,
-    input_dtype: torch.dtype,
-    settings: Settings,
-    new_streams: Tensor,
-    *outputs: Tensor,
-) -> None:
+def step(inputs: StepInputs, outputs: StepOutputs) -> None:
+    streams, settings = inputs.streams, inputs.settings
     starter, tokens = starter_for(streams, settings.gate)
-    partials = fn.new_empty(tokens, starter.spans, starter.rows + starter.squares)
-    writes, normalises = branch_output is not None, gain is not None
-    hidden = (
-        None if read_maps is None else torch.empty_like(outputs[0], dtype=streams.dtype) if normalises else outputs[0]
-    )
+    writes, normalises = inputs.branch_output is not None, inputs.norm_weight is not None
+    partials = inputs.fn.new_empty(tokens, starter.spans, starter.rows + starter.squares)
+    hidden, to_read = None, outputs.new_streams if writes else streams
+    if inputs.read_maps is not None:  # Pre is known already, so the first kernel gives the weighted sum too.
+        hidden = torch.empty_like(outputs.branch_input, dtype=streams.dtype) if normalises else outputs.branch_input
+        to_read = hidden
+
     with torch.cuda.device(streams.get_device()):
-        to_project = streams, branch_output, last_maps, new_streams if writes else None, read_maps, hidden, fn, partials
-        starter.start(Form(forward.project_kernel, "write" * writes), _by_span, tokens, to_project)
-        to_read = (
-            hidden if hidden is not None else new_streams if writes else streams,
-            partials,
-            base,
-            scale,
-            gain,
-            *outputs,
+        starter.start(
+            Form(forward.project_kernel, "write" * writes),
+            _by_span,
+            tokens,
+            {
+                "streams": streams,
+                "branch_output": inputs.branch_output,
+                "last_maps": inputs.last_maps,
+                "new_streams": outputs.new_streams if writes else None,
+                "read_maps": inputs.read_maps,
+                "hidden": hidden,
+                "fn": inputs.fn,
+                "partials": partials,
+            },
         )
-        scalars = float(gain_eps), settings.eps, settings.norm_eps, *_sinkhorn_constants(settings), hidden is not None
-        grid = partial(_after_the_maps, _by_block if normalises else _by_chunk)
-        starter.start(Form(forward.read_kernel, "norm" * normalises), grid, tokens, to_read, *scalars)
+        starter.start(
+            Form(forward.read_kernel, "norm" * normalises),
+            partial(_after_the_maps, _by_block if normalises else _by_chunk),
+            tokens,
+            {
+                "streams": to_read,
+                "partials": partials,
+                "base": inputs.base,
+                "scale": inputs.scale,
+                "norm_weight": inputs.norm_weight,
+                "branch_input": outputs.branch_input,
+                "maps": outputs.maps,
+                "projection": outputs.projection,
+            },
+            input_norm_eps=float(inputs.input_norm_eps),
+            norm_eps=settings.norm_eps,
+            DELAYED=hidden is not None,
+            **_gate_scalars(settings),
+        )
 
 
-def write(*tensors: Tensor) -> None:
-    _start_alone(forward.write_kernel, _by_chunk, tensors)
-
-
-def write_backward(*tensors: Tensor) -> None:
-    _start_alone(backward.write_backward_kernel, _by_block, tensors)
-
-
-def step_backward(
-    grad: Tensor,
-    d_input: Tensor,
-    d_maps: Tensor,
-    streams: Tensor,
-    last_streams: Tensor | None,
-    branch_output: Tensor | None,
-    last_maps: Tensor | None,
-    read_maps: Tensor | None,
-    fn: Tensor,
-    base: Tensor,
-    scale: Tensor,
-    gain: Tensor | None,
-    maps: Tensor,
-    projection: Tensor,
-    settings: Settings,
-    d_streams: Tensor,
-    d_output: Tensor,
-    d_last_maps: Tensor,
-    d_read_maps: Tensor,
-    d_fn: Tensor,
-    d_base: Tensor,
-    d_scale: Tensor,
-    d_gain: Tensor,
-) -> None:
-    starter, tokens = starter_for(streams, settings.gate)
+def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
+    streams, fn, norm_weight = inputs.streams, inputs.fn, inputs.norm_weight
+    starter, tokens = starter_for(streams, inputs.settings.gate)
     n, width, new = starter.n, starter.width, fn.new_empty
-    writes = branch_output is not None and starter.fuses_write_backward
-    form = Form(backward.stream_gradient_kernel, "write" * writes)
-    shares = starter.count_fn_shares(form, tokens)
-    map_grads, product_grads, norm_grads = (
-        torch.empty_like(maps),
-        new(tokens, starter.rows),
-        new(tokens, starter.squares),
-    )
-    gate_shares, fn_shares = new(ceil_div(tokens, starter.gate_tokens), starter.rows + 3), new(shares, fn.numel())
-    input_grads, gain_shares = (None, None) if gain is None else (new(tokens), new(shares, width))
-    mixing_shares = new(tokens, starter.mixing_shares, n * (n + 1)) if writes else None
+    fuses_write = inputs.branch_output is not None and starter.fuses_write_backward
+    # A delayed gate reads with the last connection's pre, so pre's gradient is that connection's.
+    is_delayed = inputs.read_maps is not None
+    read_maps = inputs.read_maps if is_delayed else inputs.maps
+    stream_form = Form(backward.stream_gradient_kernel, "write" * fuses_write)
+    count = starter.count_fn_partials(stream_form, tokens)
 
-    def by_column_and_share(tokens: int, options: Options) -> Programs:
-        return ceil_div(width, options["BLOCK_C"]), shares, n // starter.group
+    map_grads = inputs.d_maps if is_delayed else torch.empty_like(inputs.maps)
+    product_grads, rms_grads = new(tokens, starter.rows), new(tokens, starter.squares)
+    input_norm_grads = None if norm_weight is None else new(tokens)
+    gate_partials = new(ceil_div(tokens, starter.gate_tokens), starter.rows + 3)
+    fn_partials = new(count, fn.numel())
+    norm_weight_partials = None if norm_weight is None else new(count, width)
+    mixing_partials = new(tokens, starter.mixing_partials, n * (n + 1)) if fuses_write else None
+
+    def by_column_and_partial(tokens: int, options: Options) -> Programs:
+        return ceil_div(width, options["BLOCK_C"]), count, n // starter.group
 
     def by_sum(tokens: int, options: Options) -> Programs:
-        return 1 + ceil_div(fn.numel(), options["BLOCK_C"]) + writes * ceil_div(tokens, options["MIXING_TOKENS"]), 1, 1
+        for_mixing = ceil_div(tokens, options["MIXING_TOKENS"]) if fuses_write else 0
+        return 1 + ceil_div(fn.numel(), options["BLOCK_C"]) + for_mixing, 1, 1
 
     with torch.cuda.device(streams.get_device()):
-        for_pre: Any = d_input, d_maps, streams, gain, maps, projection, map_grads, input_grads
-        if read_maps is not None:  # Pre's gradient is then the last connection's.
-            for_pre, map_grads = (d_input, None, streams, gain, read_maps, projection, d_read_maps, input_grads), d_maps
-        starter.start(Form(backward.pre_gradient_kernel), _by_block, tokens, for_pre)
-        for_gate = map_grads, projection, base, scale, product_grads, norm_grads, gate_shares
         starter.start(
-            Form(gate_gradient_kernel), _by_block, tokens, for_gate, settings.eps, *_sinkhorn_constants(settings)
+            Form(backward.pre_gradient_kernel),
+            _by_block,
+            tokens,
+            {
+                "d_input": inputs.d_input,
+                "d_maps": None if is_delayed else inputs.d_maps,
+                "streams": streams,
+                "norm_weight": norm_weight,
+                "maps": read_maps,
+                "projection": inputs.projection,
+                "map_grads": gradients.d_read_maps if is_delayed else map_grads,
+                "input_norm_grads": input_norm_grads,
+            },
         )
-        source = (last_streams, branch_output, last_maps) if writes else (streams, None, None)
-        inputs = grad, d_input, *source, fn, gain, maps, for_pre[4], projection, product_grads, norm_grads, input_grads
-        outputs = d_streams, d_output if writes else None, fn_shares, gain_shares, mixing_shares
-        starter.start(form, by_column_and_share, tokens, inputs + outputs)
-        sums = d_fn, d_base, d_scale, None if gain is None else d_gain, d_last_maps if writes else None
-        for_sums = fn_shares, gate_shares, gain_shares, mixing_shares, *sums
-        starter.start(Form(backward.add_shares_kernel), by_sum, tokens, for_sums, shares)
-    if last_streams is not None and branch_output is not None and last_maps is not None and not writes:
-        write_backward(d_streams, last_streams, branch_output, last_maps, d_output, d_last_maps)
+        starter.start(
+            Form(gate_gradient_kernel),
+            _by_block,
+            tokens,
+            {
+                "map_grads": map_grads,
+                "projection": inputs.projection,
+                "base": inputs.base,
+                "scale": inputs.scale,
+                "product_grads": product_grads,
+                "rms_grads": rms_grads,
+                "gate_partials": gate_partials,
+            },
+            **_gate_scalars(inputs.settings),
+        )
+        starter.start(
+            stream_form,
+            by_column_and_partial,
+            tokens,
+            {
+                "grad": inputs.grad,
+                "d_input": inputs.d_input,
+                "streams": inputs.last_streams if fuses_write else streams,
+                "branch_output": inputs.branch_output if fuses_write else None,
+                "last_maps": inputs.last_maps if fuses_write else None,
+                "fn": fn,
+                "norm_weight": norm_weight,
+                "maps": inputs.maps,
+                "read_maps": read_maps,
+                "projection": inputs.projection,
+                "product_grads": product_grads,
+                "rms_grads": rms_grads,
+                "input_norm_grads": input_norm_grads,
+                "d_streams": gradients.d_streams,
+                "d_output": gradients.d_output if fuses_write else None,
+                "fn_partials": fn_partials,
+                "norm_weight_partials": norm_weight_partials,
+                "mixing_partials": mixing_partials,
+            },
+        )
+        starter.start(
+            Form(backward.sum_partials_kernel),
+            by_sum,
+            tokens,
+            {
+                "fn_partials": fn_partials,
+                "gate_partials": gate_partials,
+                "norm_weight_partials": norm_weight_partials,
+                "mixing_partials": mixing_partials,
+                "d_fn": gradients.d_fn,
+                "d_base": gradients.d_base,
+                "d_scale": gradients.d_scale,
+                "d_norm_weight": None if norm_weight is None else gradients.d_norm_weight,
+                "d_last_maps": gradients.d_last_maps if fuses_write else None,
+            },
+            count=count,
+        )
+
+    if inputs.branch_output is not None and not fuses_write:
+        assert inputs.last_streams is not None
+        assert inputs.last_maps is not None
+        write_backward(
+            WriteBackwardInputs(
+                grad=gradients.d_streams,
+                streams=inputs.last_streams,
+                branch_output=inputs.branch_output,
+                maps=inputs.last_maps,
+            ),
+            WriteGradients(d_output=gradients.d_output, d_maps=gradients.d_last_maps),
+        )
 
 
-def gather(*tensors: Tensor) -> None:
-    _start_alone(forward.gather_kernel, _by_chunk, tensors)
+def write(inputs: WriteInputs, new_streams: Tensor) -> None:
+    _start_alone(forward.write_kernel, _by_chunk, **inputs._asdict(), new_streams=new_streams)
 
 
-def gather_backward(*tensors: Tensor) -> None:
-    _start_alone(backward.gather_backward_kernel, _by_block, tensors)
+def write_backward(inputs: WriteBackwardInputs, gradients: WriteGradients) -> None:
+    _start_alone(backward.write_backward_kernel, _by_block, **inputs._asdict(), **gradients._asdict())
+
+
+def gather(inputs: GatherInputs, branch_input: Tensor) -> None:
+    _start_alone(forward.gather_kernel, _by_chunk, **inputs._asdict(), branch_input=branch_input)
+
+
+def gather_backward(inputs: GatherBackwardInputs, gradients: GatherGradients) -> None:
+    _start_alone(backward.gather_backward_kernel, _by_block, **inputs._asdict(), **gradients._asdict())
 
 
 def tune(
@@ -182,33 +261,61 @@ def tune(
     dtype: torch.dtype,
     n: int,
     width: int,
+    *,
     gate: int = SINKHORN,
     is_delayed: bool = False,
     elements: int = _TUNING_ELEMENTS,
 ) -> None:
     """Takes random streams through the launches of a model, and has each kernel keep its fastest settings."""
-    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.float32)
-    tokens, settings = ceil_div(elements, n * width), Settings(iters=20, eps=1e-6, norm_eps=1e-6, gate=gate)
+    settings = Settings(iters=20, eps=1e-6, norm_eps=1e-6, gate=gate, is_delayed=is_delayed)
     try:
-        streams, grad, result, d_streams = (random(tokens, n, width, dtype=dtype) for _ in range(4))
-        hidden, branch_result = (random(tokens, width, dtype=dtype) for _ in range(2))
-        rows = starter_for(streams, gate)[0].rows
-        last_maps, maps, d_maps, d_last_maps, d_read_maps = (random(tokens, n * (n + 2)) for _ in range(5))
-        read_maps = last_maps if is_delayed else None
-        weights = random(rows, n * width) / (n * width) ** 0.5, random(rows), random(3)
-        projection, norm = random(tokens, rows + n + 1), random(width, dtype=dtype)
-        d_weights = *map(torch.empty_like, weights), random(width)
         with autotuning():
-            write(streams, hidden, maps, result)
-            gather(streams, maps, branch_result)
-            write_backward(grad, streams, hidden, maps, branch_result, d_maps)
-            gather_backward(grad, hidden, streams, maps, result, d_maps)
-            # A connection alone, the first in a model or in a checkpointed layer, and any later one.
-            for last, *of_write, gain in ([None] * 4, [None, None, None, norm], [streams, hidden, last_maps, norm]):
-                for_step: Any = streams, *of_write, read_maps, *weights, gain, 1e-6, dtype, settings
-                step(*for_step, result, branch_result, maps, projection)
-                saved: Any = result, last, *of_write, read_maps, *weights, gain, maps, projection, settings
-                for_backward: Any = grad, hidden, d_maps, *saved, d_streams, branch_result, d_last_maps, d_read_maps
-                step_backward(*for_backward, *d_weights)
+            _launch_all(device, dtype, (ceil_div(elements, n * width), n, width), settings)
     except torch.OutOfMemoryError:
         logging.getLogger("mhc_kernels").warning(f"{device} is too full to tune mHC's kernels, which may be slower.")
+
+
+def _launch_all(device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int], settings: Settings) -> None:
+    """The launches share their tensors to save memory, but none writes to a tensor that it reads."""
+    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.float32)
+    tokens, n, width = shape
+    rows = count_rows(n, settings.gate)
+    streams, grad, new_streams, d_streams = (random(shape, dtype=dtype) for _ in range(4))
+    hidden, new_hidden = (random(tokens, width, dtype=dtype) for _ in range(2))
+    last_maps, maps, d_maps, d_last_maps, d_read_maps = (random(tokens, n * (n + 2)) for _ in range(5))
+
+    write(WriteInputs(streams, hidden, maps), new_streams)
+    gather(GatherInputs(streams, maps), new_hidden)
+    write_backward(WriteBackwardInputs(grad, streams, hidden, maps), WriteGradients(new_hidden, d_maps))
+    gather_backward(GatherBackwardInputs(grad, hidden, streams, maps), GatherGradients(d_streams, d_maps))
+
+    alone = StepInputs(
+        streams=streams,
+        branch_output=None,
+        last_maps=None,
+        read_maps=last_maps if settings.is_delayed else None,
+        fn=random(rows, n * width) / (n * width) ** 0.5,
+        base=random(rows),
+        scale=random(3),
+        norm_weight=None,
+        input_norm_eps=1e-6,
+        input_dtype=dtype,
+        settings=settings,
+    )
+    first = alone._replace(norm_weight=random(width, dtype=dtype))  # In a model, or in a checkpointed layer.
+    later = first._replace(branch_output=hidden, last_maps=last_maps)
+    outputs = StepOutputs(new_streams, branch_input=new_hidden, maps=maps, projection=random(tokens, rows + n + 1))
+    gradients = StepGradients(
+        d_streams=d_streams,
+        d_output=new_hidden,
+        d_last_maps=d_last_maps,
+        d_read_maps=d_read_maps,
+        d_fn=torch.empty_like(alone.fn),
+        d_base=torch.empty_like(alone.base),
+        d_scale=torch.empty_like(alone.scale),
+        d_norm_weight=random(width),
+    )
+    for inputs in (alone, first, later):
+        step(inputs, outputs)
+        saved = saved_for_backward(inputs, outputs)
+        step_backward(StepBackwardInputs(grad, d_input=hidden, d_maps=d_maps, settings=settings, **saved), gradients)

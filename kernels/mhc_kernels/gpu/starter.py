@@ -1,10 +1,11 @@
 """Starts a kernel. All that does not depend on the token count is worked out once: a small step waits for Python."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +19,7 @@ from .tuning import CHUNK, FUSING_CAPABILITIES, Form, Tiling, tilings_for
 
 INTERPRETED = not isinstance(forward.read_kernel, triton.JITFunction)
 Programs = tuple[int, int, int]
+Tensors = Mapping[str, Tensor | None]
 Grid = Callable[[int, Options], Programs]  # From the token count and the kernel's options.
 
 _REUSES_BUILDS = not INTERPRETED and torch.version.hip is None
@@ -46,16 +48,29 @@ def _precision(dtype: torch.dtype) -> str:
     return "bf16x6" if dtype == torch.float32 else "bf16x3"
 
 
-def card_of(device: torch.device) -> tuple[int, int]:
-    """Its multiprocessors, and its compute capability. With no card, an H100's."""
+class Gpu(NamedTuple):
+    multiprocessors: int
+    capability: int  # 90 stands for compute capability 9.0.
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """The interpreter stands in for an H100."""
     if device.type != "cuda":
-        return 132, 90
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, 10 * card.major + card.minor
+        return Gpu(multiprocessors=132, capability=90)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.multi_processor_count, capability=10 * properties.major + properties.minor)
+
+
+class _Build(NamedTuple):
+    """A compiled kernel, which takes all of its arguments by position."""
+
+    compiled: Any
+    constants: Options  # Its options and its scalars, which are the same in every launch.
+    in_order: Callable[[dict[str, Any]], tuple[Any, ...]]
 
 
 class Starter:
-    """For streams of one device, dtype, n and C, and for one gate."""
+    """Starts the kernels for streams of one device, dtype, n and C, and for one gate."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int = SINKHORN) -> None:
         self.dtype, self.n, self.width, self.rows = dtype, n, width, count_rows(n, gate)
@@ -63,7 +78,7 @@ class Starter:
         self.squares = n if gate == FREE else 1
         self.spans = ceil_div(width, span := CHUNK // triton.next_power_of_2(n))
         self.gate_tokens = self._default(Form(gate_gradient_kernel)).tokens
-        self.mixing_shares = ceil_div(width, self._default(Form(backward.stream_gradient_kernel, "write")).columns)
+        self.mixing_partials = ceil_div(width, self._default(Form(backward.stream_gradient_kernel, "write")).columns)
         self._constants = {
             **{"GATE": gate, "N": n, "C": width, "M": self.rows, "SQUARES": self.squares, "GROUP": self.group},
             **{"CHUNK": CHUNK, "SPAN": span, "SPANS": self.spans, "PAD_SPANS": triton.next_power_of_2(self.spans)},
@@ -72,24 +87,24 @@ class Starter:
             "PAD_K": triton.next_power_of_2(n * (n + 2)),
             "PAD_ROW": triton.next_power_of_2(max(self.rows, n * (n + 2))),
             **{"MAP_TOKENS": 4, "GATE_TOKENS": self.gate_tokens},
-            **{"MIXING_TOKENS": 16, "MIXING_SHARES": self.mixing_shares},
+            **{"MIXING_TOKENS": 16, "MIXING_PARTIALS": self.mixing_partials},
             "PRECISION": _precision(dtype),
         }
         self._options: dict[object, Options] = {}
-        self._builds: dict[object, tuple[Any, Options, list[object]]] = {}
-        self._processors, capability = card_of(device)
+        self._builds: dict[object, _Build] = {}
+        self._gpu = gpu_of(device)
         # That needs all the streams in one program's registers, beside their part of `fn`.
-        self.fuses_write_backward = n <= 4 and dtype.itemsize == 2 and capability in FUSING_CAPABILITIES
+        self.fuses_write_backward = n <= 4 and dtype.itemsize == 2 and self._gpu.capability in FUSING_CAPABILITIES
 
     def _default(self, form: Form) -> Tiling:
         return tilings_for(form, self.n, self.width, self.dtype)[0]
 
-    def count_fn_shares(self, form: Form, tokens: int) -> int:
-        """It decides the order of a sum, so it follows the default settings and never the tuned ones."""
+    def count_fn_partials(self, form: Form, tokens: int) -> int:
+        """The count decides the order of a sum, so it follows the default settings and never the tuned ones."""
         tiling = self._default(form)
-        programs_per_share = ceil_div(self.width, tiling.columns) * self.n // self.group
-        at_once = self._processors * _WARPS_AT_ONCE // tiling.warps
-        return min(max(1, at_once // programs_per_share), ceil_div(tokens, tiling.tokens))
+        programs_per_partial = ceil_div(self.width, tiling.columns) * self.n // self.group
+        at_once = self._gpu.multiprocessors * _WARPS_AT_ONCE // tiling.warps
+        return min(max(1, at_once // programs_per_partial), ceil_div(tokens, tiling.tokens))
 
     def candidates(self, form: Form) -> list[Options]:
         return [self.options_for(form.kernel, tiling) for tiling in tilings_for(form, self.n, self.width, self.dtype)]
@@ -100,38 +115,38 @@ class Starter:
         # Triton 3.10 turns fusion off by default.
         return named | {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
 
-    def start(
-        self, form: Form, grid: Grid, tokens: int, tensors: tuple[Tensor | None, ...], *scalars: float | None
-    ) -> None:
-        """The kernel's arguments are the tensors, the scalars and `tokens`, and then constants."""
+    def start(self, form: Form, grid: Grid, tokens: int, tensors: Tensors, **scalars: object) -> None:
+        """Launches the kernel with `tokens`, and with the tensors and scalars under the names of its arguments."""
         # What was tuned or built holds for these dtypes alone, and a branch's output may have another.
-        kernel, args = form.kernel, (*tensors, *scalars, tokens)
-        signature = kernel.__name__, *[None if tensor is None else tensor.dtype for tensor in tensors]
+        kernel = form.kernel
+        signature = kernel.__name__, *tensors, *[None if each is None else each.dtype for each in tensors.values()]
         if _is_tuning.get() and len(candidates := self.candidates(form)) > 1:
-            self._options[signature] = fastest(form, partial(grid, tokens), args, candidates)
+            arguments = {**tensors, **scalars, "tokens": tokens}
+            self._options[signature] = fastest(form, partial(grid, tokens), arguments, candidates)
             self._builds.clear()
 
         # Triton takes longer to find the build that suits the arguments than to start it. For NVIDIA it tells them
         # apart by dtype, by alignment and by the width of an integer, so one build serves all usual calls.
-        is_aligned = not any(tensor.data_ptr() % 16 for tensor in tensors if tensor is not None)
-        is_usual = _REUSES_BUILDS and tokens < 2**31 and is_aligned
-        if is_usual and (found := self._builds.get((signature, scalars))):
-            build, options, constants = found
-            build[grid(tokens, options)](*args, *constants)
+        misalignments = [each.data_ptr() % 16 for each in tensors.values() if each is not None]
+        is_usual = _REUSES_BUILDS and tokens < 2**31 and not any(misalignments)
+        key = signature, *scalars.items()
+        if is_usual and (build := self._builds.get(key)):
+            arguments = {**build.constants, **tensors, "tokens": tokens}
+            build.compiled[grid(tokens, build.constants)](*build.in_order(arguments))
             return
         if signature not in self._options:
             self._options[signature] = self.candidates(form)[0]
-        options = self._options[signature]
-        build = kernel[grid(tokens, options)](*args, **options)
-        if is_usual and build is not None:
-            self._builds[signature, scalars] = build, options, [options[name] for name in kernel.arg_names[len(args) :]]
+        constants = self._options[signature] | scalars
+        compiled = kernel[grid(tokens, constants)](**tensors, tokens=tokens, **constants)
+        if is_usual and compiled is not None:
+            self._builds[key] = _Build(compiled, constants, itemgetter(*kernel.arg_names))
 
 
 _starter = cache(Starter)
 
 
 def starter_for(streams: Tensor, gate: int = SINKHORN) -> tuple[Starter, int]:
-    """And their number of tokens."""
+    """Gives the starter for such streams, and their number of tokens."""
     shape = streams.shape
     n, width = shape[-2], shape[-1]
     return _starter(streams.device, streams.dtype, n, width, gate), streams.numel() // (n * width)

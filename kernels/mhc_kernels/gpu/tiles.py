@@ -1,40 +1,57 @@
 """Loads and stores for a block of tokens, shared by the Triton kernels.
 
-Every tensor is addressed as one row for each token. A `block` is the pair (token numbers, which of them exist).
+Every tensor is addressed as one row for each token.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 
+class RowBlock(NamedTuple):
+    """The rows that a tile covers. They are tokens, except in `fn` and in partial sums."""
+
+    row: tl.tensor  # Their numbers.
+    exists: tl.tensor  # False past the tensor's end.
+
+
+class Chunk(NamedTuple):
+    """A program's tokens, and its columns from `first` up to `end`."""
+
+    block: RowBlock
+    first: tl.tensor
+    end: tl.tensor
+
+
 @triton.jit
-def token_block(index: tl.tensor, tokens: tl.tensor, BLOCK_T: tl.constexpr) -> tl.tuple:
+def token_block(index: tl.tensor, tokens: tl.tensor, BLOCK_T: tl.constexpr) -> RowBlock:
     # In int64, since 75,000 tokens of 4 x 7168 already pass 2^31 elements.
     token = tl.cast(index, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
-    return token, token < tokens
+    return RowBlock(token, token < tokens)
 
 
 @triton.jit
-def block_and_chunk(
+def chunk_of(
     index: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK_T: tl.constexpr
-) -> tl.tuple:
-    """A program's tokens, and the first and the end of its columns. Neighbouring programs share their tokens."""
+) -> Chunk:
+    """Gives the chunk of program `index`. Neighbouring programs have the same tokens."""
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     first = index % CHUNKS * CHUNK
-    return token_block(index // CHUNKS, tokens, BLOCK_T), first, tl.minimum(first + CHUNK, WIDTH)
+    return Chunk(token_block(index // CHUNKS, tokens, BLOCK_T), first, tl.minimum(first + CHUNK, WIDTH))
 
 
 @triton.jit
 def _address(
-    pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
+    pointer: tl.tensor, block: RowBlock, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    token, exists = block
-    return pointer + (token[:, None] * N + stream) * C + column[None, :], exists[:, None] & (column < C)[None, :]
+    address = pointer + (block.row[:, None] * N + stream) * C + column[None, :]
+    return address, block.exists[:, None] & (column < C)[None, :]
 
 
 @triton.jit
 def load_as_stored(
-    pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
+    pointer: tl.tensor, block: RowBlock, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     """`tensor[block, stream, column]` of a `[tokens, N, C]` tensor, with zeros outside it."""
     address, inside = _address(pointer, block, stream, column, N, C)
@@ -43,21 +60,21 @@ def load_as_stored(
 
 @triton.jit
 def load_tile(
-    pointer: tl.tensor, block: tl.tuple, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
+    pointer: tl.tensor, block: RowBlock, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
     return load_as_stored(pointer, block, stream, column, N, C).to(tl.float32)
 
 
 @triton.jit
-def load_gain(gain: tl.tensor, block: tl.tuple, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A copy for each token, so that it is laid out as the streams are and threads need not exchange it."""
-    return load_tile(gain, (0 * block[0], block[1]), 0, column, 1, C)
+def load_norm_weight(norm_weight: tl.tensor, block: RowBlock, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Loads a copy for each token, so that it is laid out as the streams are and threads need not exchange it."""
+    return load_tile(norm_weight, RowBlock(0 * block.row, block.exists), 0, column, 1, C)
 
 
 @triton.jit
 def store_tile(
     pointer: tl.tensor,
-    block: tl.tuple,
+    block: RowBlock,
     stream: tl.tensor,
     column: tl.tensor,
     N: tl.constexpr,
@@ -70,21 +87,21 @@ def store_tile(
 
 @triton.jit
 def load_part(
-    pointer: tl.tensor, block: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, PAD: tl.constexpr, ROW: tl.constexpr
+    pointer: tl.tensor, block: RowBlock, FIRST: tl.constexpr, COUNT: tl.constexpr, PAD: tl.constexpr, ROW: tl.constexpr
 ) -> tl.tensor:
     """COUNT columns of a float32 `[tokens, ROW]`, from FIRST on, padded with zeros."""
-    token, exists = block
     column = tl.arange(0, PAD)[None, :]
-    return tl.load(pointer + token[:, None] * ROW + FIRST + column, exists[:, None] & (column < COUNT), other=0.0)
+    return tl.load(
+        pointer + block.row[:, None] * ROW + FIRST + column, block.exists[:, None] & (column < COUNT), other=0.0
+    )
 
 
 @triton.jit
 def store_part(
-    pointer: tl.tensor, block: tl.tuple, first: tl.tensor, COUNT: tl.constexpr, ROW: tl.constexpr, values: tl.tensor
+    pointer: tl.tensor, block: RowBlock, first: tl.tensor, COUNT: tl.constexpr, ROW: tl.constexpr, values: tl.tensor
 ) -> None:
-    token, exists = block
     column = tl.arange(0, values.shape[1])[None, :]
-    tl.store(pointer + token[:, None] * ROW + first + column, values, exists[:, None] & (column < COUNT))
+    tl.store(pointer + block.row[:, None] * ROW + first + column, values, block.exists[:, None] & (column < COUNT))
 
 
 @triton.jit
@@ -107,7 +124,7 @@ def written(x: tl.tuple, output: tl.tensor, mixing: tl.tuple, J: tl.constexpr, N
 
 
 @triton.jit
-def load_streams(pointer: tl.tensor, block: tl.tuple, column: tl.tensor, N: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def load_streams(pointer: tl.tensor, block: RowBlock, column: tl.tensor, N: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """A tuple of one tile for each stream. Separate tiles keep a thread's streams in its own registers."""
     tiles: tl.tuple = ()
     for stream in tl.static_range(N):
@@ -117,14 +134,19 @@ def load_streams(pointer: tl.tensor, block: tl.tuple, column: tl.tensor, N: tl.c
 
 @triton.jit
 def load_weights(
-    maps: tl.tensor, block: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, M: tl.constexpr
+    maps: tl.tensor, block: RowBlock, FIRST: tl.constexpr, COUNT: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
     """A tuple of COUNT columns of `maps`, each shaped to scale a tile."""
-    token, exists = block
     weights: tl.tuple = ()
     for k in tl.static_range(COUNT):
-        weights += (tl.load(maps + token * M + FIRST + k, exists, other=0.0)[:, None],)
+        weights += (tl.load(maps + block.row * M + FIRST + k, block.exists, other=0.0)[:, None],)
     return weights
+
+
+@triton.jit
+def load_factor(pointer: tl.tensor, block: RowBlock, COLUMN: tl.constexpr, ROW: tl.constexpr) -> tl.tensor:
+    """Loads one column of a float32 `[tokens, ROW]`, shaped to scale a tile."""
+    return load_weights(pointer, block, COLUMN, 1, ROW)[0]
 
 
 @triton.jit

@@ -9,8 +9,8 @@ from .gates import gate_gradient_kernel
 
 # Elements of a token for one program of the forward pass. Their part of `fn` is 96 KB, which bounds decoding's time.
 CHUNK = 1024
-# The cards whose streams' gradient takes in that of the last write. sm86, sm89 and sm120 lack the shared memory, and
-# for sm100 it compiles to three times the code.
+# The GPUs on which the last write's gradient is fused into the streams'. sm86, sm89 and sm120 lack the shared memory,
+# and for sm100 it compiles to three times the code.
 FUSING_CAPABILITIES = (80, 90)
 _WIDEST_FOR_A_WARP = 2560  # A row that is to be normalised waits in registers.
 
@@ -25,10 +25,10 @@ class Tiling(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What a step takes in, where that calls for other settings."""
+    """A kernel, and what is fused into it where that calls for other settings: "write" or "norm"."""
 
     kernel: Any
-    takes: str = ""
+    fuses: str = ""
 
 
 # A warp takes one token, so these three add up its columns in the same order.
@@ -48,15 +48,15 @@ TILINGS = {
     Form(backward.gather_backward_kernel): _BY_WARP,
     Form(gate_gradient_kernel): [Tiling(8, 0, 4, 1)],
     Form(backward.stream_gradient_kernel): [Tiling(16, 64, 4, 2), Tiling(16, 64, 4, 3), Tiling(16, 128, 8, 2)],
-    # Each block of columns reads the maps and gives a share of their gradient, so narrower ones would move 2C more.
+    # Each block of columns reads the maps and gives a partial sum of their gradient: narrower ones would move 2C more.
     Form(backward.stream_gradient_kernel, "write"): [Tiling(16, 128, 8, 2)],
-    Form(backward.add_shares_kernel): [Tiling(4, 512, 4, 1)],
+    Form(backward.sum_partials_kernel): [Tiling(4, 512, 4, 1)],
 }
 
 
 def tilings_for(form: Form, n: int, width: int, dtype: torch.dtype) -> list[Tiling]:
     tilings = TILINGS[form]
-    if form.takes == "norm" and width > _WIDEST_FOR_A_WARP:
+    if form.fuses == "norm" and width > _WIDEST_FOR_A_WARP:
         return [Tiling(1, 1024, 4, 1)]
     if dtype == torch.float32 and len(tilings) > 1:
         tilings = [tiling._replace(columns=tiling.columns // 2) for tiling in tilings]

@@ -29,10 +29,10 @@ def case():
 def test_obeys_set_num_threads(monkeypatch, case, count):
     kernel, all_arrived, workers = forward.write, threading.Barrier(count, timeout=60), set()
 
-    def watched(*args):
+    def watched(*args, **kwargs):
         workers.add(threading.get_ident())
         all_arrived.wait()
-        kernel(*args)
+        kernel(*args, **kwargs)
 
     assert_matches_float64("cpu", case)  # With an old Numba, the first call checks the kernels on a thread of its own.
     monkeypatch.setattr(forward, "write", watched)
@@ -95,8 +95,9 @@ def test_a_read_only_install_caches_and_needs_no_compiler(tmp_path):
     code = """
 import torch
 from mhc_kernels import ops
+from mhc_kernels.arguments import WriteInputs
 from mhc_kernels.cpu import forward
-ops.write.directly("cpu", torch.ones(1, 2, 16), torch.ones(1, 16), torch.ones(1, 8))
+ops.write.directly("cpu", WriteInputs(torch.ones(1, 2, 16), torch.ones(1, 16), torch.ones(1, 8)))
 print(sum(forward.write.stats.cache_hits.values()))
 """
 

@@ -42,7 +42,7 @@ def test_compiles_within_shared_memory(target, shapes):
 def assert_efficient(kernels):
     for kernel in kernels:
         assert kernel["spilled"] <= (160 if kernel["writes_back_too"] else 0), kernel
-        if kernel["name"] not in ("gate_gradient_kernel", "add_shares_kernel"):  # They do not touch the streams.
+        if kernel["name"] not in ("gate_gradient_kernel", "sum_partials_kernel"):  # They do not touch the streams.
             assert set(kernel["access_bits"]) == {128}, kernel
             assert set(kernel["offsets"]) == {"i64"}, kernel
         if kernel["name"] in ("project_kernel", "stream_gradient_kernel"):

@@ -1,4 +1,4 @@
-"""The compiler's own output, run with no card."""
+"""The compiler's own output, run with no GPU."""
 
 import json
 import sys

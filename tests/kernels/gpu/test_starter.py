@@ -14,7 +14,7 @@ pytestmark = [needs_triton, pytest.mark.slow]
 
 def test_tuning_and_reusing_builds(tmp_path):
     def report():
-        # A cache of its own, or these made-up timings would later decide for a real card.
+        # A cache of its own, or these made-up timings would later decide for a real GPU.
         environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": tmp_path}
         paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "benchmarks"))
         script = ROOT / "tests/support/launch_log.py"
