@@ -29,14 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps = "several make a ladder of token budgets (default: 150 for tiny and deep, else the preset's)"
     add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
     add("--dry-run", action="store_true", help="list the runs with their time and disk, and train nothing")
-    add("--resume", action="store_true", help="changes nothing: a study always resumes")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     options.add_reading_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = options.training_settings(args, actions=(*_GRID, "resume", "dry_run"))
+    settings = options.training_settings(args, actions=(*_GRID, "dry_run"))
     if not (settings.get("output_dir") or args.dry_run):
         raise ValueError("--output-dir is required.")
     folder = Path(settings.pop("output_dir", None) or "no study").expanduser()

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ from mhc_training.config.plan import make_plan
 from mhc_training.recipe import Recipe
 from mhc_training.study.running import Study
 from modeling_mhc.io.adapters import find_base
-from support.processes import ROOT
-from support.runs import record, rows, sentences, snapshot
+from support.faults import signal_at
+from support.processes import ROOT, two_ranks
+from support.runs import in_children, record, rows, sentences, snapshot
 from support.small_models import assert_same
 
 UPGRADED = ROOT / "tests/data/upgraded_format_1"
@@ -47,17 +49,18 @@ def test_a_study_keeps_its_grid_and_settings(tmp_path):
 def test_a_study_of_format_1_keeps_the_recipe_of_its_runs(tmp_path, monkeypatch):
     recipes = []
 
-    def plan_only(study, settings, path):
-        recipes.append((plan := make_plan(settings, path)).recipe)
+    def plan_only(settings, path, preset_recipe, **_):
+        recipes.append((plan := make_plan(settings, path, preset_recipe=preset_recipe)).recipe)
         assert (plan.config.hc_sinkhorn_order, plan.settings["special_tokens"]) == ("columns_first", "parse")
-        return signal.SIGTERM
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(Study, "_train", plan_only)
+    monkeypatch.setattr("mhc_training.study.running.train", plan_only)
     folder = shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study")
     shutil.copytree(ROOT / "tests/data/run_format_1/run", begun := folder / "runs/tiny-lite-seed0")
     edit(folder / "study.json", data=str(ROOT / "tests/data/run_format_1/corpus.jsonl"), pretraining_tp=2)
     for _ in range(2):  # The second reads the file as the first wrote it anew.
-        Study(folder, {}).train()
+        with pytest.raises(KeyboardInterrupt):
+            Study(folder, {}).train()
     assert recipes == [Recipe(**record(begun)["recipe"] | {"max_steps": 300})] * 2
 
 
@@ -148,6 +151,121 @@ def test_a_stopped_study_goes_on_as_it_began(tmp_path, monkeypatch, version, for
         assert record(run)["model"]["hc_sinkhorn_order"] == form
         assert record(run)["settings"].get("special_tokens", "text") == special_tokens
     assert [row["step"] for row in rows(stopped)] == [1, 2]
+
+
+STUDIES = ["stopped_study_format_1", "grown_study_format_2", "grown_study_format_3"]
+RESUME_STUDY = ["compare", "--output-dir", "study"]
+RESUME_RUN = ["train", "--output-dir", "run", "--resume"]
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    def enter_a_copy(sample):
+        monkeypatch.chdir(copy := shutil.copytree(ROOT / "tests/data" / sample, tmp_path / "sample"))
+        return copy
+
+    return enter_a_copy
+
+
+def losses(run):
+    return [row[key] for row in rows(run) for key in ("loss", "eval_loss") if key in row]
+
+
+def assert_finished_as_before(sample):
+    """`expected.json` has the runs as they were when the last release of format 3 had finished the study."""
+    expected = json.loads((sample / "expected.json").read_text())
+    assert {run.name for run in (sample / "study/runs").iterdir()} == expected.keys()
+    for name, facts in expected.items():
+        run = sample / "study/runs" / name
+        assert (run / "config.json").is_file()
+        if expected_losses := facts.pop("losses", None):  # Those of a stopped run in float32.
+            assert losses(run) == pytest.approx(expected_losses, rel=1e-5)
+        assert {key: record(run)[key] for key in facts} == facts
+
+
+@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.usefixtures("quick_reports")
+def test_a_study_keeps_its_folders_recipes_and_streams_and_drops_what_did_nothing(enter, name):
+    sample = enter(name)
+    before = snapshot(sample)
+    assert main([*RESUME_STUDY, "--dry-run"]) == 0
+    assert snapshot(sample) == before
+    finished = {path.parent: snapshot(path.parent) for path in sample.glob("study/runs/*/config.json")}
+    assert finished
+    assert main(RESUME_STUDY) == 0
+    assert_finished_as_before(sample)
+    assert {run: snapshot(run) for run in finished} == finished
+
+    after = snapshot(sample / "study/runs")
+    assert json.loads((sample / "study/study.json").read_text())["format_version"] == 4
+    assert main(RESUME_STUDY) == 0
+    assert snapshot(sample / "study/runs") == after
+
+
+@pytest.mark.parametrize(
+    ("target", "call", "version"),
+    [
+        ("modeling_mhc.io.output_folder.write_whole", 1, 2),
+        ("modeling_mhc.io.output_folder._digest", 2, 4),
+        ("transformers.Trainer.training_step", 2, 4),
+    ],
+    ids=["before study.json is replaced", "just after", "before a new checkpoint"],
+)
+@pytest.mark.usefixtures("quick_reports")
+def test_a_study_that_is_killed_as_it_is_migrated_goes_on(enter, target, call, version):
+    sample = enter("grown_study_format_2")
+    assert in_children(RESUME_STUDY, partial(signal_at, signal.SIGKILL, target, call))[0] == [-signal.SIGKILL]
+    assert json.loads((sample / "study/study.json").read_text())["format_version"] == version
+    assert main(RESUME_STUDY) == 0
+    assert_finished_as_before(sample)
+
+
+def test_a_damaged_run_of_an_old_study_is_named_and_nothing_is_stored(enter, refusal):
+    sample = enter("grown_study_format_2")
+    (sample / "study/runs/tiny-mhc-seed0/run.json").write_text("{}")
+    before = snapshot(sample)
+    assert "tiny-mhc-seed0/run.json is damaged" in refusal(*RESUME_STUDY)
+    assert snapshot(sample) == before
+
+
+def test_a_setting_that_did_nothing_is_refused_only_if_it_is_given_again(enter, refusal):
+    enter("stopped_study_format_1")
+    run, flag = ["train", "--output-dir", "study/runs/tiny-mhc-seed0", "--resume"], ["--hub-model-id", "me/model"]
+    for command in (RESUME_STUDY, run):
+        assert "hub_model_id would have no effect" in refusal(*command, *flag)
+    assert main(run) == 0
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "processes"),
+    [
+        ("whole", 1),
+        ("shards", 1),
+        pytest.param("whole", 2, marks=pytest.mark.slow),
+        pytest.param("shards", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_muons_state_of_format_3_resumes_to_the_same_losses(enter, saved_as, processes):
+    sample = enter("muon_run_format_3")
+    if saved_as == "shards":
+        shutil.rmtree(sample / "run/checkpoint-2")
+        (sample / "shards").rename(sample / "run/checkpoint-2")
+    if processes == 1:
+        assert main(RESUME_RUN) == 0
+    else:
+        statuses, log = in_children([*RESUME_RUN, "--fsdp", "true"], environments=two_ranks())
+        assert not any(statuses), log
+    assert losses(sample / "run") == pytest.approx(losses(sample), rel=1e-5)
+
+
+def test_muons_state_is_still_migrated_once_the_runs_record_has_been(enter):
+    sample = enter("muon_run_format_3")
+    kill = partial(signal_at, signal.SIGKILL, "transformers.Trainer.training_step", call=3)
+    assert in_children(RESUME_RUN, kill)[0] == [-signal.SIGKILL]
+    assert record(sample / "run")["format_version"] == 4
+    assert [path.name for path in sample.glob("run/checkpoint-*")] == ["checkpoint-2"]
+    assert main(RESUME_RUN) == 0
+    assert losses(sample / "run") == pytest.approx(losses(sample), rel=1e-5)
 
 
 @pytest.mark.usefixtures("quick_reports")

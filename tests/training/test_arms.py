@@ -68,13 +68,17 @@ def test_arms_with_another_batch_and_with_no_maps(compare, tmp_path, capsys):
     assert re.search(r"\| qwen .*\(plain PyTorch\)", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("is_added_later", [False, True])
 @pytest.mark.usefixtures("quick_reports")
-def test_a_setting_that_an_added_arm_cannot_use_still_reaches_the_others(compare, tmp_path):
+def test_a_shared_setting_reaches_the_arms_that_can_use_it(compare, tmp_path, capsys, is_added_later):
     shared = "--adam-beta2", 0.5, "--max-steps", 1
-    assert main(compare(*shared, "--kinds", "residual,mhc")) == 0
+    if is_added_later:
+        assert main(compare(*shared, "--kinds", "residual,mhc")) == 0
     (tmp_path / "arms.yaml").write_text("sgd: {optim: sgd}\nnarrow: {hc_mult: 2}")
     assert main(compare(*shared, "--arms", tmp_path / "arms.yaml")) == 0
     assert record(tmp_path / "study/runs/tiny-narrow-seed0")["training_arguments"]["adam_beta2"] == 0.5
+    assert "adam_beta2" not in record(tmp_path / "study/runs/tiny-sgd-seed0")["settings"]
+    assert re.findall(r"The arm (\w+) runs without (\w+)", capsys.readouterr().err) == [("sgd", "adam_beta2")]
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,14 @@ def test_each_matrix_steps_as_torchs_muon_and_the_rest_as_adamw(monkeypatch, mak
         torch.testing.assert_close(torch.atleast_2d(weight).flatten(0, -2)[rows_of_one], twin, rtol=0, atol=1e-6)
 
 
+def test_the_hidden_matrices_are_one_group_in_the_models_order():
+    model = fresh_model()
+    *adamw, muon = with_muon_groups(parameter_groups(model), model)
+    names = {weight: name for name, weight in model.named_parameters()}
+    assert [names[weight] for weight in muon["params"]] == [name for name in names.values() if "_proj" in name]
+    assert [group.get("use_muon") for group in (*adamw, muon)] == [None, None, True]
+
+
 def test_a_process_may_hold_no_expert():
     assert _orthogonalised(torch.empty(0, 8, 4)).shape == (0, 8, 4)
 

@@ -123,6 +123,9 @@ def test_a_plugins_kind_that_diverges_is_a_result(tmp_path, capsys):
         (["--learning-rates", "1e-3,1e-2", "--learning-rate", "1e-3"], "not both"),
         (["--max-steps", "4,4"], "--max-steps: has 4 twice"),
         (["--hc-kind", "hc"], "use --kinds"),
+        (["--resume"], "resume is not a setting"),
+        (["--optim", "sgd", "--adam-beta2", 0.5], "adam_beta2 would have no effect: sgd is not Adam"),
+        (["--vary", "optim=sgd,adamw_torch", "--vary", "adam_beta2=0.5"], "adam_beta2 would have no effect"),
         (["--kinds", "mhc,lite", "--hc-mult", 8], "5, 6 for lite"),
     ],
 )
@@ -132,6 +135,21 @@ def test_mistakes_are_refused_before_any_run(tmp_path, refusal, flags, message):
 
 
 PAIR = "--kinds", "residual,mhc", "--seeds", 1
+
+
+@pytest.mark.usefixtures("quick_reports")
+def test_the_list_of_runs_is_checked(tmp_path, refusal):
+    assert main(command := compare_command(tmp_path, *PAIR, max_steps=1)) == 0
+    path = tmp_path / "study/study.json"
+    stored = json.loads(path.read_text())
+    assert [row["folder"] for row in stored["runs"]] == ["tiny-residual-seed0", "tiny-mhc-seed0"]
+    for change, message in (({"folder": "../other"}, "which is no folder in"), ({"seed": []}, "damaged list of runs")):
+        path.write_text(json.dumps(stored | {"runs": [row | change for row in stored["runs"]]}))
+        assert message in refusal(*command)
+    path.write_text(json.dumps(stored))
+    run = tmp_path / "study/runs/tiny-mhc-seed0"
+    assert main(["train", "--output-dir", str(run), "--resume", "--max-steps", "2"]) == 0
+    assert "tiny-mhc-seed0 has another length or learning rate" in refusal(*command)
 
 
 def test_a_signal_in_a_runs_last_step_stops_the_study(tmp_path):

@@ -84,6 +84,9 @@ def test_rates_are_chosen_on_other_seeds_across_a_kill(tmp_path, capsys, refusal
     assert main([*command(tmp_path), "--seeds", "2", "--dry-run"]) == 0
     assert "Runs:       2 to go" in (printed := capsys.readouterr().out)
     assert f"tiny-mhc-lr{best}-seed1 " in printed
+    assert main([*command(tmp_path), "--max-steps", "3,4", "--dry-run"]) == 0
+    done = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.endswith("done")}
+    assert done == {run.name for run in runs.iterdir()}  # Those that the search added keep their folders too.
 
 
 def test_processes_agree_on_the_rates(tmp_path):

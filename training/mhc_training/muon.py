@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024) for the hidden matrices, with AdamW for the rest, as one optimizer.
 
 `torch.optim.Muon` takes only 2-D weights, and the experts are stacked. This one has its arithmetic, with
-`adjust_lr_fn="match_rms_adamw"` (arXiv 2502.16982), so that one rate and one weight decay serve both parts.
+`adjust_lr_fn="match_rms_adamw"` (arXiv 2502.16982), so that one learning rate and one weight decay serve both.
 """
 
 from typing import Any
@@ -55,25 +55,20 @@ def _parts_of(name: str, rows: int, config: Any) -> Parts:
 
 
 def with_muon_groups(groups: list[Group], model: nn.Module) -> list[Group]:
-    """Moves the hidden matrices out of the first of `parameter_groups`, into groups that have `joined`."""
+    """Moves the hidden matrices out of the first of `parameter_groups`, into a last group that has `use_muon`."""
     (first, *others), hidden = groups, hidden_matrices(model)
-    # A checkpoint numbers the weights by their groups, of which the experts' stacked pairs are the last.
-    joined = {weight: len(parts) if weight.ndim == 3 else 1 for weight, parts in hidden.items()}
-    moved = [
-        first | {"params": [weight for weight in hidden if joined[weight] == count], "joined": count}
-        for count in sorted(set(joined.values()))
-    ]
-    return [first | {"params": [weight for weight in first["params"] if weight not in hidden]}, *others, *moved]
+    remaining = first | {"params": [weight for weight in first["params"] if weight not in hidden]}
+    return [remaining, *others, first | {"params": list(hidden), "use_muon": True}]
 
 
 class Muon(Optimizer):
-    """A group whose `joined` is above 0 takes Muon's step, and any other AdamW's."""
+    """A group that has `use_muon` takes Muon's step, and any other AdamW's."""
 
     def __init__(
         self, groups: list[Group], parts: dict[nn.Parameter, Parts], lr: float, betas: tuple[float, float], eps: float
     ) -> None:
         self._parts = parts
-        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0, "joined": 0})
+        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0, "use_muon": False})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -81,7 +76,7 @@ class Muon(Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                (self._muon_step if group["joined"] else self._adamw_step)(weights, group)
+                (self._muon_step if group["use_muon"] else self._adamw_step)(weights, group)
         return loss
 
     def _muon_step(self, weights: list[Any], group: Group) -> None:

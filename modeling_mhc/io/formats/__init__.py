@@ -26,19 +26,21 @@ class Format(NamedTuple):
                 f"{path} has format {content['format_version']}, but this release reads formats up to {self.version}. "
                 "Upgrade mhc-transformers to open it."
             )
+        try:
+            content = self.migrate(content, path)
+        except (KeyError, TypeError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else repr(error)
+            raise ValueError(f"{path} is damaged: {cause}.") from None
         if missing := [section for section in self.sections if section not in content]:
             raise ValueError(f"{path} is damaged: it lacks {missing[0]!r}.")
-        try:
-            return self.migrate(content, path) | {"format_version": self.version}
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is damaged: {error!r}") from None
+        return content | {"format_version": self.version}
 
     def stamped(self, content: Content) -> Content:
         return {"format_version": self.version} | content
 
 
 RUN = Format(4, ("settings", "preset", "model", "recipe", "training_arguments", "data", "sharded"), migrations.run)
-STUDY = Format(4, ("settings", "kinds", "presets", "seeds"), migrations.study)
+STUDY = Format(4, ("settings", "kinds", "presets", "seeds", "arms", "recipes", "runs"), migrations.study)
 SHARDS = Format(2, ("finished", "tokenizer_digest", "opening", "dtype", "survey", "tokens"), migrations.shards)
 RESULTS = Format(3, ("results",), migrations.results)
 STABILITY = Format(1, ("model_stamp",))

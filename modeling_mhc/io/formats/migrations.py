@@ -15,6 +15,8 @@ from ..storage import is_versioned
 Content = dict[str, Any]
 
 _LATER_RECIPE_FIELDS = {"embedding_lr_scale": 1.0, "hc_lr_scale": 1.0, "decay_share": 0.0}
+_SETTINGS_OF_PRECISION = {"hc_stream_dtype", "bf16", "fp16"}
+_SCHEDULE_LISTS = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")  # With an entry for each group.
 _BY_LIKELIHOOD = ("acc", "acc_norm", "bits_per_byte", "byte_perplexity", "word_perplexity", "perplexity")
 _REPORTS = {
     "inspect": ("stability.json", "gains", "heat_maps", "streams", "experts"),
@@ -64,14 +66,69 @@ def run(stored: Content, path: Path) -> Content:
 
 
 def study(stored: Content, path: Path) -> Content:
-    settings = _settings(stored)
+    """It changes no file and moves no folder, so a job that is killed leaves the study in one format or the other."""
+    if stored["format_version"] >= 4:
+        return stored
+    begun = _begun_runs(path.parent)
+    arms = {kind: {"hc_kind": kind} for kind in stored["kinds"]} | stored.get("arms", {})
+    settings = _stream_dtype_of_study(begun, arms) | _settings(stored)
     if stored["format_version"] < 3 and not settings.get("model_config"):
         settings = {"hc_sinkhorn_order": "columns_first", "hc_eps": 1e-6} | settings
     recipes = stored.get("recipes")
     if recipes is None:  # Further runs must be comparable with those that have begun.
-        begun = [json.loads(each.read_bytes()) for each in sorted(path.parent.glob("runs/*/run.json"))]
-        recipes = {each["preset"]: _LATER_RECIPE_FIELDS | each["recipe"] for each in begun}
-    return stored | {"settings": settings, "recipes": recipes} | _notice(stored, path)
+        recipes = {record["preset"]: record["recipe"] for record in begun.values()}
+    changed = {"settings": settings, "recipes": recipes, "arms": arms, "runs": _runs_of_study(begun, arms)}
+    return stored | changed | _notice(stored, path)
+
+
+def _begun_runs(folder: Path) -> dict[str, Content]:
+    """Gives a study's records, by the names of their folders. A damaged one is refused later, under its own name."""
+    records = {}
+    for path in sorted(folder.glob("runs/*-*-seed*/run.json")):
+        with suppress(KeyError, TypeError, AttributeError):
+            records[path.parent.name] = run(_read(path), path)
+    return records
+
+
+def _stream_dtype_of_study(begun: dict[str, Content], arms: Content) -> Content:
+    """Gives the setting that further runs need, if those that have begun have streams of another dtype than today's."""
+    if not any(_SETTINGS_OF_PRECISION & arm.keys() for arm in arms.values()):
+        for record in begun.values():
+            if record["hc_stream_dtype"] != ("bfloat16" if record["training_arguments"].get("bf16") else "float32"):
+                return {"hc_stream_dtype": record["hc_stream_dtype"]}
+    return {}
+
+
+def _runs_of_study(begun: dict[str, Content], arms: Content) -> list[Content]:
+    """Lists the runs by their folders' names, which lack the steps or the learning rate if the grid had only one."""
+    rows = []
+    for folder in sorted(begun, key=len):  # Of two folders for one run, the later row counts.
+        record = begun[folder]
+        preset, recipe = record["preset"], record["recipe"]
+        for arm in sorted({*arms, record["model"]["hc_kind"]}):  # A kind may have been left out of the grid since.
+            pattern = rf"{re.escape(f'{preset}-{arm}')}(-steps\d+)?(-lr[\d.e+-]+)?-seed(?P<seed>\d+)"
+            if match := re.fullmatch(pattern, folder):
+                own = {key: recipe[key] for key in ("max_steps", "learning_rate")}
+                rows.append({"preset": preset, "arm": arm, **own, "seed": int(match["seed"]), "folder": folder})
+    return rows
+
+
+def names_in_optimizer_file(stored_groups: list[Content], names: list[str]) -> list[str]:
+    """Puts the weights' names, which are in the order of today's optimizer, into that of a checkpoint's.
+
+    Up to format 3, Muon had a last group of its own for the experts' stacked `gate_up_proj`. A run's `run.json` cannot
+    tell: it is rewritten before the run has saved a checkpoint in today's format.
+    """
+    if any(group.get("joined") == 2 for group in stored_groups):
+        return sorted(names, key=lambda name: name.endswith(".gate_up_proj"))
+    return names
+
+
+def schedule_state(stored: Content, groups: list[Content]) -> Content:
+    """Drops the entries of that last group of Muon's, which are the same as those of the group before it."""
+    if not groups[-1].get("use_muon"):
+        return stored
+    return stored | {key: stored[key][: len(groups)] for key in _SCHEDULE_LISTS if key in stored}
 
 
 def shards(stored: Content, path: Path) -> Content:

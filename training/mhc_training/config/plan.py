@@ -101,10 +101,11 @@ def make_plan(
     earlier: Record | None = None,
     has_tokenizer: bool = False,
     processes: int | None = None,
+    preset_recipe: Recipe | None = None,
 ) -> Plan:
     """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset.
 
-    `processes` stands in for the number that were launched.
+    `processes` stands in for the number that were launched, and `preset_recipe` for the preset's row of `RECIPES`.
     """
     given = anchored(given)
     if set(given) >= _LENGTHS:
@@ -118,9 +119,7 @@ def make_plan(
     if start := options.model:
         commit = earlier["model_commit"] if earlier else repo_and_revision(pinned(start))[1]
         options = replace(options, model=f"{repo_and_revision(start)[0]}@{commit}" if commit else start)
-    if options.preset not in (None, *PRESETS):
-        raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {options.preset!r}.")
-    preset = options.preset or (earlier["preset"] if earlier else FINE_TUNING if start else "tiny")
+    preset = _preset_of(options, earlier)
     overrides = among(settings, MODEL)
     base = earlier["model"] if earlier else starting_fields(options, preset, overrides)
     if preset == FINE_TUNING and not (earlier or settings.get("stream") or _LENGTHS & set(settings)):
@@ -132,9 +131,14 @@ def make_plan(
     args = build_arguments(settings, output_dir)
     layout = build_layout(options, args, processes or args.world_size)
     for key, reason in idle_settings(settings, args, base):
-        if settings[key] != inherited.get(key):  # A run that has begun with it goes on.
+        if key in given:  # An inherited setting cannot be unset, as `fsdp_config` after `--fsdp false`.
             raise IdleSettingError(key, reason)
-    recipe = Recipe(**earlier["recipe"]) if earlier else _new_recipe(preset, base, settings, args, layout)
+    if earlier:
+        recipe = Recipe(**earlier["recipe"])
+    else:
+        recipe = preset_recipe or _recipe_of(preset, base, settings, layout)
+        if args.optimizer_groups_itself:
+            recipe = replace(recipe, embedding_lr_scale=1.0, hc_lr_scale=1.0)
     changes = among(given, RECIPE) | implied_global_batch(given, layout)
     context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
     if not earlier and isinstance(context, int) and context > 1:
@@ -162,6 +166,13 @@ def make_plan(
     return plan
 
 
+def idle_in_new_run(settings: Settings, output_dir: Path) -> dict[str, str]:
+    """Finds the settings that `make_plan` would refuse for having no effect, each with the reason."""
+    options = RunOptions(**among(settings, RUN))
+    base = starting_fields(options, _preset_of(options, earlier=None), among(settings, MODEL))
+    return dict(idle_settings(settings, build_arguments(settings, output_dir), base))
+
+
 def anchored(settings: Settings) -> Settings:
     """With local paths made absolute, so that the run can be resumed from any folder."""
 
@@ -174,14 +185,18 @@ def anchored(settings: Settings) -> Settings:
     return settings | {key: anchor(settings[key]) for key in _PATHS if settings.get(key)}
 
 
-def _new_recipe(preset: str, base: Settings, settings: Settings, args: RunArguments, layout: Layout) -> Recipe:
-    if preset == FINE_TUNING:
-        trains_all = not (settings.get("lora") or settings.get("connections_only") or settings.get("mtp_only"))
-        recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, layout))
-        recipe = replace(recipe, **{key: base[key] for key in BALANCING_FIELDS if key in base})
-    else:
-        recipe = RECIPES[preset]
-    return replace(recipe, embedding_lr_scale=1.0, hc_lr_scale=1.0) if args.optimizer_groups_itself else recipe
+def _preset_of(options: RunOptions, earlier: Record | None) -> str:
+    if options.preset not in (None, *PRESETS):
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {options.preset!r}.")
+    return options.preset or (earlier["preset"] if earlier else FINE_TUNING if options.model else "tiny")
+
+
+def _recipe_of(preset: str, base: Settings, settings: Settings, layout: Layout) -> Recipe:
+    if preset != FINE_TUNING:
+        return RECIPES[preset]
+    trains_all = not (settings.get("lora") or settings.get("connections_only") or settings.get("mtp_only"))
+    recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, layout))
+    return replace(recipe, **{key: base[key] for key in BALANCING_FIELDS if key in base})
 
 
 def _find_tokenizer(

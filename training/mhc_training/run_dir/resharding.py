@@ -15,6 +15,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.optim import Optimizer
+from transformers.trainer import SCHEDULER_NAME
+
+from modeling_mhc.io.formats.migrations import names_in_optimizer_file, schedule_state
 
 from ..parallel.weights import fill_from_folder, own_part
 
@@ -58,10 +61,11 @@ def read_optimizer(checkpoint: Path, optimizer: Optimizer, weights: dict[str, Te
     else:
         # FSDP2's whole file goes by the weights' names, and the optimizer's own by their places.
         path = checkpoint / ("optimizer.bin" if is_from_split_run(checkpoint) else "optimizer.pt")
-        states = torch.load(path, map_location="cpu", mmap=True, weights_only=True)["state"]
+        saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        names = names_in_optimizer_file(saved["param_groups"], all_names)
         stored = {
-            f"{_STATE}{all_names[place] if isinstance(place, int) else place}.{key}": value
-            for place, state in states.items()
+            f"{_STATE}{names[place] if isinstance(place, int) else place}.{key}": value
+            for place, state in saved["state"].items()
             for key, value in state.items()
         }
 
@@ -79,3 +83,11 @@ def read_optimizer(checkpoint: Path, optimizer: Optimizer, weights: dict[str, Te
     else:
         _read_whole(stored, targets)
     optimizer.load_state_dict({"state": dict(new_states), "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def read_schedule(checkpoint: Path, optimizer: Optimizer, schedule: Any) -> None:
+    """Restores the learning-rate schedule, and gives each of the optimizer's groups its learning rate."""
+    saved = torch.load(checkpoint / SCHEDULER_NAME, weights_only=True)
+    schedule.load_state_dict(schedule_state(saved, optimizer.param_groups))
+    for group, learning_rate in zip(optimizer.param_groups, schedule.get_last_lr(), strict=True):
+        group["lr"] = learning_rate

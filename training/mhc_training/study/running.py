@@ -24,7 +24,7 @@ from modeling_mhc.processes import of_the_first
 
 from ..config.cost.estimates import estimate, memory_shortage
 from ..config.idle_settings import IdleSettingError
-from ..config.plan import Plan, anchored, build_config, make_plan
+from ..config.plan import Plan, anchored, build_config, idle_in_new_run, make_plan
 from ..config.settings import Settings, check_stored_settings
 from ..loop.guards import StopOnSignal, runaway_loss
 from ..loop.preparation import changed_input
@@ -33,6 +33,7 @@ from ..run import train
 from ..run_dir.folder import RunFolder
 from ..run_dir.record import read_record
 from .arms import REFUSED, Arms, check_arm, read_arms, read_sweeps, varied
+from .folders import RunFolders, RunKey
 from .preview import preview
 from .tuning import FIRST_TUNING_SEED, Losses, best_rate, search
 
@@ -43,8 +44,8 @@ _SWEEPS = ("learning_rates", "budgets", "tuning_seeds")  # None, in a study that
 _SHORTER_RUNS = {"tiny": 150, "deep": 150}  # Steps, so that nine runs suit a laptop.
 _EVALUATIONS = 10
 _ENDINGS = ("config.json", "diverged.txt")
-_WHILE_SEARCHING = "\nThe grid may still widen, and the reported runs will take each arm's best rate."
 _OF_READING = ("data", "eval_data", "text_field", "encoding", "quoting")  # `_check_inputs` compares the documents.
+_WHILE_SEARCHING = "\nThe grid may still widen, and the reported runs will take each arm's best learning rate."
 _REFUSED = REFUSED | {"hc_kind": "use --kinds"}
 
 
@@ -80,7 +81,7 @@ class Study:
             raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
         self.folder, self.path = folder, folder / "study.json"
         self.settings: Settings = json.loads(json.dumps(anchored(settings)))
-        earlier: dict[str, Any] = _DEFAULTS
+        earlier: dict[str, Any] = _DEFAULTS | {"arms": {}, "recipes": {}, "runs": []}
         if self.path.exists():
             earlier = STUDY.read(self.path)
             check_stored_settings(earlier["settings"], self.path)
@@ -96,12 +97,15 @@ class Study:
             self._take_settings(earlier["settings"])
         self.grid: dict[str, Any] = {key: grid.get(key) or earlier.get(key) for key in (*_DEFAULTS, *_SWEEPS)}
         self._choose_arms(earlier, grid.get("kinds"), read_arms(arms) if arms else {}, read_sweeps(vary or []))
-        self._recipes, self._notice = self._recipes_as_begun(earlier), earlier.get("notice")
-        self._idle: set[tuple[_Variant, str]] = set()  # Shared settings that a variant cannot use.
+        self._recipes, self._notice = self._read_recipes(earlier["recipes"]), earlier.get("notice")
+        self._folders = RunFolders(self.path, earlier["runs"])
         self._check_every_plan()
+        for key in settings:
+            if all(key in self._idle[variant] for variant in self._variants):
+                raise IdleSettingError(key, self._idle[self._variants[0]][key])
 
     def _choose_arms(self, earlier: dict[str, Any], kinds: list[str] | None, named: Arms, sweeps: Settings) -> None:
-        self._arms: Arms = dict(earlier.get("arms", {}))
+        self._arms: Arms = dict(earlier["arms"])
         for settings in self._arms.values():
             check_stored_settings(settings, self.path)
         chosen = {name: self._arm(name) for name in kinds or ([] if named else self.grid["kinds"])} | named
@@ -115,8 +119,7 @@ class Study:
                     flag = sweep.replace("_", "-")
                     raise ValueError(f"Give the arm {name} a learning_rate or give --{flag}, not both.")
             settings = json.loads(json.dumps(anchored(settings)))
-            has_begun = name in self._arms or (self.path.exists() and name in earlier["kinds"])
-            if has_begun and settings != (had := self._arm(name)):
+            if settings != (had := self._arms.get(name, settings)):
                 raise ValueError(f"The arm {name} in {self.folder} has {had}, not {settings}. Give it another name.")
             self._arms[name] = settings
         self.grid["kinds"] = list(chosen)
@@ -133,10 +136,10 @@ class Study:
                 raise ValueError(f"The study in {self.folder} has {had}, not {value!r}. Choose another --output-dir.")
         self.settings = earlier | self.settings
 
-    def _recipes_as_begun(self, earlier: dict[str, Any]) -> dict[str, Recipe]:
-        """So that runs which a later release adds are comparable with those that are there."""
+    def _read_recipes(self, stored: dict[str, Settings]) -> dict[str, Recipe]:
+        """A study keeps its presets' recipes, as a run keeps its own, so that all of its runs are comparable."""
         try:
-            return RECIPES | {preset: Recipe(**fields) for preset, fields in earlier.get("recipes", {}).items()}
+            return RECIPES | {preset: Recipe(**fields) for preset, fields in stored.items()}
         except (TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{self.path} has a damaged recipe: {error}") from None
 
@@ -144,21 +147,20 @@ class Study:
         axes = [self.grid[key] or [None] for key in ("presets", "budgets", "learning_rates", "kinds")]
         self._facts: dict[_Variant, dict[str, Any]] = {}
         self._plans: dict[_Variant, Plan] = {}
+        self._idle: dict[_Variant, dict[str, str]] = {}  # The shared settings that it cannot use, and why.
         self._variants = [_Variant(preset, kind, steps, rate) for preset, steps, rate, kind in itertools.product(*axes)]
         for variant in self._variants:
             self._check_plan(variant)
         args = self._plans[self._variants[-1]].args
         self.is_main_process, self._device = args.should_save, args.device
-        self._stream_dtype: Settings = {}
-        begun = next(self.folder.glob("runs/*-*-seed*/run.json"), None)  # Further runs must be comparable with it.
-        if begun and not any(arm.keys() & {"hc_stream_dtype", "bf16", "fp16"} for arm in self._arms.values()):
-            self._stream_dtype["hc_stream_dtype"] = read_record(begun)["hc_stream_dtype"]
         self._runs = self._list_runs()
         for _, _, path in self._runs:
             if (path / "run.json").exists():  # Refuses a user's kind that has been edited since.
                 build_config(read_record(path / "run.json")["model"], {})
 
     def _check_plan(self, variant: _Variant) -> None:
+        idle = idle_in_new_run(self._settings_of(variant, seed=0), self.folder)
+        self._idle[variant] = {key: reason for key, reason in idle.items() if key not in self._arm(variant.kind)}
         plan = self._plan(variant)
         cost = estimate(plan)
         if shortage := memory_shortage(plan, cost):
@@ -172,7 +174,7 @@ class Study:
         }
 
     def _list_runs(self) -> list[_Run]:
-        """As far as the finished ones tell. What a later call changes comes after the first unfinished run."""
+        """Lists the runs as far as the finished ones tell. A later call changes none before the first unfinished."""
         trials: list[_Run] = []
         variants = self._variants
         if self.grid["tuning_seeds"]:
@@ -182,7 +184,7 @@ class Study:
         return trials + [self._run(variant, seed) for seed in range(self.grid["seeds"]) for variant in variants]
 
     def _search(self, variant: _Variant) -> tuple[list[_Run], _Variant]:
-        """Its runs on the tuning seeds, and itself at its best rate, or at the first while that is not known."""
+        """Gives its runs on the tuning seeds, and itself at its best learning rate, or at the first until then."""
         first = max(FIRST_TUNING_SEED, self.grid["seeds"])
 
         def runs_at(rate: float) -> list[_Run]:
@@ -191,12 +193,12 @@ class Study:
             ]
 
         grid = self.grid["learning_rates"] or [self._facts[variant]["learning_rate"]]
-        # Only the first process is sure to see the files that it has just written.
+        # Only rank 0 is sure to see the files that it has just written.
         rates, best = search(grid, lambda rate: of_the_first(partial(self._losses, runs_at(rate))))
         return [run for rate in rates for run in runs_at(rate)], variant._replace(learning_rate=best or rates[0])
 
     def _losses(self, runs: list[_Run]) -> Losses:
-        """Empty until all are over."""
+        """Gives the runs' final losses, or none until all of the runs are over."""
         if not all(_is_over(run.path) for run in runs):
             return []
         return [_final_loss(self._result(*run)) for run in runs]
@@ -204,22 +206,22 @@ class Study:
     def _run(self, variant: _Variant, seed: int) -> _Run:
         if variant not in self._plans:
             self._check_plan(variant)
-        return _Run(variant, seed, self._folder_of(variant, seed))
+        recipe = self._plans[variant].recipe
+        key = RunKey(variant.preset, variant.kind, recipe.max_steps, recipe.learning_rate, seed)
+        steps = f"-steps{variant.max_steps}" if variant.max_steps else ""
+        rate = f"-lr{recipe.learning_rate}" if variant.learning_rate is not None else ""
+        return _Run(
+            variant, seed, self._folders.assign(key, f"{variant.preset}-{variant.kind}{steps}{rate}-seed{seed}")
+        )
 
     def _plan(self, variant: _Variant) -> Plan:
-        try:
-            return make_plan(self._settings_of(variant, seed=0), self.folder)
-        except IdleSettingError as error:  # A study that has begun with it goes on.
-            if not self.path.exists() or error.key in self._arm(variant.kind) or (variant, error.key) in self._idle:
-                raise
-            self._idle.add((variant, error.key))
-            return self._plan(variant)
+        return make_plan(self._settings_of(variant, seed=0), self.folder, preset_recipe=self._recipe(variant.preset))
 
     def _recipe(self, preset: str) -> Recipe:
         return self._recipes.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
 
     def _steps(self, variant: _Variant) -> int:
-        """Of the study's own batch."""
+        """Counts steps of the study's batch size, whatever the arm's own is."""
         usual = _SHORTER_RUNS.get(variant.preset, self._recipe(variant.preset).max_steps)
         return int(variant.max_steps or self.settings.get("max_steps", usual))
 
@@ -245,32 +247,8 @@ class Study:
         }
         own = self._arm(variant.kind) | {"preset": preset, "seed": seed, "max_steps": steps}
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
-        as_begun = _differences(self._recipe(preset), RECIPES.get(preset, RECIPES["tiny"]), steps)
-        settings = defaults | as_begun | self.settings | own | rate
-        return {key: value for key, value in settings.items() if (variant, key) not in self._idle}
-
-    def _folder_of(self, variant: _Variant, seed: int) -> Path:
-        """A run from before the study had several budgets or rates keeps its shorter name."""
-        facts = self._facts[variant]
-        labels = [
-            f"-steps{facts['steps']}" * bool(variant.max_steps),
-            f"-lr{facts['learning_rate']}" * facts["is_swept"],
-        ]
-        paths = [
-            self.folder / f"runs/{variant.preset}-{variant.kind}{steps}{rate}-seed{seed}"
-            for steps, rate in itertools.product(*([label, ""] for label in labels))
-        ]
-        for path in paths:
-            if (path / "run.json").exists():
-                recipe = read_record(path / "run.json")["recipe"]
-                if (recipe["max_steps"], recipe["learning_rate"]) == (
-                    self._plans[variant].recipe.max_steps,
-                    facts["learning_rate"],
-                ):
-                    return path
-        if (paths[0] / "run.json").exists():
-            raise ValueError(f"{paths[0]} has another length or learning rate than its study. Move it out of there.")
-        return paths[0]
+        settings = defaults | self.settings | own | rate
+        return {key: value for key, value in settings.items() if key not in self._idle.get(variant, ())}
 
     def dry_run(self) -> str:
         runs = [(path, variant[:2], self._plans[variant], _is_over(path)) for variant, _, path in self._runs]
@@ -282,28 +260,39 @@ class Study:
         self._check_inputs(self._runs[0][0])
         wait_for_everyone()
         with self.output.locked() if self.is_main_process else nullcontext():
+            self._save()
             if self.is_main_process:
-                recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self._recipes.items()}
-                stored = {**self.grid, "settings": self.settings, "recipes": recipes, "arms": self._arms}
-                self.output.write_json(self.path.name, STUDY.stamped(stored))
-                if self._notice:
-                    _logger.warning(self._notice)
+                self._log_notices()
             number = 0
             while number < len(self._runs):
                 (variant, seed, path), number = self._runs[number], number + 1
                 is_over = _is_over(path)
                 _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_over)
-                settings = self._stream_dtype | self._settings_of(variant, seed)
                 if not is_over:
                     self._check_inputs(variant)  # Again, since a study takes hours.
-                    if stopped_by := self._train(settings, path):
+                    if stopped_by := self._train(variant, seed, path):
                         return stopped_by
                     if seed >= self.grid["seeds"]:
                         self._runs = self._list_runs()
+                        self._save()
         return None
 
+    def _save(self) -> None:
+        """Writes `study.json`, which must have a run's folder before the run begins."""
+        if self.is_main_process:
+            recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self._recipes.items()}
+            stored = {"settings": self.settings, "recipes": recipes, "arms": self._arms, "runs": self._folders.stored()}
+            self.output.write_json(self.path.name, STUDY.stamped(self.grid | stored))
+
+    def _log_notices(self) -> None:
+        if self._notice:
+            _logger.warning(self._notice)
+        idle = {(variant.kind, *each) for variant in self._variants for each in self._idle[variant].items()}
+        for arm, key, reason in sorted(idle):
+            _logger.warning(f"The arm {arm} runs without {key}, which would have no effect: {reason}.")
+
     def _check_inputs(self, variant: _Variant) -> None:
-        """The settings hold only their names."""
+        """Refuses data, a tokenizer or a config that has changed, since the settings hold only their names."""
         plan = self._plan(variant)
         for path in of_the_first(lambda: sorted(self.folder.glob("runs/*-*-seed*/run.json"))):
             if changed := changed_input(path.parent, read_record(path), plan):
@@ -312,11 +301,11 @@ class Study:
                     "Put it back, or choose another --output-dir."
                 )
 
-    def _train(self, settings: Settings, path: Path) -> signal.Signals | None:
+    def _train(self, variant: _Variant, seed: int, path: Path) -> signal.Signals | None:
         gc.collect()  # The last run's model.
-        signals = StopOnSignal()
+        settings, signals = self._settings_of(variant, seed), StopOnSignal()
         try:
-            train(settings, path, resume=True, signals=signals)
+            train(settings, path, resume=True, signals=signals, preset_recipe=self._recipe(variant.preset))
         except FloatingPointError as error:  # A result of the study, and no failure of it.
             _logger.warning(cause := str(error.__cause__ or error))
             if self.is_main_process:
@@ -324,7 +313,7 @@ class Study:
         return signals.received_by_any(self._device)
 
     def results(self) -> list[dict[str, Any]]:
-        """A run helps to choose its arm's rate (`is_trial`), or gives its figures (`is_reported`), or does both."""
+        """A run helps to choose its arm's learning rate (`is_trial`), gives its figures (`is_reported`), or both."""
         results = [self._result(*run) for run in self._runs]
         losses: dict[_Variant, dict[float, Losses]] = {}
         for run, result in zip(self._runs, results, strict=True):
@@ -370,9 +359,3 @@ def _is_plain_pytorch(plan: Plan) -> bool:
         return not kind_of(plan.config).is_fused
     source = connection.source(connection.fn, connection.base, connection.scale)
     return not is_fused(connection.backend_for(plan.args.device, plan.stream_dtype), source, connection.num_streams)
-
-
-def _differences(recipe: Recipe, usual: Recipe, steps: int) -> Settings:
-    """The settings that turn `usual` into `recipe`, in a run of this length."""
-    own, other = (dataclasses.asdict(each.overridden(max_steps=steps)) for each in (recipe, usual))
-    return {key: value for key, value in own.items() if value != other[key]}
