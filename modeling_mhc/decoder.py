@@ -27,7 +27,7 @@ class StreamDecoder(StreamModel):
     norm: Any
     rotary_emb: Any
 
-    def connect_layers(self) -> None:
+    def _connect_layers(self) -> None:
         """Adds what stands before the first layer and after the last, once the layers have their connections."""
         self.kind, self.start_state = self.layers[0].kind, self.layers[0].start_state
         self.hc_head = build_head(self.config, self.layers[0].attn_hc)
@@ -80,7 +80,7 @@ class StreamDecoder(StreamModel):
             kept_hidden_states=[place for place in places if place is not None],
             hidden_state_of=self.kind.hidden,
         )
-        by_layer = self.attention_inputs(embeddings, attention_mask, position_ids, cache)[: len(layers)]
+        by_layer = self._attention_inputs(embeddings, attention_mask, position_ids, cache)[: len(layers)]
         by_layer = [inputs | {"use_cache": use_cache} | kwargs for inputs in by_layer]
 
         streams = shown(self.start_state(embeddings.to(self.stream_dtype or embeddings.dtype)))
@@ -100,7 +100,7 @@ class StreamDecoder(StreamModel):
         }
         return MHCModelOutput(**fields)
 
-    def attention_inputs(
+    def _attention_inputs(
         self, embeddings: Tensor, attention_mask: Any, position_ids: Tensor | None, cache: Cache | None
     ) -> list[dict[str, Any]]:
         """Returns the mask, the positions and the cache for each layer."""

@@ -82,7 +82,7 @@ class MHCDeepseekV3Model(StreamDecoder, MHCDeepseekV3PreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
         layers = [MHCDeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
-        self.connect_layers()
+        self._connect_layers()
         # Through the module, where Liger may have replaced it.
         self.norm = modeling_deepseek_v3.DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .autograd import Write, is_fused, normalise, step, write_back
 from .backends import FUSED_DTYPES, check_branch_dtype, choose_backend
-from .recompute import StreamTrail
+from .recompute import RecomputationState
 from .reference import FREE, Branch, MapMaker, MapSource, Norm, Projector, Settings, Weights, count_rows
 
 
@@ -64,12 +64,14 @@ class Writer(NamedTuple):
 
     backend: str
     dtype: torch.dtype  # The streams'.
-    trail: StreamTrail | None
+    recomputation: RecomputationState | None
     hands_on_maps: bool = False
 
     def __call__(self, carry: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, ...]:
         write = self.checked(carry, output)
-        streams = (write_back if self.trail is None else self.trail.write_back)(self.backend, write, self.dtype)
+        streams = (write_back if self.recomputation is None else self.recomputation.write_back)(
+            self.backend, write, self.dtype
+        )
         return (streams, write.maps) if self.hands_on_maps else (streams,)
 
     def checked(self, carry: tuple[Tensor, ...], output: Tensor) -> Write:
@@ -85,7 +87,7 @@ def read(
     source: MapSource,
     backend: str,
     norm: Norm | None = None,
-    trail: StreamTrail | None = None,
+    recomputation: RecomputationState | None = None,
     read_maps: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...], Writer]:
     """Gives the branch's input `[..., C]`, the carry, and the writer that takes the carry and the branch's output.
@@ -94,7 +96,7 @@ def read(
         streams: `[..., n, C]`, or a deferred write: the last read's writer and carry, and its branch's output.
         source: A gate's weights, or a function that computes the maps in PyTorch.
         norm: Applied to the branch's input.
-        trail: The recomputation state. With one, the streams may not be kept for the backward pass.
+        recomputation: The recomputation state. With one, the streams may not be kept for the backward pass.
         read_maps: For a delayed gate, the maps whose pre it reads with.
     """
     if isinstance(streams, Tensor):
@@ -117,8 +119,12 @@ def read(
     else:
         fuses_write = writer.backend == backend and is_fused(backend, source, like.shape[-2])
         last = writer.checked(carry, output) if fuses_write else writer(carry, output)[0]
-    result = (step if trail is None else trail.step)(backend, last, source, norm, read_maps)
-    return result.branch_input, (result.mixed, result.maps), Writer(backend, dtype, trail, read_maps is not None)
+    result = (step if recomputation is None else recomputation.step)(backend, last, source, norm, read_maps)
+    return (
+        result.branch_input,
+        (result.mixed, result.maps),
+        Writer(backend, dtype, recomputation, read_maps is not None),
+    )
 
 
 def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:

@@ -90,7 +90,7 @@ def _replacing_saved() -> Iterator[list[_Replacement]]:
     saved.clear()  # Autograd holds on to `pack`.
 
 
-class StreamTrail:
+class RecomputationState:
     """The recomputation state of one forward pass. Its `step` and `write_back` wrap those of `autograd.py`."""
 
     def __init__(self, block_size: int) -> None:

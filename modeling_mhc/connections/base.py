@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mhc_kernels import connect
 from mhc_kernels.backends import choose_backend
-from mhc_kernels.recompute import StreamTrail
+from mhc_kernels.recompute import RecomputationState
 from mhc_kernels.reference import FREE, IDENTITY, MapSource, Norm, Settings, Weights, split_maps
 
 from ..precision import full_precision_parameter
@@ -174,13 +174,15 @@ class StreamConnection(Connection):
     def maps(carry: State) -> StreamMaps:
         return unpack_maps(carry[1], carry[0].shape[-2])
 
-    def forward(self, state: State | Pending, norm: Norm | None = None, trail: StreamTrail | None = None) -> Reading:
+    def forward(
+        self, state: State | Pending, norm: Norm | None = None, recomputation: RecomputationState | None = None
+    ) -> Reading:
         """The last write, the read and the norm, as one step of the kernels."""
         is_fusable = isinstance(state, Pending) and isinstance(state.write, connect.Writer)
         given: Any = state if is_fusable else settled(state)
         read_maps = (given.carry if is_fusable else given)[1] if self._is_delayed else None
         source = self.source(self.fn, self.base, self.scale)
-        reading = connect.read(given if is_fusable else given[0], source, self.backend, norm, trail, read_maps)
+        reading = connect.read(given if is_fusable else given[0], source, self.backend, norm, recomputation, read_maps)
         return cast(Reading, reading)
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:

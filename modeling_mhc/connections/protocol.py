@@ -18,7 +18,7 @@ from torch import Tensor
 
 from mhc_kernels.backends import check_backend
 from mhc_kernels.connect import rms_norm
-from mhc_kernels.recompute import StreamTrail
+from mhc_kernels.recompute import RecomputationState
 from mhc_kernels.reference import Norm
 
 from ..precision import FullPrecisionModule, autocast_dtype
@@ -134,7 +134,9 @@ class Connection(FullPrecisionModule):
         """For `mhc inspect` to draw, if it has no maps: by title, any weights `[batch, seq, k]` that it makes."""
         return {}
 
-    def forward(self, state: State | Pending, norm: Norm | None = None, trail: StreamTrail | None = None) -> Reading:
+    def forward(
+        self, state: State | Pending, norm: Norm | None = None, recomputation: RecomputationState | None = None
+    ) -> Reading:
         """All between two branches. A layer calls this, and not `read`, so that FSDP2's and PEFT's wrappers run."""
         state, kind = settled(state), type(self).__name__
         dtype = state[0].dtype

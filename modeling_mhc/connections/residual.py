@@ -30,7 +30,7 @@ class ResidualConnection(Connection):
     def write(carry: State, output: Tensor) -> State:
         return ((carry[0] + output).to(carry[0].dtype).unsqueeze(-2),)
 
-    def forward(self, state: State | Pending, norm: Norm | None = None, trail: object = None) -> Reading:
+    def forward(self, state: State | Pending, norm: Norm | None = None, recomputation: object = None) -> Reading:
         """With none of the checks that a user's kind needs, which would slow the baseline."""
         x, carry = self.read(settled(state))
         return x if norm is None else rms_norm(x, norm, self.backend), carry, self.write

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mhc_kernels.recompute import StreamTrail
+from mhc_kernels.recompute import RecomputationState
 
 from ..balancing import sum_of_terms
 from ..connections.collapse import mean_of_streams
@@ -54,7 +54,7 @@ class LayerPlan(NamedTuple):
     defers_write: bool = False  # It returns its last write as `Pending`, for the next layer to fuse.
     returns_balance_term: bool = False  # It returns the state's tensors, and then that term.
     has_stream_dtype: bool = False  # The streams' dtype may differ from the weights'.
-    recomputation: StreamTrail | None = None
+    recomputation: RecomputationState | None = None
     is_token: Tensor | None = None
     balance_scale: float = 1.0
     side_outputs: SideOutputs | None = None
@@ -73,7 +73,7 @@ def plan_layers(layers: Sequence[nn.Module], options: PassOptions) -> list[Layer
     needs_every_state = options.keeps_streams or options.kept_hidden_states
     deferred = [False] * len(layers) if needs_every_state else deferred_writes(layers)
     block_size = options.recompute_block_size
-    recomputation = StreamTrail(block_size) if block_size and torch.is_grad_enabled() else None
+    recomputation = RecomputationState(block_size) if block_size and torch.is_grad_enabled() else None
 
     plans = []
     for outer, defers_write in zip(layers, deferred, strict=True):

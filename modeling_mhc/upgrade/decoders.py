@@ -21,7 +21,7 @@ _SLIDING = "sliding_attention"
 class _ByLayerType(StreamDecoder):
     """Each layer has full or sliding-window attention."""
 
-    def attention_inputs(
+    def _attention_inputs(
         self, embeddings: Tensor, attention_mask: Any, position_ids: Tensor | None, cache: Cache | None
     ) -> list[dict[str, Any]]:
         layer_types, by_type = self.layer_types(), {}

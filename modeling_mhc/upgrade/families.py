@@ -31,7 +31,7 @@ def connect_decoder(decoder: Any, family: Family) -> None:
     for index, layer in enumerate(decoder.layers):
         change_class(layer, family.layer)
         layer.add_connections(decoder.config, index)
-    decoder.connect_layers()
+    decoder._connect_layers()
 
 
 class UpgradedModel(StreamModel):

@@ -97,7 +97,7 @@ def check_same_decoder(our_class: Any, decoder: Any) -> None:
     def compare() -> None:
         stock_forward = inspect.unwrap(type(decoder).forward)
         output = stock_forward(stand_in(type(decoder)), inputs_embeds=embeddings, attention_mask=padding)
-        ours = stand_in(our_class).attention_inputs(embeddings, padding, None, None)[: config.num_hidden_layers]
+        ours = stand_in(our_class)._attention_inputs(embeddings, padding, None, None)[: config.num_hidden_layers]
         torch.testing.assert_close([[inputs[name] for name in compared] for inputs in ours], given)
         torch.testing.assert_close(embeddings.tanh(), output.last_hidden_state)
 

@@ -128,7 +128,7 @@ def test_float16_with_the_papers_eps_is_refused(tmp_path):
     assert fresh_model(rms_norm_eps=1e-9).half()(random_ids()).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("sample", ["format_1", "format_2", "format_3"])
+@pytest.mark.parametrize("sample", ["format_1", "format_2", "format_3", "format_4"])
 def test_a_checkpoint_of_each_format_still_gives_its_logits(sample):
     folder = ROOT / "tests/data" / sample
     expected = json.loads((folder / "logits.json").read_text())

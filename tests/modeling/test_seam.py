@@ -45,7 +45,8 @@ def steps_of(model):
     """For each step of a forward pass: whether it took in a write, and a norm."""
     with mock.patch.object(launch, "step", wraps=launch.step) as step:
         model(random_ids())
-    return [(call.args[1] is not None, call.args[7] is not None) for call in step.call_args_list]
+    launched = [inputs for (inputs, _), _ in step.call_args_list]
+    return [(inputs.branch_output is not None, inputs.norm_weight is not None) for inputs in launched]
 
 
 def test_by_default_all_between_two_branches_is_one_step(model):

@@ -26,6 +26,7 @@ from .loop.preparation import build_model, estimate_tokens, prepare_data
 from .loop.saving import TakeOverFolder
 from .loop.split_trainers import trainer_class
 from .loop.trainer import RecipeTrainer
+from .recipe import Recipe
 from .run_dir.checkpoints import step_of, whole_checkpoints
 from .run_dir.folder import RunFolder
 from .run_dir.record import NotTheSameRunError, check_same_plan, describe_data, describe_plan
@@ -60,12 +61,13 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     signals: StopOnSignal | None = None,
+    preset_recipe: Recipe | None = None,
 ) -> signal.Signals | None:
     """Leaves the model, its tokenizer and the run's files in `output_dir`. Returns the signal that stopped it early."""
     folder = RunFolder(output_dir)
     earlier = folder.find_run() if resume else None
     with _advising(folder, earlier):
-        return _train(settings, folder, earlier, resume, overwrite, signals)
+        return _train(settings, folder, earlier, resume, overwrite, signals, preset_recipe)
 
 
 @contextmanager
@@ -87,13 +89,15 @@ def _train(
     resume: bool,
     overwrite: bool,
     signals: StopOnSignal | None,
+    preset_recipe: Recipe | None,
 ) -> signal.Signals | None:
     output_dir = folder.path
     if overwrite:
         _check_inputs_survive(settings, output_dir)
     elif not resume:
         folder.check_unused()
-    plan = _plan(settings, output_dir, earlier, has_tokenizer=bool(earlier and whole_checkpoints(output_dir)))
+    has_tokenizer = bool(earlier and whole_checkpoints(output_dir))
+    plan = _plan(settings, output_dir, earlier, has_tokenizer, preset_recipe=preset_recipe)
     if plan.args.use_liger_kernel and plan.args.device.type == "cpu":
         raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
     check_shared(output_dir)
@@ -181,10 +185,11 @@ def _plan(
     earlier: Record | None,
     has_tokenizer: bool = False,
     processes: int | None = None,
+    preset_recipe: Recipe | None = None,
 ) -> Plan:
     if earlier and earlier["settings"].get("lora") and not earlier["model_commit"]:
         earlier["settings"]["model"] = find_base(output_dir, earlier["settings"]["model"])
-    plan = make_plan(settings, output_dir, earlier, has_tokenizer, processes)
+    plan = make_plan(settings, output_dir, earlier, has_tokenizer, processes, preset_recipe)
     if not plan.args.should_save:
         _logger.setLevel(logging.ERROR)  # The first process speaks for all.
     if earlier:

@@ -106,9 +106,10 @@ def test_each_write_and_norm_is_fused_into_a_read(family, tmp_path, monkeypatch)
     cpu = ops.launcher("cpu")
     step, write = cpu.step, cpu.write
 
-    def logged_step(*inputs):
-        launches.append(["write"] * (inputs[1] is not None) + ["read"] + ["norm"] * (inputs[7] is not None))
-        step(*inputs)
+    def logged_step(inputs, outputs):
+        writes, normalises = inputs.branch_output is not None, inputs.norm_weight is not None
+        launches.append(["write"] * writes + ["read"] + ["norm"] * normalises)
+        step(inputs, outputs)
 
     with engine_for(saved(model, tmp_path)) as engine:
         monkeypatch.setattr(cpu, "step", logged_step)

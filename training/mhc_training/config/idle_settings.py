@@ -39,7 +39,6 @@ _WITHOUT_MOMENTS = ("sgd", "adagrad", "adafactor", "rmsprop")
 class IdleSettingError(ValueError):
     def __init__(self, key: str, reason: str) -> None:
         super().__init__(f"{key} would have no effect: {reason}.")
-        self.key = key
 
 
 def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Iterator[tuple[str, str]]:

@@ -22,7 +22,6 @@ from transformers import (
     TrainingArguments,
     default_data_collator,
 )
-from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import EvalLoopOutput
 
 from modeling_mhc.balancing import ROUTING_BIAS
@@ -41,7 +40,7 @@ from ..optimization import Group, parameter_groups, step_schedule
 from ..parallel.pipeline import Score
 from ..run_dir.folder import RunFolder
 from ..run_dir.pickles import check_pickles
-from ..run_dir.resharding import is_from_split_run, read_optimizer, read_weights
+from ..run_dir.resharding import is_from_split_run, read_optimizer, read_schedule, read_weights
 from .guards import StopOnDivergence, StopOnSignal
 from .mtp import MtpSchedule
 from .reporting import MetricsFile, ProgressBar
@@ -159,17 +158,15 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return reshards
 
     def load_optimizer(self, checkpoint: str) -> bool:
-        if reshards := self._needs_resharding(checkpoint):
+        if by_name := self.args.optim == MUON or self._needs_resharding(checkpoint):
             optimizer, schedule = cast(Any, (self.optimizer, self.lr_scheduler))
             names, held = (
                 [name for each in self._groups for name in each["params"]],
                 dict(self.unwrapped_model.named_parameters()),
             )
             read_optimizer(Path(checkpoint), optimizer, {name: held[name] for name in names if name in held}, names)
-            schedule.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
-            for group, rate in zip(optimizer.param_groups, schedule.get_last_lr(), strict=True):
-                group["lr"] = rate
-        return reshards
+            read_schedule(Path(checkpoint), optimizer, schedule)
+        return by_name
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
         if self.plan.is_given("lr_scheduler_type"):
