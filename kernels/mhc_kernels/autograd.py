@@ -44,7 +44,7 @@ class Write(NamedTuple):
     maps: Tensor
 
 
-def _save(ctx: Any, **tensors: Tensor | None) -> None:
+def _save_named(ctx: Any, **tensors: Tensor | None) -> None:
     """Saves tensors for the backward pass, where `_saved` gives them back by name."""
     ctx.save_for_backward(*tensors.values())
     ctx.saved_names = tuple(tensors)
@@ -59,7 +59,7 @@ class _Step(torch.autograd.Function):
     def forward(ctx: Any, backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
         inputs = StepInputs(*fields)  # Autograd does not look for tensors within a tuple.
         outputs = ops.step.suited_to(inputs.streams)(backend, inputs)
-        _save(ctx, **saved_for_backward(inputs, outputs))
+        _save_named(ctx, **saved_for_backward(inputs, outputs))
         ctx.backend, ctx.settings = backend, inputs.settings
         mixed = inputs.streams.view_as(inputs.streams) if inputs.branch_output is None else outputs.new_streams
         return mixed, outputs.branch_input, outputs.maps
@@ -85,7 +85,7 @@ class _Step(torch.autograd.Function):
 class _Write(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
-        _save(ctx, streams=mixed, branch_output=branch_output, maps=maps)
+        _save_named(ctx, streams=mixed, branch_output=branch_output, maps=maps)
         ctx.backend = backend
         return ops.write.suited_to(branch_output)(backend, WriteInputs(mixed, branch_output, maps))
 
@@ -101,7 +101,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, streams: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
         outputs = ops.normalise.suited_to(streams)("cpu", NormInputs(streams, norm_weight, eps, dtype))
-        _save(ctx, streams=streams, norm_weight=norm_weight, inverse_rms=outputs.inverse_rms)
+        _save_named(ctx, streams=streams, norm_weight=norm_weight, inverse_rms=outputs.inverse_rms)
         return outputs.branch_input
 
     @staticmethod
@@ -114,7 +114,7 @@ class _Normalise(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, streams: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
-        _save(ctx, streams=streams, maps=maps)
+        _save_named(ctx, streams=streams, maps=maps)
         ctx.backend = backend
         return streams.view_as(streams), ops.gather.suited_to(streams)(backend, GatherInputs(streams, maps))
 

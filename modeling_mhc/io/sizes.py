@@ -27,7 +27,7 @@ def skeleton(config: ModelConfig, auto_class: Any = AutoModelForCausalLM) -> Any
 
 
 def count_parameters(model: Any) -> Sizes:
-    # A routing bias is a parameter only where it is trained, and the paper does not count it.
+    # A routing bias multiplies nothing, so it counts only in the total.
     weights = {name: weight for name, weight in model.named_parameters() if not name.endswith(ROUTING_BIAS)}
     config, sizes = model.config, {name: weight.numel() for name, weight in weights.items()}
     used = sizes | {
@@ -38,7 +38,7 @@ def count_parameters(model: Any) -> Sizes:
     table, in_mtp = config.vocab_size * config.hidden_size, sum(used[name] for name in filter(is_mtp_weight, used))
     heads = len(getattr(model, "mtp", None) or ()) * (1 - len(getattr(config, "mtp_copies", None) or ()))
     return Sizes(
-        total=sum(sizes.values()),
+        total=sum(weight.numel() for weight in model.parameters()),
         active=sum(used.values()) - in_mtp - (0 if config.tie_word_embeddings else table),
         connections=sum(sizes[name] for name in filter(is_connection_weight, sizes)),
         active_in_mtp=in_mtp + heads * table,

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from mhc_kernels import backends
 from mhc_training import ExpertBalancer
-from support.small_models import random_ids, small_config
+from support.small_models import BALANCED, assert_same, fresh_model, random_ids, small_config
 
 KINDS = ["mhc", "residual", "hc", "lite", "identity"]
 
@@ -50,6 +51,25 @@ def test_a_step_reads_no_value_and_copies_nothing(monkeypatch, kind):
         step()
     assert ("mhc.write.default" in seen.operators) == (kind != "residual")
     assert not seen.with_host_data
+
+
+def test_a_replay_of_a_captured_step_balances_on_its_own_batch():
+    """Like a CUDA graph, a traced graph replays the operators and runs none of our Python."""
+    model = fresh_model(**BALANCED, num_hidden_layers=2, hc_kind="residual").train()
+    model.set_experts_implementation("batched_mm")
+    router, chosen = model.model.layers[1].mlp.gate, []
+    router.register_forward_hook(lambda *call: chosen.append(call[-1][2]))
+    captured, replayed, causal = random_ids(), random_ids(), torch.ones(2, 1, 12, 12, dtype=torch.bool).tril()
+
+    def bias_gradient(ids):
+        loss = model(ids, attention_mask=causal, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, router.e_score_correction_bias)[0]
+
+    replay = make_fx(bias_gradient)(captured)
+    model(replayed)
+    before, load = (each.flatten().bincount(minlength=4).float() for each in chosen)
+    assert not torch.equal(before, load)
+    assert_same(1e4 * replay(replayed), load / load.mean() - 1)
 
 
 @pytest.mark.gpu

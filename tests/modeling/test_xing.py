@@ -50,7 +50,7 @@ def test_it_loads_in_bf16_without_a_head_and_offloaded(xing, tmp_path):
 def test_it_is_saved_in_our_layout(xing, tmp_path):
     load_model(str(xing)).save_pretrained(saved := tmp_path / "saved")
     config = json.loads((saved / "config.json").read_text())
-    assert (config["model_type"], config["mhc_format_version"]) == ("mhc_deepseek_v3", 3)
+    assert (config["model_type"], config["mhc_format_version"]) == ("mhc_deepseek_v3", 4)
     assert not [key for key in weights(saved) if "hc_hc" in key or ".hc_" in key or "layers.3." in key]
     ids = random_ids()
     assert_same(AutoModelForCausalLM.from_pretrained(saved)(ids).logits, float64_logits(xing, ids))

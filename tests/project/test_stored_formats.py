@@ -128,7 +128,7 @@ def test_results_open_whole(sample):
 def test_only_the_migrations_know_of_an_earlier_format():
     knows = re.compile(r"format[ _]?[12]\b|began_in|format_version.\]\s*(<|==)", re.IGNORECASE)
     sources = [path for marker in ROOT.glob("[!.]*/**/py.typed") for path in marker.parent.rglob("*.py")]
-    assert [path.name for path in sources if knows.search(path.read_text())] == ["migrations.py"]
+    assert {path.parent for path in sources if knows.search(path.read_text())} == {ROOT / "modeling_mhc/io/formats"}
 
 
 def test_an_adapter_of_format_2_finds_its_base_and_its_results_are_its_own():

@@ -27,6 +27,14 @@ def logits_and_gradients(model, ids):
     return {"logits": output.logits} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+def rounding_of_sum(model, name):
+    """The head's scale multiplies its `fn`, so its gradient is the sum of `fn * fn.grad / scale`, which can cancel."""
+    if not name.endswith("hc_head.hc_scale"):
+        return 0
+    head = model.get_submodule(name.removesuffix(".hc_scale"))
+    return torch.finfo(torch.float32).eps * (head.hc_fn * head.hc_fn.grad / head.hc_scale).abs().sum()
+
+
 @both_types
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_logits_and_every_gradient_match(model_type, checkpointing):
@@ -40,7 +48,7 @@ def test_logits_and_every_gradient_match(model_type, checkpointing):
     expected = logits_and_gradients(original, ids)
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        assert (actual[name] - value).norm() <= 1e-4 * value.norm(), name
+        assert (actual[name] - value).norm() <= 1e-4 * value.norm() + rounding_of_sum(original, name), name
 
 
 @both_types

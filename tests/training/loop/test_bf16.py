@@ -68,7 +68,7 @@ def test_a_study_keeps_the_dtype_of_its_first_runs(tmp_path):
         as_before_the_setting(run)
     earlier = json.loads((study / "study.json").read_text())
     del earlier["settings"]["hc_stream_dtype"]
-    (study / "study.json").write_text(json.dumps(earlier))
+    (study / "study.json").write_text(json.dumps(earlier | {"format_version": 3}))
     assert main([*compare, "--seeds", "2"]) == 0
     assert [record(run)["hc_stream_dtype"] for run in study.glob("runs/*seed1")] == ["float32"] * 2
 

@@ -260,7 +260,7 @@ class Study:
         self._check_inputs(self._runs[0][0])
         wait_for_everyone()
         with self.output.locked() if self.is_main_process else nullcontext():
-            self._save()
+            self._save_study()
             if self.is_main_process:
                 self._log_notices()
             number = 0
@@ -274,10 +274,10 @@ class Study:
                         return stopped_by
                     if seed >= self.grid["seeds"]:
                         self._runs = self._list_runs()
-                        self._save()
+                        self._save_study()
         return None
 
-    def _save(self) -> None:
+    def _save_study(self) -> None:
         """Writes `study.json`, which must have a run's folder before the run begins."""
         if self.is_main_process:
             recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self._recipes.items()}
