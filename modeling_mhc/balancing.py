@@ -14,6 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_kernels.reference import widen
+
+from .transforms import is_transformed
+
 ROUTING_BIAS = "e_score_correction_bias"
 BIAS_GRADIENT_SCALE = 1e-4  # Small enough not to count in gradient clipping, and far above Adam's epsilon.
 
@@ -32,36 +36,41 @@ class Balancing:
 
 
 class _AttachGradient(torch.autograd.Function):
-    generate_vmap_rule = True
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, term: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        ctx.scale = scale
+        return tensor.clone(), term.clone()
 
     @staticmethod
-    def forward(tensor: Tensor, term: Tensor, scale: float) -> Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:
-        _, term, ctx.scale = inputs
-        ctx.term_dtype = term.dtype
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, grad.new_full((), ctx.scale, dtype=ctx.term_dtype), None
+    def backward(ctx: Any, grad: Tensor, grad_term: Tensor) -> tuple[Tensor, Tensor, None]:
+        grad_term = grad_term.masked_fill(grad_term == 0, ctx.scale)  # It is 0 if the loss does not hold the term.
+        if (
+            torch.is_grad_enabled()
+        ):  # With `create_graph`. A second derivative comes by here again, and must not add it.
+            ctx.scale = 0.0
+        return grad, grad_term, None
 
 
-def attach_gradient(tensor: Tensor, term: Tensor, scale: float) -> Tensor:
-    """Returns a copy of `tensor`. A backward pass through it also adds the gradient of the scalar `scale * term`."""
-    attached: Tensor = _AttachGradient.apply(tensor, term, scale)
+def attach_gradient(tensor: Tensor, term: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Returns copies of `tensor` and of the scalar `term`.
+
+    A backward pass through the first also adds the gradient of `scale * term`, unless the loss holds the second.
+    `torch.func` differentiates a function just as it is, so there nothing is attached.
+    """
+    if is_transformed(tensor, term):
+        return tensor, term
+    attached: tuple[Tensor, Tensor] = _AttachGradient.apply(tensor, term, scale)
     return attached
 
 
-def scaled_with(loss: Tensor, term: Tensor, weight: Tensor | float, attached_scale: float) -> Tensor:
-    """Returns `loss`, whose backward pass now treats `weight * term` as a part of it.
+def scaled_with(loss: Tensor, term: Tensor, weight: Tensor | float) -> Tensor:
+    """Returns the value of `loss`, whose backward pass now treats `weight * term` as a part of it.
 
-    So the term follows whatever the loss is multiplied by later, in gradient accumulation or fp16's loss scaling. The
-    gradient that the routers have attached with `attached_scale` is cancelled, or it would count twice.
+    So the term follows whatever the loss is multiplied by later, in gradient accumulation or fp16's loss scaling.
     """
     term = term.to(loss.device)
-    return attach_gradient(loss + (weight * (term - term.detach())).to(loss.dtype), term, -attached_scale)
+    # At exactly 0, the routers would take the term to be missing from the loss, and attach all of it.
+    return loss + ((weight + 1e-12) * (term - term.detach())).to(loss.dtype)
 
 
 def sum_of_terms(terms: list[Tensor | None]) -> Tensor | None:
@@ -87,11 +96,23 @@ def bias_gradient(chosen: Tensor, is_token: Tensor, experts: int) -> Tensor:
 
 def sequence_loss(logits: Tensor, top_k: int, is_token: Tensor) -> Tensor:
     """Returns the paper's sum_i f_i P_i, averaged over the sequences. `logits` are `[batch * seq, experts]`."""
+    return _load_times_probability(logits, nn.functional.logsigmoid(widen(logits)).softmax(-1), top_k, is_token)
+
+
+def switch_loss(logits: Tensor, top_k: int, is_token: Tensor) -> Tensor:
+    """Returns the balance loss of Mixtral and Qwen3-MoE for one layer, averaged over the sequences.
+
+    It has the scale of Transformers' `aux_loss`, which is `top_k` at an even load.
+    """
+    return top_k * _load_times_probability(logits, widen(logits).softmax(-1), top_k, is_token)
+
+
+def _load_times_probability(logits: Tensor, probabilities: Tensor, top_k: int, is_token: Tensor) -> Tensor:
     experts = logits.shape[-1]
     chosen = logits.detach().topk(top_k).indices  # The paper's eq. 18 leaves out the bias.
     counts = _count_by_sequence(chosen, is_token, experts)
     relative_loads = experts * counts / counts.sum(-1, keepdim=True).clamp(min=1)
-    probabilities = nn.functional.logsigmoid(logits.float()).softmax(-1).view(*is_token.shape, experts)
+    probabilities = probabilities.view(*is_token.shape, experts)
     mean_probabilities = (probabilities * is_token[..., None]).sum(1) / is_token.sum(1, keepdim=True).clamp(min=1)
     return torch.sum(relative_loads * mean_probabilities, -1).mean()
 

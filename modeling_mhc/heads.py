@@ -1,5 +1,6 @@
 """The forward passes of the heads, from the decoder's output to the loss. Every family shares them."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -17,6 +18,8 @@ from .hf_compat import CACHE, kept_positions, names_cache_as_transformers_does
 from .loss import IGNORED, loss_without_logits, per_target, targets_of
 from .mtp.loss import summed_mtp_loss
 from .outputs import MHCCausalLMOutput
+
+_logger: Any = logging.getLogger("modeling_mhc")
 
 
 class StreamCausalLM(StreamModel):
@@ -42,6 +45,7 @@ class StreamCausalLM(StreamModel):
         skip_logits: bool | None = None,
         output_mtp_loss: bool = False,
         mtp_loss_weight: float | None = None,
+        router_aux_loss_coef: float | None = None,
         **kwargs: Any,
     ) -> Any:
         """Takes the arguments of the stock head, those of our decoder, and these.
@@ -50,6 +54,7 @@ class StreamCausalLM(StreamModel):
             skip_logits: Return the loss and no logits, in a fraction of the memory.
             output_mtp_loss: Return `mtp_loss`, the loss of multi-token prediction, in evaluation too.
             mtp_loss_weight: The weight with which `loss` includes it in training. The default is the config's.
+            router_aux_loss_coef: The same for the `aux_loss` of Mixtral and Qwen3-MoE.
         """
         sequence: Any = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
         cache = kwargs.pop("past_key_values", cache)
@@ -66,6 +71,8 @@ class StreamCausalLM(StreamModel):
         is_trained = self.training and labels is not None
         runs_mtp = output_mtp_loss or bool(is_trained and blocks and mtp_loss_weight)
         returns_mtp_inputs = kwargs.pop("output_mtp_inputs", False)
+        if blocks and self.training and labels is None and not torch.compiler.is_compiling():
+            _warn_of_untrained_blocks(blocks)
 
         asked = {"output_mtp_inputs": runs_mtp or returns_mtp_inputs, "output_balance_term": is_trained}
         fields = dict(self.model(**inputs, **asked, **kwargs).items())
@@ -87,14 +94,26 @@ class StreamCausalLM(StreamModel):
             routing: Any = fields["router_logits"], self.num_experts, self.num_experts_per_tok, attention_mask
             fields["aux_loss"] = load_balancing_loss_func(*routing)
             if loss is not None:
-                loss = loss + self.router_aux_loss_coef * fields["aux_loss"].to(loss.device)
+                weight = self.router_aux_loss_coef if router_aux_loss_coef is None else router_aux_loss_coef
+                loss = loss + weight * _share_of_batch(loss, targets, batch_items) * fields["aux_loss"].to(loss.device)
 
         if is_trained and balance_term is not None:
-            # Under gradient accumulation the loss is this pass's share of the whole batch's, and so is the term.
-            scored = targets.ne(IGNORED).sum().to(loss.device)
-            share = 1.0 if batch_items is None else per_target(scored, targets, batch_items)
-            loss = scaled_with(loss, balance_term, share, kwargs.get("balance_scale", 1.0))
+            loss = scaled_with(loss, balance_term, _share_of_batch(loss, targets, batch_items))
         return MHCCausalLMOutput(loss=loss, logits=logits, **fields)
+
+    def add_model_tags(self, tags: list[str] | str) -> None:
+        """As in Transformers. TRL's trainers tag a model "trl", and that freezes any multi-token prediction block.
+
+        Their losses go around `forward`, so the block would get no gradient, on which DDP fails.
+        """
+        super().add_model_tags(tags)
+        blocks: Any = getattr(self, "mtp", None)
+        if "trl" in (self.model_tags or ()) and blocks and _are_trainable(blocks):
+            blocks.requires_grad_(False)
+            _logger.warning(
+                "TRL's loss does not train the multi-token prediction block, so it is now frozen, and its drafts will "
+                "be accepted less often. Afterwards, `mhc train --model M --mtp-only` fits it to the tuned model."
+            )
 
     def _logits_and_loss(
         self, hidden_states: Tensor, labels: Tensor | None, skip_logits: bool, kwargs: dict[str, Any]
@@ -111,6 +130,25 @@ class StreamCausalLM(StreamModel):
         if labels is None:
             return logits, None
         return logits, self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+
+
+def _are_trainable(blocks: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in blocks.parameters())
+
+
+def _warn_of_untrained_blocks(blocks: nn.Module) -> None:
+    if torch.is_grad_enabled() and _are_trainable(blocks):
+        _logger.warning_once(
+            "This training pass has no labels, so its loss does not train the multi-token prediction block. Pass "
+            "labels and use the output's loss or mtp_loss, or freeze the block with model.mtp.requires_grad_(False)."
+        )
+
+
+def _share_of_batch(loss: Tensor, targets: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor | float:
+    """Under gradient accumulation, a pass's loss is this share of the whole batch's. So must its balance loss be."""
+    if num_items_in_batch is None:
+        return 1.0
+    return per_target(targets.ne(IGNORED).sum().to(loss.device), targets, num_items_in_batch)
 
 
 def is_from_liger(forward: Callable[..., Any]) -> bool:

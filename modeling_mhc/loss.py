@@ -9,6 +9,7 @@ from mhc_kernels.reference import widen, without_autocast
 
 from .layers.fusion import is_hooked
 from .precision import autocast_dtype
+from .transforms import is_transformed
 
 IGNORED = -100
 _CHUNKS = 8  # In bf16 each one rounds the weight's gradient once more.
@@ -19,8 +20,9 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, needs_hidden: bool, needs_weight: bool
+        ctx: Any, hidden: Tensor, stored_weight: Tensor, labels: Tensor, needs_hidden: bool, needs_weight: bool
     ) -> Tensor:
+        weight = stored_weight.to(hidden.dtype)
         grad_hidden, grad_weight = [], torch.zeros_like(weight) if needs_weight else None
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         for rows, targets in zip(hidden.chunk(_CHUNKS), labels[:, None].chunk(_CHUNKS), strict=True):
@@ -35,13 +37,24 @@ class _SummedCrossEntropy(torch.autograd.Function):
                 if grad_weight is not None:
                     grad_weight.addmm_(scores.T, rows * is_scored)
             del scores
-        ctx.save_for_backward(torch.cat(grad_hidden) if needs_hidden else None, grad_weight)
+        ctx.save_for_backward(
+            hidden, stored_weight, labels, torch.cat(grad_hidden) if needs_hidden else None, grad_weight
+        )
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, *gradients = ctx.saved_tensors
+        if torch.is_grad_enabled():  # With `create_graph`. To a second derivative, those from above would be constants.
+            inputs = [each if each.requires_grad else each.detach().requires_grad_() for each in (hidden, weight)]
+            inputs = [each.view_as(each) for each in inputs]  # A tied weight must not be reached through `hidden` too.
+            gradients = list(torch.autograd.grad(_summed_at_once(*inputs, labels), inputs, create_graph=True))
         # Not in place: a pipeline comes here once for the input and once for the weight.
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None, None
+        return *(None if each is None else each * grad for each in gradients), None, None, None
+
+
+def _summed_at_once(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(widen(hidden @ weight.to(hidden.dtype).T), labels, reduction="sum")
 
 
 def next_labels(labels: Tensor) -> Tensor:
@@ -54,9 +67,11 @@ def targets_of(labels: Tensor | None, shift_labels: Tensor | None) -> Tensor | N
 
 
 def per_target(total: Tensor, targets: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor:
-    """Divides by the number of targets: those of the whole accumulated batch, if that is given."""
+    """Divides by the number of targets: those of the whole accumulated batch, if that is given. With none it is 0."""
     count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
-    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+    if isinstance(count, Tensor):
+        return total / count.masked_fill(count == 0, 1).to(total.device)
+    return total / (count or 1)
 
 
 def _why_logits_are_needed(head: Any, hidden_states: Tensor) -> str | None:
@@ -70,9 +85,12 @@ def _why_logits_are_needed(head: Any, hidden_states: Tensor) -> str | None:
 def _summed_in_chunks(head: Any, hidden_states: Tensor, targets: Tensor) -> Tensor:
     device, dtype = head.weight.device, autocast_dtype(hidden_states) or head.weight.dtype
     rows = hidden_states.flatten(0, -2).to(device, dtype)
+    inputs = rows, head.weight, targets.flatten().to(device)
     needs = [torch.is_grad_enabled() and each.requires_grad for each in (rows, head.weight)]
     with without_autocast(device):
-        total: Tensor = _SummedCrossEntropy.apply(rows, head.weight.to(dtype), targets.flatten().to(device), *needs)
+        if is_transformed(*inputs):
+            return _summed_at_once(*inputs)
+        total: Tensor = _SummedCrossEntropy.apply(*inputs, *needs)
     return total
 
 

@@ -29,6 +29,7 @@ class FullPrecisionRouter(FullPrecisionModule):
     weight: Any
 
     def forward(self, hidden_states: Tensor) -> Any:
+        self.check_precision()
         with without_autocast(hidden_states.device):
             return super().forward(hidden_states.to(self.weight.dtype))
 
@@ -91,7 +92,7 @@ class MHCDeepseekV3TopkRouter(FullPrecisionRouter, DeepseekV3TopkRouter):
             if moves_bias:
                 term = term + torch.sum(bias * bias_gradient(chosen, is_token, len(bias)))
             assert isinstance(term, Tensor)
-            weights, balancing.term = attach_gradient(weights, term, balancing.scale), term
+            weights, balancing.term = attach_gradient(weights, term, balancing.scale)
         if bias.requires_grad and not moves_bias:
             weights = weights + 0 * bias.sum()  # DDP refuses a parameter that gets no gradient at all.
         return logits, weights, chosen

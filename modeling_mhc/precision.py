@@ -20,6 +20,16 @@ class FullPrecisionModule(nn.Module):
 
         return super()._apply(convert, recurse)
 
+    def check_precision(self) -> None:
+        """Refuses to train with weights in 16 bits. FSDP's mixed precision gathers them so, without calling `.to()`."""
+        weight = next(self.parameters(), None) if self.training else None
+        if weight is not None and weight.dtype in (torch.float16, torch.bfloat16):
+            raise ValueError(
+                f"{type(self).__name__} must be trained in float32, but its weights arrived in "
+                f"{dtype_name(weight.dtype)}, as the mixed precision of FSDP or DeepSpeed casts them. Use FSDP2, and "
+                "call mhc_training.shard_model(model, torch.bfloat16) before Trainer or Accelerate gets the model."
+            )
+
 
 def full_precision_parameter(*shape: int) -> nn.Parameter:
     """Uninitialised, and float32 even where the default dtype is narrower, as it is inside `from_config`."""

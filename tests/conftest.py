@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 # One thread for each test process. Tests of threading ask for more themselves.
@@ -62,6 +63,21 @@ def two_threads():
 
 
 @pytest.fixture
+def one_process_group():
+    """Gives a context in which this process is a group of one, for DDP and FSDP2."""
+
+    @contextmanager
+    def joined():
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            torch.distributed.destroy_process_group()
+
+    return joined
+
+
+@pytest.fixture
 def quick_reports(monkeypatch):
     make_reports_quick(monkeypatch)
 
@@ -70,13 +86,15 @@ def quick_reports(monkeypatch):
 def refusal(capsys):
     """Runs a command that must fail as a user's mistake does, and returns its message."""
 
-    def last_line(*argv):
+    def last_line(*argv, has_traceback=False):
         try:
             status = main(list(map(str, argv)))
         except SystemExit as stop:
             status = stop.code
         assert status in (1, 2)
-        return capsys.readouterr().err.splitlines()[-1]
+        report = capsys.readouterr().err
+        assert ("Traceback (most recent" in report) == has_traceback, report
+        return report.splitlines()[-1]
 
     return last_line
 

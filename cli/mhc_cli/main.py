@@ -1,4 +1,4 @@
-"""Parses the command line, and turns a user's mistake into one plain message."""
+"""Parses the command line, and runs the command."""
 
 import argparse
 import logging
@@ -10,18 +10,11 @@ from importlib.metadata import version
 from typing import Any
 
 from . import compare, data, evaluate, export, generate, inspect, push, serve, tokenize, train, upgrade
+from .errors import report_error
 from .out_of_memory import explaining_out_of_memory
 from .plugins import run_plugins
 
-_DEBUG_HELP = "show the traceback of an error"
-_EXTRAS = {  # By the module that is missing.
-    **dict.fromkeys(["fastapi", "pydantic", "uvicorn"], "serve"),
-    **dict.fromkeys(["matplotlib", "scipy"], "reports"),
-    **dict.fromkeys(["sentencepiece", "google"], "xing"),
-    "gguf": "export",
-    "lz4": "lz4",
-    "vllm": "vllm",
-}
+_DEBUG_HELP = "show the traceback of a refusal too, as of any other error"
 _COMMANDS = {
     "train": train,
     "data": data,
@@ -80,25 +73,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except ModuleNotFoundError as error:
-        extra = _EXTRAS.get(str(error.name).partition(".")[0])
-        advice = f'. In your clone of mhc-transformers: pip install ".[{extra}]"' if extra else ""
-        return _fail(args, f"mhc {args.command}: error: {error}{advice}", status=1)
-    except (ValueError, OSError, MemoryError, FloatingPointError, ImportError) as error:
-        return _fail(args, f"mhc {args.command}: error: {error}", status=1)
-    except Exception as error:  # Its text alone may be a bare key, or nothing.
-        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        return _fail(args, f"mhc {args.command}: error: {cause} (--debug shows where)", status=1)
+    except Exception as error:
+        report_error(args.command, error, with_traceback=args.debug is True)
+        return 1
     except KeyboardInterrupt:
-        return _fail(args, f"\nmhc {args.command}: interrupted", status=130)
+        if args.debug is True:
+            traceback.print_exc()
+        print(f"\nmhc {args.command}: interrupted", file=sys.stderr)
+        return 130
     _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.
-    return status
-
-
-def _fail(args: argparse.Namespace, message: str, status: int) -> int:
-    if args.debug is True:
-        traceback.print_exc()
-    print(message, file=sys.stderr)
     return status
 
 

@@ -27,9 +27,12 @@ _KEYWORDS = (
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE.
 
-    In training, the model balances its experts by itself. A stored config that lacks these two fields has 0 for both.
+    In training, the model balances its experts by itself. A stored config that lacks `bias_update_rate` and
+    `sequence_loss_weight` has 0 for both.
 
     Args:
+        norm_topk_prob: Whether a token's expert weights are divided by their sum. By default they are, unless
+            `num_experts_per_tok` is 1: a single weight would always be 1, and the router could not learn.
         bias_update_rate: How far `ExpertBalancer` moves each expert's routing bias in one step. At any value above 0
             the biases are parameters, which the optimizer moves if there is no balancer. At 0 they are frozen.
         sequence_loss_weight: The weight of the sequence-wise balance loss, which enters only the gradient.
@@ -42,6 +45,7 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     model_type = "mhc_deepseek_v3"
 
     num_key_value_heads: int | None = None  # Follows num_attention_heads, as latent attention requires.
+    norm_topk_prob: bool | None = None
     bias_update_rate: float | int = 0.001
     sequence_loss_weight: float | int = 1e-4
     num_mtp_layers: int = 0
@@ -52,6 +56,8 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.n_group is None:
             self.n_group = self.topk_group = 1
+        if self.norm_topk_prob is None:
+            self.norm_topk_prob = self.num_experts_per_tok != 1
         if self.num_mtp_layers:  # Or its stored name would overrule it.
             kwargs.pop(STORED_COUNT, None)
         super().__post_init__(**kwargs)
@@ -73,7 +79,8 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         if STORED_COUNT in config_dict and not config_dict.get("mtp_form"):  # Only the stock default names a block.
             config_dict = config_dict | {STORED_COUNT: 0}
-        return super().from_dict(dict.fromkeys(BALANCING_FIELDS, 0.0) | config_dict, **kwargs)
+        as_stock_reads_it = {"norm_topk_prob": bool(config_dict.get("norm_topk_prob", True))}
+        return super().from_dict(dict.fromkeys(BALANCING_FIELDS, 0.0) | config_dict | as_stock_reads_it, **kwargs)
 
     @classmethod
     def from_preset(cls, name: str, /, **overrides: Any) -> Self:

@@ -63,9 +63,30 @@ def backend_or_default(backend: str | None) -> str:
     return check_backend(os.environ.get("MHC_BACKEND") or "auto", "MHC_BACKEND")
 
 
+def _form_of(value: Any) -> str:
+    """Returns a value's type for a message, with the types within a tuple or a list."""
+    if isinstance(value, tuple | list):
+        return f"{type(value).__name__}({', '.join(type(each).__name__ for each in value)})"
+    return type(value).__name__
+
+
+def _checked_reading(result: Any, kind: str) -> tuple[Tensor, State]:
+    if type(result) is not tuple:
+        mistake = "that is no plain tuple"
+    elif len(result) != 2:
+        mistake = f"its length is {len(result)}. All that `write` needs goes into the carry, as in `x, (a, b)`"
+    elif not isinstance(result[0], Tensor):
+        mistake = "its first item is no tensor"
+    else:
+        return result
+    raise ValueError(
+        f"{kind}.read must return a pair, the sublayer's input and a carry; got {_form_of(result)}, and {mistake}."
+    )
+
+
 def checked_state(state: Any, like: Tensor, source: str) -> State:
     if type(state) is not tuple or not state or not all(isinstance(each, Tensor) for each in state):
-        raise ValueError(f"{source} must return a tuple of tensors; got {type(state).__name__}.")
+        raise ValueError(f"{source} must return a tuple of tensors; got {_form_of(state)}.")
     if odd := [list(each.shape) for each in state if each.shape[:2] != like.shape[:2]]:
         raise ValueError(f"{source} must return tensors [batch, seq, ...], here {list(like.shape[:2])}; got {odd[0]}.")
     return state
@@ -138,13 +159,12 @@ class Connection(FullPrecisionModule):
         self, state: State | Pending, norm: Norm | None = None, recomputation: RecomputationState | None = None
     ) -> Reading:
         """All between two branches. A layer calls this, and not `read`, so that FSDP2's and PEFT's wrappers run."""
+        self.check_precision()
         state, kind = settled(state), type(self).__name__
         dtype = state[0].dtype
         with self.products_in(dtype, state[0]):
             result = self.read(state)
-        if type(result) is not tuple or len(result) != 2 or not isinstance(result[0], Tensor):
-            raise ValueError(f"{kind}.read must return the sublayer's input and a carry; got {type(result).__name__}.")
-        x, carry = result
+        x, carry = _checked_reading(result, kind)
         if x.shape != (shape := (*state[0].shape[:2], self.hidden_size or x.shape[-1])):
             raise ValueError(f"{kind}.read must return an input [batch, seq, C], here {[*shape]}; got {[*x.shape]}.")
         x = x.to(dtype) if norm is None else rms_norm(x.to(dtype), norm, self.backend)

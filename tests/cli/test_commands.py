@@ -153,11 +153,11 @@ def test_debug_with_a_value_is_still_trainers_setting():
 
 
 @pytest.mark.parametrize(
-    ("error", "message"), [(MemoryError(), "Memory ran out. Shorten"), (KeyError("a"), "KeyError: 'a' (--debug shows")]
+    ("error", "message"), [(MemoryError(), "Memory ran out. Shorten"), (KeyError("a"), "error: KeyError: 'a'")]
 )
 def test_an_error_with_little_text_still_gets_a_message(refusal, checkpoint, error, message):
     with mock.patch(GENERATE, side_effect=error):
-        assert message in refusal("generate", checkpoint, "--prompt", "We")
+        assert message in refusal("generate", checkpoint, "--prompt", "We", has_traceback=isinstance(error, KeyError))
 
 
 def test_a_prompt_that_is_not_utf8(refusal, checkpoint):

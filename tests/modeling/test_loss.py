@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from modeling_mhc import add_hyper_connections
 from support.memory import peak_bytes
-from support.small_models import assert_same, random_ids, stirred_model
+from support.small_models import BALANCED, assert_same, random_ids, stirred_model
 from support.stock_models import stock
 
 MODELS = {
@@ -78,3 +78,22 @@ def test_refusals():
         get_peft_model(stirred_model(), LoraConfig(target_modules=["lm_head"]))(ids, labels=ids, skip_logits=True)
     with pytest.raises(ValueError, match="float16"):
         stirred_model(rms_norm_eps=1e-6).half()(ids, labels=ids, skip_logits=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_logits": True}], ids=["logits", "skip_logits"])
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0), torch.tensor(30)])
+def test_a_batch_with_no_targets_has_no_gradient(options, count):
+    """Without the batch's size it still balances the experts, as any pass does."""
+    model, ids = stirred_model(num_mtp_layers=1, **{} if count is None else BALANCED).train(), random_ids()
+    found = loss_and_gradients(model, ids, labels=torch.full_like(ids, -100), num_items_in_batch=count, **options)
+    loss = found.pop("loss")
+    assert loss == 0 or not options  # Transformers' own loss is then NaN.
+    assert max(gradient.abs().max() for gradient in found.values()) < 1e-14
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_accumulation_counts_the_families_own_balance_loss_once(family):
+    original, row = stock(family, output_router_logits=True, router_aux_loss_coef=1.0), random_ids(batch=1)
+    model = add_hyper_connections(copy.deepcopy(original))
+    expected = original(row, labels=row).loss
+    assert_same(sum(model(row, labels=row, num_items_in_batch=8 * 11).loss for _ in range(8)), expected)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 from peft import get_peft_model
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
-from mhc_training import lora_config
+from mhc_training import lora_config, shard_model
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.hf_compat import CHECKPOINTING
 from support.dtypes import BF16_RUN, watch_dtypes
@@ -124,3 +126,24 @@ def test_the_choice_is_not_saved_and_the_router_loads_in_float32(tmp_path):
 def test_a_dtype_that_cannot_work(dtype, message):
     with pytest.raises(ValueError, match=message):
         fresh_model().set_hc_stream_dtype(dtype)
+
+
+@pytest.mark.parametrize("name", ["mhc", "residual", "gated", "upgraded"])
+def test_fsdps_own_mixed_precision_is_refused_and_shard_model_keeps_float32(name, one_process_group):
+    """Accelerate wraps a model so for `Trainer(fsdp=...)`. Of these models, only `residual` has routers."""
+    ids = random_ids()
+
+    def make():
+        if name == "upgraded":
+            return add_hyper_connections(stock("llama"))
+        return fresh_model(hc_kind=name, first_k_dense_replace=1 if name == "residual" else 3)
+
+    with one_process_group():
+        model, mesh = make().train(), init_device_mesh("cpu", (1,))
+        for module in (*model.get_decoder().layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=BF16))
+        with pytest.raises(ValueError, match=r"trained in float32.*shard_model"):
+            model(ids, labels=ids, use_cache=False)
+
+        shard_model(model := make().train(), BF16, mesh=mesh)
+        assert model(ids, labels=ids, use_cache=False).loss.isfinite()

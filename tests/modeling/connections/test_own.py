@@ -72,7 +72,13 @@ def test_it_starts_as_its_constructor_leaves_it_and_keeps_the_other_weights(plug
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("* sum(state), state", "* sum(state)", r"Mine.read must return the sublayer's input and a carry"),
+        ("* sum(state), state", "* sum(state)", r"Mine.read must return a pair, .* got Tensor, and that is no"),
+        (
+            "* sum(state), state",
+            "* sum(state), state, state",
+            r"got tuple\(Tensor, tuple, tuple\), and its length is 3",
+        ),
+        ("* sum(state), state", "* sum(state) is None, state", r"got tuple\(bool, tuple\), and its first item is no"),
         ("* sum(state), state", "* state[0][:, :, None].mean(), state", "later token"),
         ("* sum(state), state", "* sum(state).cumsum(1), state", "decodes with a cache"),
         ("self.gate(state[-1])", "self.gate(state[-1].detach())", "not the slope"),

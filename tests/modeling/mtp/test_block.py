@@ -1,6 +1,7 @@
 """The block and its loss."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -182,3 +183,34 @@ def test_only_a_config_that_asks_for_a_block_has_one():
     for field, value in {"num_mtp_layers": -1, "mtp_form": "v3", "mtp_loss_weight": -1.0}.items():
         with pytest.raises(ValueError, match=f"{field} must be"):
             AutoModelForCausalLM.from_config(MHCDeepseekV3Config.from_preset("tiny", **{field: value}))
+
+
+def test_trl_freezes_it_with_a_message_and_then_trains_under_ddp(tmp_path, caplog, one_process_group):
+    import datasets
+    import trl
+
+    from support.runs import byte_tokenizer
+
+    model, tokenizer = with_block(vocab_size=260), byte_tokenizer()
+    before, texts = copy.deepcopy(model), datasets.Dataset.from_dict({"text": ["In peace", "and war"]})
+    settings = {"max_steps": 2, "use_cpu": True, "bf16": False, "save_strategy": "no", "weight_decay": 0.1}
+    args = trl.SFTConfig(tmp_path, report_to="none", **settings)
+    trainer = trl.SFTTrainer(model, args=args, train_dataset=texts, processing_class=tokenizer)
+    assert "multi-token prediction block, so it is now frozen" in caplog.text
+    trainer.train()
+    torch.testing.assert_close(model.mtp.state_dict(), before.mtp.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(model.lm_head.weight, before.lm_head.weight)
+
+    with one_process_group():
+        parallel, ids = torch.nn.parallel.DistributedDataParallel(model), random_ids()
+        for _ in range(2):  # DDP reports an unused parameter only in the following step.
+            parallel(ids, labels=ids, fused_lm_head=True).loss.backward()
+
+
+def test_any_other_loss_that_leaves_it_untrained_gets_a_message(caplog):
+    model, ids = with_block().train(), random_ids()
+    logging.getLogger("modeling_mhc").warning_once.cache_clear()
+    model(ids, labels=ids)
+    assert not caplog.text
+    model(ids)
+    assert "does not train the multi-token prediction block" in caplog.text

@@ -105,10 +105,14 @@ class ShardedTrainer(RecipeTrainer):
             spread_experts(root, self.meshes, dtype, **options)
         shard_model(root, dtype, mesh=mesh, shard_placement_fn=partial(even_shards, mesh), **options)
 
+    def finish_gradients(self) -> None:
+        super().finish_gradients()
+        if self.plan.layout.expert_size > 1:
+            average_expert_gradients(self.model, self.plan.layout.expert_size)
+
     def clip_gradients(self, limit: float) -> Tensor | None:
         if not self.plan.layout.is_model_parallel:
             return None
-        average_expert_gradients(self.model, self.plan.layout.expert_size)  # This is called once in each step.
         return clip_across_meshes(self.model.parameters(), limit, self.args.device)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:

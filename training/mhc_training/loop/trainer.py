@@ -24,7 +24,7 @@ from transformers import (
 )
 from transformers.trainer_utils import EvalLoopOutput
 
-from modeling_mhc.balancing import ROUTING_BIAS
+from modeling_mhc.balancing import ROUTING_BIAS, scaled_with
 from modeling_mhc.connections.gains import amax_gains
 from modeling_mhc.hf_compat import TrainerHooks
 from modeling_mhc.io.adapters import AdapterBase
@@ -38,6 +38,7 @@ from ..data.sequences import collate_documents
 from ..muon import Muon, hidden_matrices, with_muon_groups
 from ..optimization import Group, parameter_groups, step_schedule
 from ..parallel.pipeline import Score
+from ..routing import has_switch_loss, mean_switch_loss
 from ..run_dir.folder import RunFolder
 from ..run_dir.pickles import check_pickles
 from ..run_dir.resharding import is_from_split_run, read_optimizer, read_schedule, read_weights
@@ -86,6 +87,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
         self._has_maps = model.get_decoder().kind.has_maps
+        self._has_switch_loss = has_switch_loss(plan.config)
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
@@ -187,9 +189,13 @@ class RecipeTrainer(TrainerHooks, Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         self.divergence.losses.append(loss := self.run_micro_batch(*args, **kwargs))
         if self.accelerator.sync_gradients:  # The step's last backward pass is over, and clipping comes next.
-            self.balancer.step()
-            self._balanced_at_scale = self._loss_scale
+            self.finish_gradients()
         return loss
+
+    def finish_gradients(self) -> None:
+        """Runs once in each step, between the last backward pass and gradient clipping."""
+        self.balancer.step()
+        self._balanced_at_scale = self._loss_scale
 
     @property
     def _loss_scale(self) -> float:
@@ -199,6 +205,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
     def run_micro_batch(self, model: nn.Module, inputs: dict[str, Any], *args: Any) -> Tensor:
         """Adds one micro-batch's gradients, and returns its share of the next token's loss."""
         options = dict(self.plan.loss_options)
+        if self._has_switch_loss:
+            options["router_aux_loss_coef"] = 0.0  # `compute_loss` adds ours in its place.
         if self.label_smoother:  # Trainer then computes the loss itself, so the model cannot see its scale.
             options["balance_scale"] = self._loss_scale / self.args.gradient_accumulation_steps
         if not self.mtp:
@@ -209,8 +217,13 @@ class RecipeTrainer(TrainerHooks, Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """Also keeps the micro-batch's mean MTP loss."""
+        """Adds the balance loss of Mixtral and Qwen3-MoE, and keeps the micro-batch's mean MTP loss."""
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if self._has_switch_loss:
+            # Given the batch's size, the loss is already divided among the micro-batches.
+            share = 1 if num_items_in_batch is None else 1 / self.args.gradient_accumulation_steps
+            term = mean_switch_loss(output.router_logits, self.plan.config.num_experts_per_tok, inputs["input_ids"])
+            loss = scaled_with(loss, term, share * self.plan.config.router_aux_loss_coef)
         if self.mtp:
             targets = inputs["labels"][:, 1:].ne(-100).sum()
             batches = 1 if num_items_in_batch is None else num_items_in_batch / targets

@@ -1,0 +1,43 @@
+"""Reports a command's failure. Our own refusals are one line, and any other error comes with its traceback."""
+
+import os
+import socket
+import sys
+import traceback
+
+_OUR_PACKAGES = ("mhc_", "modeling_mhc")
+_REFUSALS = (ValueError, OSError, MemoryError, FloatingPointError, ImportError)
+_EXTRAS = {  # By the module that is missing.
+    **dict.fromkeys(["fastapi", "pydantic", "uvicorn"], "serve"),
+    **dict.fromkeys(["matplotlib", "scipy"], "reports"),
+    **dict.fromkeys(["sentencepiece", "google"], "xing"),
+    "gguf": "export",
+    "lz4": "lz4",
+    "vllm": "vllm",
+}
+
+
+def report_error(command: str, error: Exception, with_traceback: bool) -> None:
+    """Prints the error. Among several processes, each line begins with the rank and the machine."""
+    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    extra = _EXTRAS.get(str(error.name).partition(".")[0]) if isinstance(error, ModuleNotFoundError) else None
+    # An OSError names its file. Among several processes it may as well be the network's, where the place matters.
+    explains_itself = extra or _is_our_refusal(error) or (isinstance(error, OSError) and not is_launched)
+
+    cause = str(error) if explains_itself else f"{type(error).__name__}: {error}".removesuffix(": ")
+    advice = f'. In your clone of mhc-transformers: pip install ".[{extra}]"' if extra else ""
+    report = f"mhc {command}: error: {cause}{advice}\n"
+    if with_traceback or not explains_itself:
+        report = "".join(traceback.format_exception(error)) + report
+    if is_launched:
+        place = f"[rank {os.environ.get('RANK', '?')} on {socket.gethostname()}] "
+        report = "".join(place + line for line in report.splitlines(keepends=True))
+    sys.stderr.write(report)  # At once, so that the lines of two processes do not mix.
+
+
+def _is_our_refusal(error: Exception) -> bool:
+    """Whether a `raise` in one of our packages made it. Libraries raise the same types, also from compiled code."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    statement = traceback.extract_tb(error.__traceback__, limit=-1)[0].line or ""
+    is_ours = frame.f_globals.get("__name__", "").startswith(_OUR_PACKAGES) and statement.startswith("raise ")
+    return is_ours and isinstance(error, _REFUSALS)
