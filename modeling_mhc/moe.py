@@ -155,7 +155,7 @@ def adopt_moe(moe: Any) -> None:
         if type(part) in _OURS:
             change_class(part, _OURS[type(part)])
     if isinstance(moe.gate, FullPrecisionRouter):
-        for tensor in (*moe.gate.parameters(), *moe.gate.buffers()):  # `.to()` fails on a dry run's fake tensors.
+        for tensor in (*moe.gate.parameters(), *moe.gate.buffers()):
             tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, torch.float32))
     if isinstance(moe.gate, MHCDeepseekV3TopkRouter):
         change_class(moe, MHCDeepseekV3MoE)

@@ -15,7 +15,8 @@ MAP_FIELDS = ("hc_pre", "hc_post", "hc_res")
 BALANCING_FIELDS = ("bias_update_rate", "sequence_loss_weight")
 HC_COLLAPSES = ("mean", "learned")
 MAX_SINKHORN_ITERS = 100
-MAX_LAYERS = 1024  # Each is built as Python objects, even for a dry run, so a slip of the finger would take hours.
+# Far beyond any real model. A slip of the finger must not take hours, which it would even in a dry run.
+_LIMITS = {"num_hidden_layers": 1024, "num_mtp_layers": 1024, "hidden_size": 2**20}
 
 _POSITIVE_SIZES = (
     "vocab_size",
@@ -49,10 +50,10 @@ def _require(config: Any, field: str, rule: str, holds: Callable[[Any], bool]) -
         raise ValueError(f"{field} must be {rule}; got {value!r}.")
 
 
-def check_layer_counts(config: Any) -> None:
-    for field in ("num_hidden_layers", "num_mtp_layers"):
-        if hasattr(config, field):
-            _require(config, field, f"at most {MAX_LAYERS}", lambda count: count <= MAX_LAYERS)
+def check_limits(config: Any) -> None:
+    for field, limit in _LIMITS.items():
+        if getattr(config, field, 0) > limit:
+            raise ValueError(f"{field} must be at most {limit}; got {getattr(config, field)}.")
 
 
 def check_common_fields(config: Any) -> None:
@@ -60,7 +61,7 @@ def check_common_fields(config: Any) -> None:
     require = partial(_require, config)
     check_format_version(config.mhc_format_version)
     require("mhc_format_version", "at least 1", lambda version: version >= 1)
-    check_layer_counts(config)
+    check_limits(config)
     kind = kind_of(config)
     require("hc_collapse", f"one of {', '.join(HC_COLLAPSES)}", lambda collapse: collapse in HC_COLLAPSES)
     require("hc_mult", f"from 1 to {MAX_STREAMS}", lambda n: 1 <= n <= MAX_STREAMS)

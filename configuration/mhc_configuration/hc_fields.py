@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
-from .checks import FORMAT_VERSION, check_common_fields, check_format_version, check_layer_counts
+from .checks import FORMAT_VERSION, check_common_fields, check_format_version, check_limits
 from .kinds import bind_kind, entries_to_store, marked_model_type
 from .migrations import migrate_connection
 from .remote_code.saving import auto_map, save_code
@@ -79,7 +79,7 @@ class ConnectionFields:
     mhc_format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        check_layer_counts(self)  # Before a stock config lists the type of every layer.
+        check_limits(self)  # Before a stock config lists the type of every layer.
         super().__post_init__(**kwargs)  # type: ignore[misc]
 
     def validate_fields(self) -> None:

@@ -1,5 +1,6 @@
 """What a failed command prints."""
 
+import re
 import socket
 from unittest import mock
 
@@ -50,5 +51,6 @@ def test_an_absurd_depth_is_refused_before_any_layer_is_made(refusal, model_type
     assert "num_hidden_layers must be at most 1024; got 1000000000000" in message
 
 
-def test_so_is_an_absurd_number_of_prediction_blocks(refusal, tmp_path):
-    assert "num_mtp_layers must be at most 1024" in refusal(*train_command(tmp_path, num_mtp_layers=10**6))
+@pytest.mark.parametrize("setting", ["num_mtp_layers", "hidden_size", "global_batch_size", "sequence_length"])
+def test_so_is_any_other_size_that_would_take_hours(refusal, tmp_path, setting):
+    assert re.search(f"{setting} must be .*; got {10**12}", refusal(*train_command(tmp_path, **{setting: 10**12})))

@@ -147,3 +147,12 @@ def test_fsdps_own_mixed_precision_is_refused_and_shard_model_keeps_float32(name
 
         shard_model(model := make().train(), BF16, mesh=mesh)
         assert model(ids, labels=ids, use_cache=False).loss.isfinite()
+
+
+def test_shard_model_refuses_weights_that_only_rank_0_has(tmp_path, monkeypatch, one_process_group):
+    fresh_model().save_pretrained(tmp_path)
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true"), monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
+    with one_process_group():
+        shard_model(fresh_model(), BF16, mesh=init_device_mesh("cpu", (1,)))
+        with pytest.raises(ValueError, match="fsdp_cpu_ram_efficient_loading"):
+            shard_model(AutoModelForCausalLM.from_pretrained(tmp_path), BF16)

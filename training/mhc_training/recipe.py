@@ -95,8 +95,8 @@ class Recipe:
 
 
 _RANGES: dict[str, tuple[float, float]] = {
-    "sequence_length": (2, math.inf),
-    "global_batch_size": (1, math.inf),
+    "sequence_length": (2, 10**8),
+    "global_batch_size": (1, 10**7),
     "max_micro_batch_size": (1, math.inf),
     "max_steps": (1, math.inf),
     "adam_beta1": (0, 1),

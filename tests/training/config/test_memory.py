@@ -13,6 +13,8 @@ from mhc_training.config.plan import make_plan
 from modeling_mhc import Constraint, register_constraint
 from support.memory import peak_bytes
 from support.runs import record, train, train_command
+from support.small_models import fresh_model
+from support.stock_models import saved
 
 SIZES = {"sequence_length": 64, "max_steps": 2, "max_eval_sequences": 1, "vocab_size": 1024, "hidden_size": 64}
 
@@ -23,10 +25,13 @@ SIZES = {"sequence_length": 64, "max_steps": 2, "max_eval_sequences": 1, "vocab_
         {},
         {"bf16": True, "stream_recompute": True},
         {"activation_checkpointing": True, "per_device_train_batch_size": 1, "hc_kind": "lite"},
+        {"lora": True, "global_batch_size": 16, "per_device_train_batch_size": 16},
     ],
-    ids=["plain", "bf16", "accumulated"],
+    ids=["plain", "bf16", "accumulated", "lora"],
 )
 def test_the_rehearsal_finds_a_real_runs_peak(tmp_path, settings):
+    if "lora" in settings:
+        settings = settings | {"model": str(saved(fresh_model(vocab_size=1024, hidden_size=64), tmp_path / "base"))}
     measured, run = peak_bytes(lambda: train(tmp_path, **SIZES | settings)), tmp_path / "run"
     plan = make_plan(record(run)["settings"], run)
     held = holdings(tuned_skeleton(plan), plan.layout, plan.args.optim)

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from transformers import PreTrainedModel
+from transformers.integrations import is_fsdp_enabled
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from modeling_mhc.hf_compat import was_loaded_on_its_own
 from modeling_mhc.moe import AutocastExperts
 from modeling_mhc.precision import FullPrecisionModule
 
@@ -29,6 +32,11 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
     FSDP2 gives each group of parameters one dtype, so the connections and routers are groups of their own and stay
     float32 while the rest is gathered in `param_dtype`. `options`, such as `mesh`, go to `fully_shard`.
     """
+    if is_fsdp_enabled() and any(map(_was_loaded_with_weights, model.modules())):
+        raise ValueError(
+            "With fsdp_cpu_ram_efficient_loading, only rank 0 has loaded the model whole, and Accelerate does not copy "
+            "a sharded model's weights to the others. Set it to false."
+        )
     unchanged = MixedPrecisionPolicy(cast_forward_inputs=False)
     mixed = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=torch.float32)
     # They are small, and the root is needed again at once, so neither is gathered twice.
@@ -48,6 +56,10 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
     layers = [module for module in model.modules() if hasattr(module, "attn_hc")]
     if names := {type(each).__name__ for each in (*layers, *within)}:
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \(({'|'.join(sorted(names))})\) returned a view")
+
+
+def _was_loaded_with_weights(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and was_loaded_on_its_own(module) and module.device.type != "meta"
 
 
 def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -92,6 +92,17 @@ def _model_for(plan: Plan, on_a_card: bool) -> Any:
     return options.apply_tuning(model).train()
 
 
+def _fake_weights(model: nn.Module) -> None:
+    """Gives a model from the meta device fake CPU tensors. PEFT cannot add its adapters to fake ones."""
+    fakes: dict[Tensor, Tensor] = {}  # So that tied weights stay tied.
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+            if isinstance(tensor, nn.Parameter):
+                fake = nn.Parameter(fake, tensor.requires_grad)
+            setattr(module, name, fakes.setdefault(tensor, fake))
+
+
 class Step(NamedTuple):
     """What one micro-batch allocates in the whole model."""
 
@@ -108,8 +119,10 @@ def _holds_gradients(plan: Plan) -> bool:
 def rehearse(plan: Plan, on_a_card: bool) -> Step:
     args, live, marks = plan.args, _LiveBytes(), []
     states: list[Tensor] = []
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+    with torch.device("meta"):
         model = _model_for(plan, on_a_card)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+        _fake_weights(model)
         for weight in model.parameters() if _holds_gradients(plan) else ():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
