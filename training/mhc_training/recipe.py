@@ -95,7 +95,7 @@ class Recipe:
 
 
 _RANGES: dict[str, tuple[float, float]] = {
-    "sequence_length": (2, 10**8),
+    "sequence_length": (2, 10**7),
     "global_batch_size": (1, 10**7),
     "max_micro_batch_size": (1, math.inf),
     "max_steps": (1, math.inf),

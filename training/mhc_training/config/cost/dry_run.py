@@ -71,6 +71,9 @@ class _Device:
         return self._program + peak_tensor_bytes(plan, self._steps[key], holdings(self._model, plan.layout, args.optim))
 
     def fits(self, plan: Plan) -> bool:
+        tokens = plan.args.per_device_train_batch_size * plan.recipe.sequence_length
+        if 2 * tokens * plan.config.hidden_size > self.room:  # Not even one hidden state fits, so spare the trial step.
+            return False
         rows = holdings(self._model, plan.layout, plan.args.optim)
         return all(row.state_bytes < self.room for row in rows) and self.peak(plan) < self.room
 
