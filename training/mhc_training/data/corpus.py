@@ -13,14 +13,15 @@ import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
+from modeling_mhc.io.special_tokens import opening_tokens
 from modeling_mhc.processes import of_the_first
 
 from . import cache
 from .sequences import Tokens, pack
-from .shards import ShardRows, open_shards
+from .shards import ShardRows, is_tokenizer_of, open_shards, repeated_token_notes, replaced_tokenizer
 from .sources import Source, TokenShards
 from .survey import STREAM_HEAD, Survey, progress, survey
-from .tokenizer import bpe_tokenizer, opening_tokens, tokenizer_digest, train_bpe
+from .tokenizer import bpe_tokenizer, tokenizer_digest, train_bpe
 
 _TOKENS_PER_WRITE = 1 << 20
 _ROWS = pa.schema({"input_ids": pa.list_(pa.int32())})
@@ -43,6 +44,7 @@ class Corpus:
         if isinstance(source, TokenShards):
             self._manifest, self._shards = open_shards(source.folder)
             self.survey = Survey(**self._manifest["survey"])
+            self.survey.notes += repeated_token_notes(self._manifest, self._shards[0])
         elif (signature := source.signature()) is None:
             self.survey = of_the_first(lambda: survey(source))
         else:
@@ -58,8 +60,13 @@ class Corpus:
                 return
 
     def packing(self, tokenizer: PreTrainedTokenizerBase, opening: list[int]) -> Callable[..., Iterator[Tokens]]:
-        parses = self.source.parses_special_tokens
-        return partial(pack, tokenizer=tokenizer, opening=opening, parses_special_tokens=parses)
+        return partial(
+            pack,
+            tokenizer=tokenizer,
+            opening=opening,
+            parses_special_tokens=self.source.parses_special_tokens,
+            repeats_special_tokens=self.source.options.repeat_special_tokens,
+        )
 
     def tokenise(self, tokenizer: PreTrainedTokenizerBase, length: int, holds_out: bool = True) -> Sequences:
         """A document starts as the tokenizer starts any text, as it will when the model is used.
@@ -83,7 +90,10 @@ class Corpus:
     def _from_shards(
         self, tokenizer: PreTrainedTokenizerBase, length: int, opening: list[int], holds_out: bool
     ) -> tuple[Any, list[Tokens]]:
-        if (self._manifest["tokenizer_digest"], self._manifest["opening"]) != (tokenizer_digest(tokenizer), opening):
+        if not is_tokenizer_of(self._manifest, tokenizer):
+            assert isinstance(self.source, TokenShards)
+            if Path(tokenizer.name_or_path).resolve() == self.source.folder.resolve():
+                raise replaced_tokenizer(self.source.folder)
             raise ValueError(
                 f"{self.source.name} was tokenised with another tokenizer than the run's ({tokenizer.name_or_path}). "
                 "Run mhc tokenize with that one, into another folder."
@@ -112,7 +122,7 @@ class Corpus:
             packed = list(packing(held_out_text()))
             return iter([tokens for tokens in packed if len(tokens) == length] or packed)
 
-        reading = self.source.is_streamed, self.source.parses_special_tokens
+        reading = self.source.is_streamed, self.source.parses_special_tokens, self.source.options.repeat_special_tokens
         inputs = self.survey.digest, tokenizer_digest(tokenizer), opening, *reading
         part = "train" if holds_out else "train, then held out" if self.survey.held_out else "as it is"
         rows = _cached_rows(training_sequences, length, part, *inputs)

@@ -12,6 +12,10 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase, default_data_collator
 
+from modeling_mhc.io.special_tokens import without_opening
+
+from .boundaries import document_starts
+
 Tokens = np.ndarray[Any, np.dtype[np.int32]]
 _Batch = list[str]  # Whole documents: a tokenizer gives other ids where a text is cut.
 _BATCH = 1 << 18  # Characters that are tokenised at once.
@@ -24,9 +28,19 @@ def pack(
     opening: Sequence[int] = (),
     workers: int = 1,
     parses_special_tokens: bool = False,
+    repeats_special_tokens: bool = False,
 ) -> Iterator[Tokens]:
-    """The documents end to end, each between `opening` and the end-of-text token. The last sequence may be shorter."""
+    """The documents end to end, each between `opening` and the end-of-text token. The last sequence may be shorter.
+
+    A document that spells out its opening or its end gets no second one, unless `repeats_special_tokens`.
+    """
     end = tokenizer.eos_token_id
+
+    def framed(ids: list[int]) -> list[int]:
+        if parses_special_tokens and not repeats_special_tokens:
+            ids = without_opening(ids, opening)
+            ids = ids[:-1] if ids[-1:] == [end] else ids
+        return [*opening, *ids, end]
 
     def encode(batch: _Batch) -> Tokens:
         encoded = tokenizer(
@@ -36,7 +50,7 @@ def pack(
             return_attention_mask=False,
             verbose=False,
         )
-        return np.fromiter(itertools.chain.from_iterable([*opening, *ids, end] for ids in encoded.input_ids), np.int32)
+        return np.fromiter(itertools.chain.from_iterable(map(framed, encoded.input_ids)), np.int32)
 
     encode([""])  # The first call changes the tokenizer's settings, which two threads cannot do at once.
     rest, batches = np.empty(0, np.int32), _batches(documents)
@@ -77,14 +91,13 @@ def example(tokens: Tokens) -> dict[str, Tensor]:
     return {"input_ids": ids, "labels": ids}
 
 
-def collate_documents(examples: list[dict[str, Tensor]], end: int, opening: Sequence[int]) -> dict[str, Tensor]:
+def collate_documents(
+    examples: list[dict[str, Tensor]], end: int, opening: Sequence[int], next_turn: Sequence[int] = ()
+) -> dict[str, Tensor]:
     """With positions that start anew in each document, from which Transformers makes a mask that keeps them apart."""
     batch: dict[str, Tensor] = default_data_collator(examples)
     ids = batch["input_ids"]
-    starts = (ids == end).roll(1, dims=1)
-    if opening:  # It may be the end-of-text token too, and the text after it is no new document.
-        starts &= ids == opening[0]
-    places = torch.arange(ids.shape[1])
+    starts, places = document_starts(ids, end, opening, next_turn), torch.arange(ids.shape[1])
     return batch | {"position_ids": places - (places * starts).cummax(1).values}
 
 

@@ -14,13 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.formats import SHARDS
+from modeling_mhc.io.loading import load_tokenizer
 from modeling_mhc.io.output_folder import is_inside
+from modeling_mhc.io.special_tokens import opening_tokens, without_opening
 from modeling_mhc.io.storage import writing_whole
 
+from .boundaries import next_turn_tokens, split_documents
 from .files import SHARDS_MANIFEST
 from .sequences import Tokens
+from .tokenizer import tokenizer_digest
 
 BLOCK = 1024
 HELD_OUT = "held-out.tokens"
@@ -127,3 +132,35 @@ def open_shards(folder: Path) -> tuple[Manifest, list[Shard]]:
     for shard in shards:
         shard.check(max(1, every))
     return manifest, shards
+
+
+def is_tokenizer_of(manifest: Manifest, tokenizer: PreTrainedTokenizerBase) -> bool:
+    found = tokenizer_digest(tokenizer), opening_tokens(tokenizer)
+    return found == (manifest["tokenizer_digest"], manifest["opening"])
+
+
+def replaced_tokenizer(folder: Path) -> ValueError:
+    return ValueError(
+        f"The tokenizer in {folder} (tokenizer.json and its like) is not the one that its shards were made with. "
+        "Put that one back, or run mhc tokenize again into another folder."
+    )
+
+
+def repeated_token_notes(manifest: Manifest, first: Shard) -> list[str]:
+    """Tells the user if the first document has its BOS token twice."""
+    twice, start = manifest["opening"] * 2, next(first.read_blocks(range(min(1, first.blocks))), np.empty(0))
+    if not twice or start[: len(twice)].tolist() != twice:
+        return []
+    return ["Its first document has the BOS token twice. For one in each, run mhc tokenize again into another folder."]
+
+
+def decoded_documents(folder: Path) -> Iterator[str]:
+    """Each is without the opening and the end that packing gave it."""
+    (manifest, shards), tokenizer = open_shards(folder), load_tokenizer(str(folder))
+    if not is_tokenizer_of(manifest, tokenizer):
+        raise replaced_tokenizer(folder)
+    opening, next_turn = manifest["opening"], next_turn_tokens(tokenizer)
+    for shard in shards:
+        blocks = (block.tolist() for block in shard.read_blocks(range(shard.blocks)))
+        for ids in split_documents(blocks, tokenizer.eos_token_id, opening, next_turn):
+            yield str(tokenizer.decode(without_opening(ids[:-1], opening), clean_up_tokenization_spaces=False))

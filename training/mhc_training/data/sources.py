@@ -41,6 +41,7 @@ class DataOptions:
     stream: bool = False
     quoting: str | None = None
     special_tokens: str = "text"  # Or "parse": a special token that a document spells out becomes that token.
+    repeat_special_tokens: bool = False  # A document that spells out its BOS or end token gets a second one.
 
     @property
     def names(self) -> list[str]:
@@ -210,23 +211,18 @@ class TokenShards(Source):
         super().__init__()
         self.name, self.folder = name, Path(name).expanduser()
 
+    @cached_property
+    def parses_special_tokens(self) -> bool:
+        """The shards decide, since their decoded text spells out the special tokens that they hold."""
+        from .shards import read_manifest  # Only now, since it brings torch.
+
+        return bool(read_manifest(self.folder)["special_tokens"] == "parse")
+
     def documents(self) -> Iterator[str]:
         """Decoded, for the commands that take text. Training reads the tokens themselves."""
-        from modeling_mhc.io.loading import load_tokenizer  # Only now, since they bring torch.
+        from .shards import decoded_documents
 
-        from .shards import open_shards
-
-        (manifest, shards), tokenizer = open_shards(self.folder), load_tokenizer(str(self.folder))
-        opening = len(manifest["opening"])
-        ids: list[int] = []
-        for shard in shards:
-            for block in shard.read_blocks(range(shard.blocks)):
-                for token in block.tolist():
-                    if token == tokenizer.eos_token_id and len(ids) >= opening:
-                        yield str(tokenizer.decode(ids[opening:]))
-                        ids.clear()
-                    else:
-                        ids.append(token)
+        return decoded_documents(self.folder)
 
 
 class Several(Source):
@@ -234,6 +230,10 @@ class Several(Source):
         super().__init__()
         self.name, self.sources = ", ".join(source.name for source in sources), sources
         self.options = next((each for each in sources if not isinstance(each, TokenShards)), self).options
+
+    @cached_property
+    def parses_special_tokens(self) -> bool:
+        return self.options.special_tokens == "parse" or all(each.parses_special_tokens for each in self.sources)
 
     @property
     def parts(self) -> list[Source]:

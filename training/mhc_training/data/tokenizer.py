@@ -8,6 +8,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from modeling_mhc.io.loading import load_tokenizer
+from modeling_mhc.io.special_tokens import opening_tokens as opening_tokens
 
 from .readers.prose import cut_point
 
@@ -58,12 +59,6 @@ def bpe_tokenizer(bpe: str, max_length: int) -> PreTrainedTokenizerFast:
         pad_token=END_OF_TEXT,
         model_max_length=max_length,
     )
-
-
-def opening_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before each text by itself, such as a BOS token."""
-    full, bare = (tokenizer("a", add_special_tokens=adds).input_ids for adds in (True, False))
-    return list(full[: next(start for start in range(len(full)) if full[start:][: len(bare)] == bare)])
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:

@@ -1,7 +1,7 @@
 """All of a run's data: one source or several, each with its share of the sequences, and the held-out ones."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -10,8 +10,9 @@ from typing import Any
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ..boundaries import next_turn_tokens
 from ..corpus import Sequences
-from ..sequences import InOrder, Streamed, Tokens, unigram_loss
+from ..sequences import InOrder, Streamed, Tokens, collate_documents, unigram_loss
 from ..sources import HubDataset, Source, TokenShards
 from ..survey import Survey
 from . import order
@@ -82,6 +83,11 @@ class Mixture:
             return Streamed(documents, packing, count, seed)
         passes = [Passes(part.rows, seed, number) for number, part in enumerate(self.parts)]
         return Shuffled(passes, self.shares, count)
+
+    def masking_collator(self) -> Callable[..., Any]:
+        """Returns what makes a batch in which attention stays within each document."""
+        end, next_turn = self.tokenizer.eos_token_id, next_turn_tokens(self.tokenizer)
+        return partial(collate_documents, end=end, opening=self.parts[0].opening, next_turn=next_turn)
 
     def held_out(self, limit: int | None = None) -> InOrder:
         """At most `limit` sequences, evenly spaced. Those of several sources are in the mixture's own proportions."""
