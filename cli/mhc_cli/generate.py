@@ -34,9 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if args.chat:
         prompt = writer.chat_prompt([{"role": "user", "content": args.prompt}])
     else:
-        # A model needs one token to start from.
-        start = writer.tokenizer.bos_token or writer.tokenizer.eos_token or ""
-        prompt = writer.prompt(args.prompt or start, add_special_tokens=bool(args.prompt))
+        prompt = writer.prompt(args.prompt) if args.prompt else writer.new_text_prompt()
         print(args.prompt, end="", flush=True)
     sampling = Sampling(args.max_new_tokens, args.temperature, seed=args.seed)
     ending = writer.write(prompt, sampling, lambda text: print(text, end="", flush=True), continues=not args.chat)

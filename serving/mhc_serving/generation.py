@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,10 +14,12 @@ from transformers.generation.streamers import BaseStreamer
 
 from modeling_mhc.io.devices import attention_for_any_length
 from modeling_mhc.io.loading import end_tokens
+from modeling_mhc.io.special_tokens import encode_prompt, opening_tokens, special_tokens, tokens_before_a_document
 from modeling_mhc.mtp.drafting import check_can_draft
 
+from .reply_text import ReplyText
+
 _COLDEST = 1e-5  # A lower temperature is greedy in effect, and would overflow the logits.
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,24 @@ class Writer:
         self.model, self.tokenizer, self._use_mtp = model, tokenizer, use_mtp
         self.context: float = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._longest_token = max(map(len, tokenizer.get_vocab()))
+        self._opening, self._special = opening_tokens(tokenizer), special_tokens(tokenizer)
 
-    def prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def prompt(self, text: str) -> list[int]:
         if len(text) > self.context * self._longest_token:  # Without the wait for the tokenizer.
             raise ValueError(f"The prompt has {len(text):,} characters, and the context {self.context:,} tokens.")
-        ids = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids if text else []
-        return self.checked(ids)
+        return self.checked(encode_prompt(self.tokenizer, text, self._opening) if text else [])
 
-    def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
+    def new_text_prompt(self) -> list[int]:
+        return self.checked(tokens_before_a_document(self.tokenizer))
+
+    def chat_prompt(self, messages: list[dict[str, str]], **switches: bool) -> list[int]:
         if not self.tokenizer.chat_template:
             raise ValueError("This model's tokenizer has no chat template, so it only continues a prompt.")
         try:
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **switches)
         except TemplateError as error:
             raise ValueError(f"The model's chat template refuses these messages: {error}") from error
-        return self.prompt(text, add_special_tokens=False)
+        return self.prompt(text)
 
     def checked(self, prompt: list[int]) -> list[int]:
         if not prompt:
@@ -85,13 +89,13 @@ class Writer:
         is_cancelled: Callable[[], bool] = bool,
     ) -> Ending:
         """If it `continues` the prompt, the two join up. A reply in a chat is a text of its own."""
-        text = _Text(self.tokenizer, prompt if continues else [], sampling.stop, emit)
+        text = ReplyText(self.tokenizer, self._special, prompt if continues else [], sampling.stop, emit)
         reader = _Reader(text, end_tokens(self.model.generation_config), is_cancelled)
         options: dict[str, Any] = {"do_sample": sampling.temperature >= _COLDEST, "use_mtp": self._use_mtp}
         if options["do_sample"]:  # Transformers would sample among the 50 likeliest tokens only.
             options |= {"temperature": float(sampling.temperature), "top_p": sampling.top_p, "top_k": 0}
         if sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias:
-            options["logits_processor"] = LogitsProcessorList([partial(_biased, sampling, len(prompt))])
+            options["logits_processor"] = LogitsProcessorList([_biasing(sampling, len(prompt))])
         torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
         ids = torch.tensor([prompt], device=self.model.device)
         with attention_for_any_length(), suppress(_EnoughError):
@@ -111,7 +115,7 @@ class _EnoughError(Exception):
 
 
 class _Reader(BaseStreamer):
-    def __init__(self, text: "_Text", ends: list[int], is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, text: ReplyText, ends: list[int], is_cancelled: Callable[[], bool]) -> None:
         self._text, self._ends, self._is_cancelled = text, ends, is_cancelled
         self.count, self.has_ended, self._has_prompt = 0, False, False
 
@@ -127,48 +131,15 @@ class _Reader(BaseStreamer):
         """The text is finished by its writer."""
 
 
-def _biased(sampling: Sampling, start: int, ids: Tensor, scores: Tensor) -> Tensor:
-    counts = ids[0, start:].bincount(minlength=scores.shape[-1])
-    scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-    scores[0, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
-    return scores
+def _biasing(sampling: Sampling, start: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Returns the logits processor for the penalties and biases. The reply begins at `start`."""
+    tokens = torch.tensor(list(sampling.logit_bias), dtype=torch.long)
+    biases = torch.tensor(list(sampling.logit_bias.values()))
 
+    def biased(ids: Tensor, scores: Tensor) -> Tensor:
+        counts = ids[0, start:].bincount(minlength=scores.shape[-1])
+        scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        scores[0, tokens.to(scores.device)] += biases.to(scores)
+        return scores
 
-class _Text:
-    """Holds back the first bytes of a character, and what may be the start of a stop string."""
-
-    def __init__(self, tokenizer: Any, before: list[int], stops: Sequence[str], emit: Callable[[str], object]) -> None:
-        self._decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        self._stops, self._emit = stops, emit
-        # A token is decoded behind the last ones, since SentencePiece drops the space that a text starts with.
-        self._last, self._waiting, self._held = before, list[int](), ""
-        self._has_stopped = False
-
-    def add(self, token: int) -> bool:
-        """Returns whether a stop string has come."""
-        self._waiting.append(token)
-        if (new := self._decode_waiting()) and not new.endswith(_UNFINISHED):
-            self._last, self._waiting = self._waiting, []
-            self._release(new, is_last=False)
-        return self._has_stopped
-
-    def finish(self) -> bool:
-        if not self._has_stopped:
-            self._release(self._decode_waiting(), is_last=True)
-        return self._has_stopped
-
-    def _decode_waiting(self) -> str:
-        known, whole = self._decode(self._last), self._decode(self._last + self._waiting)
-        # A stray byte would turn the bytes of the character before it into nothing legible too.
-        return str(whole[len(known) :] if whole.startswith(known) else self._decode(self._waiting))
-
-    def _release(self, new: str, is_last: bool) -> None:
-        text = self._held + new
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        self._has_stopped = bool(starts)
-        if not (starts or is_last):
-            starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
-        end = min(starts, default=len(text))
-        self._held = text[end:]
-        if end:
-            self._emit(text[:end])
+    return biased

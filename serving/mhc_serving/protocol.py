@@ -2,11 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from .generation import Sampling, Writer
 
 MOST_CHOICES = 128
+_MOST_MESSAGES = 4096
+_MOST_BIASES = 16_384
+# Pydantic would otherwise describe every wrong item of a list, once for each type that the field may have.
+_UP_TO_AN_ERROR = Field(fail_fast=True)
+_Tokens = Annotated[list[int], _UP_TO_AN_ERROR]
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 # Clients send these without being asked to.
@@ -24,6 +29,23 @@ _ASKS_NOTHING: dict[str, list[object]] = {
 }
 
 
+def _asks_nothing(name: str, value: object) -> bool:
+    if name in _ASKS_NOTHING and any(type(value) is type(each) and value == each for each in _ASKS_NOTHING[name]):
+        return True
+    return value is None
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """Refuses a longer list or object before any of its items is looked at."""
+
+    def check(value: object) -> object:
+        if isinstance(value, list | dict) and len(value) > limit:
+            raise ValueError(f"it has {len(value):,} items, and the most is {limit:,}")
+        return value
+
+    return BeforeValidator(check)
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -32,11 +54,10 @@ class _Strict(BaseModel):
     def _without_what_asks_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {
-            name: value
-            for name, value in fields.items()
-            if not any(type(value) is type(each) and value == each for each in (None, *_ASKS_NOTHING.get(name, ())))
-        }
+        known = cls.model_fields
+        asked = {name: value for name, value in fields.items() if not _asks_nothing(name, value)}
+        first_unknown = next((name for name in asked if name not in known), None)  # One is enough to refuse.
+        return {name: value for name, value in asked.items() if name in known or name == first_unknown}
 
 
 class _StreamOptions(_Strict):
@@ -49,10 +70,10 @@ class Request(_Strict):
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
+    stop: Annotated[_Stop | list[_Stop], _at_most(16)] = []
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _at_most(_MOST_BIASES)] = {}
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -76,7 +97,7 @@ class Request(_Strict):
 
 
 class Completion(Request):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | Annotated[list[str], _UP_TO_AN_ERROR] | _Tokens | Annotated[list[_Tokens], _UP_TO_AN_ERROR]
     echo: bool = False
 
     @property
@@ -98,19 +119,25 @@ class _TextPart(_Strict):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    content: str | Annotated[list[_TextPart], _UP_TO_AN_ERROR]
 
     def for_template(self) -> dict[str, str]:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         return {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
+class _TemplateSwitches(_Strict):
+    enable_thinking: bool | None = None
+
+
 class Chat(Request):
-    messages: list[_Message] = Field(min_length=1)
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True), _at_most(_MOST_MESSAGES)]
     max_completion_tokens: int | None = Field(None, ge=1)
+    chat_template_kwargs: _TemplateSwitches = _TemplateSwitches()  # vLLM has it under this name.
 
     def model_post_init(self, context: object) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
     def prompts(self, writer: Writer) -> list[list[int]]:
-        return [writer.chat_prompt([message.for_template() for message in self.messages])]
+        switches = self.chat_template_kwargs.model_dump(exclude_none=True)
+        return [writer.chat_prompt([message.for_template() for message in self.messages], **switches)]

@@ -20,6 +20,7 @@ from starlette.exceptions import HTTPException
 
 from modeling_mhc.io.sources import ModelSource
 
+from .admission import Admission, is_loopback, refusal
 from .answers import Answer, Json
 from .generation import Writer
 from .protocol import Chat, Completion, Request
@@ -43,20 +44,22 @@ def serve(
         _logger.info(f"Serving at http://{host}:{port}/v1. Requests name the model as {name!r}.")
         if not tokenizer.chat_template:
             _logger.info("Its tokenizer has no chat template, so use /v1/completions and not /v1/chat/completions.")
-        uvicorn.Server(uvicorn.Config(build_app(name, writer))).run([listener])
+        app = build_app(name, writer, loopback_name=host if is_loopback(listener.getsockname()[0]) else None)
+        uvicorn.Server(uvicorn.Config(app)).run([listener])
 
 
-def build_app(name: str, writer: Writer) -> fastapi.FastAPI:
+def build_app(name: str, writer: Writer, loopback_name: str | None = None) -> fastapi.FastAPI:
     app, worker = fastapi.FastAPI(openapi_url=None), ThreadPoolExecutor(1)
+    app.add_middleware(Admission, loopback_name=loopback_name)
     description = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "user"}
 
     async def respond(request: Request, connection: fastapi.Request) -> Response:
         if request.model != name:
-            return _refusal(404, f"This server has the model {name!r}, and not {request.model!r}.", "model")
+            return refusal(404, f"This server has the model {name!r}, and not {request.model!r}.", "model")
         try:
             answer = await asyncio.to_thread(Answer, request, writer)
         except (ValueError, TypeError) as error:  # The tokenizer raises the second for half a surrogate pair.
-            return _refusal(400, str(error))
+            return refusal(400, str(error))
         if request.stream:
             return StreamingResponse(_events(answer, worker), media_type="text/event-stream")
         whole = asyncio.wrap_future(worker.submit(answer.write, id))
@@ -101,17 +104,12 @@ def _refuse_fields(connection: fastapi.Request, error: RequestValidationError) -
     first = error.errors()[0]
     field = ".".join(map(str, first["loc"][1:])) or "The body"
     cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"]
-    return _refusal(400, f"{field}: {cause}.", field.partition(".")[0])
+    return refusal(400, f"{field}: {cause.removeprefix('Value error, ')}.", field.partition(".")[0])
 
 
 def _refuse_address(connection: fastapi.Request, error: HTTPException) -> Response:
     served = "POST /v1/completions, POST /v1/chat/completions and GET /v1/models"
-    return _refusal(error.status_code, f"{error.detail}. This server has {served}.")
-
-
-def _refusal(status: int, message: str, field: str | None = None) -> Response:
-    content = {"error": {"message": message, "type": "invalid_request_error", "param": field, "code": None}}
-    return Response(json.dumps(content), status, media_type="application/json")
+    return refusal(error.status_code, f"{error.detail}. This server has {served}.")
 
 
 def _failure(error: BaseException) -> Json:

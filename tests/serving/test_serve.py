@@ -1,17 +1,21 @@
 """`mhc serve`, with the real `openai` client on loopback."""
 
-from contextlib import contextmanager
+import http.client
+import json
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import openai
 import pytest
 import torch
 from peft import get_peft_model
+from pydantic import ValidationError
 from tokenizers import decoders
 
 from mhc_cli.main import main
 from mhc_cli.plugins import run_plugins
 from mhc_serving.generation import Sampling, Writer
+from mhc_serving.protocol import Chat, Completion
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.loading import load_model, load_tokenizer
@@ -198,6 +202,10 @@ def test_it_stops_at_the_context(served, limit):
         ("complete", {"prompt": "9" * 100_000}, "100,000 characters"),
         ("complete", {"prompt": [400]}, "token 400"),
         ("complete", {"logit_bias": {-1: 1}}, "logit_bias has token -1"),
+        ("complete", {"logit_bias": dict.fromkeys(range(16_385), 1)}, "logit_bias: .* the most is 16,384"),
+        ("complete", {"stop": ["a"] * 17}, "stop: it has 17 items, and the most is 16"),
+        ("chat", {"extra_body": {"messages": MESSAGES * 4097}}, "messages: .* the most is 4,096"),
+        ("chat", {"extra_body": {"chat_template_kwargs": {"tools": 1}}}, "chat_template_kwargs.tools"),
         ("chat", {"logprobs": True}, "logprobs"),
         ("chat", {"response_format": {"type": "json_object"}}, "response_format"),
         ("chat", {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
@@ -217,6 +225,49 @@ def test_what_asks_for_nothing_is_accepted_and_other_names_are_not_found(served)
         served.complete(model="gpt2")
     with pytest.raises(openai.NotFoundError, match="This server has POST /v1/completions"):
         served.client.embeddings.create(model="a", input="b")
+
+
+def send(served, method, path, body=None, **headers):
+    with closing(http.client.HTTPConnection("127.0.0.1", served.client.base_url.port, timeout=60)) as connection:
+        connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def test_a_large_request_is_refused_before_it_is_read(served):
+    with pytest.raises(openai.APIStatusError, match=r"413.*The most is 1,048,576 bytes"):
+        served.complete(prompt="a" * 2_000_000)
+    assert send(served, "POST", "/v1/completions", Content_Length="2000000")[0] == 413  # No body ever comes.
+    assert send(served, "POST", "/v1/completions", iter([b" " * 2**16] * 17))[0] == 413
+    request = json.dumps({"model": served.client.models.list().data[0].id, "prompt": "a", "max_tokens": 1}).encode()
+    chunks = iter([request, b" " * (2**20 - len(request))])
+    assert send(served, "POST", "/v1/completions", chunks, Content_Type="application/json")[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (Completion, {"prompt": [None] * 1000}),
+        (Completion, {"prompt": [[None] * 1000] * 9}),
+        (Completion, {"prompt": "a", "stop": [0] * 1000}),
+        (Completion, {"prompt": "a"} | dict.fromkeys(map(str, range(1000)), 0)),
+        (Chat, {"messages": [{}] * 1000}),
+        (Chat, {"messages": [{"role": "user", "content": [{}] * 1000}]}),
+    ],
+)
+def test_many_mistakes_cost_no_more_than_one(kind, fields):
+    with pytest.raises(ValidationError) as caught:
+        kind.model_validate({"model": "m"} | fields)
+    assert caught.value.error_count() <= 4
+
+
+def test_on_loopback_it_answers_only_to_this_machines_names(served):
+    for host in ("localhost", "LOCALHOST:8000", "127.0.0.1:1", "[::1]:8000"):
+        assert send(served, "GET", "/health", Host=host) == (200, {"status": "ok"})
+    for host in ("other.example", "localhost.other.example:8000", "127.0.0.1.other.example", "[", ""):
+        for method, path in (("GET", "/v1/models"), ("POST", "/v1/completions")):
+            status, answer = send(served, method, path, Host=host)
+            assert (status, f"not to Host {host!r}" in answer["error"]["message"]) == (403, True)
 
 
 def test_a_sentencepiece_completion_joins_up_with_its_prompt(tmp_path):
