@@ -111,6 +111,15 @@ class ModelHooks(PreTrainedModel):
         stock: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
         return bool(stock._can_set_experts_implementation())
 
+    def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
+        """Whatever drafts, Transformers feeds the whole prompt first, also the part that the cache already holds."""
+        if (cache := kwargs.get(CACHE)) is not None and (held := int(cache.get_seq_length())):
+            raise ValueError(
+                f"Drafting (use_mtp, assistant_model or prompt_lookup_num_tokens) needs an empty cache, and this one "
+                f"holds {held:,} tokens. Pass the whole text without the cache, or generate without drafting."
+            )
+        return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+
 
 class DraftingHooks:
     """Comes before a stock model among the bases, and gives `generate(use_mtp=True)` its candidates."""

@@ -4,10 +4,14 @@ import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
 from scipy.stats import chisquare
+from transformers import DynamicCache
 
 from mhc_configuration.kinds import KINDS
+from modeling_mhc import add_hyper_connections
+from modeling_mhc.hf_compat import CACHE
 from modeling_mhc.mtp.drafting import MtpDrafter, check_can_draft
 from support.small_models import assert_same, fresh_model, random_ids, stirred_model
+from support.stock_models import stock
 
 FEW_TOKENS = {"vocab_size": 4, "num_hidden_layers": 1, "num_mtp_layers": 1}  # So that random drafts are often right.
 
@@ -59,6 +63,20 @@ def test_sampling_keeps_its_distribution(stops):
     drawn = torch.cat([model.generate(texts[:1, :1], **options) for _ in range(draws)])
     counts = (3 * drawn[:, 2] + drawn[:, 3]).bincount(minlength=9)
     assert chisquare(counts, draws * chances.double() / chances.double().sum()).pvalue > 0.01
+
+
+@pytest.mark.parametrize("drafter", ["use_mtp", "prompt_lookup_num_tokens", "assistant_model"])
+def test_drafting_takes_an_empty_cache_and_refuses_the_last_turns(drafter):
+    model = stirred_model(**FEW_TOKENS) if drafter == "use_mtp" else add_hyper_connections(stock("llama"))
+    drafting = {drafter: stock("llama") if drafter == "assistant_model" else 1 if "lookup" in drafter else True}
+    options, prompt = {"max_new_tokens": 8, "no_repeat_ngram_size": 4}, torch.tensor([[0, 3, 1, 2]])
+    with_cache = {CACHE: DynamicCache()}
+    first_turn = model.generate(prompt, **options, **drafting, **with_cache)
+    assert torch.equal(first_turn, model.generate(prompt, **options))
+    prompt = torch.cat([first_turn, prompt], dim=1)
+    with pytest.raises(ValueError, match="needs an empty cache, and this one holds 11 tokens"):
+        model.generate(prompt, **options, **drafting, **with_cache)
+    assert torch.equal(model.generate(prompt, **options, **with_cache), model.generate(prompt, **options))
 
 
 def test_what_cannot_draft_says_so():
