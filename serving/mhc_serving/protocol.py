@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from .generation import Sampling, Writer
 
@@ -14,6 +14,8 @@ _UP_TO_AN_ERROR = Field(fail_fast=True)
 _Tokens = Annotated[list[int], _UP_TO_AN_ERROR]
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_BiasedToken = Annotated[int, Field(gt=-(2**31), lt=2**31)]  # Larger keys could all have one hash.
 # Clients send these without being asked to.
 _ASKS_NOTHING: dict[str, list[object]] = {
     "best_of": [1],
@@ -73,7 +75,7 @@ class Request(_Strict):
     stop: Annotated[_Stop | list[_Stop], _at_most(16)] = []
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _at_most(_MOST_BIASES)] = {}
+    logit_bias: Annotated[dict[_BiasedToken, _Bias], _at_most(_MOST_BIASES)] = {}
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -99,6 +101,13 @@ class Request(_Strict):
 class Completion(Request):
     prompt: str | Annotated[list[str], _UP_TO_AN_ERROR] | _Tokens | Annotated[list[_Tokens], _UP_TO_AN_ERROR]
     echo: bool = False
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _not_too_many(cls, prompt: object) -> object:
+        if isinstance(prompt, list) and len(prompt) > MOST_CHOICES and isinstance(prompt[0], str | list):
+            raise ValueError(f"it asks for {len(prompt):,} completions, and the most is {MOST_CHOICES}")
+        return prompt
 
     @property
     def given(self) -> list[Any]:

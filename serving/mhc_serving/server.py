@@ -4,6 +4,7 @@ Transformers' own server ignores fields that it lacks, and leaves stop strings i
 """
 
 import asyncio
+import gc
 import json
 import logging
 import socket
@@ -45,6 +46,7 @@ def serve(
         if not tokenizer.chat_template:
             _logger.info("Its tokenizer has no chat template, so use /v1/completions and not /v1/chat/completions.")
         app = build_app(name, writer, loopback_name=host if is_loopback(listener.getsockname()[0]) else None)
+        gc.freeze()  # Or parsing a request of many small lists would have the collector go through all of torch.
         uvicorn.Server(uvicorn.Config(app)).run([listener])
 
 

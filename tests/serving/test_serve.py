@@ -204,6 +204,7 @@ def test_it_stops_at_the_context(served, limit):
         ("complete", {"logit_bias": {-1: 1}}, "logit_bias has token -1"),
         ("complete", {"logit_bias": dict.fromkeys(range(16_385), 1)}, "logit_bias: .* the most is 16,384"),
         ("complete", {"stop": ["a"] * 17}, "stop: it has 17 items, and the most is 16"),
+        ("complete", {"prompt": [[1]] * 129}, "prompt: it asks for 129 completions, and the most is 128"),
         ("chat", {"extra_body": {"messages": MESSAGES * 4097}}, "messages: .* the most is 4,096"),
         ("chat", {"extra_body": {"chat_template_kwargs": {"tools": 1}}}, "chat_template_kwargs.tools"),
         ("chat", {"logprobs": True}, "logprobs"),
