@@ -5,9 +5,12 @@ import json
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import options
+
+if TYPE_CHECKING:
+    from mhc_eval.benchmarks.text import Text
 
 _EIGHT = "bbh, drop, gsm8k, hellaswag, math, mmlu, piqa, triviaqa"
 _VLLM_ARGS = '{"tensor_parallel_size": 2}'
@@ -62,13 +65,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_reading_flags(parser, usual_split="test")
 
 
-def _documents(args: argparse.Namespace) -> list[str]:
+def _read_text(args: argparse.Namespace) -> "Text":
+    from mhc_eval.benchmarks.text import Text
+
+    if args.text is None:
+        return Text()
     source = options.data_source(vars(args) | {"data": args.text}, args.output_dir, usual_split="test")
     if not (documents := list(filter(str.strip, source.documents()))):
         raise ValueError(f"{source.name} has no text.")
     for note in source.notes:
         logging.getLogger("mhc_eval").info(note)
-    return documents
+    return Text(documents, source.parses_special_tokens)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -92,8 +99,7 @@ def run(args: argparse.Namespace) -> None:
         models=list(dict.fromkeys(args.models)),
         tasks=args.tasks or ([] if args.text is not None else ["mhc_paper"]),
         output_dir=args.output_dir.expanduser(),
-        read_documents=list if args.text is None else partial(_documents, args),
-        parses_special_tokens=args.special_tokens == "parse",
+        read_text=partial(_read_text, args),
         is_chat=args.apply_chat_template,
         adapter=args.peft,
         data_dir=args.data_dir,

@@ -18,7 +18,7 @@ BENCHMARKS = {
     "drop": Benchmark("DROP", "f1,none", "EleutherAI/drop", "drop", 9536),
     "gsm8k": Benchmark("GSM8K", "exact_match,strict-match", "openai/gsm8k", "gsm8k", 1319),
     "hellaswag": Benchmark("HellaSwag", "acc_norm,none", "Rowan/hellaswag", "hellaswag", 10042),
-    "math": Benchmark("MATH", "exact_match,none", "EleutherAI/hendrycks_math", "minerva_math", 5000),
+    "math": Benchmark("MATH", "math_verify,none", "EleutherAI/hendrycks_math", "minerva_math", 5000),
     "mmlu": Benchmark("MMLU", "acc,none", "cais/mmlu", "mmlu/default", 14042),
     "piqa": Benchmark("PIQA", "acc_norm,none", "baber/piqa", "piqa", 1838),
     "triviaqa": Benchmark("TriviaQA", "exact_match,remove_whitespace", "mandarjoshi/trivia_qa", "triviaqa", 17944),

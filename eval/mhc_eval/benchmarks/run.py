@@ -26,9 +26,9 @@ from .engines.harness import Harness
 from .engines.vllm_harness import VllmHarness, check_vllm_model, prepare_vllm
 from .paper import BENCHMARKS
 from .results import Results
-from .scoring import score_task
+from .scoring import PROTOCOL, score_task
 from .table import describe
-from .text import TEXT, score_text
+from .text import TEXT, Text, score_text, starts_as_in_lm_eval
 
 _logger = logging.getLogger("mhc_eval")
 
@@ -38,8 +38,7 @@ class Request:
     models: list[str]
     tasks: list[str]
     output_dir: Path
-    read_documents: Callable[[], list[str]] = list  # For perplexity.
-    parses_special_tokens: bool = False  # In those.
+    read_text: Callable[[], Text] = Text  # For perplexity.
     is_chat: bool = False
     adapter: str | None = None
     data_dir: Path | None = None
@@ -62,13 +61,14 @@ def run_evaluation(request: Request) -> str | None:
     dtype = request.dtype or default_dtype(device)
     # Only the first process asks the Hub, and only it need see the output folder.
     catalog, results = Catalog(request.data_dir), Results(request.output_dir)
-    documents, results.entries = of_the_first(lambda: (request.read_documents(), results.entries))
-    names = resolve_names(request.tasks) + [TEXT] * bool(documents)
+    text, results.entries = of_the_first(lambda: (request.read_text(), results.entries))
+    names = resolve_names(request.tasks) + [TEXT] * bool(text.documents)
     given = _by_label(request.models, results)
     sources = of_the_first(lambda: {model: _find(name, request) for model, name in given.items()})
+    of_the_first(lambda: _check_stored_text_scores(text, sources, results, request.overwrite))
 
     load = cache(catalog.load)
-    data = {name: _data_fingerprint(name, request, documents, load) for name in names}
+    data = {name: _data_fingerprint(name, request, text, load) for name in names}
     pending = of_the_first(lambda: _pending(request, sources, data, dtype, results))
     loaded = {name: load(name) for name in names if name != TEXT and any(name in tasks for tasks in pending.values())}
 
@@ -81,7 +81,7 @@ def run_evaluation(request: Request) -> str | None:
             for name, inputs in tasks.items():
                 _logger.info(f"{model}, {name}: running")
                 with attention_for_any_length():
-                    entry, samples = _score(harness, name, loaded.get(name), documents, request)
+                    entry, samples = _score(harness, name, loaded.get(name), text, request)
                 adapter = short_name(request.adapter) if request.adapter else sources[model].adapter and model
                 entry |= {"adapter": adapter, "inputs": inputs}
                 entry |= {"place": place_of(given[model])} if given[model] != model else {}
@@ -107,6 +107,19 @@ def _find(name: str, request: Request) -> ModelSource:
     if request.vllm_args is not None:
         check_vllm_model(source, request.max_length)
     return source
+
+
+def _check_stored_text_scores(text: Text, sources: dict[str, ModelSource], results: Results, overwrite: bool) -> None:
+    """A score of no protocol started its documents as lm-eval does. For most tokenizers that gives today's score."""
+    kept = [tasks for model, tasks in results.entries.items() if not (overwrite and model in sources)]
+    if not text.documents or all("protocol" in tasks[TEXT] for tasks in kept if TEXT in tasks):
+        return
+    for model, source in sources.items():
+        if not starts_as_in_lm_eval(text, source.load_tokenizer()):
+            raise FileExistsError(
+                f"{results.path} has scores of text from an earlier release, which started a document with other "
+                f"tokens than {model} is trained with. New ones would not be comparable, so pass another --output-dir."
+            )
 
 
 def _harness(
@@ -151,9 +164,9 @@ def _join_processes(name: str | None) -> tuple[PartialState, torch.device]:
     return processes, device
 
 
-def _data_fingerprint(name: str, request: Request, documents: list[str], load: Callable[[str], LoadedTask]) -> str:
+def _data_fingerprint(name: str, request: Request, text: Text, load: Callable[[str], LoadedTask]) -> str:
     if name == TEXT:
-        return fingerprint([], documents, *["parse"] * request.parses_special_tokens)
+        return fingerprint([], text.documents, *["parse"] * text.parses_special_tokens)
     if request.data_dir is None:
         return rows_fingerprint(load(name))
     folder = request.data_dir / (BENCHMARKS[name].dataset if name in BENCHMARKS else "")
@@ -163,16 +176,15 @@ def _data_fingerprint(name: str, request: Request, documents: list[str], load: C
     )
 
 
-def _score(
-    harness: Harness, name: str, loaded: LoadedTask | None, documents: list[str], request: Request
-) -> tuple[Any, Any]:
+def _score(harness: Harness, name: str, loaded: LoadedTask | None, text: Text, request: Request) -> tuple[Any, Any]:
     if loaded is None:
-        entry, samples = score_text(harness, documents[: request.limit], request.parses_special_tokens)
-        entry["available_samples"] = len(documents)
+        entry, samples = score_text(harness, text.documents[: request.limit], text.parses_special_tokens)
+        entry["available_samples"] = len(text.documents)
     else:
         entry, samples = score_task(harness, name, loaded, request.limit, request.is_chat)
     entry["limited"] = request.limit is not None and entry["samples"] < entry["available_samples"]
     entry["local"] = loaded is not None and request.data_dir is not None
     entry["context"] = harness.max_length
     entry["dtype"] = dtype_name(harness.model.dtype)
+    entry["protocol"] = PROTOCOL
     return entry, samples

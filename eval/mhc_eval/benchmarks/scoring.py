@@ -16,7 +16,8 @@ Entry = dict[str, Any]  # One model's result on one task.
 Sample = dict[str, Any]
 
 SEEDS = {"python": 0, "numpy": 1234, "torch": 1234, "fewshot": 1234}  # The stock command's.
-_SHARES = ("acc", "acc_norm", "exact_match")  # Metrics of other tasks that are given in percent.
+PROTOCOL = 2  # Stored with each result. Raise it, with a migration, if a change here would give a model another score.
+_SHARES = ("acc", "acc_norm", "exact_match", "math_verify")  # Metrics of other tasks that are given in percent.
 
 
 def score_task(
@@ -28,11 +29,11 @@ def score_task(
     for task in loaded["tasks"].values():
         task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
         task.set_fewshot_seed(SEEDS["fewshot"])
-    harness.cut_prompts, harness.answer_limit = set(), None
+    harness.cut_prompts, harness.answer_limit, harness.is_chat = set(), None, is_chat
     report = evaluate(harness, loaded, limit=limit, apply_chat_template=is_chat, fewshot_as_multiturn=is_chat)
 
     metrics = {key: _number(value) for key, value in report["results"][lm_eval_name(name)].items() if "," in key}
-    key = BENCHMARKS[name].metric if name in BENCHMARKS else next(iter(metrics))
+    key = BENCHMARKS[name].metric if name in BENCHMARKS else _main_metric(list(metrics))
     metric, _, answer_filter = key.partition(",")
     samples = [
         _sample(subtask, row, metric, was_cut=(subtask, row["doc_id"]) in harness.cut_prompts)
@@ -67,6 +68,11 @@ def score_task(
         },
     }
     return entry, samples
+
+
+def _main_metric(keys: list[str]) -> str:
+    """A task's first, unless it has `math_verify`. MATH's `exact_match` compares only the start of "-3,8"."""
+    return next((key for key in keys if key.startswith("math_verify,")), keys[0])
 
 
 def _number(value: Any) -> float | None:

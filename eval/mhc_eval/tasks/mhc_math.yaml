@@ -9,9 +9,9 @@ task:
   - minerva_math_precalc
 num_fewshot: 4
 aggregate_metric_list:
+  - metric: math_verify  # The score. The next compares only the start of an answer such as -3,8.
+    weight_by_size: true
   - metric: exact_match
     weight_by_size: true
-  - metric: math_verify
-    weight_by_size: true
 metadata:
-  version: 1
+  version: 2

@@ -4,6 +4,7 @@ import functools
 import re
 import shutil
 
+import datasets
 import pytest
 from lm_eval.api.model import LM
 from lm_eval.tasks.drop.utils import get_answers
@@ -147,3 +148,16 @@ def test_a_dataset_loads_without_the_other_configs_that_its_card_lists(data_dir,
     card.write_text(card.read_text().replace("configs:\n", absent))
     [task] = Catalog(tmp_path / "data").load("triviaqa")["tasks"].values()
     assert len(task.eval_docs) == len(SCORED)
+
+
+@pytest.mark.parametrize("name", ["math", "minerva_math_algebra"])
+def test_math_compares_the_whole_answer(monkeypatch, name):
+    golds = {"-3,5": 0, "-3": 0, "-3,1,6": 0, "-3,8": 1, "8,-3": 1}
+    rows = [{"problem": "Solve 100.", "solution": f"So $\\boxed{{{gold}}}$."} for gold in golds]
+    first = datasets.DatasetDict(dict.fromkeys(["train", "test"], datasets.Dataset.from_list(rows)))
+    others = datasets.DatasetDict({split: each.select([0]) for split, each in first.items()})
+    monkeypatch.setattr("datasets.load_dataset", lambda name, **_: first if name == "algebra" else others)
+    monkeypatch.setitem(WRITTEN, "math", lambda n: "Final Answer: The final answer is $-3,8$. I hope it is correct.")
+    entry, samples = score_task(Oracle("math", 0), name, Catalog(None).load(name), limit=None)
+    assert [each["score"] for each in samples if each["subtask"] == "minerva_math_algebra"] == list(golds.values())
+    assert entry["score"] == pytest.approx(100 * 2 / len(samples))

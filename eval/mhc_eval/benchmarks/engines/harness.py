@@ -10,16 +10,19 @@ import psutil
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from transformers import PreTrainedTokenizerBase
+
+from .thoughts import add_empty_thought, is_thought, with_thought_closed
+from .tokens import TrainedTokens
 
 Question = tuple[str, int]  # Its subtask and its number there.
 
 _MAX_CPU_BATCH = 8
+_START_OF_A_REPLY = 16  # Tokens, enough to tell a thought from an answer.
 
 
-class Harness(HFLM):  # type: ignore[misc]
+class Harness(TrainedTokens):
     """With `processes`, each one answers its share of the questions, and all get every answer.
 
     lm-eval sees one process. Its own sharing would draw other few-shot examples on each number of processes.
@@ -33,12 +36,18 @@ class Harness(HFLM):  # type: ignore[misc]
         max_length: int | None = None,
         processes: PartialState | None = None,
     ) -> None:
-        super().__init__(model, tokenizer=tokenizer, backend="causal", batch_size=batch_size, max_length=max_length)
+        super().__init__(model, tokenizer, batch_size=batch_size, max_length=max_length, enable_thinking=False)
         self.processes = processes
+        self.is_chat = False  # Whether the prompts have gone through the chat template.
         self.cut_prompts: set[Question] = set()
         self.answer_limit: int | None = None  # Set when the context allows shorter answers than a task asks for.
 
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return with_thought_closed(super().apply_chat_template(chat_history, add_generation_prompt))
+
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Any]:
+        if self.is_chat and requests and self._would_think(requests[0]):
+            add_empty_thought(requests)
         fitted, longest = [], 1
         for request in requests:
             context, continuation = request.args
@@ -56,7 +65,25 @@ class Harness(HFLM):  # type: ignore[misc]
             fitted.append(dataclasses.replace(request, arguments=(context, continuation)))
         return self._share(super().loglikelihood, fitted, longest)
 
+    def _would_think(self, request: Instance) -> bool:
+        options = {"until": [], "do_sample": False, "max_gen_toks": min(_START_OF_A_REPLY, self.max_length // 2)}
+        probe = dataclasses.replace(request, arguments=(request.args[0], options))
+        return bool(request.args[0]) and is_thought(self._share(super().generate_until, [probe], self.max_length)[0])
+
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[Any]:
+        answers = self._generate(requests)
+        if self.is_chat and (places := [place for place, answer in enumerate(answers) if is_thought(answer)]):
+            add_empty_thought(again := [requests[place] for place in places])
+            for place, answer in zip(places, self._generate(again), strict=True):
+                answers[place] = answer
+            if 2 * sum(map(is_thought, answers)) > len(answers):
+                raise ValueError(
+                    f"On {requests[0].task_name} the model starts to think even after an empty thought, so it has no "
+                    "answers to score. Run it with lm_eval, which can wait for a think_end_token."
+                )
+        return list(map(self.without_special_tokens, answers))
+
+    def _generate(self, requests: list[Instance]) -> list[str]:
         fitted, longest = [], 1
         for request in requests:
             context, options = request.args

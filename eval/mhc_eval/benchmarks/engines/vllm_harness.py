@@ -19,7 +19,7 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 from transformers import PreTrainedConfig
 
 from mhc_configuration.xing import XING
-from modeling_mhc.io.loading import end_tokens, load_config, load_generation_config, repo_and_revision
+from modeling_mhc.io.loading import load_config, load_generation_config, repo_and_revision
 from modeling_mhc.io.sources import ModelSource
 
 from .harness import Harness
@@ -141,8 +141,8 @@ class VllmHarness(Harness, _VllmAnswers):
         if dtype == "auto":  # vLLM would lower a float32 checkpoint.
             dtype = str(config.dtype or torch.float32).removeprefix("torch.")
         described = SimpleNamespace(config=config, device=torch.device("cpu"), dtype=getattr(torch, dtype))
+        described.generation_config = load_generation_config(source.base)
         super().__init__(described, tokenizer, batch_size=1024, max_length=max_length)  # Windows of text at a time.
-        self.end_ids = end_tokens(load_generation_config(source.base), tokenizer)
         # vLLM counts a reply's last token towards the context, though that is never an input.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         settings = {"dtype": dtype, "max_model_len": self.max_length + 1, "generation_config": "vllm"}
