@@ -12,6 +12,9 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from .reading import is_file, retrying
+from .write_errors import DRAFT, naming_failed_writes
+
 
 def flush(path: Path) -> None:
     """Puts a file, or a folder's list of names, on the disk."""
@@ -20,13 +23,16 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # A network disk may report a failed write only now.
+        error.filename = str(path)
+        raise
     finally:
         os.close(descriptor)
 
 
 def settle(path: Path) -> None:
     """Flushes what a library wrote, and gives it the mode of any new file. safetensors' own is private."""
-    if path.is_file():
+    if is_file(path):
         os.umask(umask := os.umask(0o077))
         with suppress(PermissionError):  # Some file systems have no modes.
             path.chmod(0o666 & ~umask)
@@ -35,12 +41,13 @@ def settle(path: Path) -> None:
 
 @contextmanager
 def writing_whole(path: Path) -> Iterator[BinaryIO]:
-    draft = path.with_name(f".mhc-draft-{path.name}")
+    draft = path.with_name(f"{DRAFT}-{path.name}")
     try:
-        with draft.open("wb") as file:
-            yield file
-        flush(draft)
-        draft.replace(path)
+        with naming_failed_writes(draft):
+            with draft.open("wb") as file:
+                yield file
+            flush(draft)
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     flush(path.parent)
@@ -57,7 +64,7 @@ def write_json(path: Path, content: object) -> None:
 
 def is_versioned(path: Path) -> bool:
     """Whether it starts as our JSON files do. Other tools write files of the same names."""
-    return path.is_file() and b'"format_version"' in path.read_bytes()[:100]
+    return is_file(path) and b'"format_version"' in retrying(Path.read_bytes, path)[:100]
 
 
 def fingerprint(files: Iterable[Path], *values: object) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..reading import retrying
 from . import migrations
 
 Content = dict[str, Any]
@@ -17,7 +18,7 @@ class Format(NamedTuple):
 
     def read(self, path: Path) -> Content:
         try:
-            content: Content = json.loads(path.read_text(encoding="utf-8"))
+            content: Content = json.loads(retrying(Path.read_bytes, path))
             is_newer = content["format_version"] > self.version
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or not from mhc: {error!r}") from None
