@@ -3,7 +3,7 @@
 import logging
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +12,7 @@ from accelerate.utils import wait_for_everyone
 
 from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.processes import check_shared
+from modeling_mhc.processes import check_shared, of_the_first
 
 from .config.cost.dry_run import Cluster, describe
 from .config.cost.estimates import estimate, memory_shortage
@@ -23,12 +23,12 @@ from .data.sources import TokenShards
 from .loop.failures import explaining_failures
 from .loop.guards import StopOnSignal, runaway_loss
 from .loop.preparation import build_model, estimate_tokens, prepare_data
-from .loop.saving import TakeOverFolder
+from .loop.saving import TakeOverFolder, best_saved_step
 from .loop.split_trainers import trainer_class
 from .loop.trainer import RecipeTrainer
 from .recipe import Recipe
-from .run_dir.checkpoints import step_of, whole_checkpoints
-from .run_dir.folder import RunFolder
+from .run_dir.checkpoints import step_of
+from .run_dir.folder import Contents, RunFolder
 from .run_dir.record import NotTheSameRunError, check_same_plan, describe_data, describe_plan
 
 _logger = logging.getLogger("mhc_training")
@@ -65,9 +65,31 @@ def train(
 ) -> signal.Signals | None:
     """Leaves the model, its tokenizer and the run's files in `output_dir`. Returns the signal that stopped it early."""
     folder = RunFolder(output_dir)
+    seen = folder.contents()
     earlier = folder.find_run() if resume else None
+    if overwrite:
+        _check_inputs_survive(settings, output_dir)
+    elif not resume:
+        folder.check_unused()
     with _advising(folder, earlier):
-        return _train(settings, folder, earlier, resume, overwrite, signals, preset_recipe)
+        # Planning joins the processes, so only then is there a rank 0 to take the lock.
+        plan = _plan(settings, output_dir, earlier, bool(earlier and seen.whole_steps), preset_recipe=preset_recipe)
+        if plan.args.use_liger_kernel and plan.args.device.type == "cpu":
+            raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
+        check_shared(output_dir)
+        with _locked_by_rank_0(folder):
+            contents = of_the_first(folder.contents)
+            folder.check_unchanged(seen, contents)
+            if not (earlier or overwrite):
+                of_the_first(folder.check_unused)
+            return _train(plan, folder, contents, earlier, resume, overwrite, signals or StopOnSignal())
+
+
+@contextmanager
+def _locked_by_rank_0(folder: RunFolder) -> Iterator[None]:
+    with ExitStack() as stack:
+        of_the_first(lambda: stack.enter_context(folder.locked()))
+        yield
 
 
 @contextmanager
@@ -83,31 +105,26 @@ def _advising(folder: RunFolder, earlier: Record | None) -> Iterator[None]:
 
 
 def _train(
-    settings: Settings,
+    plan: Plan,
     folder: RunFolder,
+    contents: Contents,
     earlier: Record | None,
     resume: bool,
     overwrite: bool,
-    signals: StopOnSignal | None,
-    preset_recipe: Recipe | None,
+    signals: StopOnSignal,
 ) -> signal.Signals | None:
-    output_dir = folder.path
-    if overwrite:
-        _check_inputs_survive(settings, output_dir)
-    elif not resume:
-        folder.check_unused()
-    has_tokenizer = bool(earlier and whole_checkpoints(output_dir))
-    plan = _plan(settings, output_dir, earlier, has_tokenizer, preset_recipe=preset_recipe)
-    if plan.args.use_liger_kernel and plan.args.device.type == "cpu":
-        raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
-    check_shared(output_dir)
-    checkpoint = _checkpoint_to_resume(folder, plan) if earlier else None
+    """Runs under the folder's lock."""
+    checkpoint = _checkpoint_to_resume(folder, contents, plan) if earlier else None
     first_step = step_of(checkpoint) + 1 if checkpoint else 0
     folder.check_room(range(first_step, plan.recipe.max_steps + 1))
     if shortage := memory_shortage(plan, estimate(plan)):
         raise MemoryError(shortage)
 
+    def check_unchanged() -> None:  # Not every file system has locks.
+        folder.check_unchanged(contents, folder.contents())
+
     data = prepare_data(plan, earlier)
+    of_the_first(check_unchanged)
     model = build_model(plan, data.tokenizer, checkpoint)
     record = describe_plan(plan)
     record["data"] = describe_data(
@@ -117,49 +134,64 @@ def _train(
         _logger.warning(earlier["notice"])
     if checkpoint:
         plan.args.eval_on_start = False
+    if earlier and _has_reached_its_end(earlier, plan, checkpoint) and of_the_first(folder.holds_sound_model):
+        record["model_stamp"], record["outcome"] = earlier["model_stamp"], earlier["outcome"]
+    was_finished = "outcome" in record
 
     def save_inputs(path: Path) -> None:
         data.tokenizer.save_pretrained(path)
         if trainer.base:
-            trainer.base.save_beside(path, as_if_in=output_dir)
+            trainer.base.save_beside(path, as_if_in=folder.path)
 
     def prepare_folder() -> None:
+        check_unchanged()
         if overwrite:
             folder.clear()
         folder.write_record(record)
         folder.rewind(checkpoint)
-        if not checkpoint:
+        if checkpoint:
+            trainer.checkpoints.remove_old(trainer.state)  # A kill may have come between a save and that.
+        else:
             folder.publish(save_inputs)
 
-    holds_a_run = bool(folder.files)
+    holds_a_run = of_the_first(lambda: bool(folder.files))
     wait_for_everyone()  # All have looked at the folder before one changes it.
     take_over = TakeOverFolder(prepare_folder)
-    trainer = trainer_class(plan)(model, plan, data, folder, take_over, signals or StopOnSignal())
+    trainer = trainer_class(plan)(model, plan, data, folder, take_over, signals)
     trainer.place_model(resuming=checkpoint is not None)
-    with folder.locked() if plan.args.should_save else nullcontext():
-        if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
-            if not (resume or overwrite):
-                folder.check_unused()
-            folder.check_room(range(first_step, plan.recipe.max_steps + 1), *[] if checkpoint else _names(save_inputs))
-        with explaining_failures(folder, trainer):
-            if not holds_a_run:
-                take_over.now(plan.args)
-            if resume:
-                _logger.info(f"Resuming from {checkpoint}" if checkpoint else "No checkpoint yet: starting at step 0")
-            with trainer.signals.listening():
-                trainer.train(str(checkpoint) if checkpoint else None)
-                take_over.now(plan.args)  # If no step was left.
-                if not trainer.signals.stopped_by:
-                    cause = runaway_loss(trainer.state.log_history, plan.config.vocab_size)
-                    if cause and not plan.args.load_best_model_at_end:
-                        raise FloatingPointError(cause)
-                    _save_model(trainer, folder, record)
-        _report(trainer, folder)
-    return trainer.signals.stopped_by
+    if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
+        folder.check_room(range(first_step, plan.recipe.max_steps + 1), *[] if checkpoint else _names(save_inputs))
+    with explaining_failures(folder, trainer):
+        if not holds_a_run:
+            take_over.now()
+        if resume:
+            _logger.info(f"Resuming from {checkpoint}" if checkpoint else "No checkpoint yet: starting at step 0")
+        with signals.listening():
+            trainer.train(str(checkpoint) if checkpoint else None)
+            take_over.now()  # If no step was left.
+            if not (signals.stopped_by or was_finished):
+                cause = runaway_loss(trainer.state.log_history, plan.config.vocab_size)
+                if cause and not plan.args.load_best_model_at_end:
+                    raise FloatingPointError(cause)
+                _save_model(trainer, folder, record)
+    if plan.args.should_save:
+        _report(trainer, folder, record, was_finished)
+    return signals.stopped_by
 
 
-def _checkpoint_to_resume(folder: RunFolder, plan: Plan) -> Path | None:
-    checkpoint = folder.last_sound_checkpoint()
+def _has_reached_its_end(earlier: Record, plan: Plan, checkpoint: Path | None) -> bool:
+    """Whether the run has saved the very model that this plan would save."""
+    return (
+        checkpoint is not None
+        and {"model_stamp", "outcome"} <= earlier.keys()
+        and step_of(checkpoint) == earlier["recipe"]["max_steps"] == plan.recipe.max_steps
+        and bool(earlier["training_arguments"].get("load_best_model_at_end")) == plan.args.load_best_model_at_end
+    )
+
+
+def _checkpoint_to_resume(folder: RunFolder, contents: Contents, plan: Plan) -> Path | None:
+    folder.rows()  # Damage is refused now, before any work.
+    checkpoint = folder.last_sound_checkpoint(contents)
     if checkpoint is None:
         folder.check_nothing_saved()
     elif step_of(checkpoint) > plan.recipe.max_steps:
@@ -205,31 +237,32 @@ def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> No
 
         folder.publish_model(save_without_card)
 
-    with trainer.as_for_inference():
-        trainer.save_final_model(publish)
-    if trainer.args.should_save:
+    def finish_record() -> None:
         # So that a card can tell whether the folder still holds what this run made.
         record["model_stamp"] = ModelSource.find(str(folder.path.absolute()), adapter=None).fingerprint()
         record["outcome"] = _outcome(trainer, folder)
         folder.write_record(record)
-    wait_for_everyone()
+
+    with trainer.as_for_inference():
+        trainer.save_final_model(publish)
+    of_the_first(finish_record)  # A barrier could time out while a large model is written and read.
 
 
 def _outcome(trainer: RecipeTrainer, folder: RunFolder) -> Settings:
     """The step whose weights were saved, and their held-out loss if it was measured."""
-    step = (trainer.args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
+    step = (trainer.args.load_best_model_at_end and best_saved_step(trainer.state)) or trainer.state.global_step
     last = next((row for row in folder.rows() if row["step"] == step and "eval_loss" in row), None)
     return {"step": step} | ({"eval_loss": last["eval_loss"]} if last else {})
 
 
-def _report(trainer: RecipeTrainer, folder: RunFolder) -> None:
-    if not trainer.args.should_save:
-        return
+def _report(trainer: RecipeTrainer, folder: RunFolder, record: Record, was_finished: bool) -> None:
     step = trainer.state.global_step
     if stopped_by := trainer.signals.stopped_by:
         _logger.warning(f"Stopped by {stopped_by.name} and saved at step {step}. Pass --resume to continue.")
         return
-    if (loss := _outcome(trainer, folder).get("eval_loss")) is not None:
+    if (loss := record["outcome"].get("eval_loss")) is not None:
         unigram_loss = trainer.data.unigram_loss(trainer.held_out.sequences)
         _logger.info(f"Held-out loss: {loss:.3f} nats (unigram model: {unigram_loss:.3f})")
-    _logger.info(f"Saved to {folder.path}")
+    _logger.info(
+        f"The run was finished, so its model stays in {folder.path}" if was_finished else f"Saved to {folder.path}"
+    )

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.formats import SHARDS
 from modeling_mhc.io.output_folder import OutputFolder
+from modeling_mhc.io.reading import exists, retrying
 from modeling_mhc.io.storage import write_json
 
 from .data.corpus import Corpus
@@ -72,7 +73,7 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
         "special_tokens": corpus.source.options.special_tokens,
         "survey": dataclasses.asdict(corpus.survey) | {"notes": []},  # Those name the files by their paths.
     }
-    if not (output_dir / SHARDS_MANIFEST).exists():
+    if not exists(output_dir / SHARDS_MANIFEST):
         return manifest
     earlier = read_manifest(output_dir)
     if any(earlier[key] != manifest[key] for key in ("tokenizer_digest", "opening")):
@@ -106,7 +107,7 @@ def _documents_by_shard(corpus: Corpus) -> Iterator[tuple[str, Iterable[str]]]:
 
 def _is_sound(shard: Shard) -> bool:
     try:
-        shard.check()
+        retrying(lambda _: shard.check(), shard.path)
     except ValueError:
         _logger.warning(f"{shard.path} is damaged, and is written again.")
         return False

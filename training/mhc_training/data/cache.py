@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import datasets
 
+from modeling_mhc.io.reading import exists, retrying
 from modeling_mhc.io.storage import file_lock, fingerprint, writing_whole
 
 FORMAT_VERSION = 3  # Raise it if the same files and options would give other documents or sequences.
@@ -23,11 +23,17 @@ def cached(
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / (fingerprint([], FORMAT_VERSION, *inputs) + suffix)
     with file_lock(path.with_suffix(".lock"), waits=True):
-        with suppress(OSError, ValueError):  # One that is missing or damaged is made again.
-            return read(path)
+        try:
+            if exists(path):
+                return retrying(read, path)
+        except (OSError, ValueError) as error:  # A damaged one is made again.
+            if getattr(
+                error, "errno", None
+            ):  # The disk failed, which says nothing of the file. Others may be using it.
+                raise
         with writing_whole(path) as file:
             write(file)
-    return read(path)
+    return retrying(read, path)
 
 
 def cached_json(make: Callable[[], object], *inputs: object) -> Any:

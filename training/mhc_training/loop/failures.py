@@ -1,19 +1,22 @@
 """Turns a failure in the middle of a run into a message that says how to go on."""
 
-import errno
-import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from ..run_dir.checkpoints import discard, whole_checkpoints
+from accelerate.utils import wait_for_everyone
+from torch.distributed.checkpoint.api import CheckpointException
+
+from modeling_mhc.io.reading import exists
+from modeling_mhc.io.write_errors import WriteError, as_write_error
+
+from ..run_dir.checkpoints import MANIFEST, whole_checkpoints
 from ..run_dir.folder import RunFolder
 from .trainer import RecipeTrainer
 
 
 @contextmanager
 def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[None]:
-    """Says what is left of the run, and takes away a checkpoint that was not finished."""
+    """Says what is left of the run, and takes away a checkpoint that could not be written."""
 
     def what_is_left() -> str:
         whole = whole_checkpoints(folder.path)
@@ -23,21 +26,17 @@ def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[N
         yield
     except FloatingPointError as error:
         raise FloatingPointError(f"{error} {what_is_left()} --resume takes a lower --learning-rate.") from error
-    except Exception as error:
-        # torch.save and safetensors report a failed write in exceptions of their own.
+    except (Exception, CheckpointException) as error:  # The latter, from saving in shards, is no `Exception`.
         unfinished = trainer.checkpoints.unfinished
-        codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cause = next((os.strerror(code) for code in codes if os.strerror(code) in str(error)), None)
-        if cause is None and unfinished is None:
+        failure = error if isinstance(error, WriteError) else unfinished and as_write_error(error, unfinished)
+        if unfinished and isinstance(error, CheckpointException):
+            wait_for_everyone()  # Every process has it, and looks for the file before rank 0 removes that.
+        if not failure:
             raise
-        free = shutil.disk_usage(folder.path).free / 2**20
-        if cause is None:
-            cause = os.strerror(errno.ENOSPC) if free < 1 else str(error).partition("\n")[0]
-        if unfinished is not None and trainer.args.should_save:
-            discard(unfinished)
-        raise OSError(
-            f"Could not write to {unfinished or folder.path} ({cause}); its disk had "
-            f"{free:,.0f} MiB free. {what_is_left()} If the disk is full, make room, then pass --resume."
-        ) from error
+        if unfinished and trainer.args.should_save:
+            with suppress(OSError):  # The next run tries again.
+                if not exists(unfinished / MANIFEST):
+                    folder.discard(unfinished)
+        raise OSError(f"{failure} {what_is_left()} If the disk is full, make room, then pass --resume.") from error
     finally:
         trainer.progress_bar.close()

@@ -6,7 +6,9 @@ from pathlib import Path
 from accelerate.utils import wait_for_everyone
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..run_dir.checkpoints import seal
+from modeling_mhc.processes import of_the_first
+
+from ..run_dir.checkpoints import seal, step_of
 from ..run_dir.folder import RunFolder
 
 
@@ -16,15 +18,13 @@ class TakeOverFolder(TrainerCallback):
     def __init__(self, prepare: Callable[[], None]) -> None:
         self._prepare, self.is_done = prepare, False
 
-    def now(self, args: TrainingArguments) -> None:
+    def now(self) -> None:
         if not self.is_done:
-            if args.should_save:
-                self._prepare()
+            of_the_first(self._prepare)
             self.is_done = True
-            wait_for_everyone()
 
-    def on_step_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        self.now(args)
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.now()
 
 
 class WholeCheckpoints(TrainerCallback):
@@ -36,7 +36,7 @@ class WholeCheckpoints(TrainerCallback):
 
     def begin(self, checkpoint: Path, args: TrainingArguments) -> None:
         if args.should_save:
-            self.folder.claim(checkpoint.name)
+            self.folder.begin_checkpoint(checkpoint)
         self.unfinished = checkpoint
         wait_for_everyone()
 
@@ -44,5 +44,14 @@ class WholeCheckpoints(TrainerCallback):
         wait_for_everyone()
         seal(self.folder.path / f"checkpoint-{state.global_step}", state.is_world_process_zero)
         self.unfinished = None
-        if state.is_world_process_zero and self.limit:
-            self.folder.keep_last(self.limit, state.best_global_step if args.metric_for_best_model else None)
+        if state.is_world_process_zero:
+            self.remove_old(state)
+
+    def remove_old(self, state: TrainerState) -> None:
+        if self.limit:
+            # The best evaluation may be of a step that was not saved. Trainer then loads the best one that was.
+            self.folder.keep_last(self.limit, state.global_step, {state.best_global_step, best_saved_step(state)})
+
+
+def best_saved_step(state: TrainerState) -> int | None:
+    return step_of(Path(state.best_model_checkpoint)) if state.best_model_checkpoint else None

@@ -4,19 +4,34 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from mhc_configuration.remote_code.files import COPIED_FILES, SOURCE_FILE, entry_file
 from mhc_configuration.upgraded import CONFIGS
 from modeling_mhc.io.output_folder import CONFIG_FILES, OutputFolder
+from modeling_mhc.io.reading import children, exists, is_link, read_if_present, retrying
 from modeling_mhc.io.storage import write_json, write_whole
 from modeling_mhc.io.weights import INDEX
 
 from ..config.plan import Record
 from ..config.settings import DATA, among
 from ..data.sources import DataOptions
-from .checkpoints import added_files, all_checkpoints, discard, find_damage, read_manifest, step_of, whole_checkpoints
+from .checkpoints import (
+    MANIFEST,
+    added_files,
+    all_checkpoints,
+    any_manifest,
+    discard,
+    find_corruption,
+    find_damage,
+    is_being_removed,
+    step_of,
+    whole_checkpoints,
+)
 from .record import read_record
 
 _logger = logging.getLogger("mhc_training")
@@ -28,6 +43,17 @@ _MODEL_FILES = (
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
+class Contents(NamedTuple):
+    """What a job saw in the folder, and rests its decisions on."""
+
+    record: bytes | None
+    damage: dict[int, str | None]  # Of each checkpoint, by its step, oldest first.
+
+    @property
+    def whole_steps(self) -> set[int]:
+        return {step for step, damage in self.damage.items() if damage is None}
+
+
 class RunFolder(OutputFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path, "model")
@@ -36,20 +62,49 @@ class RunFolder(OutputFolder):
     def _checkpoints(self) -> list[Path]:
         """Ours: those with a manifest, and those that were begun here."""
         begun = self.files
-        return [each for each in all_checkpoints(self.path) if each.name in begun or read_manifest(each)]
+        return [each for each in all_checkpoints(self.path) if each.name in begun or any_manifest(each)]
 
     def _held(self) -> list[str]:
         return [
-            *(name for name in self.files if (self.path / name).exists()),
+            *(name for name in self.files if exists(self.path / name)),
             *(each.name for each in self._checkpoints()),
         ]
 
     def _model_files(self) -> list[str]:
-        return [*_MODEL_FILES, *(path.name for path in self.path.glob("model-*") if _SHARD.fullmatch(path.name))]
+        names = {*self.files, *(path.name for path in children(self.path))}
+        return [*_MODEL_FILES, *sorted(filter(_SHARD.fullmatch, names))]
+
+    def _has_config(self) -> bool:
+        return any(exists(self.path / name) for name in CONFIG_FILES)
+
+    def contents(self) -> Contents:
+        damage = {step_of(each): find_damage(each) for each in self._checkpoints()}
+        return Contents(read_if_present(self.record), damage)
+
+    def check_unchanged(self, seen: Contents, now: Contents) -> None:
+        """Refuses to go on if there is another record, or a whole checkpoint that the job had not seen as one."""
+        if now.record != seen.record or now.whole_steps - seen.whole_steps:
+            raise FileExistsError(
+                f"{self.path} changed while this job was starting, as if another had written there. "
+                "It is left as it is. Run the command again."
+            )
+
+    def holds_sound_model(self) -> bool:
+        """Whether all of the final model's files are there, and no weights are cut short. They may have been edited."""
+        paths = [self.path / name for name in self.files.keys() & self._model_files()]
+        weights = [path for path in paths if path.suffix == ".safetensors"]
+        if not (weights and self._has_config() and all(map(exists, paths))):
+            return False
+        try:
+            for path in weights:
+                retrying(lambda file: safe_open(file, "pt"), path)
+        except SafetensorError:
+            return False
+        return True
 
     def check_unused(self) -> None:
         for name in self._held():
-            resume = "--resume to continue it, " if self.record.exists() else ""
+            resume = "--resume to continue it, " if exists(self.record) else ""
             raise FileExistsError(
                 f"{self.path} already holds a run or a model ({name}). "
                 f"Pass {resume}--overwrite to replace it, or another --output-dir."
@@ -67,22 +122,30 @@ class RunFolder(OutputFolder):
 
     def find_run(self) -> Record | None:
         """The record of the run to resume."""
-        if self.record.exists():
+        if exists(self.record):
             return read_record(self.record)
         for name in self._held():
             raise FileExistsError(f"{self.path} holds {name}, but no {self.record.name} to resume from.")
         return None
 
-    def last_sound_checkpoint(self) -> Path | None:
-        """All processes call it, to share the reading."""
-        for checkpoint in reversed(self._checkpoints()):
-            if (damage := find_damage(checkpoint, reads=True)) is None:
+    def last_sound_checkpoint(self, contents: Contents) -> Path | None:
+        """All processes call it with the same contents, to share the reading."""
+        for step, damage in reversed(contents.damage.items()):
+            checkpoint = self.path / f"checkpoint-{step}"
+            if (damage := damage or find_corruption(checkpoint)) is None:
                 return checkpoint
             _logger.warning(f"Passing over {checkpoint}: {damage}.")
         return None
 
     def check_nothing_saved(self) -> None:
-        if any((self.path / name).exists() for name in CONFIG_FILES) or any(map(read_manifest, self._checkpoints())):
+        last_step = max((row["step"] for row in self.rows()), default=0)
+
+        def was_once_whole(checkpoint: Path) -> bool:
+            """It has a manifest, sound or not, or the user has moved it, or the run went on past it."""
+            return exists(checkpoint / MANIFEST) or is_link(checkpoint) or step_of(checkpoint) < last_step
+
+        begun = [each for each in self._checkpoints() if not is_being_removed(each)]
+        if self._has_config() or any(map(was_once_whole, begun)):
             raise FileNotFoundError(
                 f"{self.path} has no whole checkpoint to resume from, and starting again would replace what it holds. "
                 "Pass its model as --model with another --output-dir, or pass --overwrite."
@@ -95,44 +158,60 @@ class RunFolder(OutputFolder):
         self.release(*(name for name in self.files if name.startswith("checkpoint-")))
         self.remove(*sorted(self.files, key=lambda name: (name not in CONFIG_FILES, name == self.record.name)))
 
+    def begin_checkpoint(self, checkpoint: Path) -> None:
+        if exists(checkpoint / MANIFEST):
+            raise FileExistsError(f"{checkpoint} has appeared during this run, and is left as it is. Pass --resume.")
+        self.claim(checkpoint.name)
+
     def discard(self, checkpoint: Path) -> None:
+        if added_files(checkpoint):  # Or, after a kill, they could pass for a checkpoint that was never sealed.
+            self.release(checkpoint.name)
+        else:  # So that the folder is known as ours even when it is empty.
+            self._record(self.files | {checkpoint.name: None})
         discard(checkpoint)
         self.release(checkpoint.name)
 
-    def keep_last(self, count: int, and_step: int | None) -> None:
-        for checkpoint in whole_checkpoints(self.path)[:-count]:
-            if step_of(checkpoint) != and_step:
+    def keep_last(self, count: int, up_to: int, spared: Container[int | None]) -> None:
+        """Removes the sealed checkpoints that are older than the last `count` whole ones, but for the spared steps."""
+        whole = [step for step in map(step_of, whole_checkpoints(self.path)) if step <= up_to]
+        oldest_kept = whole[-count] if len(whole) >= count else 0
+        for checkpoint in all_checkpoints(self.path):
+            if (step := step_of(checkpoint)) < oldest_kept and step not in spared and any_manifest(checkpoint):
                 self.discard(checkpoint)
 
     def rewind(self, checkpoint: Path | None) -> None:
-        """Drops what came after the checkpoint: unfinished or damaged ones, and rows of metrics."""
+        """Drops the checkpoints and rows of metrics after this checkpoint, and finishes any removal that had begun."""
         step = step_of(checkpoint) if checkpoint else -1
+        rows = [row for row in self.rows() if row["step"] <= step]
         for other in self._checkpoints():
-            if step_of(other) > step or not any(other.iterdir()):  # An empty one was on its way out.
+            if step_of(other) > step or is_being_removed(other):
                 _logger.warning(f"Removing {other}, which is not whole.")
                 self.discard(other)
+        self.release(*(name for name in self.files if name.startswith("checkpoint-") and not exists(self.path / name)))
         self.claim(self.metrics.name)
-        write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in self.rows() if row["step"] <= step))
+        write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
 
     def rows(self) -> list[dict[str, float]]:
         """A last line with no line end was cut off, and is left out."""
-        lines = self.metrics.read_text(encoding="utf-8").split("\n")[:-1] if self.metrics.exists() else []
+        lines = (read_if_present(self.metrics) or b"").split(b"\n")[:-1]
         try:
-            return [json.loads(line) for line in lines if line.strip()]
+            rows = [json.loads(line) for line in lines if line.strip()]
         except ValueError as error:
             raise ValueError(f"{self.metrics} is damaged: {error}") from None
+        if not all(isinstance(row, dict) and isinstance(row.get("step"), int) for row in rows):
+            raise ValueError(f"{self.metrics} is damaged: a row has no step.")
+        return rows
 
     def write_record(self, record: Record) -> None:
         self.claim(self.record.name)
         write_json(self.record, record)
 
     def publish_model(self, save: Callable[[Path], object]) -> None:
-        self.publish(save, replacing=self._model_files())
+        self.publish(save, replacing=self._model_files(), is_only_copy=True)
 
     def line_to_carry_on(self, record: Record) -> str:
         """The command that starts a new run from this one's latest weights, on its data."""
-        is_finished = any((self.path / name).exists() for name in CONFIG_FILES)
-        weights = self.path if is_finished else [self.path, *whole_checkpoints(self.path)][-1]
+        weights = self.path if self._has_config() else [self.path, *whole_checkpoints(self.path)][-1]
         reading = DataOptions(**among(record["settings"], DATA))
         flags = [word for name in reading.names for word in ("--data", name)]
         flags += [word for name in reading.text_fields for word in ("--text-field", name)]
