@@ -11,6 +11,7 @@ from typing import Any
 from modeling_mhc.io.formats import RESULTS
 from modeling_mhc.io.loading import place_of, short_name
 from modeling_mhc.io.output_folder import OutputFolder
+from modeling_mhc.io.reading import exists
 
 from . import paper
 from .scoring import SEEDS, Entry, Sample
@@ -22,9 +23,22 @@ _PACKAGES = ("mhc-transformers", "lm-eval", "transformers", "torch", "datasets")
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = OutputFolder(folder, "eval"), folder / "results.json"
-        saved = RESULTS.read(self.path) if self.path.exists() else {}
-        self.entries: Entries = saved.get("results", {})
-        self._not_comparable: Entries = saved.get("not_comparable", {})
+        self.entries, self._not_comparable = self._read()
+
+    def _read(self) -> tuple[Entries, Entries]:
+        saved = RESULTS.read(self.path) if exists(self.path) else {}
+        return saved.get("results", {}), saved.get("not_comparable", {})
+
+    def read_again(self, models: Iterable[str]) -> None:
+        """Call it under the lock. What is to be scored for these models was decided without it, from the first read."""
+        entries, self._not_comparable = self._read()
+        for model in models:
+            if json.dumps(entries.get(model)) != json.dumps(self.entries.get(model)):  # As text, since NaN != NaN.
+                raise FileExistsError(
+                    f"Another job wrote results of {model} to {self.path} while this one was starting. "
+                    "Run the command again."
+                )
+        self.entries = entries
 
     def label(self, model: str, taken: Iterable[str] = ()) -> str:
         """A short name. If a model from another folder has that, it gets a mark."""
