@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 import os
 import shutil
 from contextlib import contextmanager
@@ -13,13 +14,13 @@ from modeling_mhc.io import reading
 
 
 @contextmanager
-def failing_reads(path, times, code=errno.ESTALE, calls=("open", "stat", "lstat", "listdir")):
-    """The first `times` of those calls on `path` fail, as on a network disk. Gives the list of the failed calls."""
-    failed = []
+def failing_reads(path, times, code=errno.ESTALE, calls=("open", "stat", "lstat", "listdir"), after=0):
+    """Once `after` of those calls on `path` have passed, the next `times` fail. Gives the list of the failed calls."""
+    failed, passed = [], itertools.count()
 
     def failing(name, original):
         def call(file, *args, **kwargs):
-            if isinstance(file, (str, Path)) and Path(file) == path and len(failed) < times:
+            if isinstance(file, (str, Path)) and Path(file) == path and after <= next(passed) < after + times:
                 failed.append(name)
                 raise OSError(code, os.strerror(code), str(file))
             return original(file, *args, **kwargs)

@@ -23,7 +23,7 @@ from .data.sources import TokenShards
 from .loop.failures import explaining_failures
 from .loop.guards import StopOnSignal, runaway_loss
 from .loop.preparation import build_model, estimate_tokens, prepare_data
-from .loop.saving import TakeOverFolder, best_saved_step
+from .loop.saving import CheckResumed, TakeOverFolder, best_saved_step
 from .loop.split_trainers import trainer_class
 from .loop.trainer import RecipeTrainer
 from .recipe import Recipe
@@ -159,6 +159,8 @@ def _train(
     take_over = TakeOverFolder(prepare_folder)
     trainer = trainer_class(plan)(model, plan, data, folder, take_over, signals)
     trainer.place_model(resuming=checkpoint is not None)
+    if checkpoint:
+        trainer.add_callback(CheckResumed(checkpoint))
     if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
         folder.check_room(range(first_step, plan.recipe.max_steps + 1), *[] if checkpoint else _names(save_inputs))
     with explaining_failures(folder, trainer):

@@ -49,9 +49,9 @@ def while_preparing_data(monkeypatch, act):
     monkeypatch.setattr(running, "prepare_data", prepare)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "optimizer.pt"])
-def test_one_failed_read_costs_no_checkpoint(run, capsys, name):
-    with failing_reads(run / "checkpoint-4" / name, times=1, calls=["open"]) as failed:
+@pytest.mark.parametrize(("name", "after"), [*(("manifest.json", count) for count in range(4)), ("optimizer.pt", 0)])
+def test_one_failed_read_costs_no_checkpoint(run, capsys, name, after):
+    with failing_reads(run / "checkpoint-4" / name, times=1, calls=["open"], after=after) as failed:
         assert main(resuming(run)) == 0
     assert failed
     assert f"Resuming from {run / 'checkpoint-4'}" in capsys.readouterr().err
@@ -63,6 +63,14 @@ def test_a_read_that_keeps_failing_is_named_and_nothing_is_lost(run, refusal, na
     before = snapshot(run)
     with failing_reads(run / name, times=999, code=code, calls=["open", "listdir"]):
         assert f"{os.strerror(code)}: '{run / name}'" in refusal(*resuming(run))
+    assert snapshot(run) == before
+
+
+@pytest.mark.parametrize("name", ["trainer_state.json", "optimizer.pt"])
+def test_a_run_does_not_go_on_without_a_file_that_trainer_failed_to_see(run, refusal, monkeypatch, name):
+    before, isfile = snapshot(run), os.path.isfile  # Which answers False on any error.
+    monkeypatch.setattr(os.path, "isfile", lambda path: isfile(path) and not str(path).endswith(name))
+    assert f"Trainer did not load all of {run / 'checkpoint-4'}" in refusal(*resuming(run, "--max-steps", 5))
     assert snapshot(run) == before
 
 

@@ -1,15 +1,36 @@
 """When a run changes its folder."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from accelerate.utils import wait_for_everyone
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import SCHEDULER_NAME
 
+from modeling_mhc.io.reading import retrying
 from modeling_mhc.processes import of_the_first
 
 from ..run_dir.checkpoints import seal, step_of
 from ..run_dir.folder import RunFolder
+
+
+class CheckResumed(TrainerCallback):
+    """Trainer takes a failed read for a missing file, and would go on from step 0 or with a new optimizer."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint = checkpoint
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
+        # Trainer loads the schedule and the optimizer together, or neither.
+        saved = retrying(partial(torch.load, weights_only=True), self._checkpoint / SCHEDULER_NAME)
+        has_schedule = kwargs["lr_scheduler"].state_dict().get("last_epoch") == saved.get("last_epoch")
+        if state.global_step != step_of(self._checkpoint) or not has_schedule:
+            raise OSError(
+                f"Trainer did not load all of {self._checkpoint}, as happens when a read fails. Run the command again."
+            )
 
 
 class TakeOverFolder(TrainerCallback):
