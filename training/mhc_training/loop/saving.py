@@ -1,13 +1,36 @@
 """When a run changes its folder."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from accelerate.utils import wait_for_everyone
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import SCHEDULER_NAME
 
-from ..run_dir.checkpoints import seal
+from modeling_mhc.io.reading import retrying
+from modeling_mhc.processes import of_the_first
+
+from ..run_dir.checkpoints import seal, step_of
 from ..run_dir.folder import RunFolder
+
+
+class CheckResumed(TrainerCallback):
+    """Trainer takes a failed read for a missing file, and would go on from step 0 or with a new optimizer."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint = checkpoint
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
+        # Trainer loads the schedule and the optimizer together, or neither.
+        saved = retrying(partial(torch.load, weights_only=True), self._checkpoint / SCHEDULER_NAME)
+        has_schedule = kwargs["lr_scheduler"].state_dict().get("last_epoch") == saved.get("last_epoch")
+        if state.global_step != step_of(self._checkpoint) or not has_schedule:
+            raise OSError(
+                f"Trainer did not load all of {self._checkpoint}, as happens when a read fails. Run the command again."
+            )
 
 
 class TakeOverFolder(TrainerCallback):
@@ -16,15 +39,13 @@ class TakeOverFolder(TrainerCallback):
     def __init__(self, prepare: Callable[[], None]) -> None:
         self._prepare, self.is_done = prepare, False
 
-    def now(self, args: TrainingArguments) -> None:
+    def now(self) -> None:
         if not self.is_done:
-            if args.should_save:
-                self._prepare()
+            of_the_first(self._prepare)
             self.is_done = True
-            wait_for_everyone()
 
-    def on_step_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
-        self.now(args)
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.now()
 
 
 class WholeCheckpoints(TrainerCallback):
@@ -36,7 +57,7 @@ class WholeCheckpoints(TrainerCallback):
 
     def begin(self, checkpoint: Path, args: TrainingArguments) -> None:
         if args.should_save:
-            self.folder.claim(checkpoint.name)
+            self.folder.begin_checkpoint(checkpoint)
         self.unfinished = checkpoint
         wait_for_everyone()
 
@@ -44,5 +65,14 @@ class WholeCheckpoints(TrainerCallback):
         wait_for_everyone()
         seal(self.folder.path / f"checkpoint-{state.global_step}", state.is_world_process_zero)
         self.unfinished = None
-        if state.is_world_process_zero and self.limit:
-            self.folder.keep_last(self.limit, state.best_global_step if args.metric_for_best_model else None)
+        if state.is_world_process_zero:
+            self.remove_old(state)
+
+    def remove_old(self, state: TrainerState) -> None:
+        if self.limit:
+            # The best evaluation may be of a step that was not saved. Trainer then loads the best one that was.
+            self.folder.keep_last(self.limit, state.global_step, {state.best_global_step, best_saved_step(state)})
+
+
+def best_saved_step(state: TrainerState) -> int | None:
+    return step_of(Path(state.best_model_checkpoint)) if state.best_model_checkpoint else None
