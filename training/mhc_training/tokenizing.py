@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 
@@ -47,7 +48,9 @@ def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers:
         folder.publish(tokenizer.save_pretrained)
         folder.claim(SHARDS_MANIFEST)
         write_json(output_dir / SHARDS_MANIFEST, manifest)
-        packing = corpus.packing(tokenizer, manifest["opening"])
+        packing = partial(
+            corpus.packing(tokenizer, manifest["opening"]), repeats_special_tokens=manifest["repeat_special_tokens"]
+        )
         for name, documents in _documents_by_shard(corpus):
             shard = Shard.of(output_dir, manifest, name)
             if name in manifest["tokens"] and _is_sound(shard):
@@ -71,6 +74,7 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
         "dtype": "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4",
         "tokens": {},  # By shard, in order.
         "special_tokens": corpus.source.options.special_tokens,
+        "repeat_special_tokens": False,
         "survey": dataclasses.asdict(corpus.survey) | {"notes": []},  # Those name the files by their paths.
     }
     if not exists(output_dir / SHARDS_MANIFEST):

@@ -49,8 +49,11 @@ class Results:
         return marked if marked in self.entries or name in taken or places - {place_of(model)} else name
 
     def _samples_file(self, model: str, task: str) -> str:
+        """Not that of a score which was set aside."""
         name = f"samples/{_file_name(model)}/{_file_name(task)}"
-        return f"{name}.2.jsonl" if task in self._not_comparable.get(model, ()) else f"{name}.jsonl"
+        kept = {entry["samples_file"] for tasks in self._not_comparable.values() for entry in tasks.values()}
+        names = (f"{name}.jsonl" if count == 1 else f"{name}.{count}.jsonl" for count in range(1, len(kept) + 2))
+        return next(name for name in names if name not in kept)
 
     def check_room(self, pending: Mapping[str, Iterable[str]]) -> None:
         """For these tasks of each model."""

@@ -74,7 +74,7 @@ def run_evaluation(request: Request) -> str | None:
 
     with results.folder.locked() if processes.is_main_process else nullcontext():
         if processes.is_main_process:  # Another job may have added some while the tasks were loaded.
-            results.entries = Results(request.output_dir).entries
+            results.read_again(pending)
         results.put_first(list(given))
         for model, tasks in pending.items():
             harness = _harness(sources[model], request, device, dtype, processes)

@@ -215,3 +215,14 @@ def test_a_failed_read_does_not_replace_a_cache(tmp_path, monkeypatch):
     with failing_reads(path, times=99, calls=["open"]), pytest.raises(OSError, match="Stale file handle"):
         cache.cached_json(lambda: "third", "key")
     assert json.loads(path.read_text()) == "first"
+
+
+def test_a_full_disk_under_the_metrics_is_named(run, refusal, monkeypatch):
+    def fsync(descriptor):
+        if os.fstat(descriptor).st_ino == (run / "metrics.jsonl").stat().st_ino:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    message = refusal(*resuming(run, "--max-steps", 5))
+    assert f"Could not write to {run / 'metrics.jsonl'} (No space left on device)" in message
+    assert f"The last whole checkpoint is {run / 'checkpoint-4'}" in message

@@ -10,7 +10,7 @@ import datasets
 from modeling_mhc.io.reading import exists, retrying
 from modeling_mhc.io.storage import file_lock, fingerprint, writing_whole
 
-FORMAT_VERSION = 3  # Raise it if the same files and options would give other documents or sequences.
+FORMAT_VERSION = 4  # Raise it if the same files and options would give other documents or sequences.
 
 _Result = TypeVar("_Result")
 

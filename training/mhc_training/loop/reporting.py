@@ -10,6 +10,7 @@ from tqdm import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from modeling_mhc.io.storage import flush
+from modeling_mhc.io.write_errors import naming_failed_writes
 
 from .saving import TakeOverFolder
 
@@ -52,10 +53,11 @@ class MetricsFile(TrainerCallback):
         self._waiting += json.dumps({"step": state.global_step} | self._row) + "\n" if self._row else ""
         if self._waiting and self._take_over.is_done:
             if state.is_world_process_zero:
-                with self.path.open("a", encoding="utf-8") as file:
-                    file.write(self._waiting)
-                if control.should_save:
-                    flush(self.path)
+                with naming_failed_writes(self.path):
+                    with self.path.open("a", encoding="utf-8") as file:
+                        file.write(self._waiting)
+                    if control.should_save:
+                        flush(self.path)
             self._waiting = ""
         self._row = {}
 

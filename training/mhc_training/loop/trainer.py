@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -34,7 +33,6 @@ from ..config.arguments import MUON
 from ..config.plan import Plan
 from ..data.sampling.mixture import Mixture
 from ..data.sampling.order import Shuffled
-from ..data.sequences import collate_documents
 from ..muon import Muon, hidden_matrices, with_muon_groups
 from ..optimization import Group, parameter_groups, step_schedule
 from ..parallel.pipeline import Score
@@ -93,11 +91,10 @@ class RecipeTrainer(TrainerHooks, Trainer):
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
         data_seed = args.seed if args.data_seed is None else args.data_seed
         self.data, self.held_out = data, data.held_out(plan.options.max_eval_sequences)
-        masking = partial(collate_documents, end=data.tokenizer.eos_token_id, opening=data.parts[0].opening)
         super().__init__(
             model,
             args,
-            data_collator=masking if plan.options.document_masking else default_data_collator,
+            data_collator=data.masking_collator() if plan.options.document_masking else default_data_collator,
             train_dataset=data.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
             eval_dataset=self.held_out,
             # In this order: a signal asks for a save, which those after it must see.

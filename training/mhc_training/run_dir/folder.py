@@ -216,6 +216,7 @@ class RunFolder(OutputFolder):
         flags = [word for name in reading.names for word in ("--data", name)]
         flags += [word for name in reading.text_fields for word in ("--text-field", name)]
         flags += ["--encoding", reading.encoding] if reading.encoding else []
+        flags += ["--special-tokens", "parse"] * (reading.special_tokens == "parse")
         flags += ["--tokenizer", str(self.path)] * (not any(weights.glob("tokenizer*")))
         new_folder = f"{self.path.resolve()}-continued"
         return shlex.join(["mhc", "train", "--model", str(weights), *flags, "--output-dir", new_folder])

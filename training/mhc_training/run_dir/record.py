@@ -24,6 +24,7 @@ _FIXED = {
         "model_type",
         "stream",
         "document_masking",
+        "repeat_special_tokens",
         "max_eval_sequences",
         "lora",
         "lora_rank",
