@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from . import options
 
@@ -19,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-card", action="store_true", help="generate the card even if a README of yours exists")
 
 
-def _find_exports(folder: Path, fingerprint: str) -> dict[str, Path]:
+def _find_exports(folder: Path, fingerprint: str, chat_template: Any) -> dict[str, Path]:
     if not (paths := [*sorted(folder.glob("*.gguf")), *sorted(folder.glob("[!.]*/*.gguf"))]):
         return {}
     from mhc_serving.export.gguf_file import exports_among  # Only now, since it needs an extra.
 
-    return exports_among(paths, fingerprint)
+    return exports_among(paths, fingerprint, chat_template)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 
 from mhc_configuration.remote_code.files import MODEL_FILE, SOURCE_FILE
@@ -28,8 +28,11 @@ from .staging import check_links, stage
 _logger = logging.getLogger("mhc_hub")
 _README = "README.md"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-# Transformers would load these in place of the new weights.
-_LOADED_FIRST = {"model.safetensors", "model.safetensors.index.json", "adapter_config.json"}
+# Transformers would load these in place of the new weights, or along with the new config and tokenizer.
+_LOADED_FIRST = {
+    *("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "generation_config.json"),
+    *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Request:
     folder: Path
     repo_id: str
     benchmarks: Benchmarks
-    find_exports: Callable[[Path, str], dict[str, Path]]  # In a folder, of the weights with that fingerprint.
+    find_exports: Callable[[Path, str, Any], dict[str, Path]]  # In a folder, with that fingerprint and chat template.
     private: bool = False
     dry_run: bool = False
     results: Path | None = None
@@ -55,7 +58,10 @@ def push(request: Request) -> str:
 
 
 def _push(request: Request) -> str:
-    validate_repo_id(request.repo_id)
+    try:
+        validate_repo_id(request.repo_id)
+    except HFValidationError as error:
+        raise ValueError(f"REPO_ID is not valid. {error}") from None
     if (revision := request.revision) is not None and not re.fullmatch(r"\w[\w./-]*", revision):
         raise ValueError(f"--revision must be a branch's name, of letters, digits and . _ - /; got {revision!r}.")
     if not request.folder.is_dir():
@@ -65,7 +71,7 @@ def _push(request: Request) -> str:
     source = ModelSource.find(str(request.folder), adapter=None)
     fingerprint = source.fingerprint()
     evidence = gather_evidence(request.folder, fingerprint, request.results, request.stability)
-    exports = request.find_exports(request.folder, fingerprint)
+    exports = request.find_exports(request.folder, fingerprint, source.load_tokenizer().chat_template)
     check_links(filter(None, [evidence.figure, *exports.values()]))
 
     with tempfile.TemporaryDirectory(prefix="mhc-push-") as scratch:

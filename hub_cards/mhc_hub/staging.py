@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 from mhc_configuration.hc_fields import ConnectionFields
-from modeling_mhc.io.lazy_weights import weights_on_disk
-from modeling_mhc.io.loading import load_config
-from modeling_mhc.io.sizes import skeleton
+from modeling_mhc.io.lazy_weights import Weights, weights_on_disk
+from modeling_mhc.io.loading import GENERATION_CONFIG
+from modeling_mhc.io.sizes import saved_auto_class, skeleton
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.io.weights import StoredWeights, check_weights, find_shards
+from modeling_mhc.io.weights import StoredWeights, check_weights, find_shards, untie_if_stored_apart
 from modeling_mhc.precision import check_float16
 
-_BESIDE_THE_WEIGHTS = ("generation_config.json", "LICENSE")
 # Not the weights, which are checked against the config, and often lie on another disk.
 _READ_FOR_UPLOAD = (
     "LICENSE",
@@ -28,7 +26,6 @@ _READ_FOR_UPLOAD = (
     "*chat_template*",
     "*chat_templates/*",
 )
-_HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 class Staged(NamedTuple):
@@ -40,37 +37,48 @@ class Staged(NamedTuple):
 
 def stage(source: ModelSource, scratch: Path, dtype: str | None) -> Staged:
     """The config, the code and the tokenizer are written anew, by this release. The weights only if they must be."""
-    config, folder = load_config(source.base), Path(source.base)
+    config, repo = source.load_config(), scratch / "repo"
     if not issubclass(type(config), ConnectionFields):
         raise ValueError(f"{source.base} is a {config.model_type} model, not one of ours. See mhc upgrade.")
     new_dtype = getattr(torch, dtype) if dtype else None
     check_float16(new_dtype, config.rms_norm_eps)
     for each in filter(None, (source.base, source.adapter)):
         check_links(path for pattern in _READ_FOR_UPLOAD for path in Path(each).glob(pattern))
-    source.load_tokenizer().save_pretrained(scratch / "repo")
-    if source.adapter:  # Its base may be on no machine but this one.
-        source.load(torch.device("cpu"), "auto")[0].merge_and_unload().save_pretrained(folder := scratch / "merged")
+    source.load_tokenizer().save_pretrained(repo)
+    generation = source.load_generation_config()
 
-    saved_class = (getattr(config, "architectures", None) or [_HEADS[0]])[0]
-    auto_class = "AutoModel" + next((head for head in _HEADS if saved_class.endswith(head)), "")
-    model = skeleton(config, getattr(transformers, auto_class))
-    stored = StoredWeights(folder, model)
-    check_weights(source.base, stored.headers, model, skip=lambda key: False)
-    kept, is_cast = [folder / name for name in _BESIDE_THE_WEIGHTS], False
-    if new_dtype or stored.renamed:
-        weights = weights_on_disk(source.base, stored, model)
-        config.dtype, is_cast = new_dtype or weights.dtype, new_dtype not in (None, weights.dtype)
-        weights.cast(config.dtype).save(scratch / "repo")
+    folder = Path(source.adapter or source.base)
+    kept, old_dtype = [folder / "LICENSE"], config.dtype
+    if source.adapter:  # Its base may be on no machine but this one.
+        weights: Weights | None = source.merged_weights(dtype)
+        generation.to_json_file(repo / GENERATION_CONFIG)
+    else:
+        untie_if_stored_apart(config, folder)
+        weights = _weights_to_write(source.base, config, is_cast=new_dtype is not None)
+        kept.append(folder / GENERATION_CONFIG)
+    if weights is not None:
+        config = weights.config
+        config.dtype = new_dtype or weights.dtype
+        weights.cast(config.dtype).save(repo)
     else:
         first, *others = find_shards(folder)
         index = folder / f"{first.name.partition('-')[0]}{first.suffix}.index.json"
         kept += [first, *others, *[index] * ("-" in first.name)]
     if getattr(config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
         config.output_router_logits = False
-    config.save_pretrained(scratch / "repo")
-    written = {path.relative_to(scratch / "repo").as_posix(): path for path in (scratch / "repo").rglob("*.*")}
+    config.save_pretrained(repo)
+    written = {path.relative_to(repo).as_posix(): path for path in repo.rglob("*.*")}
     files = {path.name: path for path in kept if path.is_file()} | written
-    return Staged(files, model, auto_class, dtype if is_cast else None)
+    auto_class = saved_auto_class(config)
+    return Staged(files, skeleton(config, auto_class), auto_class.__name__, dtype if new_dtype != old_dtype else None)
+
+
+def _weights_to_write(name: str, config: Any, is_cast: bool) -> Weights | None:
+    """Checks a folder's weights against its config. Returns None if its files can be uploaded as they are."""
+    model = skeleton(config, saved_auto_class(config))
+    stored = StoredWeights(Path(name), model)
+    check_weights(name, stored.headers, model, skip=lambda key: False)
+    return weights_on_disk(name, stored, model) if is_cast or stored.renamed else None
 
 
 def check_links(paths: Iterable[Path]) -> None:

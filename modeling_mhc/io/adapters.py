@@ -4,7 +4,9 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+from mhc_configuration.checks import BALANCING_FIELDS
 
 from .formats import ADAPTER_BASE
 from .loading import fetch_weights, is_local
@@ -12,6 +14,10 @@ from .storage import fingerprint, write_json
 from .weights import find_shards
 
 BASE_FILE = "adapter_base.json"
+_TRAINING_FIELDS = {
+    *(*BALANCING_FIELDS, "output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    *("attention_dropout", "resid_pdrop", "embd_pdrop", "mtp_loss_weight", "use_cache"),
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,11 @@ class AdapterBase:
                 place = {"path": str(Path(self.name).resolve())}
                 place = {"path": os.path.relpath(place["path"], (as_if_in or adapter).resolve())}
         write_json(adapter / BASE_FILE, ADAPTER_BASE.stamped({**place, "weights": self.weights}))
+
+
+def fields_that_differ(trained: dict[str, Any], base: dict[str, Any]) -> list[str]:
+    """Returns the config fields in which a run differs from its base, but for those that only training reads."""
+    return [key for key, value in trained.items() if value != base.get(key) and key not in _TRAINING_FIELDS]
 
 
 def is_base_of(adapter: Path, name: str) -> bool:

@@ -1,17 +1,15 @@
 """Loads what a command names, a folder or a Hub id, and says plainly what is wrong with it."""
 
 import hashlib
-import json
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from huggingface_hub import constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
-from safetensors import SafetensorError
+from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -34,12 +32,13 @@ from mhc_configuration.upgraded import CONFIGS
 from mhc_configuration.xing import XING
 
 from . import xing_tokenizer
+from .damage import cause_of, check_text_files
+from .weights import find_shards, has_weights
 
-TOKENIZER_FILES = ("tokenizer*", "vocab*")
-_JSON_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
-)
+GENERATION_CONFIG = "generation_config.json"
+_TOKENIZER_FILES = ("tokenizer*", "vocab*")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PLACEHOLDER_TOKENS = 8  # With no vocabulary, a class such as LlamaTokenizer makes one of its few special tokens.
 _HUB_ANSWERS = {
     401: "the token is not valid, or the name is wrong or private. `hf auth login` sets a token.",
     403: "the token gives no access there.",
@@ -83,9 +82,9 @@ def short_name(name: str) -> str:
     return "/".join(parts[-2 if parts[-1].startswith("checkpoint-") else -1 :])
 
 
-def _read(read: Callable[..., Any], name: str, **options: Any) -> Any:
+def _read(read: Callable[..., Any], name: str, file: str | None = None, /, **options: Any) -> Any:
     repo, revision = repo_and_revision(name)
-    with naming(name):
+    with naming(name, file):
         return read(repo, **options, **{"revision": revision} if revision else {})
 
 
@@ -99,22 +98,35 @@ def hub_refusal(error: BaseException | None) -> str | None:
 
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Adds to a library's error the file or the answer that it came of."""
+def naming(name: str, file: str | None = None) -> Iterator[None]:
+    """Adds to a library's error the file or the answer that it came of. If only one `file` is read, it is to blame."""
     try:
         yield
+    except (UnregisteredKindError, ImportError, MemoryError):
+        raise
     except Exception as error:  # `tokenizers` raises this very class.
-        if not is_local(name) and isinstance(error, OSError):
+        if folder := _folder_so_far(name):
+            check_text_files(folder)
+        if not is_local(name) and isinstance(error, OSError | HFValidationError):
             cause = hub_refusal(error) or str(error).partition("\n")[0]
             if constants.HF_HUB_OFFLINE:
                 cause = "It is not in the cache, and this run is offline."
             raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
-        for path in (Path(name, file) for file in _JSON_FILES if Path(name, file).is_file()):
-            try:
-                json.loads(path.read_bytes())
-            except ValueError as damage:
-                raise ValueError(f"{path} is damaged or cut short: {damage}") from error
+        if file:
+            raise ValueError(f"{Path(name, file)} cannot be loaded: {cause_of(error)}") from error
         raise
+
+
+def _folder_so_far(name: str) -> Path | None:
+    """Returns the folder itself, or the cache's copy of what has been fetched of a Hub id. It contacts no one."""
+    if is_local(name):
+        return Path(name)
+    repo, revision = repo_and_revision(name)
+    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        with suppress(HFValidationError):
+            if isinstance(path := try_to_load_from_cache(repo, file, revision=revision), str):
+                return Path(path).parent
+    return None
 
 
 def fetch(name: str, *patterns: str) -> Path:
@@ -130,9 +142,20 @@ def fetch_weights(name: str) -> Path:
 
 
 def _stored_config(name: str) -> dict[str, Any]:
-    if is_local(name) and not (Path(name) / "config.json").is_file():
-        raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
-    return dict(_read(PreTrainedConfig.get_config_dict, name)[0])
+    if is_local(name):
+        check_is_model(Path(name))
+    return dict(_read(PreTrainedConfig.get_config_dict, name, "config.json")[0])
+
+
+def check_is_model(folder: Path) -> None:
+    """Refuses a folder with no config, or with an adapter, which Transformers applies and the weights files lack."""
+    if (folder / "adapter_config.json").is_file():
+        if has_weights(folder):
+            raise ValueError(f"{folder} holds both a model and an adapter. Move adapter_* to a folder of their own.")
+        raise ValueError(f"{folder} is an adapter, and not a whole model. Merge it with PEFT's merge_and_unload().")
+    if not (folder / "config.json").is_file():
+        wanted = "adapter_config.json" if any(folder.glob("adapter_model.*")) else "config.json"
+        raise FileNotFoundError(f"{folder} is not a model folder: it has no {wanted}.")
 
 
 def load_config(name: str) -> Any:
@@ -140,8 +163,9 @@ def load_config(name: str) -> Any:
     stored = _stored_config(name)
     model_type = plain_model_type(stored)
     reader: Any = MHCDeepseekV3Config if model_type == XING else CONFIGS.get(model_type, AutoConfig)
+    options = {"trust_remote_code": False} if reader is AutoConfig else {}
     try:
-        return _read(reader.from_pretrained, name, **{"trust_remote_code": False} if reader is AutoConfig else {})
+        return _read(reader.from_pretrained, name, "config.json", **options)
     except UnregisteredKindError as error:
         advice = "" if "mhc_connection" in stored else " Pass the file that registers it as --plugin."
         if code := _saved_code(name, model_type):
@@ -172,8 +196,13 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     try:
         model, report = _read(auto_class.from_pretrained, name, **options)
-    except SafetensorError as error:
-        raise ValueError(f"The weights in {name} are damaged: {error}") from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        is_download_failure = isinstance(error, OSError) and not is_local(name)
+        if not is_download_failure and (folder := _folder_so_far(name)):
+            find_shards(folder)  # It names a file that is missing or damaged.
+        raise
+    if (folder := _folder_so_far(name)) and (folder / GENERATION_CONFIG).is_file():
+        load_generation_config(str(folder))  # Transformers passes over a damaged one, and so loses its end tokens.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(added)):
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
@@ -184,8 +213,8 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
 
 
 def load_generation_config(name: str) -> GenerationConfig:
-    if ((folder := fetch(name, "generation_config.json")) / "generation_config.json").is_file():
-        return cast(GenerationConfig, _read(GenerationConfig.from_pretrained, str(folder)))
+    if ((folder := fetch(name, GENERATION_CONFIG)) / GENERATION_CONFIG).is_file():
+        return cast(GenerationConfig, _read(GenerationConfig.from_pretrained, str(folder), GENERATION_CONFIG))
     return GenerationConfig.from_model_config(load_config(name))
 
 
@@ -196,10 +225,39 @@ def end_tokens(*owners: Any) -> list[int]:
     return list(dict.fromkeys(ends))
 
 
+def has_tokenizer(name: str) -> bool:
+    folder = fetch(name, *_TOKENIZER_FILES)
+    return any(file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern))
+
+
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    if is_local(name) and not any(file for pattern in TOKENIZER_FILES for file in Path(name).glob(pattern)):
+    if is_local(name) and not has_tokenizer(name):
         raise FileNotFoundError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    if _read(get_tokenizer_config, name).get("tokenizer_class") == "Xing4_0Tokenizer":
-        with naming(name):
-            return xing_tokenizer.load_xing_tokenizer(fetch(name, *xing_tokenizer.FILES))
-    return cast(PreTrainedTokenizerBase, _read(AutoTokenizer.from_pretrained, name, trust_remote_code=False))
+    settings = _read(get_tokenizer_config, name, "tokenizer_config.json")
+    if isinstance(settings, dict) and settings.get("tokenizer_class") == "Xing4_0Tokenizer":
+        folder = fetch(name, *xing_tokenizer.FILES)
+        with naming(str(folder), "tokenizer.model"):
+            return xing_tokenizer.load_xing_tokenizer(folder)
+    repo, revision = repo_and_revision(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(repo, revision=revision, trust_remote_code=False)
+    except Exception as error:
+        is_download_failure = isinstance(error, OSError) and not is_local(name)
+        file = None if is_download_failure else _vocabulary_file(name)
+        with naming(name, file):
+            raise
+    if tokenizer.vocab_size <= _PLACEHOLDER_TOKENS:
+        _vocabulary_file(name)
+    if not settings and not tokenizer.all_special_tokens:
+        raise ValueError(f"The tokenizer_config.json of {name}, which names the special tokens, is missing or empty.")
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def _vocabulary_file(name: str) -> str:
+    """Returns the name of the file that the tokens are read from, or says that there is none."""
+    if folder := _folder_so_far(name):
+        check_text_files(folder)
+        for file in _VOCABULARY_FILES:
+            if (folder / file).is_file():
+                return file
+    raise FileNotFoundError(f"{name} lacks tokenizer.json, which holds the tokenizer's vocabulary.")

@@ -4,6 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
 from mhc_configuration.hc_fields import ModelConfig
@@ -11,6 +12,8 @@ from mhc_configuration.mtp import is_mtp_weight
 
 from ..balancing import ROUTING_BIAS
 from ..connections.base import is_connection_weight
+
+_HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 class Sizes(NamedTuple):
@@ -24,6 +27,13 @@ def skeleton(config: ModelConfig, auto_class: Any = AutoModelForCausalLM) -> Any
     """The model, with no memory behind its weights."""
     with torch.device("meta"):
         return auto_class.from_config(copy.deepcopy(config))
+
+
+def saved_auto_class(config: ModelConfig) -> Any:
+    """Returns the Auto class of the task head that a checkpoint was saved with."""
+    saved_class = (getattr(config, "architectures", None) or [_HEADS[0]])[0]
+    unknown = _HEADS[0] if "For" in saved_class else ""  # Only a bare decoder's name has no task.
+    return getattr(transformers, "AutoModel" + next(filter(saved_class.endswith, _HEADS), unknown))
 
 
 def count_parameters(model: Any) -> Sizes:

@@ -6,17 +6,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
-from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file
 
-from .adapters import find_base, is_base_of
-from .formats.adapter_config import read_adapter_config
-from .loading import end_tokens, fetch, is_local, load_config, load_model, load_tokenizer, naming, pinned
+from .adapted import ADAPTER_CONFIG, merge, with_adapter
+from .adapters import fields_that_differ, find_base, is_base_of
+from .formats.adapter_config import fields_set_by_run
+from .lazy_weights import Weights, weights_in_memory
+from .loading import (
+    GENERATION_CONFIG,
+    end_tokens,
+    fetch,
+    has_tokenizer,
+    is_local,
+    load_config,
+    load_generation_config,
+    load_model,
+    load_tokenizer,
+    naming,
+    pinned,
+    repo_and_revision,
+)
 from .storage import fingerprint
+from .weights import has_weights
 
-_ADAPTER_CONFIG = "adapter_config.json"
-_FILES = ("config.json", "generation_config.json", _ADAPTER_CONFIG, "tokenizer*", "*.safetensors", "*model*.bin")
+_FILES = ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, "tokenizer*", "*.safetensors", "*model*.bin")
+_ADAPTER_FILES = (
+    *("adapter_*", GENERATION_CONFIG, "run.json", "tokenizer*", "vocab*", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "*chat_template*"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,16 +44,17 @@ class ModelSource:
 
     @classmethod
     def find(cls, name: str, adapter: str | None) -> "ModelSource":
-        """`name` may itself be an adapter's folder. It loads no weights."""
-        folder = Path(name)
-        if (folder / _ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
-            with naming(name):
-                stored = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
-            if adapter or not (base := stored.get("base_model_name_or_path")):
+        """`name` may itself be an adapter, in a folder or on the Hub. It loads no weights."""
+        if _is_adapter(name):
+            folder = _fetch_adapter(name)
+            with naming(folder, ADAPTER_CONFIG):
+                stored = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
+                base = stored.get("base_model_name_or_path")
+            if adapter or not base:
                 raise ValueError(f"{name} is an adapter. Pass its base as MODEL, and the adapter as --peft.")
             if stored.get("revision") and not is_local(base):
                 base += f"@{stored['revision']}"
-            name, adapter = pinned(find_base(folder, base)), name
+            name, adapter = pinned(find_base(Path(folder), base)), folder
         else:
             name = pinned(name)
             if adapter:
@@ -47,11 +66,35 @@ class ModelSource:
         """Changes when the model does."""
         folders = [Path(name) for name in (self.base, self.adapter) if name and is_local(name)]
         files = [path for folder in folders for pattern in _FILES for path in folder.glob(pattern)]
-        return fingerprint(files, [name for name in (self.base, self.adapter) if name and not is_local(name)])
+        hub_ids = [name for name in (self.base, self.adapter) if name and not is_local(name)]
+        changes = self._config_changes()
+        return fingerprint(files, hub_ids, *[changes] if changes else [])
+
+    def _config_changes(self) -> dict[str, Any]:
+        """Returns the fields that the adapter was trained with, where they are not its base's."""
+        if not self.adapter:
+            return {}
+        base = json.loads(load_config(self.base).to_json_string(use_diff=False))
+        trained = fields_set_by_run(Path(self.adapter), base)
+        return {key: trained[key] for key in fields_that_differ(trained, base)}
+
+    def load_config(self) -> Any:
+        config = load_config(self.base)
+        config.update(self._config_changes())
+        return config
+
+    def load_generation_config(self) -> GenerationConfig:
+        """Returns the adapter's own, or else the base's with the end token of the adapter's tokenizer."""
+        if self.adapter and Path(self.adapter, GENERATION_CONFIG).is_file():
+            return load_generation_config(self.adapter)
+        generation = load_generation_config(self.base)
+        if self.adapter and has_tokenizer(self.adapter):
+            ends = end_tokens(generation, self.load_config(), self.load_tokenizer())
+            generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
+        return generation
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        has_own = self.adapter and any(Path(self.adapter).glob("tokenizer*"))
-        return load_tokenizer(str(self.adapter) if has_own else self.base)
+        return load_tokenizer(self.adapter if self.adapter and has_tokenizer(self.adapter) else self.base)
 
     def tokenizer_for_prompts(self) -> PreTrainedTokenizerBase:
         tokenizer = self.load_tokenizer()
@@ -61,36 +104,47 @@ class ModelSource:
 
     def load(self, device: torch.device, dtype: str, needs_head: bool = True) -> tuple[Any, PreTrainedTokenizerBase]:
         """The model and its tokenizer."""
-        tokenizer, model = self.tokenizer_for_prompts(), load_model(self.base, needs_head=needs_head, dtype=dtype)
+        options = {"config": self.load_config()} if self._config_changes() else {}
+        tokenizer, model = self.tokenizer_for_prompts(), load_model(self.base, needs_head, dtype=dtype, **options)
         if needs_head:
-            model.generation_config = _plain_generation(model.generation_config, tokenizer)
+            saved = self.load_generation_config() if self.adapter else model.generation_config
+            model.generation_config = _plain_generation(saved, tokenizer)
         if getattr(model.config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
             model.config.output_router_logits = False
         if self.adapter:
-            model = self._with_adapter(model, self.adapter)
+            model = with_adapter(model, self.adapter, self.base)
         return model.to(device).eval(), tokenizer
 
-    def _with_adapter(self, model: Any, adapter: str) -> Any:
-        misfit = f"The adapter {adapter} does not fit {self.base}"
-        try:
-            model = PeftModel.from_pretrained(model, adapter, config=read_adapter_config(adapter))
-            report = model.load_adapter(adapter, "default")  # Again, since only this call tells what did not fit.
-        except (RuntimeError, SafetensorError) as error:
-            raise ValueError(f"{misfit}: {' '.join(str(error).split())[:300]}") from error
-        missing = [key for key in report.missing_keys if ".mtp." not in key]  # The model's logits do not need those.
-        for keys, fault in ((missing, "it lacks"), (report.unexpected_keys, "the model has no place for")):
-            if keys:
-                raise ValueError(f"{misfit}: {fault} {keys[0]}.")
-        return model
+    def merged_weights(self, dtype: str | None) -> Weights:
+        """Returns the base's weights with the adapter's updates, precise enough to be saved in `dtype`."""
+        assert self.adapter
+        # Adding the updates to a base in bfloat16 rounds them more than either of these two dtypes would.
+        adapted, _ = self.load(torch.device("cpu"), "float32" if dtype in ("float32", "float16") else "auto")
+        model = merge(adapted, self.adapter)
+        model.config.architectures = [type(model).__name__]
+        return weights_in_memory(model)
+
+
+def _is_adapter(name: str) -> bool:
+    """Some trainers save the base's config beside an adapter, so that file does not make a folder a model."""
+    if is_local(name):
+        return Path(name, ADAPTER_CONFIG).is_file() and not has_weights(Path(name))
+    repo, revision = repo_and_revision(name)
+    with naming(name):
+        return find_adapter_config_file(repo, revision=revision) is not None
+
+
+def _fetch_adapter(name: str) -> str:
+    """Returns its folder."""
+    return name if is_local(name) else str(fetch(pinned(name, ADAPTER_CONFIG), *_ADAPTER_FILES))
 
 
 def _adapter_for(base: str, adapter: str) -> str:
-    folder = fetch(pinned(adapter, _ADAPTER_CONFIG), "adapter_*")
-    if not (folder / _ADAPTER_CONFIG).is_file():
-        raise FileNotFoundError(f"{adapter} is not an adapter's folder: it has no {_ADAPTER_CONFIG}.")
-    if not is_base_of(folder, base):
+    if not Path(folder := _fetch_adapter(adapter), ADAPTER_CONFIG).is_file():
+        raise FileNotFoundError(f"{adapter} is not an adapter's folder: it has no {ADAPTER_CONFIG}.")
+    if not is_base_of(Path(folder), base):
         raise ValueError(f"The adapter {adapter} was trained on other weights than {base}'s. Pass it alone, as MODEL.")
-    return adapter if is_local(adapter) else str(folder)
+    return folder
 
 
 def _plain_generation(saved: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:

@@ -1,7 +1,6 @@
 """A checkpoint's weights files, checked, read and written without the whole model in memory."""
 
 import json
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -19,19 +18,25 @@ from mhc_configuration.mtp import WEIGHTS_FILES, foreign_prefixes, with_prefix_s
 
 from ..moe import saved_keys, saved_pieces
 from ..xing import swap_layout, xing_key
+from .damage import cause_of
 from .storage import write_json
 
 INDEX = "model.safetensors.index.json"
 Shards = dict[Path, dict[str, Tensor]]  # The tensors have no data.
 Named = Iterator[tuple[str, Tensor]]
 _FILE_BYTES = 2 * 10**9
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / layout).is_file() for layout in WEIGHTS_FILES)
 
 
 def find_shards(folder: Path) -> Shards:
     if not (path := next((folder / layout for layout in WEIGHTS_FILES if (folder / layout).is_file()), None)):
         raise FileNotFoundError(f"{folder} has no weights: none of {', '.join(WEIGHTS_FILES)}.")
     if path.suffix != ".json":
-        return {path: _read_header(path)}
+        return {path: read_header(path)}
     try:
         files = sorted(set(json.loads(path.read_text(encoding="utf-8"))["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -40,23 +45,44 @@ def find_shards(folder: Path) -> Shards:
     for file in files:
         if Path(file).name != file or not (shard := folder / file).is_file():
             raise FileNotFoundError(f"{folder} lacks the shard {file}, which its index lists.")
-        shards[shard] = _read_header(shard)
+        shards[shard] = read_header(shard)
     return shards
 
 
-def _read_header(path: Path) -> dict[str, Tensor]:
+def read_header(path: Path) -> dict[str, Tensor]:
+    """Returns the tensors of one weights file, with no data."""
     try:
         # A pickle is mapped, since on the meta device one that was cut short could pass.
         tensors = load_state_dict(path, map_location="cpu" if path.suffix == ".bin" else "meta")
         return {key: tensor.to("meta") for key, tensor in tensors.items()}
-    except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
-        raise ValueError(f"{path} is damaged or cut short: {str(error).splitlines()[0]}") from error
+    except PermissionError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise ValueError(f"{path} is damaged or cut short: {cause_of(error)}") from error
+
+
+def _read_slice(path: Path, key: str, box: tuple[slice, ...] = ()) -> Tensor:
+    if path.suffix != ".safetensors":
+        return load_state_dict(path)[key][box]
+    with safe_open(path, "pt") as file:  # Anew each time, which unmaps the pages that were read.
+        tensor: Tensor = file.get_slice(key)[box or ...]
+        return tensor
+
+
+def untie_if_stored_apart(config: Any, folder: Path) -> None:
+    """Corrects a config that says "tied" of a folder whose head is not its embedding. Transformers keeps both."""
+    if not config.tie_word_embeddings:
+        return
+    files = {key: path for path, tensors in find_shards(folder).items() for key in tensors}
+    if _EMBEDDING in files and _HEAD in files:
+        config.tie_word_embeddings = torch.equal(*(_read_slice(files[key], key) for key in (_EMBEDDING, _HEAD)))
 
 
 def check_weights(name: str, found: dict[str, Tensor], model: PreTrainedModel, skip: Callable[[str], bool]) -> set[str]:
     """That every weight of the model is there, in its shape. Returns the keys of those that it uses."""
     expected = {key: shape for key, shape in _expected_shapes(model, found) if not skip(key)}
     tied = model.all_tied_weights_keys
+    tied = tied | {source: target for target, source in tied.items()}  # A checkpoint may hold either of the two.
     if missing := [key for key in expected if key not in found and tied.get(key) not in found]:
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     for key in expected.keys() & found.keys():
@@ -127,12 +153,7 @@ class StoredWeights:
     def _slice(self, key: str, box: tuple[slice, ...] = ()) -> Tensor:
         if key not in self._files:
             return swap_layout(key, self._slice(xing_key(key)))[box]
-        path, key = self._files[key]
-        if path.suffix != ".safetensors":
-            return load_state_dict(path)[key][box]
-        with safe_open(path, "pt") as file:  # Anew each time, which unmaps the pages that were read.
-            tensor: Tensor = file.get_slice(key)[box or ...]
-            return tensor
+        return _read_slice(*self._files[key], box)
 
 
 def write_weights(folder: Path, model_type: str, shapes: dict[str, Tensor], tensors: Named) -> None:

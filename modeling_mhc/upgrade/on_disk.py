@@ -1,5 +1,6 @@
 """Turns a stock checkpoint into one with connections that computes the same function, one shard at a time."""
 
+import copy
 import json
 import logging
 import shutil
@@ -19,15 +20,26 @@ from mhc_configuration.upgraded import CONFIGS
 
 from ..base import first_values
 from ..connections.base import is_connection_weight
-from ..io.loading import TOKENIZER_FILES, fetch, fetch_weights, is_local, load_tokenizer, pinned, repo_and_revision
+from ..io.loading import (
+    GENERATION_CONFIG,
+    check_is_model,
+    fetch,
+    fetch_weights,
+    has_tokenizer,
+    is_local,
+    load_generation_config,
+    load_tokenizer,
+    pinned,
+    repo_and_revision,
+)
 from ..io.output_folder import OutputFolder
-from ..io.sizes import skeleton
+from ..io.sizes import saved_auto_class, skeleton
 from ..io.storage import write_json
-from ..io.weights import INDEX, Shards, check_weights, find_shards, own_key
+from ..io.weights import INDEX, Shards, check_weights, find_shards, own_key, untie_if_stored_apart
 from ..layers.trial import check_upgrade
 
 _logger = logging.getLogger("modeling_mhc")
-_CARRIED_FILES = ("generation_config.json", "LICENSE")
+_CARRIED_FILES = (GENERATION_CONFIG, "LICENSE")
 
 
 def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
@@ -35,13 +47,18 @@ def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
     output = OutputFolder(output_dir, "model")
     _check_output_dir(name, output)
     name = pinned(name)  # The download can take hours, in which the Hub's may change.
+    source = fetch(name, "config.json", *_CARRIED_FILES)
+    check_is_model(source)
     config = _upgraded_config(name, fields)
     check_upgrade(config)
-    model = skeleton(config)
+    if (source / GENERATION_CONFIG).is_file():
+        load_generation_config(str(source))  # A damaged one would be copied as it is.
+
+    shards = find_shards(fetch_weights(name))
+    untie_if_stored_apart(config, source)
+    model = skeleton(config, saved_auto_class(config))
     config.architectures = [type(model).__name__]
     connections = dict(_connection_weights(model))
-
-    source, shards = fetch(name, *_CARRIED_FILES), find_shards(fetch_weights(name))
     found = {own_key(config, key): weight for weights in shards.values() for key, weight in weights.items()}
     for key, weight in found.items():
         if not weight.is_floating_point() or weight.itemsize < 2:
@@ -99,6 +116,8 @@ def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
 def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -> Any:
     if not (config_class := next((each for each in CONFIGS.values() if describes(stock, each)), None)):
         known = ", ".join(model_type.removeprefix("mhc_") for model_type in CONFIGS)
+        if "model_type" not in stock:
+            raise ValueError(f"The config.json of {name} is damaged: it lacks model_type.")
         raise ValueError(f"{name} is of another architecture: {stock.get('model_type')}, and not one of {known}.")
     if stock.get("model_type") == "mistral" and "layer_types" in stock:
         raise ValueError(f"{name} is of another architecture: with layer_types, Transformers reads it as ministral.")
@@ -106,6 +125,10 @@ def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -
         method = quantisation.get("quant_method", "an unnamed method")
         raise ValueError(f"{name} is quantised with {method}, which cannot be trained. Upgrade an unquantised copy.")
     stock.pop("auto_map", None)
+    try:
+        config_class.from_dict(copy.deepcopy(stock))  # First alone, to tell the file's faults from those of `fields`.
+    except ValueError as error:
+        raise ValueError(f"The config.json of {name} cannot be loaded: {error}") from None
     return config_class.from_dict(stock | fields)
 
 
@@ -118,8 +141,7 @@ def _connection_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def _tokenizer_of(name: str) -> Any | None:
     """It is saved anew and not copied, because the model type helps to choose its class."""
-    folder = fetch(name, *TOKENIZER_FILES)
-    if any(file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)):
+    if has_tokenizer(name):
         return load_tokenizer(name)
     _logger.warning(f"The upgraded model will have no tokenizer, since {name} has none.")
     return None

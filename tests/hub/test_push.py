@@ -172,6 +172,8 @@ def test_links_within_the_hubs_cache_are_followed(hub, folder, tmp_path):
 def test_on_the_hub_too_only_our_files_are_replaced_or_removed(hub, folder, refusal):
     hub.files = {"config.json": b"{}"}
     assert "holds config.json, which no push of ours wrote" in refusal("push", folder, REPO)
+    hub.files = {"chat_template.jinja": b"Another model's"}
+    assert "holds chat_template.jinja" in refusal("push", folder, REPO)
     hub.files = {"pytorch_model.bin": b"mine", "model-00001-of-00002.safetensors": b"mine"}
     push(folder)
     push(folder)
@@ -218,10 +220,23 @@ def test_a_gguf_goes_along_only_while_it_is_of_these_weights(hub, tmp_path, caps
     push(folder)
     assert hub.files[file.name] == file.read_bytes()
     assert f"llama-server --model ./{file.name}" in hub.files["README.md"].decode()
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").write_text(template + "<think>")
+    push(folder)
+    assert file.name not in hub.files
+    capsys.readouterr()
     push(saved_model(folder))
     assert f"Leaving out {file}" in capsys.readouterr().err
     assert file.name not in hub.files
     assert b"llama-server" not in hub.files["README.md"]
+
+
+def test_a_cast_keeps_a_head_that_the_config_calls_tied(hub, folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    push(folder, "--dtype", "bfloat16")
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(REPO).state_dict(), expected, rtol=0, atol=0)
 
 
 def test_xing_is_pushed_in_our_layout(hub, tmp_path):

@@ -15,7 +15,7 @@ from mhc_cli.main import main
 from mhc_training import lora_config
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.loading import load_model
-from support.exports import CHAT_TEMPLATE, THEIR_ORDER, export, saved_model, small_tokenizer
+from support.exports import CHAT_TEMPLATE, THEIR_ORDER, export, llama_tokenizer, saved_model, small_tokenizer
 from support.runs import sentences, snapshot, train, weights, write_json_lines
 from support.small_models import PAPERS_FORM, assert_same, random_ids
 from support.stock_models import saved, stock
@@ -200,3 +200,48 @@ def test_an_overflow_leaves_no_file(tmp_path, refusal):
     message = refusal("export", folder, *flags, "--output-dir", tmp_path / "out")
     assert "lm_head.weight holds 1e+05" in message
     assert not list(tmp_path.rglob("*.gguf"))
+
+
+def test_the_drift_of_quantisation_is_that_of_the_files_weights(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("mhc_training.data.sources.StateOfTheUnion.documents", lambda self: [sentences(1)[0]])
+    folder = saved_model(tmp_path / "model", q_lora_rank=32, qk_nope_head_dim=32, first_k_dense_replace=9)
+    file = export(folder, "gguf", "--dtype", "q8_0")
+    stored = {name: torch.tensor(dequantize(each.data, each.tensor_type)) for name, each in tensors_of(file).items()}
+
+    model, ids = load_model(str(folder)).requires_grad_(False), torch.tensor(small_tokenizer()(sentences(1)).input_ids)
+    exact = model(ids).logits
+    model.model.embed_tokens.weight.copy_(stored["token_embd.weight"])
+    model.lm_head.weight.copy_(stored["output.weight"])
+    places = {"attn_q_a": "q_a_proj", "attn_q_b": "q_b_proj", "attn_kv_a_mqa": "kv_a_proj_with_mqa"}
+    places |= {"attn_output": "o_proj"} | {f"ffn_{each}": f"{each}_proj" for each in ("gate", "up", "down")}
+    for index, layer in enumerate(model.model.layers):
+        for theirs, ours in places.items():
+            owner = layer.mlp if theirs.startswith("ffn") else layer.self_attn
+            getattr(owner, ours).weight.copy_(stored[f"blk.{index}.{theirs}.weight"])
+        keys, values = (stored[f"blk.{index}.attn_{each}_b.weight"] for each in "kv")
+        layer.self_attn.kv_b_proj.weight.copy_(torch.cat([keys.mT, values], 1).flatten(0, 1))
+    drift = (model(ids).logits - exact).abs().max().item()
+
+    printed = re.search(r"weights in q8_0 moves the logits by .* and (\S+) at most", capsys.readouterr().out)
+    assert float(printed[1]) == pytest.approx(drift, rel=0.05)
+    assert drift > 1e-2
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_llamas_tokenizer_is_exported_and_its_one_difference_is_told(tmp_path, capsys, refusal, legacy):
+    tokenizer = llama_tokenizer(tmp_path / "tokenizer", legacy=legacy)
+    fields = GGUFReader(export(saved_model(tmp_path / "model", tokenizer), "gguf")).fields
+    assert fields["tokenizer.ggml.add_space_prefix"].contents()
+    assert "puts a space before a text that already starts with one" in capsys.readouterr().out
+
+    tokenizer.add_tokens([AddedToken("<x>", rstrip=True)])
+    folder = saved_model(tmp_path / "other", tokenizer)
+    assert "other token ids" in refusal("export", folder, "--format", "gguf", "--output-dir", tmp_path / "out")
+
+
+def test_the_sampling_defaults_are_kept(tmp_path):
+    folder = saved_model(tmp_path / "model")
+    GenerationConfig(do_sample=True, temperature=0.5, top_k=20, repetition_penalty=1.25).save_pretrained(folder)
+    fields = GGUFReader(export(folder, "gguf")).fields
+    found = {key.rpartition(".")[2]: field.contents() for key, field in fields.items() if ".sampling." in key}
+    assert found == {"temp": 0.5, "top_k": 20, "penalty_repeat": 1.25}

@@ -4,6 +4,7 @@ import importlib
 import json
 
 import pytest
+import sentencepiece
 import torch
 from gguf import GGUFWriter
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
@@ -12,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from mhc_serving.export.gguf_tokenizer import add_tokenizer
 from mhc_serving.export.token_drift import trial_texts
 from modeling_mhc.io.loading import load_config, load_model, load_tokenizer
-from support.exports import CORPUS, THEIR_ORDER, export, saved_model, small_tokenizer
+from support.exports import CORPUS, THEIR_ORDER, export, llama_tokenizer, saved_model, small_tokenizer
 from support.small_models import random_ids
 from support.xing import AWKWARD_TEXTS, float64_logits, sentencepiece_model, write_xing
 
@@ -111,6 +112,23 @@ def test_the_export_foresees_llama_cpps_ids_where_they_are_not_ours(tmp_path, na
     texts = list(trial_texts(tokenizer, "\n".join(CORPUS[:9])))
     theirs = [model.tokenize(text.encode(), special=True) for text in texts]
     assert [twin.encode(text).ids for text in texts] == theirs != tokenizer(texts).input_ids
+
+
+def test_llamas_tokenizer_gives_sentencepieces_own_ids(tmp_path):
+    tokenizer = llama_tokenizer(tmp_path / "tokenizer")
+    model = llama(export(saved_model(tmp_path / "model", tokenizer), "gguf"), vocab_only=True)
+    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer/tokenizer.model"))
+    for text in filter(None, [*AWKWARD_TEXTS, " the union"]):
+        assert model.tokenize(text.encode()) == original.encode(text, add_bos=True), text
+        assert (model.tokenize(text.encode()) == tokenizer(text).input_ids) != text.startswith(" "), text
+
+
+def test_a_head_that_the_config_calls_tied_is_kept(tmp_path):
+    folder, ids = saved_model(tmp_path / "model"), random_ids(1, 24)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    expected = load_model(str(folder))(ids).logits
+    torch.testing.assert_close(logits_in(export(folder, "gguf"), ids), expected, rtol=0, atol=5e-4)
 
 
 def test_it_stops_on_every_end_token(tmp_path):

@@ -1,12 +1,13 @@
 """Models to export, with a tokenizer that has merges."""
 
 import torch
+from transformers import LlamaTokenizer
 
 from mhc_cli.main import main
 from mhc_training.data.tokenizer import bpe_tokenizer, train_bpe
 from support.runs import sentences
 from support.small_models import stirred_model
-from support.xing import AWKWARD_TEXTS
+from support.xing import AWKWARD_TEXTS, sentencepiece_model
 
 THEIR_ORDER = {"hc_sinkhorn_order": "rows_first", "hc_eps_placement": "divisors"}
 CHAT_TEMPLATE = "{% for each in messages %}<{{ each.role }}>{{ each.content }}{% endfor %}<reply>"
@@ -17,6 +18,13 @@ def small_tokenizer():
     tokenizer = bpe_tokenizer(train_bpe(CORPUS, characters=1, vocab_size=380), max_length=256)
     tokenizer.chat_template = CHAT_TEMPLATE
     return tokenizer
+
+
+def llama_tokenizer(folder, **options):
+    """As Transformers builds it from a SentencePiece model."""
+    folder.mkdir()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    return LlamaTokenizer.from_pretrained(folder, add_bos_token=True, **options)
 
 
 def saved_model(folder, tokenizer=None, **overrides):

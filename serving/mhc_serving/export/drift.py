@@ -1,4 +1,4 @@
-"""How far an export's arithmetic moves the logits. One layer is in memory at a time."""
+"""How far an export's arithmetic and rounding move the logits. One layer is in memory at a time."""
 
 from functools import partial
 from typing import Any
@@ -10,12 +10,12 @@ from modeling_mhc.io.lazy_weights import Weights
 from modeling_mhc.io.sizes import skeleton
 
 
-def describe_drift(own: Tensor, exported: Tensor) -> str:
+def describe_drift(own: Tensor, exported: Tensor, cause: str) -> str:
     if torch.equal(own, exported):
-        return f"On {len(own)} tokens of sample text, the exported arithmetic gives the same logits."
+        return f"On {len(own)} tokens of sample text, {cause} gives the same logits."
     difference, changed = (own - exported).abs(), int((own.argmax(-1) != exported.argmax(-1)).sum())
     return (
-        f"On {len(own)} tokens of sample text, the exported arithmetic moves the logits by {difference.mean():.1e} on "
+        f"On {len(own)} tokens of sample text, {cause} moves the logits by {difference.mean():.1e} on "
         f"average and {difference.max():.1e} at most. The likeliest token changes at {changed} of them."
     )
 

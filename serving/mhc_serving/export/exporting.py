@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 
 from mhc_configuration.xing import XING
-from modeling_mhc.io.lazy_weights import Weights, weights_in_memory, weights_on_disk
-from modeling_mhc.io.loading import fetch, is_local, load_config, load_generation_config
+from modeling_mhc.io.lazy_weights import Weights, weights_on_disk
+from modeling_mhc.io.loading import fetch, fetch_weights, is_local
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.io.weights import StoredWeights
-from modeling_mhc.precision import check_float16
+from modeling_mhc.io.weights import StoredWeights, untie_if_stored_apart
+from modeling_mhc.precision import check_float16, dtype_name
 
 from .drift import describe_drift, logits_of
 from .gguf_file import GgufFile
 from .gguf_tensors import as_llama_cpp_runs
 from .gguf_tokenizer import add_tokenizer
 from .limits import check_exportable
-from .token_drift import first_difference
-from .xing_folder import CARRIED_FILES, as_xing_runs, write_xing
+from .token_drift import LEADING_SPACE, first_difference, with_llama_cpps_spaces
+from .xing_folder import as_xing_runs, write_xing
 
 _SAMPLE_TOKENS = 256
 _MOST_DRIFT = 5e-3  # Of a logit. That moves a token's probability by at most 1%.
@@ -39,40 +40,45 @@ def export(
 ) -> list[str]:
     """Returns the lines to print. Without a `dtype` the weights keep theirs."""
     source, output = ModelSource.find(name, adapter=None), OutputFolder(output_dir, f"export {target}")
-    config = load_config(source.base)
+    config = source.load_config()
     check_exportable(name, config, target)
     if target == XING:
         _check_xing_request(source, config, dtype, output)
-    tokenizer = source.load_tokenizer()
-    weights = _open_weights(source, config, dtype)
+    tokenizer, generation = source.load_tokenizer(), source.load_generation_config()
+    weights = source.merged_weights(dtype) if source.adapter else _open_weights(source.base, config)
+    config = weights.config  # An adapter may have resized the vocabulary, or untied the head.
 
     write: Callable[[Path], None]
     notes = [_STREAMS_BLOCK[target == XING]] if config.mtp_form == "streams" else []
     if target == XING:
         exported, latent_norm_eps, saved = as_xing_runs(weights), None, output_dir
         cast = weights.cast(getattr(torch, dtype)) if dtype else weights
-        write = partial(write_xing, weights=cast, tokenizer=tokenizer, source=fetch(source.base, *CARRIED_FILES))
+        stored, licence = as_xing_runs(cast), fetch(source.base, "LICENSE") / "LICENSE"
+        write = partial(write_xing, weights=cast, tokenizer=tokenizer, generation=generation, licence=licence)
     else:
         exported, latent_norm_eps = as_llama_cpp_runs(weights), config.rms_norm_eps  # Transformers' is always 1e-6.
         title = Path(name).resolve().name if is_local(name) else name
-        file = GgufFile(exported, dtype or str(weights.dtype).removeprefix("torch."), title, source.fingerprint())
-        twin = add_tokenizer(file.writer, tokenizer, config, load_generation_config(source.base))
-        if difference := first_difference(tokenizer, twin, sample):
-            if not allows_drift:
-                raise ValueError(f"{difference} Pass --allow-drift to export it all the same.")
-            notes.append(difference)
+        dtype = dtype or dtype_name(weights.dtype if weights.dtype.itemsize == 2 else torch.float32)
+        file = GgufFile(exported, dtype, title, source.fingerprint())
+        file.add_sampling(generation)
+        twin = add_tokenizer(file.writer, tokenizer, config, generation)
+        notes += _compare_tokens(tokenizer, twin, sample, allows_drift)
         if dtype == "q8_0" and (wider := [key for key, kind in file.types.items() if kind.name == "F16"]):
             notes.append(f"{len(wider)} tensors such as {wider[0]} are float16, since q8_0 needs rows of 32 numbers.")
         output.check_free([file.name])
-        write, saved = file.write, output_dir / file.name
+        write, saved, stored = file.write, output_dir / file.name, file.as_stored()
 
     ids = tokenizer(sample, truncation=True, max_length=min(_SAMPLE_TOKENS, config.max_position_embeddings)).input_ids
     own, theirs = logits_of(weights, ids), logits_of(exported, ids, latent_norm_eps)
-    notes.append(describe_drift(own, theirs))
+    notes.append(describe_drift(own, theirs, "the exported arithmetic"))
     if not (allows_drift or (own - theirs).abs().max() <= _MOST_DRIFT):
         raise ValueError(
             f"{notes[-1]} {_remedy(name, source, config, exported.config)}Pass --allow-drift to export it as it is."
         )
+    if dtype not in (None, "float32"):  # The user chose this loss, so it is told and never refused.
+        rounded = logits_of(stored, ids, latent_norm_eps)
+        notes[-1] += " That leaves out the rounding of the weights."
+        notes.append(describe_drift(own, rounded, f"the export with its weights in {dtype}"))
     with output.locked():
         output.publish(write, replacing=output.files if target == XING else ())
     return [*notes, f"Saved to {saved}"]
@@ -87,12 +93,21 @@ def _check_xing_request(source: ModelSource, config: Any, dtype: str | None, out
     output.check_free(["config.json"])
 
 
-def _open_weights(source: ModelSource, config: Any, dtype: str | None) -> Weights:
-    if source.adapter:
-        model, _ = source.load(torch.device("cpu"), "float32" if dtype == "float32" else "auto")
-        return weights_in_memory(model.merge_and_unload())
-    folder, model = fetch(source.base, "model*.safetensors*"), skeleton(config)
-    return weights_on_disk(source.base, StoredWeights(folder, model), model)
+def _open_weights(name: str, config: Any) -> Weights:
+    untie_if_stored_apart(config, folder := fetch_weights(name))
+    model = skeleton(config)
+    return weights_on_disk(name, StoredWeights(folder, model), model)
+
+
+def _compare_tokens(tokenizer: Any, twin: Tokenizer, sample: str, allows_drift: bool) -> list[str]:
+    """Returns a note for each way in which llama.cpp will tokenise otherwise, or refuses it."""
+    spaced = with_llama_cpps_spaces(tokenizer)
+    notes = [] if spaced is None else [LEADING_SPACE]
+    if difference := first_difference(tokenizer if spaced is None else spaced, twin, sample):
+        if not allows_drift:
+            raise ValueError(f"{difference} Pass --allow-drift to export it all the same.")
+        notes.append(difference)
+    return notes
 
 
 def _remedy(name: str, source: ModelSource, config: Any, theirs: Any) -> str:

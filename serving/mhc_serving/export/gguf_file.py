@@ -14,8 +14,10 @@ from gguf import (
     GGMLQuantizationType,
     GGUFReader,
     GGUFWriter,
+    Keys,
     LlamaFileType,
     RopeScalingType,
+    dequantize,
     quantize,
 )
 from torch import Tensor
@@ -46,6 +48,33 @@ class GgufFile:
                 self.types[key] = kind = _type_for(name, part, GGMLQuantizationType[TYPES[dtype]])
                 block, block_bytes = GGML_QUANT_SIZES[kind]
                 writer.add_tensor_info(key, part.shape, np.dtype("float32"), part.numel() // block * block_bytes, kind)
+
+    def add_sampling(self, generation: Any) -> None:
+        """Stores those of the generation config's settings that llama.cpp takes as its defaults."""
+        setters: dict[str, Any] = {
+            "temperature": self.writer.add_sampling_temp,
+            "top_k": self.writer.add_sampling_top_k,
+            "top_p": self.writer.add_sampling_top_p,
+            "min_p": self.writer.add_sampling_min_p,
+            "repetition_penalty": self.writer.add_sampling_penalty_repeat,
+        }
+        for field, value in generation.to_diff_dict().items():
+            if field in setters and value is not None:
+                setters[field](value)
+
+    def as_stored(self) -> Weights:
+        """Returns the weights with the values that they will have in the file."""
+
+        def read(name: str) -> Tensor:
+            tensor = self.weights.read(name).to(torch.float32, copy=True)
+            # Each part that is rounded is a view, and q8_0 forms its blocks along the rows of that view.
+            for key, part in gguf_tensors(self.weights.config, name, tensor):
+                if (kind := self.types[key]) != GGMLQuantizationType.F32:
+                    encoded = _encoded(name, part, kind).view(np.uint8)
+                    part.copy_(torch.from_numpy(dequantize(encoded, kind)))
+            return tensor
+
+        return self.weights._replace(read=read)
 
     def write(self, folder: Path) -> None:
         folder.mkdir()
@@ -122,16 +151,17 @@ def _add_architecture(writer: GGUFWriter, config: Any) -> None:
     writer.add_float32(f"{XING}.hyper_connection.epsilon", config.hc_eps)
 
 
-def exports_among(paths: list[Path], fingerprint: str) -> dict[str, Path]:
-    """The GGUF files that were exported from these weights, by a name that is safe in a command."""
+def exports_among(paths: list[Path], fingerprint: str, chat_template: str | dict[str, str] | None) -> dict[str, Path]:
+    """The GGUF files that were exported from this model, by a name that is safe in a command."""
     found: dict[str, Path] = {}
+    template = chat_template.get("default") if isinstance(chat_template, dict) else chat_template
     for path in paths:
         try:
-            field = GGUFReader(path).get_field(_FINGERPRINT)
+            fields = list(map(GGUFReader(path).get_field, (_FINGERPRINT, Keys.Tokenizer.CHAT_TEMPLATE)))
         except (ValueError, IndexError) as error:
             raise ValueError(f"{path} is damaged or cut short: {error}") from error
-        if field is None or field.contents() != fingerprint:
-            logging.getLogger("mhc_serving").warning(f"Leaving out {path}, which was not exported from these weights.")
+        if [None if field is None else field.contents() for field in fields] != [fingerprint, template or None]:
+            logging.getLogger("mhc_serving").warning(f"Leaving out {path}, which is not an export of this model.")
         else:
             found.setdefault(re.sub(r"[^\w.+-]", "_", path.name), path)
     return found

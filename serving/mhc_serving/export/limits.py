@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from transformers import AutoModelForCausalLM
+
 from mhc_configuration import MHCDeepseekV3Config
+from modeling_mhc.io.sizes import saved_auto_class
 
 
 def check_exportable(name: str, config: Any, target: str) -> None:
@@ -15,6 +18,8 @@ def _obstacles(config: Any, target: str) -> Iterator[str]:
     if not isinstance(config, MHCDeepseekV3Config):
         yield f"that holds only DeepSeek-V3 with mHC, and this model is {config.model_type}"
         return
+    if saved_auto_class(config) is not AutoModelForCausalLM:
+        yield f"that holds only a causal language model, and this is a {config.architectures[0]}"
     required = {"hc_kind": "mhc", "hc_mult": 4, "hc_collapse": "mean", "hidden_act": "silu", "rope_interleave": True}
     required |= dict.fromkeys(("hc_pre", "hc_post", "hc_res"), "dynamic")
     if target == "gguf":

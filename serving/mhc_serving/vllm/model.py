@@ -30,7 +30,8 @@ class _WithStreams(BackendHooks):
         settings = vllm_config.model_config
         if settings.trust_remote_code and hasattr(settings.hf_config, "mhc_connection"):
             # A user's own kind, whose code has so far run only in the process that read the config.
-            AutoConfig.from_pretrained(settings.model, revision=settings.revision, trust_remote_code=True)
+            where = {"revision": settings.revision, "code_revision": settings.code_revision, "token": settings.hf_token}
+            AutoConfig.from_pretrained(settings.hf_config_path or settings.model, trust_remote_code=True, **where)
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
         for part in self._kept_parts:
             part.put_back()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GPT2Config
 
 from mhc_cli.main import main
 from modeling_mhc import MHCDeepseekV3ForCausalLM
@@ -158,3 +158,10 @@ def test_in_memory_fp8_weights_come_through_as_in_the_stock_model(tmp_path):
 def test_a_tokenizer_that_cannot_be_read_is_not_left_behind_in_silence(tmp_path, refusal):
     (saved(stock("llama"), tmp_path / "stock") / "tokenizer.json").write_text("{")
     assert "tokenizer.json is damaged" in refusal("upgrade", tmp_path / "stock", "--output-dir", tmp_path / "out")
+
+
+def test_a_task_head_is_kept(tmp_path):
+    source, ids = stock("llama", AutoModelForSequenceClassification, pad_token_id=1), random_ids()
+    assert main(["upgrade", str(saved(source, tmp_path / "stock")), "--output-dir", str(tmp_path / "up")]) == 0
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "up")
+    assert relative_error(model(ids).logits, source(ids).logits) < 1e-5
