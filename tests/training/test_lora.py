@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from mhc_cli.main import main
 from mhc_training import ExpertBalancer, lora_config
 from modeling_mhc import add_hyper_connections
+from modeling_mhc.io.sources import ModelSource
 from support.processes import two_ranks
 from support.runs import in_children, rows, train, train_command, weights
 from support.small_models import assert_same, fresh_model, is_connection, random_ids
@@ -123,3 +124,39 @@ def test_an_adapter_knows_its_base_by_content(base, tmp_path, refusal, capsys):
     fresh_model(vocab_size=290).save_pretrained(tmp_path / "there/base")
     assert "has other weights now" in refusal("generate", adapter, "--prompt", "In")
     assert "has other weights now" in refusal("train", "--output-dir", adapter, "--resume", "--max-steps", 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "field"),
+    [
+        (["--rope-theta", 500000], "rope_parameters"),
+        (["--max-position-embeddings", 128], "max_position_embeddings"),
+        (["--sequence-length", 5000], "as sequence_length would"),
+        (["--hc-sinkhorn-iters", 2], "hc_sinkhorn_iters"),
+    ],
+)
+def test_a_change_that_the_adapter_would_lose_is_refused(base, tmp_path, refusal, flags, field):
+    message = refusal(*train_command(tmp_path, model=str(base)), "--lora", *flags)
+    assert "--lora cannot change" in message
+    assert field in message
+
+
+def test_an_earlier_adapter_keeps_the_config_of_its_run(base, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("mhc_training.config.plan._check_base_is_unchanged", lambda *_: None)  # As up to format 3.
+        flags = "--lora", "--rope-theta", 50, "--max-position-embeddings", 128
+        adapter = train(tmp_path, "adapter", *flags, model=str(base), max_steps=1)
+    assert main(["train", "--output-dir", str(adapter), "--resume", "--max-steps", "2"]) == 0
+
+    rope, ids = {"rope_type": "default", "rope_theta": 50.0}, random_ids()
+    expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, rope_parameters=rope), adapter)
+    assert (AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits - expected(ids).logits).abs().max() > 0.01
+    for folder in (adapter, adapter / "checkpoint-2"):
+        model, _ = ModelSource.find(str(folder), adapter=None).load(torch.device("cpu"), "float32")
+        assert_same(model(ids).logits, expected(ids).logits)
+        assert model.config.max_position_embeddings == 128
+
+
+def test_an_adapter_cannot_drop_its_bases_mtp_block(tmp_path, refusal):
+    base = saved(fresh_model(vocab_size=290, num_mtp_layers=1), tmp_path / "base")
+    assert "cannot remove" in refusal("train", "--model", base, "--lora", "--num-mtp-layers", 0, "--dry-run")

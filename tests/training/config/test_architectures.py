@@ -6,8 +6,10 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mhc_cli.main import main
+from mhc_training.config.plan import make_plan
+from modeling_mhc import add_hyper_connections
 from support.runs import record, rows, sentences, write_json_lines
-from support.stock_models import FAMILIES, stock
+from support.stock_models import FAMILIES, saved, stock
 
 SIZES = "--hidden-size 32 --num-hidden-layers 2 --vocab-size 270"
 
@@ -59,3 +61,23 @@ def test_refusals(tmp_path, command, refusal):
     assert "not both" in refusal(*command("train", "--model-config given --model-type llama"))
     assert "model_type must be one of deepseek_v3, llama" in refusal(*command("train", "--model-type gpt2"))
     assert "another architecture: gpt2" in refusal(*command("train", "--model-config other.json"))
+
+
+def test_a_scaling_keeps_the_models_rope_theta(tmp_path):
+    model = saved(add_hyper_connections(stock("llama", rope_theta=5e5)), tmp_path / "model")
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    plan = make_plan({"model": str(model), "rope_parameters": scaling}, tmp_path / "run")
+    assert plan.config.rope_parameters == scaling | {"rope_theta": 5e5}
+
+
+def test_one_rope_theta_is_refused_where_each_type_of_layer_has_its_own(tmp_path, refusal):
+    model = saved(add_hyper_connections(stock("gemma3_text")), tmp_path / "model")
+    assert "rope_theta would have no effect" in refusal("train", "--model", model, "--rope-theta", 77, "--dry-run")
+
+
+def test_a_generation_config_that_could_not_be_saved_is_refused_before_training(tmp_path, refusal):
+    model = saved(add_hyper_connections(stock("llama")), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
+    message = refusal("train", "--model", model, "--dry-run")
+    assert "generation_config.json" in message
+    assert "`temperature`" in message

@@ -6,7 +6,8 @@ from pathlib import Path
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS
-from modeling_mhc.io.loading import load_config
+from modeling_mhc.io.loading import is_local, load_config, load_generation_config
+from modeling_mhc.io.weights import find_shards
 from modeling_mhc.upgrade.on_disk import read_config, with_connections
 
 from .settings import RunOptions, Settings
@@ -43,12 +44,28 @@ def _with_own_balance_loss(fields: Settings) -> Settings:
 
 def _of_trained_model(name: str) -> Settings:
     if Path(name).is_file() or (Path(name, "config.json").is_file() and not _has_weights(Path(name))):
-        raise ValueError(f"--model needs a folder with weights, and {name} has none. --model-config starts fresh ones.")
+        raise ValueError(
+            f"--model needs a folder with weights, and {name} has no model.safetensors. "
+            "--model-config starts fresh ones."
+        )
     config = load_config(name)
     if config.model_type not in CONFIGS:
         advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
         raise ValueError(f"--model must be of type {', '.join(CONFIGS)}; {name} is {config.model_type}. {advice}.")
+    if is_local(name):  # So that a damaged file is named before the data is tokenised, which can take hours.
+        find_shards(Path(name))
+    _check_generation_config(name)
     return dict(config.to_dict()) | {"dtype": "float32"}
+
+
+def _check_generation_config(name: str) -> None:
+    """Transformers loads settings that contradict each other, but the first checkpoint could not save them."""
+    generation = load_generation_config(name)
+    try:
+        generation.validate(strict=True)
+    except ValueError as error:
+        faults = " ".join(line for line in str(error).splitlines() if line.startswith("- "))
+        raise ValueError(f"Transformers cannot save the generation_config.json of {name}. Edit it: {faults}") from None
 
 
 def _has_weights(folder: Path) -> bool:

@@ -82,6 +82,11 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
             "layer_types decides",
             "use_sliding_window max_window_layers",
         ),
+        (
+            any(isinstance(each, dict) for each in ((base | settings).get("rope_parameters") or {}).values()),
+            "each type of layer has its own. Set rope_parameters",
+            "rope_theta",
+        ),
         (not is_deepseek, "it is for DeepSeek-V3's routers", "bias_update_rate sequence_loss_weight"),
         (not has_mtp, "the model has no multi-token prediction. Set num_mtp_layers", "mtp_loss_weight mtp_form"),
         (is_partial, "the routers are frozen", "bias_update_rate"),

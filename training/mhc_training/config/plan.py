@@ -17,6 +17,7 @@ from mhc_configuration.kinds import OwnKind, kind_of
 from mhc_configuration.mtp import STORED_COUNT
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS, expert_width_field
+from modeling_mhc.io.adapters import fields_that_differ
 from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
 from modeling_mhc.layers.trial import states_between_layers
 from modeling_mhc.precision import check_float16
@@ -163,6 +164,8 @@ def make_plan(
     options.check_mtp(
         plan.trains_mtp, is_new=bool(start) and getattr(config, "num_mtp_layers", 0) > base.get(STORED_COUNT, 0)
     )
+    if options.lora and not earlier:
+        _check_base_is_unchanged(plan, build_config(base, {}).to_dict())
     return plan
 
 
@@ -220,6 +223,9 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
         raise ValueError(f"{key} is not a field of {config_class.__name__}.")
     if "num_mtp_layers" in overrides:
         fields.pop(STORED_COUNT, None)
+    if overrides.get("rope_parameters") and "rope_theta" in (before := base.get("rope_parameters") or {}):
+        # Or a scaling that is added to a trained model would reset its frequencies to the family's default.
+        fields["rope_parameters"] = {"rope_theta": before["rope_theta"]} | overrides["rope_parameters"]
     if "rope_theta" in fields and fields.get("rope_parameters"):
         fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
     return config_class(**fields)
@@ -233,6 +239,20 @@ def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:
     if name == "float16" and args.mixed_precision != "fp16":
         raise ValueError("hc_stream_dtype float16 needs --fp16, without whose loss scaling the gradients underflow.")
     return _STREAM_DTYPES[name]
+
+
+def _check_base_is_unchanged(plan: Plan, base: Settings) -> None:
+    """PEFT and vLLM load an adapter with its base's config, so any other would be lost."""
+    trained = plan.config.to_dict()
+    if trained.get(STORED_COUNT) != base.get(STORED_COUNT):
+        raise ValueError("--lora cannot remove the base's multi-token prediction block. --mtp-loss-weight 0 skips it.")
+    for key in fields_that_differ(trained, base):
+        is_implied = key == "max_position_embeddings" and not plan.is_given(key)
+        raise ValueError(
+            f"An adapter is loaded with its base's config, so --lora cannot change {key} from {base.get(key)!r} to "
+            f"{trained[key]!r}{', as sequence_length would' * is_implied}. Set it in the config.json of a copy of "
+            "the base, and pass that copy as --model."
+        )
 
 
 def _check_masking(plan: Plan) -> None:

@@ -16,12 +16,14 @@ from mhc_kernels.autograd import is_fused
 from modeling_mhc.connections.base import StreamConnection
 from modeling_mhc.io.loading import (
     end_tokens,
+    fetch_weights,
     is_local,
     load_generation_config,
     load_model,
     load_tokenizer,
     repo_and_revision,
 )
+from modeling_mhc.io.weights import has_weights, untie_if_stored_apart
 from modeling_mhc.layers.fusion import deferred_writes
 from modeling_mhc.precision import dtype_name
 
@@ -141,6 +143,8 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path
         for key in ("bos_token_id", "eos_token_id"):
             if not plan.is_given(key):
                 setattr(config, key, getattr(tokenizer, key))
+    if start and config.tie_word_embeddings:
+        _keep_own_head(plan, checkpoint or fetch_weights(start))
     set_seed(plan.args.seed)
     is_split = plan.layout.is_split  # Its trainer then gives each process its part.
     if start and (not resuming or plan.options.lora):  # An adapter's checkpoint lacks its base.
@@ -165,6 +169,14 @@ def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path
     )
     _logger.info(f"Recipe: {plan.preset}, {describe_batch(plan)}")
     return model
+
+
+def _keep_own_head(plan: Plan, folder: Path) -> None:
+    """Unties the config if the weights are not tied. Otherwise resuming or sharding would drop one of the two."""
+    if has_weights(folder):
+        untie_if_stored_apart(plan.config, folder)
+    if plan.is_given("tie_word_embeddings") and not plan.config.tie_word_embeddings:
+        raise ValueError(f"tie_word_embeddings cannot be set: the head of {plan.options.model} is not its embedding.")
 
 
 def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) -> bool:
