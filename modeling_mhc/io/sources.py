@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from .adapted import ADAPTER_CONFIG, merge, with_adapter
 from .adapters import fields_that_differ, find_base, is_base_of

@@ -19,7 +19,7 @@ def _obstacles(config: Any, target: str) -> Iterator[str]:
         yield f"that holds only DeepSeek-V3 with mHC, and this model is {config.model_type}"
         return
     if saved_auto_class(config) is not AutoModelForCausalLM:
-        yield f"that holds only a causal language model, and this is a {config.architectures[0]}"
+        yield f"that holds only a causal language model, and this is an {saved_auto_class(config).__name__}"
     required = {"hc_kind": "mhc", "hc_mult": 4, "hc_collapse": "mean", "hidden_act": "silu", "rope_interleave": True}
     required |= dict.fromkeys(("hc_pre", "hc_post", "hc_res"), "dynamic")
     if target == "gguf":
