@@ -33,6 +33,11 @@ def test_a_round_trip_through_xing_keeps_every_weight(tmp_path, fields):
     torch.testing.assert_close(returned, original, rtol=0, atol=0)
 
 
+def test_a_xing_folder_has_the_models_own_tokenizer(tmp_path):
+    folder = saved_model(tmp_path / "model")
+    assert (export(folder, "xing4_0") / "tokenizer.json").read_text() == (folder / "tokenizer.json").read_text()
+
+
 def test_an_imported_xing_is_exported_as_it_was(tmp_path, capsys):
     xing = write_xing(tmp_path / "xing")
     load_model(str(xing)).save_pretrained(ours := saved_model(tmp_path / "ours"))

@@ -53,7 +53,7 @@ def export(
     if target == XING:
         exported, latent_norm_eps, saved = as_xing_runs(weights), None, output_dir
         cast = weights.cast(getattr(torch, dtype)) if dtype else weights
-        stored, licence = as_xing_runs(cast), fetch(source.base, "LICENSE") / "LICENSE"
+        stored, licence = as_xing_runs(cast), fetch(source.base, "config.json", "LICENSE") / "LICENSE"
         write = partial(write_xing, weights=cast, tokenizer=tokenizer, generation=generation, licence=licence)
     else:
         exported, latent_norm_eps = as_llama_cpp_runs(weights), config.rms_norm_eps  # Transformers' is always 1e-6.
@@ -68,7 +68,8 @@ def export(
         output.check_free([file.name])
         write, saved, stored = file.write, output_dir / file.name, file.as_stored()
 
-    ids = tokenizer(sample, truncation=True, max_length=min(_SAMPLE_TOKENS, config.max_position_embeddings)).input_ids
+    # Not by the tokenizer's own truncation, which it would keep and save.
+    ids = tokenizer(sample, verbose=False).input_ids[: min(_SAMPLE_TOKENS, config.max_position_embeddings)]
     own, theirs = logits_of(weights, ids), logits_of(exported, ids, latent_norm_eps)
     notes.append(describe_drift(own, theirs, "the exported arithmetic"))
     if not (allows_drift or (own - theirs).abs().max() <= _MOST_DRIFT):
