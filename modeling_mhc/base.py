@@ -92,10 +92,12 @@ class StreamModel(ModelHooks):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """As in Transformers. A stock checkpoint gets connections with which it computes the same function."""
         name, wants_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        code_revision = kwargs.pop("code_revision", None)
         if kwargs.get("trust_remote_code") and "config" not in kwargs:  # An Auto class has seen to it already.
             where = {key: kwargs[key] for key in WHERE if key in kwargs}
             if "mhc_connection" in PreTrainedConfig.get_config_dict(name, **where)[0]:
-                AutoConfig.from_pretrained(name, trust_remote_code=True, **where)  # Runs the code that it carries.
+                # This runs the code that it carries.
+                AutoConfig.from_pretrained(name, trust_remote_code=True, code_revision=code_revision, **where)
         token = _is_loading.set(True)
         try:
             loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)

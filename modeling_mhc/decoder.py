@@ -68,6 +68,7 @@ class StreamDecoder(StreamModel):
         layers = list(self.layers)[: self.config.num_hidden_layers]
         asked = kwargs.get("output_hidden_states")
         places = hidden_state_places(self.config.output_hidden_states if asked is None else asked, len(layers))
+        on_output = kwargs.pop("on_output", None)  # A stock head passes on only the fields that it knows.
         wants_mtp_inputs = kwargs.pop("output_mtp_inputs", False)
         options = PassOptions(
             stream_dtype=self.stream_dtype,
@@ -98,7 +99,10 @@ class StreamDecoder(StreamModel):
             "mtp_inputs": mtp_inputs if wants_mtp_inputs else None,
             "balance_term": ran.balance_term,
         }
-        return MHCModelOutput(**fields)
+        output = MHCModelOutput(**fields)
+        if on_output is not None:
+            on_output(output)
+        return output
 
     def _attention_inputs(
         self, embeddings: Tensor, attention_mask: Any, position_ids: Tensor | None, cache: Cache | None

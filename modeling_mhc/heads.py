@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
@@ -62,7 +61,12 @@ class StreamCausalLM(StreamModel):
         blocks: Any = getattr(self, "mtp", None)
         if is_from_liger(self.stock_class.forward) and not blocks:  # Liger's fused loss calls our decoder itself.
             options = {"labels": labels, "logits_to_keep": logits_to_keep, "skip_logits": skip_logits}
-            return self.stock_class.forward(self, **inputs, **options, **kwargs)
+            output, decoded = _through_stock_head(self.stock_class.forward, self, **inputs, **options, **kwargs)
+            if output.loss is not None and decoded.balance_term is not None:
+                targets: Any = targets_of(labels, kwargs.get("shift_labels"))
+                share = _share_of_batch(output.loss, targets, kwargs.get("num_items_in_batch"))
+                output.loss = scaled_with(output.loss, decoded.balance_term, share)
+            return output
 
         if output_mtp_loss and (labels is None or not blocks):
             raise ValueError("output_mtp_loss needs labels, and a model whose num_mtp_layers is 1 or more.")
@@ -80,7 +84,7 @@ class StreamCausalLM(StreamModel):
         balance_term = fields.pop("balance_term", None)
         logits, loss = self._logits_and_loss(hidden_states, labels, bool(skip_logits), kwargs)
 
-        targets: Any = targets_of(labels, kwargs.get("shift_labels"))
+        targets = targets_of(labels, kwargs.get("shift_labels"))
         batch_items = kwargs.get("num_items_in_batch")
         if runs_mtp:
             mtp_inputs = fields["mtp_inputs"] if returns_mtp_inputs else fields.pop("mtp_inputs")
@@ -155,22 +159,23 @@ def is_from_liger(forward: Callable[..., Any]) -> bool:
     return str(getattr(forward, "__module__", "")).startswith("liger_kernel.")
 
 
+def _through_stock_head(forward: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """Runs a head's forward pass that calls our decoder itself. Returns its output, and the decoder's."""
+    decoded: list[Any] = []
+    output = forward(model, *args, output_balance_term=model.training, on_output=decoded.append, **kwargs)
+    return output, decoded[0]
+
+
 def with_stream_outputs(stock_forward: Callable[..., Any], output_class: type) -> Any:
     """Wraps the forward pass of a stock task head, which passes on only those of the decoder's fields that it knows."""
 
     @wraps(stock_forward)  # Trainer reads its signature.
     @can_return_tuple
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        extras: dict[str, Any] = {}
-
-        def keep_extras(module: nn.Module, args: object, decoded: Any) -> None:
-            extras.update(hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)
-
-        with ExitStack() as stack:
-            if kwargs.get("output_hc_streams") or kwargs.get("output_hc_maps"):
-                stack.enter_context(self.base_model.register_forward_hook(keep_extras))
-            output = stock_forward(self, *args, return_dict=True, **kwargs)
-        return output_class(**output, **extras)
+        output, decoded = _through_stock_head(stock_forward, self, *args, return_dict=True, **kwargs)
+        if output.loss is not None and decoded.balance_term is not None:
+            output.loss = scaled_with(output.loss, decoded.balance_term, 1.0)
+        return output_class(**output, hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)
 
     forward.__doc__ = "Takes the arguments of the stock head, and those of our decoder."
     return forward

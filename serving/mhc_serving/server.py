@@ -19,6 +19,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
+from modeling_mhc.io.adapted import merge, merge_obstacle
 from modeling_mhc.io.sources import ModelSource
 
 from .admission import Admission, is_loopback, refusal
@@ -39,8 +40,8 @@ def serve(
         except OSError as error:
             raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
         model, tokenizer = source.load(device, dtype)
-        if source.adapter and not model.active_peft_config.is_prompt_learning:
-            model = model.merge_and_unload()
+        if source.adapter and not merge_obstacle(model):
+            model = merge(model, source.adapter)
         writer = Writer(model, tokenizer, use_mtp)
         _logger.info(f"Serving at http://{host}:{port}/v1. Requests name the model as {name!r}.")
         if not tokenizer.chat_template:

@@ -15,7 +15,7 @@ from support.stock_models import stir, stock
 MODELS = {
     "llama": lambda: stir(add_hyper_connections(stock("llama", num_hidden_layers=1))),
     "deepseek_v3 with a block": lambda: stirred_model(num_hidden_layers=1, num_mtp_layers=1),
-    "deepseek_v3": lambda: stirred_model(num_hidden_layers=1),
+    "deepseek_v3": lambda: stirred_model(num_hidden_layers=2, sequence_loss_weight=3.0),
 }
 
 
@@ -30,7 +30,9 @@ def check(model, expected):
         assert module.forward.__module__.startswith("liger_kernel"), module
     has_block = bool(getattr(model, "mtp", None))
     assert (model(ids, labels=ids).logits is not None) == has_block  # The fused loss makes none.
-    assert_same(gradients(model, ids), expected)
+    model.zero_grad()
+    (model(ids, labels=ids, use_cache=False).loss / 4).backward()  # The balance loss must follow the scale.
+    assert_same({name: 4 * weight.grad for name, weight in model.named_parameters()}, expected)
 
 
 # These two kernels do not run in the interpreter.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mhc_cli.main import main
 from mhc_training import ExpertBalancer, lora_config
@@ -160,3 +160,12 @@ def test_an_earlier_adapter_keeps_the_config_of_its_run(base, tmp_path, monkeypa
 def test_an_adapter_cannot_drop_its_bases_mtp_block(tmp_path, refusal):
     base = saved(fresh_model(vocab_size=290, num_mtp_layers=1), tmp_path / "base")
     assert "cannot remove" in refusal("train", "--model", base, "--lora", "--num-mtp-layers", 0, "--dry-run")
+
+
+def test_an_adapter_keeps_the_end_tokens_of_its_run(base, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.eos_token = "~"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    adapter = train(tmp_path, "adapter", "--lora", "--tokenizer", tmp_path / "tokenizer", model=str(base), max_steps=1)
+    generation = ModelSource.find(str(adapter), adapter=None).load_generation_config()
+    assert generation.eos_token_id == tokenizer.convert_tokens_to_ids("~")

@@ -235,6 +235,7 @@ def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> No
     def publish(save: Callable[[Path], None]) -> None:
         def save_without_card(path: Path) -> None:
             save(path)
+            trainer.unwrapped_model.generation_config.save_pretrained(path)  # An adapter would come without it.
             (path / "README.md").unlink(missing_ok=True)  # PEFT's blank form would replace the user's own.
 
         folder.publish_model(save_without_card)

@@ -28,6 +28,7 @@ from ..data.sources import DataOptions, Source, TokenShards, open_eval_source, o
 from ..data.tokenizer import MIN_VOCABULARY, load_training_tokenizer, tokenizer_digest
 from ..parallel.layout import Layout
 from ..recipe import FINE_TUNING, RECIPES, Recipe, fine_tuning_recipe
+from ..routing import check_router_can_learn, check_switch_loss_has_gradient
 from .architectures import starting_fields
 from .arguments import MUON, RunArguments
 from .idle_settings import IdleSettingError, idle_settings
@@ -164,6 +165,9 @@ def make_plan(
     options.check_mtp(
         plan.trains_mtp, is_new=bool(start) and getattr(config, "num_mtp_layers", 0) > base.get(STORED_COUNT, 0)
     )
+    if not earlier and (not start or {"num_experts_per_tok", "norm_topk_prob"} & set(settings)):
+        check_router_can_learn(config)
+    check_switch_loss_has_gradient(config, settings.get("activation_checkpointing_kwargs"))
     if options.lora and not earlier:
         _check_base_is_unchanged(plan, build_config(base, {}).to_dict())
     return plan

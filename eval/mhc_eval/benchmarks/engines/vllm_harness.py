@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,8 +20,10 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 from transformers import PreTrainedConfig
 
 from mhc_configuration.xing import XING
-from modeling_mhc.io.loading import load_config, load_generation_config, repo_and_revision
+from modeling_mhc.io.adapted import merge
+from modeling_mhc.io.loading import is_local, repo_and_revision
 from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.weights import find_shards
 
 from .harness import Harness
 
@@ -48,7 +51,9 @@ def prepare_vllm(vllm_args: dict[str, Any], process_count: int) -> None:
 
 
 def check_vllm_model(source: ModelSource, max_length: int | None) -> None:
-    config = load_config(source.base)
+    config = source.load_config()
+    if is_local(source.base):
+        find_shards(Path(source.base))  # vLLM would not name a damaged file.
     # vLLM's own code for a stock model has a table of positions, and would read past its end.
     context = None if hasattr(config, "hc_kind") else getattr(config.get_text_config(), "max_position_embeddings", None)
     if max_length and context and max_length > context:
@@ -69,7 +74,7 @@ def _where_vllm_finds(source: ModelSource, dtype: str) -> Iterator[dict[str, Any
         return
     with tempfile.TemporaryDirectory() as folder:
         model, tokenizer = source.load(torch.device("cpu"), dtype)
-        (model.merge_and_unload() if source.adapter else model).save_pretrained(folder)
+        (merge(model, source.adapter) if source.adapter else model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         del model
         yield {"model": folder}
@@ -137,11 +142,11 @@ class VllmHarness(Harness, _VllmAnswers):
     def __init__(self, source: ModelSource, dtype: str, max_length: int | None, vllm_args: dict[str, Any]) -> None:
         from vllm import LLM
 
-        config, tokenizer = load_config(source.base), source.tokenizer_for_prompts()
+        config, tokenizer = source.load_config(), source.tokenizer_for_prompts()
         if dtype == "auto":  # vLLM would lower a float32 checkpoint.
             dtype = str(config.dtype or torch.float32).removeprefix("torch.")
         described = SimpleNamespace(config=config, device=torch.device("cpu"), dtype=getattr(torch, dtype))
-        described.generation_config = load_generation_config(source.base)
+        described.generation_config = source.load_generation_config()
         super().__init__(described, tokenizer, batch_size=1024, max_length=max_length)  # Windows of text at a time.
         # vLLM counts a reply's last token towards the context, though that is never an input.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
