@@ -52,5 +52,5 @@ def run(args: argparse.Namespace) -> int:
         return 128 + stopped_by
     if study.is_main_process:
         source = options.data_source(study.settings, folder)
-        print(write_comparison(study.results(), source.documents, report))
+        print(write_comparison(study.results(), source.documents, report, source.parses_special_tokens))
     return 0

@@ -1,11 +1,13 @@
 """What earlier releases stored. The samples are never written again."""
 
+import errno
 import json
 import re
 import shlex
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from mhc_training.config.plan import make_plan
 from mhc_training.recipe import Recipe
 from mhc_training.study.running import Study
 from modeling_mhc.io.adapters import find_base
+from modeling_mhc.io.formats import STUDY
 from support.faults import signal_at
 from support.processes import ROOT, two_ranks
 from support.runs import in_children, record, rows, sentences, snapshot
@@ -42,7 +45,7 @@ def test_an_inspection_is_still_known_as_its_models(capsys):
 
 def test_a_study_keeps_its_grid_and_settings(tmp_path):
     study = Study(shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study"), {})
-    runs = [(path.name, study._steps(variant)) for variant, _, path in study._runs]
+    runs = [(path.name, study._planner.steps(run.variant)) for run, path in study._runs.items()]
     assert (len(runs), runs[-1]) == (18, ("deep-mhc-seed2", 300))
 
 
@@ -205,8 +208,8 @@ def test_a_study_keeps_its_folders_recipes_and_streams_and_drops_what_did_nothin
 @pytest.mark.parametrize(
     ("target", "call", "version"),
     [
-        ("modeling_mhc.io.output_folder.write_whole", 1, 2),
-        ("modeling_mhc.io.output_folder._digest", 2, 4),
+        ("mhc_training.study.running.write_json", 1, 2),
+        ("mhc_training.study.running.Study._log_notices", 1, 4),
         ("transformers.Trainer.training_step", 2, 4),
     ],
     ids=["before study.json is replaced", "just after", "before a new checkpoint"],
@@ -214,10 +217,57 @@ def test_a_study_keeps_its_folders_recipes_and_streams_and_drops_what_did_nothin
 @pytest.mark.usefixtures("quick_reports")
 def test_a_study_that_is_killed_as_it_is_migrated_goes_on(enter, target, call, version):
     sample = enter("grown_study_format_2")
+    edit(sample / "study/study.json")  # Its digest is no longer the one in the folder's list.
     assert in_children(RESUME_STUDY, partial(signal_at, signal.SIGKILL, target, call))[0] == [-signal.SIGKILL]
     assert json.loads((sample / "study/study.json").read_text())["format_version"] == version
     assert main(RESUME_STUDY) == 0
     assert_finished_as_before(sample)
+    assert not list(sample.glob("study/study.edited*"))
+
+
+@pytest.mark.usefixtures("quick_reports")
+def test_a_study_whose_file_was_left_renamed_as_edited_goes_on(enter):
+    sample = enter("grown_study_format_3")
+    (sample / "study/study.json").rename(sample / "study/study.edited-0123abcd.json")
+    assert main(RESUME_STUDY) == 0
+    assert_finished_as_before(sample)
+    assert (sample / "study/study.json").is_file()
+
+
+def test_a_failed_read_does_not_drop_a_run_from_an_old_study(enter, refusal, monkeypatch):
+    sample, read = enter("grown_study_format_2"), Path.read_bytes
+    before = snapshot(sample)
+
+    def stale(path):
+        if path.match("tiny-mhc-seed0/run.json"):
+            raise OSError(errno.ESTALE, "Stale file handle", str(path))
+        return read(path)
+
+    with monkeypatch.context() as on_a_network_disk:
+        on_a_network_disk.setattr(Path, "read_bytes", stale)
+        assert "Stale file handle" in refusal(*RESUME_STUDY)
+    assert snapshot(sample) == before
+
+
+def test_old_arms_lose_a_false_kind_and_a_path_from_their_names_and_keep_their_runs(enter):
+    study = enter("study_format_3") / "study"
+    arms = {
+        "residual": {"hc_kind": "mhc"},
+        "mhc+model_config=_home_me_a_wide": {"hc_kind": "mhc", "model_config": "/home/me/a/wide"},
+        "mhc+model_config=_home_me_b_wide": {"hc_kind": "mhc", "model_config": "/home/me/b/wide"},
+    }
+    (study / "runs/tiny-mhc-seed0").rename(study / "runs/tiny-residual-seed0")
+    stored = json.loads((study / "study.json").read_text())
+    (study / "study.json").write_text(json.dumps(stored | {"kinds": list(arms), "arms": arms}))
+    opened = STUDY.read(study / "study.json")
+    names = ["mhc+named=residual", "mhc+model_config=wide", "mhc+model_config=wide-3"]
+    assert (opened["kinds"], opened["arms"]) == (names, dict(zip(names, arms.values(), strict=True)))
+
+    (study / "study.json").write_text(
+        json.dumps(stored | {"kinds": ["residual"], "arms": {"residual": arms["residual"]}})
+    )
+    folders = {run.variant.arm: path.name for run, path in Study(study, {}, kinds=[names[0], "residual"])._runs.items()}
+    assert folders == {"mhc+named=residual": "tiny-residual-seed0", "residual": "tiny-residual-seed0.2"}
 
 
 def test_a_damaged_run_of_an_old_study_is_named_and_nothing_is_stored(enter, refusal):

@@ -14,6 +14,9 @@ from support.processes import ROOT, ranks
 from support.reports import make_reports_quick
 from support.runs import assert_same_run, in_children, record, snapshot, train_command
 
+MANY = ",".join(map(str, range(1, 101)))
+FOUR_SIZES = "hidden_size", "intermediate_size", "kv_lora_rank", "v_head_dim"
+
 
 @pytest.fixture
 def compare(tmp_path):
@@ -94,6 +97,11 @@ def test_a_shared_setting_reaches_the_arms_that_can_use_it(compare, tmp_path, ca
         ("", "a: {}\nA: {}", "line 2: the arm A is there twice"),
         ("", "a: 3", "must hold settings"),
         ("", "a: {}\n../b: {}", "An arm's name"),
+        ("", "mhc:\nresidul:", "The arms mhc and residul have the same settings"),
+        ("", "mhc:\nhc+plain: {hc_kind: residual}", "named after the kind hc, so it cannot be residual"),
+        ("--seeds 100000000", None, "would have 300,000,000 runs"),
+        ("--tuning-seeds 100000000", None, "would have 300,000,003 runs"),
+        (" ".join(f"--vary {key}={MANY}" for key in FOUR_SIZES), None, "at least 100,000,000 combinations"),
         ("", "a: {}\nb: {seed: 1}", "seed cannot be set in the arm b"),
     ],
 )

@@ -8,14 +8,16 @@ from modeling_mhc.io.formats import SUMMARY
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
 
-from ..stability.gaps import Ladder, Run, Spread, over_seeds, summarize_kind, summarize_tuning, with_step_times
-from .comparison_figures import FIGURES, budgets_of, comparison_sections, has_ladder
+from ..stability.gaps import Run, Spread
+from ..stability.measuring import Stability
+from ..stability.summary import summarize_study
+from .comparison_figures import FIGURES, budgets_of, comparison_sections, has_ladder, held_out_mark, only_baseline
 from .inspection import measure
 from .page import Table, report_folder, write_page
 
 _INSPECTED_TOKENS = 2048
 _METHOD = (
-    "A gap is a kind's held-out loss minus the baseline's, in nats, so below 0 is better. It is taken within each "
+    "A gap is a kind's held-out loss minus its baseline's, in nats, so below 0 is better. It is taken within each "
     "seed, and given as the mean ± the standard deviation over seeds. It is within noise if its 95% interval includes "
     "0. Each kind is shown at the learning rate, of those tried, with its lowest mean loss."
 )
@@ -29,69 +31,32 @@ def comparison_folder(path: Path) -> OutputFolder:
     return report_folder(path, "compare", "summary.json", FIGURES)
 
 
-def write_comparison(runs: list[Run], documents: Callable[[], Iterable[str]], folder: OutputFolder) -> str:
+def write_comparison(
+    runs: list[Run], documents: Callable[[], Iterable[str]], folder: OutputFolder, parses_special_tokens: bool = False
+) -> str:
     """Returns the table and the verdicts."""
-    summary = _summarize(runs, documents)
-    verdicts, table = list(_verdicts(summary)), _table(summary)
+    context = min(run["context"] for run in runs)
+
+    def inspect(run: Run) -> Stability:
+        source = ModelSource(str(run["folder"]), adapter=None)
+        return measure(source, documents(), _INSPECTED_TOKENS, parses_special_tokens, context)
+
+    summary = summarize_study(runs, inspect)
+    verdicts, table = [*_verdicts(summary), *_arms(summary), *_cautions(summary)], _table(summary)
     title = f"{', '.join(summary['kinds'])}: {summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
     notes = [_METHOD, *[_TUNED_APART] * bool(summary["tuning_seeds"])]
     notes += [_TIME_ON_A_LADDER if has_ladder(summary) else _TIME_IN_A_RUN, _PLAIN_PYTORCH]
     with folder.locked():
-        folder.write_json("summary.json", summary)
+        folder.write_json("summary.json", SUMMARY.stamped(summary))
         write_page(folder, title, [*verdicts, *notes], table, comparison_sections(summary))
     return "\n".join([*_as_markdown(table), "", *verdicts, f"Report: {folder.path / 'report.html'}"])
 
 
-def _summarize(runs: list[Run], documents: Callable[[], Iterable[str]]) -> dict[str, Any]:
-    grid: dict[str, dict[str, Ladder]] = {}
-    for preset, kind in dict.fromkeys((run["preset"], run["kind"]) for run in runs):
-        for run in with_step_times([run for run in runs if (run["preset"], run["kind"]) == (preset, kind)]):
-            grid.setdefault(preset, {}).setdefault(kind, {}).setdefault(run["steps"], []).append(run)
-    kinds = list(grid[runs[0]["preset"]])
-    baseline = "residual" if "residual" in kinds else kinds[0]
-    presets = {preset: _summarize_preset(by_kind, baseline, documents) for preset, by_kind in grid.items()}
-    seeds = len({run["seed"] for run in runs if run["is_reported"]})
-    counts = {"seeds": seeds, "tuning_seeds": len({run["seed"] for run in runs}) - seeds}
-    return SUMMARY.stamped({"baseline": baseline, "kinds": kinds, **counts, "presets": presets})
-
-
-def _summarize_preset(
-    by_kind: dict[str, Ladder], baseline: str, documents: Callable[[], Iterable[str]]
-) -> dict[str, Any]:
-    """The largest budget's results, with the others' beside them."""
-    best = {
-        kind: {steps: [run for run in runs if run["is_reported"]] for steps, runs in ladder.items()}
-        for kind, ladder in by_kind.items()
-    }
-    *smaller, largest = (
-        {
-            "steps": steps,
-            "tokens": runs[0]["tokens"],
-            "kinds": {
-                kind: summarize_tuning(by_kind[kind][steps]) | summarize_kind(best[kind], best[baseline], steps)
-                for kind in best
-            },
-        }
-        for steps, runs in best[baseline].items()
-    )
-    for kind, entry in largest["kinds"].items():
-        reports = [
-            {"seed": run["seed"]}
-            | measure(ModelSource(str(run["folder"]), adapter=None), documents(), _INSPECTED_TOKENS)
-            for run in best[kind][largest["steps"]]
-            if not run["diverged"]
-        ]
-        entry["stability"] = reports[0] if reports else None
-        for key in ("composite_gain_forward", "composite_gain_backward"):
-            entry["curves"][key] = over_seeds([dict(enumerate(report[key])) for report in reports if key in report])
-    return largest | {"smaller_budgets": smaller}
-
-
-def _entries(summary: dict[str, Any]) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
-    """Each with its preset, tokens and kind."""
+def _entries(summary: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each with its preset and kind."""
     for preset, results in summary["presets"].items():
         for budget in budgets_of(results):
-            yield from ((preset, budget["tokens"], kind, entry) for kind, entry in budget["kinds"].items())
+            yield from ((preset, kind, entry) for kind, entry in budget["kinds"].items())
 
 
 def _figure(spread: Spread | None, form: str, factor: float = 1) -> str:
@@ -115,12 +80,14 @@ def _verdict(gap: Spread | None) -> str:
 
 
 def _verdicts(summary: dict[str, Any]) -> Iterator[str]:
-    for preset, tokens, kind, entry in _entries(summary):
-        name = f"{preset}{f' at {tokens:,} tokens' * has_ladder(summary)}, {kind}"
-        if kind != summary["baseline"]:
+    for preset, kind, entry in _entries(summary):
+        name = preset + f" at {entry['tokens']:,} tokens" * has_ladder(summary) + f", {kind}"
+        if (baseline := entry["baseline"]) is None:
+            yield f"{name} has no gap, since no other arm differs from it in one thing, on the same tokens."
+        elif baseline != kind:
             by_tokens, by_time = (_verdict(entry[f"gap_at_equal_{measure}"]) for measure in ("tokens", "time"))
             at_equal_time = "at equal time" + ", in plain PyTorch" * entry["is_plain_pytorch"]
-            yield f"{name} against {summary['baseline']}: {by_tokens} at equal tokens, {by_time} {at_equal_time}."
+            yield f"{name} against {baseline}: {by_tokens} at equal tokens, {by_time} {at_equal_time}."
         rate, trials = entry["learning_rate"], entry["by_learning_rate"]
         if entry["rate_at_edge"]:
             way = "other" if len(trials) == 1 else "lower" if rate == trials[0]["learning_rate"] else "higher"
@@ -133,21 +100,43 @@ def _verdicts(summary: dict[str, Any]) -> Iterator[str]:
             yield f"{name}, seed {seed} is in no final figure. {cause}"
 
 
+def _arms(summary: dict[str, Any]) -> Iterator[str]:
+    """Gives the settings of each arm whose name does not tell them all."""
+    for name, settings in summary["arms"].items():
+        shown = [f"{key}={value}" for key, value in settings.items() if value is not None]
+        if set(shown) - set(f"hc_kind={name}".split("+")):
+            yield f"{name} has {', '.join(shown)}."
+
+
+def _cautions(summary: dict[str, Any]) -> Iterator[str]:
+    if len(sets := summary["held_out_sets"]) > 1:
+        described = "; ".join(f"{name} has {words}" for name, words in sets.items())
+        yield f"Losses on different held-out sets cannot be compared, and no gap spans two: {described}."
+    if untimed := summary["untimed_runs"]:
+        yield f"Times are from {summary['hardware']}. They leave out {untimed} of the runs, which had other hardware."
+
+
 def _table(summary: dict[str, Any]) -> Table:
-    header = ["Preset", "Kind", "Tokens", "Rate", "Held-out loss", "Gap at equal tokens", "Gap at equal time"]
-    table = [[*header, "ms per step", "Peak gain, forward", "Peak gain, backward", "Parameters", "FLOPs"]]
-    for preset, tokens, kind, entry in _entries(summary):
+    header = ["Preset", "Kind", "Tokens", "Rate", "Held-out loss", "Baseline", "Gap at equal tokens"]
+    header += ["Gap at equal time", "ms per step", "Peak gain, forward", "Peak gain, backward", "Parameters", "FLOPs"]
+    table = [header]
+    for preset, kind, entry in _entries(summary):
         gaps = [entry["gap_at_equal_tokens"], entry["gap_at_equal_time"]]
         table.append(
             [
-                *(preset, kind, f"{tokens:,}", f"{entry['learning_rate']:g}" + " (edge)" * entry["rate_at_edge"]),
-                _figure(entry["eval_loss"], ".3f"),
-                *("baseline" if kind == summary["baseline"] else _gap_cell(gap) for gap in gaps),
+                *(preset, kind, f"{entry['tokens']:,}"),
+                f"{entry['learning_rate']:g}" + " (edge)" * entry["rate_at_edge"],
+                _figure(entry["eval_loss"], ".3f") + held_out_mark(summary, entry),
+                "" if kind == entry["baseline"] else entry["baseline"] or "none",
+                *("baseline" if kind == entry["baseline"] else _gap_cell(gap) for gap in gaps),
                 _figure(entry["seconds_per_step"], ".0f", factor=1000) + " (plain PyTorch)" * entry["is_plain_pytorch"],
                 *(_gain(entry[key]) for key in ("gain_forward", "gain_backward")),
                 *(f"{entry['parameters']:,}", f"{entry['flops']:.2e}"),
             ]
         )
+    if only_baseline(summary):
+        column = header.index("Baseline")
+        return [row[:column] + row[column + 1 :] for row in table]
     return table
 
 

@@ -19,11 +19,22 @@ Summary = dict[str, Any]
 FIGURES = ["cost", "ladder", "rates", "training", "flops", "sizes", "gains_by_step", "gains"]
 FIGURES += [f"heat_maps_{preset}" for preset in PRESETS]
 _FLOPS = "Training FLOPs"
+_TICK_SHARE = 0.2  # Of the axis of sizes, for one label.
 _BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
 
 
 def has_ladder(summary: Summary) -> bool:
     return any(results["smaller_budgets"] for results in summary["presets"].values())
+
+
+def only_baseline(summary: Summary) -> str | None:
+    """Gives the arm that all are set against, if there is one."""
+    baselines = {entry["baseline"] for results in summary["presets"].values() for entry in results["kinds"].values()}
+    return baselines.pop() if len(baselines) == 1 else None
+
+
+def held_out_mark(summary: Summary, entry: dict[str, Any]) -> str:
+    return f" ({entry['held_out_set']})" * (len(summary["held_out_sets"]) > 1)
 
 
 def comparison_sections(summary: Summary) -> list[Section]:
@@ -35,6 +46,7 @@ def comparison_sections(summary: Summary) -> list[Section]:
     depth = {f"composite_gain_{way}": (f"composite gain, {way}", "Amax gain") for way in ("forward", "backward")}
     first_seed = " Each kind is shown at the end of its first seed that finished."
     cost = "Lower and further left is better. Bars are 95% intervals. A hollow marker is a time in plain PyTorch."
+    sizes = "Each final gap, with its 95% interval. A line joins an arm's presets, if they have one held-out set."
     sections = [Section("cost", "The gap against the time of a step", cost, _cost(summary))]
     if has_ladder(summary):
         caption = "Each point is a finished run at its kind's best rate. " + _BANDS
@@ -46,7 +58,7 @@ def comparison_sections(summary: Summary) -> list[Section]:
     sections += [
         Section("training", "Loss gap and gradient norm", _BANDS, grid(training, "Step")),
         Section("flops", "The gap along a run", _BANDS, grid(held_out, _FLOPS)),
-        Section("sizes", "The gap across sizes", "Each preset's final gap, with its 95% interval.", _sizes(summary)),
+        Section("sizes", "The gap across sizes", sizes, _sizes(summary)),
         Section("gains_by_step", "Gains in training", _BANDS, grid(peaks, "Step")),
         Section("gains", "Gains by depth", f"{GAINS_CAPTION} {_BANDS}", grid(depth, "Sublayer")),
     ]
@@ -55,15 +67,29 @@ def comparison_sections(summary: Summary) -> list[Section]:
         if rows := {kind: report["heat_maps"] for kind, report in reports.items() if report.get("streams", 1) > 1}:
             title = f"Mixing matrices, {preset}"
             sections.append(Section(f"heat_maps_{preset}", title, HEAT_MAPS_CAPTION + first_seed, heat_maps(rows)))
-    return sections
+    has_gaps = any(entry["baseline"] for entry in entries)
+    return [section for section in sections if has_gaps or section.name not in ("cost", "flops", "sizes")]
 
 
 def _gap_label(summary: Summary) -> str:
-    return f"Loss - {summary['baseline']}'s (nats)"
+    return f"Loss - {only_baseline(summary) or 'its baseline'}'s (nats)"
 
 
 def _ratio_label(summary: Summary) -> str:
-    return f"Loss / {summary['baseline']}'s"
+    return f"Loss / {only_baseline(summary) or 'its baseline'}'s"
+
+
+def _name(summary: Summary, kind: str, entry: dict[str, Any], is_gap: bool) -> str:
+    """Names a line by what it is measured against, where that is not the same for all."""
+    if not is_gap:
+        return kind
+    is_plain = only_baseline(summary) or entry["baseline"] in (kind, None)
+    return kind if is_plain else f"{kind}\nagainst {entry['baseline']}"
+
+
+def _with_legends(summary: Summary, figure: Figure) -> Figure:
+    """Names of two lines would cover a panel."""
+    return figure if only_baseline(summary) else with_one_legend(figure)
 
 
 def _margin(spread: Spread) -> float:
@@ -77,11 +103,12 @@ def _grid(summary: Summary, columns: dict[str, tuple[str, str]], x: str) -> Figu
             for index, (kind, entry) in enumerate(results["kinds"].items()):
                 if entry["curves"][key]["step"]:
                     per_step = entry["flops"] / results["steps"] if x == _FLOPS else 1
-                    _band(axes, entry["curves"][key], style(index) | {"label": kind}, per_step)
+                    name = _name(summary, kind, entry, is_gap=any("loss" in each for each in columns))
+                    _band(axes, entry["curves"][key], style(index) | {"label": name}, per_step)
             if "gain" in key and axes.lines:
                 scale_for_gains(axes)
             label(axes, f"{preset}: {title}", x, y)
-    return figure
+    return _with_legends(summary, figure)
 
 
 def _band(axes: Axes, curve: dict[str, list[float]], look: dict[str, Any], per_step: float = 1) -> None:
@@ -120,7 +147,8 @@ def _cost(summary: Summary) -> Figure:
             if (gap := entry["gap_at_equal_tokens"]) and (time := entry["seconds_per_step"]):
                 is_plain = entry["is_plain_pytorch"]
                 marker = {"linestyle": "none", "markersize": 8, "fillstyle": "none" if is_plain else "full"}
-                look = style(index) | marker | {"label": kind + " (plain PyTorch)" * is_plain}
+                name = _name(summary, kind, entry, is_gap=True) + " (plain PyTorch)" * is_plain
+                look = style(index) | marker | {"label": name}
                 axes.errorbar(1000 * time["mean"], gap["mean"], _margin(gap), capsize=4, **look)
         label(axes, f"{preset}: {results['tokens']:,} tokens", "Milliseconds for a step", _gap_label(summary))
     return with_one_legend(figure)
@@ -136,13 +164,15 @@ def _ladder(summary: Summary) -> Figure:
     for row, (preset, results) in zip(grid, summary["presets"].items(), strict=True):
         row[2].sharey(row[1])
         for axes, (key, (title, y)) in zip(row, columns.items(), strict=True):
-            for index, kind in enumerate(summary["kinds"]):
+            for index, (kind, entry) in enumerate(results["kinds"].items()):
                 points = {budget["tokens"]: budget["kinds"][kind][key] for budget in budgets_of(results)}
-                is_marked = key == "gap_at_equal_time" and results["kinds"][kind]["is_plain_pytorch"]
-                _spreads(axes, points, style(index) | {"label": kind + " (plain PyTorch)" * is_marked})
+                name = _name(summary, kind, entry, is_gap=True) + held_out_mark(summary, entry)
+                # One legend for all panels must name a line once.
+                is_marked = entry["is_plain_pytorch"] and (key == "gap_at_equal_time" or not only_baseline(summary))
+                _spreads(axes, points, style(index) | {"label": name + " (plain PyTorch)" * is_marked})
             _log_axis(axes, [budget["tokens"] for budget in budgets_of(results)], ",")
             label(axes, f"{preset}: {title}", "Training tokens (log scale)", y)
-    return figure
+    return _with_legends(summary, figure)
 
 
 def _rates(summary: Summary) -> Figure:
@@ -153,7 +183,7 @@ def _rates(summary: Summary) -> Figure:
             rates: set[float] = set()  # Each kind's grid widens by itself.
             for index, (kind, entry) in enumerate(budget["kinds"].items()):
                 points = {trial["learning_rate"]: trial["eval_loss"] for trial in entry["by_learning_rate"]}
-                _spreads(axes, points, style(index) | {"label": kind})
+                _spreads(axes, points, style(index) | {"label": kind + held_out_mark(summary, entry)})
                 rates.update(points)
             _log_axis(axes, sorted(rates), "g")
             label(axes, f"{preset}: {budget['tokens']:,} tokens", "Learning rate (log scale)", "Held-out loss (nats)")
@@ -162,18 +192,37 @@ def _rates(summary: Summary) -> Figure:
 
 def _sizes(summary: Summary) -> Figure:
     figure, grid = panels(1, 2)
-    flops = {preset: results["kinds"][summary["baseline"]]["flops"] for preset, results in summary["presets"].items()}
-    presets = sorted(flops, key=flops.__getitem__)
+    by_kind = {kind: [each["kinds"][kind] for each in summary["presets"].values()] for kind in summary["kinds"]}
+    flops = [entry["flops"] for entries in by_kind.values() for entry in entries]
+    limits = min(flops) / 1.5, max(flops) * 1.7
+    ticks = _size_ticks(summary, least_ratio=(limits[1] / limits[0]) ** _TICK_SHARE)
     columns = {"gap_at_equal_tokens": _gap_label(summary), "loss_ratio": _ratio_label(summary)}
     for axes, (key, y) in zip(grid.flat, columns.items(), strict=True):
-        for index, kind in enumerate(summary["kinds"]):
-            entries = [summary["presets"][preset]["kinds"][kind] for preset in presets]
-            if points := [(each["flops"], each[key]["mean"], _margin(each[key])) for each in entries if each[key]]:
-                x, means, margins = zip(*points, strict=True)
-                axes.errorbar(x, means, margins, capsize=4, label=kind, **style(index))
+        for index, (kind, entries) in enumerate(by_kind.items()):
+            look = style(index) | {"label": _name(summary, kind, entries[0], is_gap=True)}
+            for held_out in summary["held_out_sets"]:
+                drawn = [each for each in entries if each[key] and each["held_out_set"] == held_out]
+                if points := sorted((each["flops"], each[key]["mean"], _margin(each[key])) for each in drawn):
+                    x, means, margins = zip(*points, strict=True)
+                    axes.errorbar(x, means, margins, capsize=4, **look)
+                    look.pop("label", None)
         axes.set_xscale("log")
-        axes.set_xlim(min(flops.values()) / 1.5, max(flops.values()) * 1.7)
+        axes.set_xlim(*limits)
         axes.set_xticks([], minor=True)
-        axes.set_xticks(list(flops.values()), [f"{count:.1e}\n{preset}" for preset, count in flops.items()])
+        axes.set_xticks(list(ticks), list(ticks.values()))
         label(axes, "Final held-out loss", "Training FLOPs (log scale)", y)
-    return figure
+    return _with_legends(summary, figure)
+
+
+def _size_ticks(summary: Summary, least_ratio: float) -> dict[float, str]:
+    """Marks the baselines' FLOPs, and then those of the other arms, as far as their labels do not overlap."""
+    arms = [
+        (kind != entry["baseline"], entry["flops"], preset + held_out_mark(summary, entry))
+        for preset, results in summary["presets"].items()
+        for kind, entry in results["kinds"].items()
+    ]
+    ticks: dict[float, str] = {}
+    for _, flops, name in sorted(arms):
+        if all(max(flops / other, other / flops) >= least_ratio for other in ticks):
+            ticks[flops] = f"{flops:.1e}\n{name}"
+    return ticks

@@ -43,12 +43,17 @@ _CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document 
 
 
 def measure(
-    source: ModelSource, documents: Iterable[str], max_tokens: int, parses_special_tokens: bool = False
+    source: ModelSource,
+    documents: Iterable[str],
+    max_tokens: int,
+    parses_special_tokens: bool = False,
+    context: int | None = None,
 ) -> Stability:
+    """Models that are set side by side take the shortest `context` among them. The default is the model's own."""
     device = choose_device()
     model, tokenizer = source.load(device, "float32" if device.type == "cpu" else "auto", needs_head=False)
     tokenizer.split_special_tokens = not parses_special_tokens
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", _SEQUENCE_LENGTH)
+    context = context or getattr(model.config.get_text_config(), "max_position_embeddings", _SEQUENCE_LENGTH)
     return inspect_model(model, _sequences(documents, tokenizer, min(context, _SEQUENCE_LENGTH), max_tokens))
 
 

@@ -41,11 +41,14 @@ def _final_loss(run: Run) -> float:
     return _series(run, "eval_loss")[run["steps"]]
 
 
-def with_step_times(runs: list[Run]) -> list[Run]:
-    """Of one kind. A step costs the same at any rate and budget, so a seed's runs share one median."""
+def with_step_times(runs: list[Run], hardware: str) -> list[Run]:
+    """Of one kind. A step costs the same at any rate and budget, so a seed's runs share one median.
+
+    Only runs on this `hardware` count. A seed that has none gets NaN.
+    """
     times: dict[int, list[float]] = {}
     for run in runs:
-        speeds = list(_series(run, "tokens_per_second").values())
+        speeds = list(_series(run, "tokens_per_second").values()) if run["hardware"] == hardware else []
         # In the first row the kernels compile.
         times.setdefault(run["seed"], []).extend(run["tokens"] / run["steps"] / each for each in speeds[1:] or speeds)
     return [run | {"seconds_per_step": statistics.median(times[run["seed"]] or [math.nan])} for run in runs]
@@ -64,10 +67,13 @@ def _gap_at(seconds: float, pair: tuple[Run, Run], curves: list[dict[int, float]
 
 def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) -> float | None:
     """Between finished runs of several lengths, or else within the two runs, before the schedule lowers the rate."""
+    if any(math.isnan(run["seconds_per_step"]) for run in pair):
+        return None
     seed, (faster, slower) = pair[0]["seed"], sorted(run["steps"] * run["seconds_per_step"] for run in pair)
     if len(ladders[0]) == 1:
         curves = [{step: loss for step, loss in _series(run, "eval_loss").items() if step} for run in pair]
-        return _gap_at(pair[0]["full_rate_share"] * faster, pair, curves)
+        before_decay = min(run["full_rate_share"] * run["steps"] * run["seconds_per_step"] for run in pair)
+        return _gap_at(before_decay, pair, curves)
     curves = [
         {
             steps: _final_loss(run)
@@ -118,12 +124,13 @@ def summarize_tuning(runs: list[Run]) -> dict[str, Any]:
 
 
 def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, Any]:
-    """At one budget. A diverged run is in the curves, and in no final figure."""
+    """At one budget. A diverged run is in the curves, and in no final figure. With no `baselines` there is no gap."""
     runs = ladder[steps]
-    pairs = list(zip(runs, baselines[steps], strict=True))
+    pairs = list(zip(runs, baselines[steps], strict=True)) if baselines else []
     finished = {run["seed"]: run for run in runs if not run["diverged"]}
     whole = {run["seed"]: (run, base) for run, base in pairs if not (run["diverged"] or base["diverged"])}
     timed = {seed: _gap_at_equal_time(pair, (ladder, baselines)) for seed, pair in whole.items()}
+    times = {seed: run["seconds_per_step"] for seed, run in finished.items()}
     held_out = [(_series(run, "eval_loss"), _series(base, "eval_loss")) for run, base in pairs]
     shared = [[(step, own[step], base[step]) for step in own if step in base] for own, base in held_out]
     curves = {key: [_series(run, key) for run in runs] for key in ("grad_norm", "gain_forward", "gain_backward")} | {
@@ -140,7 +147,7 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
         ),
         "gap_at_equal_time": _gap({seed: gap for seed, gap in timed.items() if gap is not None}),
         "loss_ratio": spread({seed: _final_loss(run) / _final_loss(base) for seed, (run, base) in whole.items()}),
-        "seconds_per_step": spread({seed: run["seconds_per_step"] for seed, run in finished.items()}),
+        "seconds_per_step": spread({seed: time for seed, time in times.items() if not math.isnan(time)}),
         **{
             key: spread({seed: run["rows"][-1][key] for seed, run in finished.items() if key in run["rows"][-1]})
             for key in ("gain_forward", "gain_backward")

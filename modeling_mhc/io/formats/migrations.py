@@ -4,10 +4,13 @@ A model needs none: a field that its config lacks has a default that gives its l
 """
 
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from mhc_configuration.kinds import KINDS
 
 from ..loading import place_of, short_name
 from ..storage import is_versioned
@@ -57,6 +60,7 @@ def run(stored: Content, path: Path) -> Content:
     # The streams followed the embeddings, which only FSDP2 lowers.
     lowered = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
     added = {"hc_stream_dtype": lowered if stored["sharded"] else "float32", "model_commit": None}
+    added["device"] = "CPU" if arguments.get("use_cpu") else "GPU"
     if _began_in_format_1(stored):
         data["sequences"] = {"opening": [], "order": "listed"}
     changed = {"settings": _settings(stored), "recipe": _LATER_RECIPE_FIELDS | stored["recipe"], "data": data}
@@ -77,16 +81,49 @@ def study(stored: Content, path: Path) -> Content:
     recipes = stored.get("recipes")
     if recipes is None:  # Further runs must be comparable with those that have begun.
         recipes = {record["preset"]: record["recipe"] for record in begun.values()}
-    changed = {"settings": settings, "recipes": recipes, "arms": arms, "runs": _runs_of_study(begun, arms)}
+    names = _names_of_arms(arms)
+    changed = {
+        "settings": settings,
+        "recipes": recipes,
+        "kinds": [names[name] for name in stored["kinds"]],
+        "arms": {names[name]: arm for name, arm in arms.items()},
+        "runs": [row | {"arm": names.get(row["arm"], row["arm"])} for row in _runs_of_study(begun, arms)],
+    }
     return stored | changed | _notice(stored, path)
+
+
+def study_file(folder: Path) -> Path:
+    """Up to format 3, a job that was killed as it saved could leave only a copy of `study.json`, marked as edited."""
+    if (path := folder / "study.json").exists():
+        return path
+    return max(filter(is_versioned, folder.glob("study.edited-*.json")), key=os.path.getmtime, default=path)
+
+
+def _names_of_arms(arms: Content) -> dict[str, str]:
+    """Gives today's names. An arm could be named after another kind than its own, and have a whole path in its name."""
+    names: dict[str, str] = {}
+    for old, arm in arms.items():
+        first, *labels = old.split("+")
+        if first.lower() in KINDS and first.lower() != arm["hc_kind"].lower():
+            first, labels = arm["hc_kind"], [f"named={first}", *labels]
+        for index, label in enumerate(labels):
+            key, _, typed = label.partition("=")
+            if typed.startswith(("_", "..")) and isinstance(arm.get(key), str):  # It began with /, ~ or "..".
+                short = short_name(arm[key].removesuffix("/config.json"))
+                labels[index] = re.sub(r"[^\w.=-]", "_", f"{key}={short}", flags=re.ASCII)
+        name = "+".join([first, *labels])
+        is_taken = name != old and name in (*arms, *names.values())
+        names[old] = f"{name}-{len(names) + 1}" if is_taken else name
+    return names
 
 
 def _begun_runs(folder: Path) -> dict[str, Content]:
     """Gives a study's records, by the names of their folders. A damaged one is refused later, under its own name."""
-    records = {}
-    for path in sorted(folder.glob("runs/*-*-seed*/run.json")):
-        with suppress(KeyError, TypeError, AttributeError):
-            records[path.parent.name] = run(_read(path), path)
+    records, runs = {}, folder / "runs"
+    for each in sorted(runs.iterdir()) if runs.is_dir() else ():  # `glob` would pass over a failed read.
+        if each.match("*-*-seed*"):
+            with suppress(KeyError, TypeError, AttributeError):
+                records[each.name] = run(_read(each / "run.json"), each / "run.json")
     return records
 
 
@@ -187,6 +224,7 @@ def _files_of_a_model(folder: Path) -> list[str]:
 
 
 def _read(path: Path) -> Content:
-    with suppress(OSError, ValueError, TypeError):
+    """Gives nothing for a missing or damaged file. Any other failure may pass, and must not decide anything."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}

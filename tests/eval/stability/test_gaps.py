@@ -7,7 +7,7 @@ import pytest
 from mhc_eval.stability import gaps
 
 
-def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0):
+def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0, hardware="here"):
     """Its held-out loss is 10 - log(step) + offset, and a step of 10 tokens takes 10 / speed seconds."""
     rows = [
         {"step": step, "loss": 5 + offset, "eval_loss": 10 - math.log(step) + offset, "grad_norm": 1.0}
@@ -25,8 +25,10 @@ def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0):
                 "is_plain_pytorch": False,
                 "rows": rows,
                 "diverged": diverged,
+                "hardware": hardware,
             }
-        ]
+        ],
+        "here",
     )[0]
 
 
@@ -73,7 +75,20 @@ def test_on_a_ladder_equal_time_is_between_finished_runs():
 
 def test_a_seeds_runs_share_their_step_time():
     runs = [run(0, speed=100), run(0, speed=100, rate=2), run(0, speed=20, rate=4), run(1, speed=50)]
-    assert [each["seconds_per_step"] for each in gaps.with_step_times(runs)] == [0.1, 0.1, 0.1, 0.2]
+    assert [each["seconds_per_step"] for each in gaps.with_step_times(runs, "here")] == [0.1, 0.1, 0.1, 0.2]
+
+
+def test_a_run_on_other_hardware_is_not_timed():
+    summary = summarize_kind([run(0, -0.1), run(1, -0.1, speed=900, hardware="there")], [run(0), run(1)])
+    assert summary["gap_at_equal_tokens"]["by_seed"] == pytest.approx({"0": -0.1, "1": -0.1})
+    assert summary["gap_at_equal_time"]["by_seed"] == pytest.approx({"0": -0.1})
+    assert summary["seconds_per_step"]["by_seed"] == {"0": 0.1}
+
+
+def test_equal_time_comes_before_either_schedule_decays():
+    baseline = run(0) | {"full_rate_share": 0.4}
+    baseline["rows"] = [row | {"eval_loss": row["eval_loss"] - (row["step"] > 40)} for row in baseline["rows"]]
+    assert summarize_kind([run(0)], [baseline])["gap_at_equal_time"]["mean"] == pytest.approx(0)
 
 
 def test_no_loss_is_guessed_beyond_the_ladder():

@@ -1,8 +1,10 @@
 """The folders of a study's runs. `study.json` lists them, so a run keeps its folder when the grid grows."""
 
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..config.plan import Record
 from ..run_dir.record import read_record
 
 
@@ -26,15 +28,20 @@ class RunFolders:
             raise ValueError(f"{study_file} has a damaged list of runs: {error!r}") from None
         if outside:
             raise ValueError(f"{study_file} is damaged: it lists {outside[0]!r}, which is no folder in {self._parent}.")
+        self._taken = {name.casefold() for name in self._names.values()}  # Some file systems ignore case.
 
     def assign(self, key: RunKey, name: str) -> Path:
-        """Gives the run's folder, which is called `name` unless the run has one already."""
-        path: Path = self._parent / self._names.setdefault(key, name)
-        if (path / "run.json").exists():
-            recipe = read_record(path / "run.json")["recipe"]
-            if (recipe["max_steps"], recipe["learning_rate"]) != (key.max_steps, key.learning_rate):
-                raise ValueError(f"{path} has another length or learning rate than its study. Move it out of there.")
-        return path
+        """Gives the run's folder. That is called `name`, unless the run has one already or another run has that."""
+        if key not in self._names:
+            names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+            self._names[key] = next(each for each in names if each.casefold() not in self._taken)
+            self._taken.add(self._names[key].casefold())
+        return self._parent / str(self._names[key])
+
+    def begun(self) -> dict[RunKey, Record]:
+        """Reads the records of the listed runs that have begun, whether or not the grid still has them."""
+        paths = {key: self._parent / name / "run.json" for key, name in self._names.items()}
+        return {key: read_record(path) for key, path in paths.items() if path.exists()}
 
     def stored(self) -> list[dict[str, Any]]:
         return [key._asdict() | {"folder": name} for key, name in self._names.items()]

@@ -1,0 +1,57 @@
+"""Turns a study's runs into the content of `summary.json`."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from .gaps import Ladder, Run, over_seeds, summarize_kind, summarize_tuning, with_step_times
+from .measuring import Stability
+
+
+def summarize_study(runs: list[Run], inspect: Callable[[Run], Stability]) -> dict[str, Any]:
+    """`inspect` measures a finished run's model."""
+    hardware = Counter(run["hardware"] for run in runs).most_common(1)[0][0]
+    held_out = dict.fromkeys(run["held_out"] for run in runs)
+    set_names = {words: f"set {number}" for number, words in enumerate(held_out, 1)}
+    grid: dict[str, dict[str, Ladder]] = {}
+    for preset, kind in dict.fromkeys((run["preset"], run["kind"]) for run in runs):
+        for run in with_step_times([run for run in runs if (run["preset"], run["kind"]) == (preset, kind)], hardware):
+            ladder = grid.setdefault(preset, {}).setdefault(kind, {})
+            ladder.setdefault(run["steps"], []).append(run | {"held_out_set": set_names[run["held_out"]]})
+    seeds = len({run["seed"] for run in runs if run["is_reported"]})
+    return {
+        "baseline": next((run["kind"] for run in runs if run["baseline"] == run["kind"]), runs[0]["kind"]),
+        "kinds": list(grid[runs[0]["preset"]]),
+        "arms": {run["kind"]: run["settings"] for run in runs},
+        "seeds": seeds,
+        "tuning_seeds": len({run["seed"] for run in runs}) - seeds,
+        "held_out_sets": {name: words for words, name in set_names.items()},
+        "hardware": hardware,
+        "untimed_runs": sum(run["hardware"] != hardware for run in runs),
+        "presets": {preset: _summarize_preset(by_kind, inspect) for preset, by_kind in grid.items()},
+    }
+
+
+def _summarize_preset(by_kind: dict[str, Ladder], inspect: Callable[[Run], Stability]) -> dict[str, Any]:
+    """Gives the largest budget's results, with the others' beside them."""
+    best = {
+        kind: {steps: [run for run in runs if run["is_reported"]] for steps, runs in ladder.items()}
+        for kind, ladder in by_kind.items()
+    }
+
+    def entry_of(kind: str, steps: int) -> dict[str, Any]:
+        about = {key: best[kind][steps][0][key] for key in ("baseline", "tokens", "held_out_set")}
+        gaps = summarize_kind(best[kind], best.get(about["baseline"], {}), steps)
+        return about | summarize_tuning(by_kind[kind][steps]) | gaps
+
+    *smaller, largest = (
+        {"steps": steps, "tokens": runs[0]["tokens"], "kinds": {kind: entry_of(kind, steps) for kind in best}}
+        for steps, runs in next(iter(best.values())).items()
+    )
+    for kind, entry in largest["kinds"].items():
+        finished = [run for run in best[kind][largest["steps"]] if not run["diverged"]]
+        reports = [{"seed": run["seed"]} | inspect(run) for run in finished]
+        entry["stability"] = reports[0] if reports else None
+        for key in ("composite_gain_forward", "composite_gain_backward"):
+            entry["curves"][key] = over_seeds([dict(enumerate(report[key])) for report in reports if key in report])
+    return largest | {"smaller_budgets": smaller}

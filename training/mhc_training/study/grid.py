@@ -1,0 +1,102 @@
+"""Which runs a study has. That follows from its grid and its finished results, and nothing here reads a file."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .tuning import FIRST_TUNING_SEED, Losses, best_rate, search
+
+_MOST_VARIANTS = 1_000  # Each is planned before the first run.
+_MOST_RUNS = 10_000
+
+
+class Variant(NamedTuple):
+    """What the seeds repeat. None is the study's one value."""
+
+    preset: str
+    arm: str
+    max_steps: int | None
+    learning_rate: float | None
+
+    def at(self, learning_rate: float | None) -> "Variant":
+        return self._replace(learning_rate=learning_rate)
+
+
+class Run(NamedTuple):
+    variant: Variant
+    seed: int
+
+
+def check_size(variants: int, seeds: int = 1) -> None:
+    """Refuses a grid that is too large to plan, before anything is listed."""
+    if variants > _MOST_VARIANTS:
+        raise ValueError(
+            f"This study would have at least {variants:,} combinations of arm, preset, budget and learning rate. "
+            f"The most is {_MOST_VARIANTS:,}."
+        )
+    if variants * seeds > _MOST_RUNS:
+        raise ValueError(
+            f"This study would have {variants * seeds:,} runs, {variants:,} for each of {seeds:,} seeds. "
+            f"The most is {_MOST_RUNS:,}."
+        )
+
+
+class Grid(NamedTuple):
+    """The last three are None in a study that does without them."""
+
+    kinds: list[str]  # The arms' names.
+    presets: list[str]
+    seeds: int
+    learning_rates: list[float] | None
+    budgets: list[int] | None
+    tuning_seeds: int | None
+
+    def variants(self) -> list[Variant]:
+        axes: list[Any] = [self.presets, self.budgets or [None], self.learning_rates or [None], self.kinds]
+        check_size(math.prod(map(len, axes)), self.seeds + (self.tuning_seeds or 0))
+        return [Variant(preset, arm, steps, rate) for preset, steps, rate, arm in itertools.product(*axes)]
+
+    def runs(self, usual_rate: Callable[[Variant], float], losses_of: Callable[[list[Run]], Losses]) -> list[Run]:
+        """Lists the runs as far as the finished ones tell. A later call changes none before the first unfinished.
+
+        `usual_rate` gives the recipe's learning rate. `losses_of` gives final losses, or none until all are known.
+        """
+        trials: list[Run] = []
+        variants = self.variants()
+        if self.tuning_seeds:
+            searches = [
+                self._search(variant, self.learning_rates or [usual_rate(variant)], losses_of)
+                for variant in dict.fromkeys(each.at(None) for each in variants)
+            ]
+            trials, variants = [run for runs, _ in searches for run in runs], [best for _, best in searches]
+        # Arms take turns, so that a drift in the machine's speed reaches them alike.
+        return trials + [Run(variant, seed) for seed in range(self.seeds) for variant in variants]
+
+    def _search(
+        self, variant: Variant, rates: list[float], losses_of: Callable[[list[Run]], Losses]
+    ) -> tuple[list[Run], Variant]:
+        """Gives its runs on the tuning seeds, and itself at its best learning rate, or at the first until then."""
+        first = max(FIRST_TUNING_SEED, self.seeds)
+
+        def runs_at(rate: float) -> list[Run]:
+            return [Run(variant.at(rate), first + number) for number in range(self.tuning_seeds or 0)]
+
+        tried, best = search(rates, lambda rate: losses_of(runs_at(rate)))
+        return [run for rate in tried for run in runs_at(rate)], variant.at(best or tried[0])
+
+    def is_on_a_tuning_seed(self, run: Run) -> bool:
+        return run.seed >= self.seeds
+
+    def is_trial(self, run: Run) -> bool:
+        """Tells whether the run helps to choose its arm's learning rate."""
+        return self.is_on_a_tuning_seed(run) or not self.tuning_seeds
+
+    def reported(self, losses: Mapping[Run, float | None]) -> set[Run]:
+        """Picks the runs that give the report its figures, from the final loss of every run."""
+        trials: dict[Variant, dict[float, Losses]] = {}
+        for run in filter(self.is_trial, losses):
+            by_rate = trials.setdefault(run.variant.at(None), {})
+            by_rate.setdefault(run.variant.learning_rate or 0, []).append(losses[run])
+        best = {variant.at(best_rate(by_rate) or None) for variant, by_rate in trials.items()}
+        return {run for run in losses if run.variant in best and not self.is_on_a_tuning_seed(run)}

@@ -1,0 +1,35 @@
+"""Reads how one of a study's runs ended."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config.plan import Plan
+from ..loop.guards import runaway_loss
+from ..run_dir.folder import RunFolder
+
+DIVERGED = "diverged.txt"
+
+
+class Outcome(NamedTuple):
+    rows: list[dict[str, float]]  # Of `metrics.jsonl`.
+    diverged: str | None  # The cause.
+    final_loss: float | None  # On the held-out text, unless it diverged.
+
+
+def is_over(run: Path) -> bool:
+    return (run / "run.json").exists() and any((run / name).exists() for name in ("config.json", DIVERGED))
+
+
+def read_outcome(run: Path, plan: Plan) -> Outcome:
+    """Reads a run that is over."""
+    folder, steps = RunFolder(run), plan.recipe.max_steps
+    rows, advice = folder.rows(), f"Restore it, or move {run} out of the study to train that run again."
+    if not all(isinstance(row, dict) and "step" in row for row in rows):
+        raise ValueError(f"{folder.metrics} is damaged: a line has no step. {advice}")
+    if (note := run / DIVERGED).exists():
+        return Outcome(rows, note.read_text(encoding="utf-8"), None)
+    if not rows or rows[-1]["step"] != steps or "eval_loss" not in rows[-1]:
+        state = "is cut short" if folder.metrics.exists() else "is missing"
+        raise ValueError(f"{folder.metrics} {state}: the run finished, but its loss at step {steps} is lost. {advice}")
+    cause = runaway_loss(rows, plan.config.vocab_size)
+    return Outcome(rows, cause, None if cause else rows[-1]["eval_loss"])
