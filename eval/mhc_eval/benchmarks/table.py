@@ -1,12 +1,25 @@
 """The results as one Markdown table, with what a reader must know beside it."""
 
+import itertools
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from . import paper
 from .scoring import Entry
 from .text import TEXT
 
 Entries = dict[str, dict[str, Entry]]  # By model, then by task.
+
+
+class _Column(NamedTuple):
+    task: str
+    title: str
+    entries: dict[str, Entry]  # By model. They can all be compared.
+
+    @property
+    def first(self) -> Entry:
+        return next(iter(self.entries.values()))
 
 
 def caveat(entry: Entry) -> str:
@@ -29,48 +42,73 @@ def _marked(text: str, entry: Entry) -> str:
     return f"{text} ({caveat(entry)})" if caveat(entry) else text
 
 
-def differences(entries: Entries) -> dict[str, dict[str, float]]:
-    """Each later model's score minus the first one's, where both answered the same questions."""
-    first, *_ = *entries.values(), {}
-    return {
-        model: {
-            task: entry["score"] - first[task]["score"]
-            for task, entry in tasks.items()
-            if _alike(entry, first.get(task))
-        }
-        for model, tasks in list(entries.items())[1:]
+def _what_differs(entry: Entry, other: Entry) -> list[str]:
+    """Lists what keeps two scores of one task from being compared. A model's own dtype or context is no such thing."""
+    given, others = entry["inputs"], other["inputs"]
+    checks = {
+        "data": given["data"] != others["data"],
+        "number of samples": entry["samples"] != other["samples"],
+        "metric": entry["metric"] != other["metric"],
+        "shots": entry["shots"] != other["shots"],
+        "use of a chat template": bool(entry.get("chat")) != bool(other.get("chat")),
+        "version of lm-eval": given["lm_eval"] != others["lm_eval"],
+        "dtype": given["dtype"] != others["dtype"] and entry["dtype"] != other["dtype"],
+        "context": given["max_length"] != others["max_length"] and entry["context"] != other["context"],
     }
+    return [name for name, differs in checks.items() if differs]
 
 
-def _alike(entry: Entry, other: Entry | None) -> bool:
-    if other is None or None in (entry["score"], other["score"]):
-        return False
-    return bool(entry["samples"] == other["samples"] and entry["inputs"]["data"] == other["inputs"]["data"])
+def _columns(entries: Entries) -> list[_Column]:
+    """A task has a further column for the scores that cannot be compared with its first."""
+    tasks = dict.fromkeys(task for own in entries.values() for task in own)
+    order = [
+        *(task for task in paper.BENCHMARKS if task in tasks),
+        *(task for task in tasks if task not in paper.BENCHMARKS),
+    ]
+    columns: list[_Column] = []
+    for task in order:
+        groups: list[dict[str, Entry]] = []
+        for model, entry in ((model, own[task]) for model, own in entries.items() if task in own):
+            alike = (group for group in groups if not any(_what_differs(entry, each) for each in group.values()))
+            if (group := next(alike, None)) is None:
+                groups.append(group := {})
+            group[model] = entry
+        titles = (_title(task) + f" ({number})" * (number > 1) for number in itertools.count(1))
+        columns += (_Column(task, title, group) for title, group in zip(titles, groups, strict=False))
+    return columns
+
+
+def differences(entries: Entries) -> dict[str, dict[str, float]]:
+    """Gives each later model's score minus the first one's, where both answered the same questions in the same way."""
+    first, *later = entries or [""]
+    gaps: dict[str, dict[str, float]] = {model: {} for model in later}
+    for column in _columns(entries):
+        scores = {model: entry["score"] for model, entry in column.entries.items() if entry["score"] is not None}
+        for model in scores.keys() - {first} if first in scores else ():
+            gaps[model][column.task] = scores[model] - scores[first]
+    return gaps
 
 
 def render(entries: Entries, not_comparable: Entries) -> str:
-    columns = {task: entry for tasks in entries.values() for task, entry in tasks.items()}
-    order = [
-        *(task for task in paper.BENCHMARKS if task in columns),
-        *(task for task in columns if task not in paper.BENCHMARKS),
-    ]
+    columns = _columns(entries)
     rows = [
-        ["Model", *map(_title, order)],
-        ["---", *["---:"] * len(order)],
-        ["Metric", *(_escape(columns[task]["metric"].replace("_", " ")) for task in order)],
-        ["Shots", *(str(columns[task]["shots"]) if columns[task]["shots"] is not None else "mixed" for task in order)],
+        ["Model", *(column.title for column in columns)],
+        ["---", *["---:"] * len(columns)],
+        ["Metric", *(_escape(column.first["metric"].replace("_", " ")) for column in columns)],
+        ["Shots", *("mixed" if column.first["shots"] is None else str(column.first["shots"]) for column in columns)],
     ]
     gaps = differences(entries)
     for model, tasks in entries.items():
-        rows.append([_label(model, tasks), *(describe(tasks[task]) if task in tasks else "" for task in order)])
+        own = [column.task if model in column.entries else None for column in columns]
+        rows.append([_label(model, tasks), *(describe(tasks[task]) if task else "" for task in own)])
         if gap := gaps.get(model):
             cells = {task: _marked(f"{gap[task]:+.{_digits(tasks[task])}f}", tasks[task]) for task in gap}
-            rows.append(["Difference from the first", *(cells.get(task, "") for task in order)])
-    has_benchmarks = any(task in paper.BENCHMARKS for task in order)
+            rows.append(["Difference from the first", *(cells.get(task or "", "") for task in own)])
+    has_benchmarks = any(column.task in paper.BENCHMARKS for column in columns)
     for model, scores in paper.SCORES.items() if has_benchmarks else ():
-        rows.append([f"The paper's {model}", *(str(scores.get(task, "")) for task in order)])
+        rows.append([f"The paper's {model}", *(str(scores.get(column.task, "")) for column in columns)])
 
-    notes = ["± is one standard error."]
+    notes = ["± is one standard error.", *_notes_on_columns(columns)]
     if has_benchmarks:
         notes.append("The paper's rows are its Table 4, from DeepSeek's own harness, and are not strictly comparable.")
     every = [entry for tasks in entries.values() for entry in tasks.values()]
@@ -86,6 +124,15 @@ def render(entries: Entries, not_comparable: Entries) -> str:
     notes += [f"{_label(model, tasks)}: {_details(tasks)}." for model, tasks in entries.items()]
     table = ["| " + " | ".join(row) + " |" for row in rows]
     return "\n".join([*table, "", *(f"- {note}" for note in notes)]) + "\n"
+
+
+def _notes_on_columns(columns: list[_Column]) -> Iterator[str]:
+    for column in columns:
+        if (main := next(each for each in columns if each.task == column.task)) is not column:
+            causes = dict.fromkeys(name for each in main.entries.values() for name in _what_differs(column.first, each))
+            yield f"{column.title} cannot be compared with {main.title}. They differ in: {', '.join(causes)}."
+        if column.task == TEXT and len({entry["tokens"] for entry in column.entries.values()}) > 1:
+            yield f"{column.title}: the tokenizers differ, so bits per byte can be compared, and perplexities cannot."
 
 
 def _details(tasks: dict[str, Entry]) -> str:
