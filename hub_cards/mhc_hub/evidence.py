@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modeling_mhc.io import storage
 from modeling_mhc.io.formats import RESULTS, RUN, STABILITY
-from modeling_mhc.io.storage import is_versioned
+from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.io.weights import find_shards
 
 _logger = logging.getLogger("mhc_hub")
@@ -28,15 +29,20 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
         last_step = run["recipe"]["max_steps"]
         if run.get("model_stamp") == fingerprint or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
             evidence.run = {"outcome": {"step": last_step}} | run
+            if run.get("model_stamp", fingerprint) != fingerprint:  # The edit may have changed the held-out loss.
+                evidence.run["outcome"].pop("eval_loss", None)
         else:
             _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
 
     for path in _candidates("results.json", results, folder):
         for tasks in RESULTS.read(path)["results"].values():
             for task, entry in tasks.items():
-                if entry["inputs"]["model"] == fingerprint and entry["score"] is not None:
-                    rivals = entry, evidence.results.get(task, entry)
-                    evidence.results[task] = max(rivals, key=lambda each: each["samples"])
+                if entry["inputs"]["model"] != fingerprint or entry["score"] is None:
+                    continue
+                if entry.get("chat") and entry["inputs"]["chat_template"] != _template_stamp(folder):
+                    _logger.warning(f"The card leaves out the score on {task}, which had another chat template.")
+                    continue
+                evidence.results[task] = max(entry, evidence.results.get(task, entry), key=_completeness)
     for path in _candidates("stability.json", stability, folder):
         if (report := STABILITY.read(path))["model_stamp"] == fingerprint:
             evidence.stability = report
@@ -54,6 +60,15 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
     return evidence
 
 
+def _completeness(entry: dict[str, Any]) -> tuple[int, int]:
+    return entry["samples"], -entry.get("truncated_prompts", 0)
+
+
+def _template_stamp(folder: Path) -> str:
+    """A model's own fingerprint leaves out its chat template."""
+    return storage.fingerprint([], ModelSource.find(str(folder), adapter=None).load_tokenizer().chat_template)
+
+
 def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
     """For a run with no fingerprint, or whose tokenizer or config has been edited since."""
     files = list(find_shards(folder)) if (folder / "config.json").is_file() else []
@@ -64,7 +79,7 @@ def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
 
 def _candidates(name: str, given: Path | None, folder: Path) -> list[Path]:
     if given is None:
-        return list(filter(is_versioned, sorted([*folder.glob(name), *folder.glob(f"*/{name}")])))
+        return list(filter(storage.is_versioned, sorted([*folder.glob(name), *folder.glob(f"*/{name}")])))
     if not (path := given / name if given.is_dir() else given).is_file():
         raise FileNotFoundError(f"{given} has no {name}.")
     return [path]
