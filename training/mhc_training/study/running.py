@@ -125,7 +125,7 @@ class Study:
                 self._open()
                 self._check_every_input()
             wait_for_everyone()  # All have read the study before rank 0 writes it.
-            self._save()
+            self._save_study()
             if self.is_main_process:
                 self._log_notices()
             return self._train_runs()
@@ -143,10 +143,10 @@ class Study:
                 return stopped_by
             if self._study.grid.is_on_a_tuning_seed(run):
                 self._runs = self._list_runs()
-                self._save()
+                self._save_study()
         return None
 
-    def _save(self) -> None:
+    def _save_study(self) -> None:
         """Writes `study.json`, which must have a run's folder before the run begins.
 
         It is replaced in one step. An edit to it has been read, so no copy is set aside, as one of a report would be.
