@@ -23,7 +23,8 @@ _SETTINGS = """## Settings
 `mhc train` and `mhc compare` also take these as flags, such as `--global-batch-size 64`, or as keys in `--config`.
 [Each preset](training.md#recipes) has its own values. Both commands take the fields of the
 [model's config](#mhcdeepseekv3config) and of Transformers' `TrainingArguments` in the same way.
-`max_eval_sequences` limits the held-out loss to that many sequences, evenly spaced."""
+`max_eval_sequences` limits the held-out loss to that many sequences, evenly spaced. `eval_sequence_length` scores the
+held-out tokens that a run of that shorter `sequence_length` would."""
 _UPGRADED = """## Classes of upgraded models
 
 The Auto classes return these, and `modeling_mhc` has them by name. Each takes the arguments of the class without `MHC`.

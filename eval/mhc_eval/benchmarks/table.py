@@ -119,8 +119,8 @@ def render(entries: Entries, not_comparable: Entries) -> str:
     if any(entry.get("chat") for entry in every):
         notes.append("Chat: the prompts went through the model's chat template.")
     for model, tasks in not_comparable.items():
-        kept = "; ".join(f"{_title(task)} {describe(entry)}" for task, entry in tasks.items())
-        notes.append(f"Scored in another way, and not comparable with the table: {_label(model, tasks)}, {kept}.")
+        kept = f"{_label(model, tasks)}, {'; '.join(map(_title, tasks))}"
+        notes.append(f"Scored in another way, and not comparable with the table: {kept}. They are in results.json.")
     notes += [f"{_label(model, tasks)}: {_details(tasks)}." for model, tasks in entries.items()]
     table = ["| " + " | ".join(row) + " |" for row in rows]
     return "\n".join([*table, "", *(f"- {note}" for note in notes)]) + "\n"

@@ -14,6 +14,7 @@ from modeling_mhc.io.devices import choose_device
 from modeling_mhc.io.formats import STABILITY
 from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.sources import ModelSource
+from modeling_mhc.io.special_tokens import encode_prompt, opening_tokens
 
 from ..stability.findings import readable
 from ..stability.measuring import Stability, inspect_model
@@ -60,8 +61,9 @@ def measure(
 def _sequences(
     documents: Iterable[str], tokenizer: PreTrainedTokenizerBase, length: int, budget: int
 ) -> Iterator[Tensor]:
+    opening = opening_tokens(tokenizer)
     for document in filter(str.strip, documents):
-        if ids := tokenizer(document[: budget * _CHARACTERS_PER_TOKEN], verbose=False).input_ids[:budget]:
+        if ids := encode_prompt(tokenizer, document[: budget * _CHARACTERS_PER_TOKEN], opening)[:budget]:
             yield from torch.tensor(ids).split(length)
         if not (budget := budget - len(ids)):
             return

@@ -42,6 +42,8 @@ def _settings(stored: Content) -> Content:
     settings = {key: value for key, value in stored["settings"].items() if key != "began_in_format"}
     if stored["format_version"] < 3:
         settings["special_tokens"] = "parse"
+    if stored["format_version"] < 4 and settings.get("special_tokens") == "parse":
+        settings["repeat_special_tokens"] = True  # Or it would lose its place among documents that spell out a BOS.
     data = settings.get("data")
     if _began_in_format_1(stored) and isinstance(data, str) and (Path(data).is_absolute() or Path(data).exists()):
         settings["split"] = "all"
@@ -169,7 +171,9 @@ def schedule_state(stored: Content, groups: list[Content]) -> Content:
 
 
 def shards(stored: Content, path: Path) -> Content:
-    return stored | {"special_tokens": stored.get("special_tokens", "parse")}
+    special_tokens = stored.get("special_tokens", "parse")
+    repeats = stored.get("repeat_special_tokens", special_tokens == "parse")
+    return stored | {"special_tokens": special_tokens, "repeat_special_tokens": repeats}
 
 
 def checkpoint_manifest(stored: Content) -> Content:
@@ -177,6 +181,27 @@ def checkpoint_manifest(stored: Content) -> Content:
 
 
 def results(stored: Content, path: Path) -> Content:
+    """Sets aside each score that today's protocol would change. Any release may have added to a file of format 3."""
+    stored = _results_in_format_3(stored)
+    aside = stored.setdefault("not_comparable", {})
+    for model, tasks in stored["results"].items():
+        for task in [task for task, entry in tasks.items() if _would_change(task, entry)]:
+            earlier = aside.setdefault(model, {})
+            names = (task if count == 1 else f"{task} ({count})" for count in range(1, len(earlier) + 2))
+            earlier[next(name for name in names if name not in earlier)] = tasks.pop(task)
+    return stored | {"results": {model: tasks for model, tasks in stored["results"].items() if tasks}}
+
+
+def _would_change(task: str, entry: Content) -> bool:
+    """MATH was scored by the start of an answer, a chat by its thought, and a task's text after two BOS tokens."""
+    has_math_verify = any("math_verify,none" in figures for figures in entry.get("lm_eval", {}).values())
+    if entry["metric"] == "exact_match" and (task == "math" or has_math_verify):
+        return True
+    is_rolling = task != "text" and entry["metric"] in ("bits_per_byte", "byte_perplexity", "word_perplexity")
+    return "protocol" not in entry and bool(entry.get("chat") or is_rolling)
+
+
+def _results_in_format_3(stored: Content) -> Content:
     """Folders were named in full. The first scorer obeyed a model's generation config, and missed right answers."""
     if stored["format_version"] >= 3:
         return stored

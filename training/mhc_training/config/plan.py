@@ -51,6 +51,7 @@ class Record(TypedDict):
     model: Settings
     training_arguments: Settings
     processes: int
+    device: str  # Its name, since a study compares times only on the same hardware.
     sharded: bool
     versions: dict[str, str]
     hc_stream_dtype: str
@@ -278,6 +279,10 @@ def _check_fit(plan: Plan) -> None:
         raise ValueError(
             f"sequence_length ({recipe.sequence_length}) is above max_position_embeddings "
             f"({config.max_position_embeddings})."
+        )
+    if (length := plan.options.eval_sequence_length) is not None and not 2 <= length <= recipe.sequence_length:
+        raise ValueError(
+            f"eval_sequence_length must be from 2 to sequence_length ({recipe.sequence_length}); got {length}."
         )
     plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.optim == MUON)
     plan.layout.check_model(config)

@@ -45,6 +45,7 @@ class RunOptions(Tuning):
     expert_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     max_eval_sequences: int | None = None
+    eval_sequence_length: int | None = None
 
 
 RUN = _types_of(RunOptions)

@@ -61,9 +61,16 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
 
     config, length = plan.config, plan.recipe.sequence_length
     tokenizer = plan.tokenizer or train_tokenizer(corpora, config.vocab_size, config.max_position_embeddings)
-    parts = [corpus.tokenise(tokenizer, length, holds_out=evaluated is None) for corpus in corpora]
-    own_held_out = evaluated.tokenise(tokenizer, length, holds_out=False) if evaluated else None
-    mixture = Mixture(parts, plan.shares, own_held_out, tokenizer, length)
+
+    def in_sequences_of(length: int) -> Mixture:
+        parts = [corpus.tokenise(tokenizer, length, holds_out=evaluated is None) for corpus in corpora]
+        own_held_out = evaluated.tokenise(tokenizer, length, holds_out=False) if evaluated else None
+        return Mixture(parts, plan.shares, own_held_out, tokenizer, length)
+
+    mixture = in_sequences_of(length)
+    if (eval_length := plan.options.eval_sequence_length or length) != length:
+        # With the training rows too, since their numbers can decide the sources' shares of the held-out ones.
+        mixture.for_evaluation = in_sequences_of(eval_length)
     if earlier:
         check_same_sequences(earlier, mixture.describe())
     plan.fit_to_epochs(mixture.rows)

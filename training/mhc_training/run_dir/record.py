@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import cast
 
+import torch
+
 from mhc_configuration.kinds import entries_to_store
 from modeling_mhc.io.formats import RUN
 from modeling_mhc.io.loading import repo_and_revision
@@ -26,6 +28,7 @@ _FIXED = {
         "document_masking",
         "repeat_special_tokens",
         "max_eval_sequences",
+        "eval_sequence_length",
         "lora",
         "lora_rank",
         "connections_only",
@@ -45,6 +48,7 @@ class NotTheSameRunError(ValueError):
 
 
 def describe_plan(plan: Plan) -> Record:
+    device = plan.args.device
     record = {
         "format_version": RUN.version,
         "settings": plan.settings,
@@ -53,6 +57,7 @@ def describe_plan(plan: Plan) -> Record:
         "model": plan.config.to_dict() | entries_to_store(plan.config),
         "training_arguments": plan.args.to_dict(),
         "processes": plan.layout.processes,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper(),
         "sharded": plan.layout.is_split,
         "hc_stream_dtype": dtype_name(plan.stream_dtype),
         "model_commit": repo_and_revision(plan.options.model)[1] if plan.options.model else None,

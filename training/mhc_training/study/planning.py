@@ -39,6 +39,7 @@ class Planner:
         alone = {variant: self.plan(variant) for variant in self.variants}
         for variant, plan in alone.items():
             agreed = self._agreed_precision(variant, plan)
+            agreed |= self._agreed_held_out(plan, list(alone.values()))
             if agreed:
                 self._agreed[variant.preset, variant.arm] = agreed
                 del self._plans[variant]
@@ -119,6 +120,21 @@ class Planner:
         by_launcher = earlier["hc_stream_dtype"] == "bfloat16" and "hc_stream_dtype" not in earlier["settings"]
         was_bf16 = bool(earlier["training_arguments"].get("bf16") or by_launcher)
         return {} if was_bf16 == (plan.args.mixed_precision == "bf16") else {"bf16": was_bf16}
+
+    def _agreed_held_out(self, plan: Plan, plans: list[Plan]) -> Settings:
+        """Runs with one tokenizer are all scored on sequences of one length, which is the shortest of theirs."""
+        if plan.is_given("eval_sequence_length"):
+            return {}
+        own, vocabulary = plan.recipe.sequence_length, _trained_vocabulary(plan)
+        earlier = {
+            record["recipe"]["sequence_length"]: record["settings"].get("eval_sequence_length")
+            for record in self._begun.values()
+            if vocabulary in (None, record["model"]["vocab_size"])
+        }
+        lengths = {length: held_out or length for length, held_out in earlier.items()}
+        planned = [each.recipe.sequence_length for each in plans if _trained_vocabulary(each) == vocabulary]
+        length = lengths.get(own) or min(own, *(lengths.values() or planned))
+        return {} if length == own else {"eval_sequence_length": length}
 
     def facts(self, variant: Variant) -> dict[str, Any]:
         """Gives what the report says of its runs, besides their results."""

@@ -58,6 +58,7 @@ class Mixture:
     own_held_out: Sequences | None  # Of --eval-data.
     tokenizer: PreTrainedTokenizerBase
     length: int
+    for_evaluation: "Mixture | None" = None  # The same data in sequences of `eval_sequence_length`.
 
     @property
     def rows(self) -> int:
@@ -91,6 +92,8 @@ class Mixture:
 
     def held_out(self, limit: int | None = None) -> InOrder:
         """At most `limit` sequences, evenly spaced. Those of several sources are in the mixture's own proportions."""
+        if self.for_evaluation:
+            return self.for_evaluation.held_out(limit)
         if self.own_held_out:
             rows = self.own_held_out.rows
             return InOrder([rows[index]["input_ids"] for index in _at_most(limit, len(rows))])
