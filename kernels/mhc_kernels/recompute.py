@@ -7,7 +7,6 @@ streams back bit for bit, so no branch and no projection runs twice.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -25,6 +24,11 @@ def best_block_size(sublayers: int, n: int) -> int:
     return max(1, round(math.sqrt(n * sublayers / (n + 2))))
 
 
+def can_recompute() -> bool:
+    """Tells whether autograd is saving tensors, and takes hooks for them. Under torch.func it takes none."""
+    return torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+
+
 def _place(tensor: Tensor) -> tuple[object, ...]:
     """What `is_set_to` compares, which tensors with no data lack."""
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -33,13 +37,24 @@ def _place(tensor: Tensor) -> tuple[object, ...]:
 class _Streams:
     """One connection's input, made when first needed. It is freed with the last saved tensor that needs it."""
 
-    def __init__(self, make: Callable[[], Tensor], place_in_block: int) -> None:
-        self._make, self.place_in_block = make, place_in_block
+    def __init__(self, make: Callable[[], Tensor], source: "_Streams | None" = None) -> None:
+        self._make, self._source = make, source  # `make` uses the value of `source`.
+        self._value: Tensor | None = None
+        self.place_in_block: int = 0 if source is None else source.place_in_block + 1
 
-    @cached_property
+    @property
     def value(self) -> Tensor:
-        with torch.no_grad():
-            return self._make()
+        """Makes those before it first, in a loop: a long block would pass Python's limit on recursion."""
+        missing: list[_Streams] = []
+        streams: _Streams | None = self
+        while streams is not None and streams._value is None:
+            missing.append(streams)
+            streams = streams._source
+        for streams in reversed(missing):
+            with torch.no_grad():
+                streams._value = streams._make()
+        assert self._value is not None
+        return self._value
 
 
 class _Saved:
@@ -110,7 +125,7 @@ class RecomputationState:
                 replay = self._replay_of(last)
             if replay is None or replay.place_in_block >= self._block_size:
                 kept = (result.mixed if isinstance(last, Write) else last).detach()
-                replay = _Streams(lambda: prepare(backend, kept), place_in_block=0)
+                replay = _Streams(lambda: prepare(backend, kept))
             self._last_read = replay
             replacements.append(_Replacement(result.mixed, replay))
         return result
@@ -133,7 +148,7 @@ class RecomputationState:
         def write_again() -> Tensor:
             return prepare(backend, write_back(backend, Write(source.value, output, maps), dtype))
 
-        return _Streams(write_again, source.place_in_block + 1)
+        return _Streams(write_again, source)
 
     def _replay_of(self, streams: Tensor) -> _Streams | None:
         """Gives the last write's stand-in, or None if a hook, a checkpointed layer or a move has come in between."""

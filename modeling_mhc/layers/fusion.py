@@ -49,6 +49,16 @@ def is_checkpointed(layer: Any) -> bool:
     return bool(layer.gradient_checkpointing and layer.training)
 
 
+def has_checkpoint_wrapper(outer: nn.Module) -> bool:
+    """Whether torch's `apply_activation_checkpointing` has wrapped the layer that is, or is within, this module."""
+    for module in outer.modules():  # The wrappers come first.
+        if hasattr(type(module), "pre_norms"):
+            return False
+        if type(module).__name__ == "CheckpointWrapper":  # By name, since its module is private.
+            return True
+    return False
+
+
 def is_bare_layer(layer: Any) -> bool:
     """Whether it is a layer of ours whose input and output no hook or wrapper can see."""
     if not hasattr(type(layer), "pre_norms"):

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mhc_kernels.recompute import RecomputationState
+from mhc_kernels.recompute import RecomputationState, can_recompute
 
 from ..balancing import sum_of_terms
 from ..connections.collapse import mean_of_streams
 from ..connections.protocol import Shown, State, StreamMaps, as_state, shown
-from .fusion import deferred_writes, is_bare_layer, is_checkpointed, is_fusable_norm
+from .fusion import deferred_writes, has_checkpoint_wrapper, is_bare_layer, is_checkpointed, is_fusable_norm
 
 
 class PassOptions(NamedTuple):
@@ -73,7 +73,7 @@ def plan_layers(layers: Sequence[nn.Module], options: PassOptions) -> list[Layer
     needs_every_state = options.keeps_streams or options.kept_hidden_states
     deferred = [False] * len(layers) if needs_every_state else deferred_writes(layers)
     block_size = options.recompute_block_size
-    recomputation = RecomputationState(block_size) if block_size and torch.is_grad_enabled() else None
+    recomputation = RecomputationState(block_size) if block_size and can_recompute() else None
 
     plans = []
     for outer, defers_write in zip(layers, deferred, strict=True):
@@ -85,6 +85,7 @@ def plan_layers(layers: Sequence[nn.Module], options: PassOptions) -> list[Layer
         # Reentrant checkpointing and torch.compile let a tensor leave a checkpointed layer only as its output.
         returns_term = options.keeps_balance_term and is_checkpointed(layer) and is_bare_layer(outer)
         has_side_outputs = options.keeps_maps or (options.keeps_balance_term and not returns_term)
+        keeps_only_input = is_checkpointed(layer) or (outer is not layer and has_checkpoint_wrapper(outer))
         plans.append(
             LayerPlan(
                 fuses_attention_norm=is_fusable_norm(attention_norm),
@@ -92,7 +93,7 @@ def plan_layers(layers: Sequence[nn.Module], options: PassOptions) -> list[Layer
                 defers_write=defers_write,
                 returns_balance_term=returns_term,
                 has_stream_dtype=options.stream_dtype is not None,
-                recomputation=None if is_checkpointed(layer) else recomputation,  # It keeps only its input anyway.
+                recomputation=None if keeps_only_input else recomputation,
                 is_token=options.is_token,
                 balance_scale=options.balance_scale,
                 side_outputs=SideOutputs(options.keeps_maps) if has_side_outputs else None,

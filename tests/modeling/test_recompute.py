@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import models as benchmark_models
-from mhc_kernels.recompute import best_block_size
+from mhc_kernels.connect import read
+from mhc_kernels.recompute import RecomputationState, best_block_size
+from mhc_kernels.reference import Settings, Weights
 from modeling_mhc.hf_compat import enable_checkpointing
-from support.kernel_cases import assert_identical, device_for, needs_triton
+from support.kernel_cases import assert_identical, device_for, make_case, needs_triton
 from support.processes import torchrun
 from support.small_models import assert_same, gradients, random_ids, stirred_model
 
@@ -54,11 +57,39 @@ def test_beside_gradient_checkpointing(checkpointed, reentrant):
     assert_recompute_changes_nothing(model, 6)
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("wrapped", [(0, 1, 2), (1,)])
+def test_beside_torchs_activation_checkpointing(wrapped, backend):
+    model, ids, recomputed = stirred_model().train(), random_ids(), set()
+    model.set_hc_backend(backend)
+    layers = list(model.model.layers)
+    for index, layer in enumerate(layers):
+        layer.attn_hc.register_forward_pre_hook(lambda _, args, index=index: recomputed.add(args[2] and index))
+    expected = gradients(model, ids)
+    model.enable_stream_recompute(6)
+    apply_activation_checkpointing(model, check_fn=lambda module: module in [layers[index] for index in wrapped])
+    assert_identical(dict(zip(expected, gradients(model, ids).values(), strict=True)), expected)
+    assert recomputed - {None} == {0, 1, 2} - set(wrapped)  # A wrapped layer keeps only its input.
+
+
 @pytest.mark.parametrize("edit", [torch.mul, torch.Tensor.mul_])
 def test_a_hook_that_edits_the_streams_starts_a_new_block(edit):
     model = stirred_model()
     model.model.layers[0].register_forward_hook(lambda _, args, streams: edit(streams, 2))
     assert_recompute_changes_nothing(model, 6)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_block_of_400(backend):
+    streams, *weights, upstream = make_case((2,), width=8)
+    source, results = Weights(*(each.requires_grad_() for each in weights), Settings(1, 1e-6, 1e-6)), []
+    for recomputation in (None, RecomputationState(400)):
+        state = streams
+        for _ in range(400):
+            hidden, carry, writer = read(state, source, backend, recomputation=recomputation)
+            state = writer, carry, hidden.tanh()
+        results.append(torch.autograd.grad(writer(*state[1:]), weights, upstream))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_autocast_and_two_backward_passes():
