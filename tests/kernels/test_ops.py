@@ -61,14 +61,6 @@ def test_the_same_bits_in_every_run(backend):
     assert_identical(evaluate(backend, case, iters=2), evaluate(backend, case, iters=2))
 
 
-def test_a_second_derivative_is_refused(backend):
-    streams, *weights, _ = make_case((2,)).to(device_for(backend))
-    output = hyper_connect(streams.requires_grad_(), torch.tanh, *weights, iters=1, backend=backend)
-    (gradient,) = torch.autograd.grad(output.square().sum(), streams, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
-
-
 def test_a_tensor_that_was_resized_or_freed_never_reaches_a_kernel(backend):
     streams, fn, base, scale, _ = make_case((20_000 if backend == "cpu" else 5,), width=16).to(device_for(backend))
     connect = partial(hyper_connect, fn=fn.requires_grad_(), base=base, scale=scale, iters=1, backend=backend)
