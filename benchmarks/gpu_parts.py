@@ -14,10 +14,11 @@ from triton.runtime.errors import OutOfResources
 
 import sublayers
 from mhc_kernels import hyper_connect
-from mhc_kernels.gpu import backward, launch, starter
+from mhc_kernels.gpu import backward, starter
 from mhc_kernels.gpu.tuning import TILINGS, Form, Tiling
 from mhc_kernels.reference import EXCHANGES, FREE, IDENTITY, PERMUTATIONS, SINKHORN, Settings
-from mhc_kernels.self_check import find_disagreement
+from mhc_kernels.self_check import find_disagreement, tune
+from mhc_kernels.variants import StepVariant, Variant, WriteVariant
 from timing import Step, print_table, print_times, time_interleaved
 
 TRAFFIC = 48.3  # Of `hyper_connect` in C for each token, as `launch_counts.py` counts it.
@@ -111,6 +112,19 @@ def _random_case(
     return [random(tokens, n, width, dtype=dtype), *weights], random(tokens, n, width, dtype=dtype)
 
 
+def _variants(device: torch.device, dtype: torch.dtype, n: int, width: int, kind: str = "mhc") -> list[Variant]:
+    """Gives those that train a model under autocast, that of `hyper_connect`, and that of maps from PyTorch."""
+    settings = Settings(20, 1e-6, 1e-6, gate=GATES.get(kind, SINKHORN), is_delayed=kind == "single_pass")
+    alone = StepVariant(device, dtype, n, width, settings, has_backward=True)
+    first = alone._replace(norm_weight_dtype=torch.float32, norm_dtype=torch.float32)
+    write = WriteVariant(device, dtype, n, width, output_dtype=dtype, has_backward=True)
+    return [first, first._replace(output_dtype=dtype), write, alone, alone._replace(settings=None)]
+
+
+def _first_fault(variants: list[Variant], elements: int | None = None) -> str | None:
+    return next(filter(None, (find_disagreement("triton", variant, elements) for variant in variants)), None)
+
+
 def check(plan: Plan) -> None:
     rows = []
     for tokens, n, width, dtype in plan.checks:
@@ -118,21 +132,13 @@ def check(plan: Plan) -> None:
         actual = _results("triton", inputs, upstream)
         error = _worst_error(actual, _results("reference", [tensor.double() for tensor in inputs], upstream))
         repeats = all(map(torch.equal, actual, _results("triton", inputs, upstream)))
-        complaint = find_disagreement("triton", plan.device, dtype, n, width)
+        complaint = _first_fault(_variants(plan.device, dtype, n, width))
         fault = "too far off" if not error < TOLERANCES[dtype] else "differs between runs" if not repeats else complaint
         rows.append((f"{tokens} x {n} x {width}, {dtype}", f"{error:.1e}", fault or "ok"))
 
     _, n, width, dtype = plan.checks[0]
     for kind in plan.kinds:
-        fault = find_disagreement(
-            "triton",
-            plan.device,
-            dtype,
-            n,
-            width,
-            Settings(20, 1e-6, 1e-6, gate=GATES[kind], is_delayed=kind == "single_pass"),
-            elements=plan.sublayer[0] * width,
-        )
+        fault = _first_fault(_variants(plan.device, dtype, n, width, kind), elements=plan.sublayer[0] * width)
         rows.append((f"the fused steps of `{kind}`, {n} x {width}, {dtype}", "", fault or "ok"))
 
     # The last tokens lie beyond any 32-bit offset. Only their own results can be compared.
@@ -285,7 +291,9 @@ def sweep(plan: Plan) -> None:
         rows.append((name, str(TILINGS[form][0]), str(best), f"{speed_up:.2f}"))
         return candidates[0]
 
-    with mock.patch.object(starter, "fastest", search):
-        launch.tune(*streams, elements=tokens * sublayers.STREAMS * width)
+    # A kernel is tuned only at its first launch, so this needs starters that have launched nothing.
+    with mock.patch.object(starter, "fastest", search), mock.patch.object(starter, "_starter", cache(starter.Starter)):
+        for variant in _variants(*streams):
+            tune(variant, elements=tokens * sublayers.STREAMS * width)
     header = "Kernel", "Default", "Best", "Speed-up"
     print_table("Launch settings, for kernels/mhc_kernels/gpu/tuning.py", header, rows)

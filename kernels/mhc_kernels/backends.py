@@ -2,22 +2,27 @@
 
 import logging
 from functools import cache
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from . import ops
+from .autograd import has_fused_gate
 from .reference import Settings
 from .self_check import find_disagreement
+from .variants import StepVariant, Variant, WriteVariant
 
 BACKENDS = ("auto", "reference", "cpu", "triton")
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_FUSED_STREAMS = 8
 
 _logger = logging.getLogger("mhc_kernels")
+_faults: dict[tuple[str, Variant], str | None] = {}
 
 
 class BackendError(RuntimeError, ValueError):
-    """A backend was asked for by name, and either the machine or the arguments rule it out."""
+    """A fused backend cannot do what was asked of it, and `reference` may not take its place."""
 
 
 def check_backend(name: str, source: str = "backend") -> str:
@@ -28,49 +33,98 @@ def check_backend(name: str, source: str = "backend") -> str:
 
 @torch.compiler.assume_constant_result
 def choose_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int, settings: Settings | None = None
+    requested: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    n: int,
+    width: int,
+    settings: tuple[Any, ...] | None = None,
+    output_dtype: torch.dtype | None = None,
+    norm_weight_dtype: torch.dtype | None = None,
+    norm_dtype: torch.dtype | None = None,
+    has_backward: bool = False,
 ) -> str:
-    """The backend for such streams. One asked for by name runs or raises; only `auto` falls back."""
-    return _choose(check_backend(requested), device, dtype, n, width, settings and Settings(*settings))
+    """Gives the backend for the step with these fields of `StepVariant`. Only `auto` falls back: the others raise."""
+    # An exported program must run without our kernels. Ask in here, where nothing is traced: while torch 2.11 traces
+    # for torch.compile, it answers yes.
+    if requested == "auto" and torch.compiler.is_exporting():
+        return "reference"
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return _for_transforms(check_backend(requested), device)
+    return _choose_for_step(
+        requested, device, dtype, n, width, settings, output_dtype, norm_weight_dtype, norm_dtype, has_backward
+    )
+
+
+def usable_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
+    """Gives the backend for such streams before any step is known. It checks only the write, which builds quickly."""
+    return _choose(requested, WriteVariant(device, dtype, n, width, output_dtype=dtype))
 
 
 @torch.compiler.assume_constant_result
-def check_branch_dtype(
-    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, branch_dtype: torch.dtype
+def check_write(
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    n: int,
+    width: int,
+    output_dtype: torch.dtype,
+    has_backward: bool,
 ) -> None:
-    """A dtype other than the streams' has its own build of the write-back. By now it is too late to fall back."""
-    if backend == "reference" or device.type == "cpu":
-        return
-    if fault := _fault_with_branch(backend, device, dtype, n, width, branch_dtype):
+    """Checks the write with these fields of `WriteVariant`. After the read, it is too late to fall back."""
+    if fault := _fault_in_write(backend, device, dtype, n, width, output_dtype, has_backward):
         raise BackendError(
-            f"The mHC backend {backend!r} cannot run with a branch that returns {branch_dtype}: {fault}. "
+            f"The mHC backend {backend!r} cannot run with a branch that returns {output_dtype}: {fault}. "
             "Set MHC_BACKEND=reference."
         )
 
 
+# These two take plain fields, since making a variant for each launch would cost more than looking it up.
 @cache
-def _fault_with_branch(
-    backend: str, device: torch.device, dtype: torch.dtype, n: int, width: int, branch_dtype: torch.dtype
-) -> str | None:
-    return find_disagreement(backend, device, dtype, n, width, branch_dtype=branch_dtype)
+def _choose_for_step(requested: str, *fields: Any) -> str:
+    step = StepVariant(*fields)
+    if step.settings is not None:
+        settings = Settings(*step.settings)  # Under torch.compile they come as a plain tuple.
+        step = step._replace(settings=settings if has_fused_gate(settings, step.n) else None)
+    return _choose(requested, step, _likely_write(step))
 
 
 @cache
-def _choose(
-    requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int, settings: Settings | None
-) -> str:
-    if requested == "reference" or (requested == "auto" and device.type == "meta"):
+def _fault_in_write(backend: str, *fields: Any) -> str | None:
+    return None if backend == "reference" else _fault(backend, WriteVariant(*fields))
+
+
+def _likely_write(step: StepVariant) -> WriteVariant:
+    """Gives the write that is expected after a step, so that it is checked while `auto` can still fall back."""
+    kind = step.device.type
+    autocast_dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    output_dtype = step.output_dtype or autocast_dtype or step.norm_dtype or step.dtype
+    return WriteVariant(step.device, step.dtype, step.n, step.width, output_dtype, step.has_backward)
+
+
+def _choose(requested: str, *variants: Variant) -> str:
+    streams = variants[0]
+    if check_backend(requested) == "reference" or (requested == "auto" and streams.device.type == "meta"):
         return "reference"
-    best = requested if requested != "auto" else "cpu" if device.type == "cpu" else "triton"
-    reason = _obstacle(best, device, dtype, n)
-    # A CPU runs the code that the tests ran. A GPU runs what its compiler and its driver make of it.
-    if reason is None and device.type != "cpu":
-        reason = find_disagreement(best, device, dtype, n, width, settings)
-    elif reason is None and not getattr(ops.launcher(best), "IS_TESTED", True):
-        fault = find_disagreement(best, device, dtype, n, width, settings, elements=1)
-        reason = fault and f"this Numba is older than 0.68, and {fault.splitlines()[0]}"
-    if reason is None:
-        return best
+    best = _fused_backend(requested, streams.device)
+    reason = _obstacle(best, streams.device, streams.dtype, streams.n)
+    for variant in variants:
+        reason = reason or _fault(best, variant)
+    return best if reason is None else _fall_back(requested, best, reason)
+
+
+def _for_transforms(requested: str, device: torch.device) -> str:
+    if requested == "reference":
+        return requested
+    reason = "it has no rules for torch.func or for forward-mode derivatives"
+    return _fall_back(requested, _fused_backend(requested, device), reason)
+
+
+def _fused_backend(requested: str, device: torch.device) -> str:
+    return requested if requested != "auto" else "cpu" if device.type == "cpu" else "triton"
+
+
+def _fall_back(requested: str, best: str, reason: str) -> str:
     if requested != "auto":
         raise BackendError(f"The mHC backend {requested!r} cannot run: {reason}. Use 'auto' or 'reference'.")
     _warn_once(f"mHC uses the slower 'reference' backend, because {best!r} cannot run: {reason}.")
@@ -86,6 +140,38 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, n: int) ->
         return ops.launcher(backend).obstacle(device, dtype)
     except Exception as error:  # An old version fails in many ways.
         return f"a package that it needs failed to import ({error})"
+
+
+def _fault(backend: str, variant: Variant) -> str | None:
+    """Checks each variant once. One that has passed with its backward pass has passed without it too."""
+    if _faults.get((backend, variant._replace(has_backward=True)), "unchecked") is None:
+        return None
+    if (backend, variant) not in _faults:
+        _faults[backend, variant] = _find_fault(backend, variant)
+    return _faults[backend, variant]
+
+
+def _find_fault(backend: str, variant: Variant) -> str | None:
+    """A CPU runs the code that the tests ran. A GPU runs what its compiler and its driver make of it."""
+    if backend == "cpu" and not getattr(ops.launcher(backend), "IS_TESTED", True):
+        fault = find_disagreement(backend, variant, elements=1)
+        return fault and f"this Numba is older than 0.68, and {fault.splitlines()[0]}"
+    if not _is_gpu(variant.device):
+        return None
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise BackendError(
+            "mHC's kernels cannot be built and checked while a CUDA graph is captured. Run the same step once before "
+            "the capture, with the same dtypes and the same gradient mode."
+        )
+    _warn_once(
+        f"mHC is building, tuning and checking its kernels on {variant.device}. That can take a few minutes, until "
+        "Triton's cache has them."
+    )
+    return find_disagreement(backend, variant)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 @cache

@@ -2,13 +2,14 @@
 
 import math
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .autograd import Write, is_fused, normalise, step, write_back
-from .backends import FUSED_DTYPES, check_branch_dtype, choose_backend
+from .backends import FUSED_DTYPES, check_write, choose_backend
 from .recompute import RecomputationState
 from .reference import FREE, Branch, MapMaker, MapSource, Norm, Projector, Settings, Weights, count_rows
 
@@ -68,17 +69,18 @@ class Writer(NamedTuple):
     hands_on_maps: bool = False
 
     def __call__(self, carry: tuple[Tensor, ...], output: Tensor) -> tuple[Tensor, ...]:
-        write = self.checked(carry, output)
+        write = mixed, _, maps = self.checked(carry, output)
+        has_backward = torch.is_grad_enabled() and (mixed.requires_grad or output.requires_grad or maps.requires_grad)
+        n, width = map(operator.index, mixed.shape[-2:])
+        check_write(self.backend, mixed.device, self.dtype, n, width, output.dtype, has_backward)
         streams = (write_back if self.recomputation is None else self.recomputation.write_back)(
             self.backend, write, self.dtype
         )
-        return (streams, write.maps) if self.hands_on_maps else (streams,)
+        return (streams, maps) if self.hands_on_maps else (streams,)
 
     def checked(self, carry: tuple[Tensor, ...], output: Tensor) -> Write:
         mixed, maps = carry
         _check_output(output, mixed, self.dtype)
-        if output.dtype != self.dtype:
-            check_branch_dtype(self.backend, mixed.device, self.dtype, *_sizes(mixed), output.dtype)
         return Write(mixed, output, maps)
 
 
@@ -104,21 +106,36 @@ def read(
     else:
         writer, carry, output = streams
         (like, _), dtype = carry, writer.dtype
-    _check_streams(like)
-    source = _checked_weights(source, like) if isinstance(source, Weights) else _checked_maps(source, like)
-    if norm is not None and (norm.gain.shape != like.shape[-1:] or norm.gain.device != like.device):
-        raise ValueError(f"The norm's weight must be [{like.shape[-1]}] on {like.device}; got {list(norm.gain.shape)}.")
-    settings = source.settings if isinstance(source, Weights) else None
-    backend = choose_backend(_unless_exporting(backend), like.device, dtype, *_sizes(like), settings)
-    if norm is not None and norm.dtype != dtype:
-        check_branch_dtype(backend, like.device, dtype, *_sizes(like), norm.dtype)
+    (n, width), device = _checked_sizes(like), like.device
+    if isinstance(source, Weights):
+        _check_weights(source, n, width, device)
+        settings = _as_constants(source.settings) if torch.compiler.is_dynamo_compiling() else source.settings
+    else:
+        source, settings = _checked_maps(source, like), None
+    if norm is not None and (norm.gain.shape != (width,) or norm.gain.device != device):
+        raise ValueError(f"The norm's weight must be [{width}] on {device}; got {list(norm.gain.shape)}.")
 
     last: Tensor | Write
     if isinstance(streams, Tensor):
-        last = streams
+        last, output_dtype = streams, None
+    elif is_fused(writer.backend, source, n):
+        last, output_dtype = writer.checked(carry, output), output.dtype
     else:
-        fuses_write = writer.backend == backend and is_fused(backend, source, like.shape[-2])
-        last = writer.checked(carry, output) if fuses_write else writer(carry, output)[0]
+        last, output_dtype = writer(carry, output)[0], None
+    backend = choose_backend(
+        backend,
+        device,
+        dtype,
+        n,
+        width,
+        settings=settings,
+        output_dtype=output_dtype,
+        norm_weight_dtype=None if norm is None else norm.gain.dtype,
+        norm_dtype=None if norm is None else norm.dtype,
+        has_backward=torch.is_grad_enabled() and _needs_gradient(last, source, norm, read_maps),
+    )
+    if output_dtype is not None and writer.backend != backend:  # Only the backend that read can finish its write.
+        last = writer(carry, output)[0]
     result = (step if recomputation is None else recomputation.step)(backend, last, source, norm, read_maps)
     return (
         result.branch_input,
@@ -131,19 +148,30 @@ def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:
     """Normalises `[..., C]` for a connection with no streams, as fast as a step does for one with them."""
     if hidden.device.type == "cpu" and backend != "triton" and hidden.dtype in FUSED_DTYPES:
         backend = choose_backend(
-            _unless_exporting(backend), hidden.device, hidden.dtype, 1, operator.index(hidden.shape[-1])
+            backend,
+            hidden.device,
+            hidden.dtype,
+            1,
+            operator.index(hidden.shape[-1]),
+            norm_weight_dtype=norm.gain.dtype,
+            norm_dtype=norm.dtype,
+            has_backward=torch.is_grad_enabled(),
         )
     return normalise(backend if hidden.dtype in FUSED_DTYPES else "reference", hidden, norm)
 
 
-def _unless_exporting(backend: str) -> str:
-    """An exported program must run without our kernels."""
-    return "reference" if backend == "auto" and torch.compiler.is_exporting() else backend
+def _as_constants(settings: Settings) -> tuple[Any, ...]:
+    """While torch.compile traces, `choose_backend` would get a named tuple without its values, and takes no symbols."""
+    return tuple(guard_scalar(each) for each in settings)
 
 
-def _sizes(streams: Tensor) -> tuple[int, int]:
-    """`index` makes torch.compile treat both as constants."""
-    return operator.index(streams.shape[-2]), operator.index(streams.shape[-1])
+def _needs_gradient(last: Tensor | Write, source: MapSource, norm: Norm | None, read_maps: Tensor | None) -> bool:
+    """Tells whether a step takes any tensor that requires a gradient. A function for the maps may hold one."""
+    if (last.mixed if isinstance(last, Write) else last).requires_grad or not isinstance(source, Weights):
+        return True
+    written = (last.output, last.maps) if isinstance(last, Write) else ()
+    others = (*written, source.fn, source.base, source.scale, None if norm is None else norm.gain, read_maps)
+    return any(each is not None and each.requires_grad for each in others)
 
 
 def checked_settings(
@@ -178,12 +206,14 @@ def checked_settings(
     )
 
 
-def _check_streams(streams: Tensor) -> None:
+def _checked_sizes(streams: Tensor) -> tuple[int, int]:
+    """Gives n and C. `index` makes torch.compile treat both as constants."""
     shape = streams.shape
     if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
         raise ValueError(f"streams must have shape [..., n, C] with n and C at least 1; got {list(shape)}.")
     if not streams.is_floating_point():
         raise ValueError(f"streams must be floating point; got {streams.dtype}.")
+    return operator.index(shape[-2]), operator.index(shape[-1])
 
 
 def _checked_maps(make_maps: MapMaker, streams: Tensor) -> MapMaker:
@@ -197,25 +227,26 @@ def _checked_maps(make_maps: MapMaker, streams: Tensor) -> MapMaker:
     return checked
 
 
-def _checked_weights(weights: Weights, streams: Tensor) -> Weights:
+def _check_weights(weights: Weights, n: int, width: int, device: torch.device) -> None:
     fn, base, scale, settings = weights
-    n, width, device = streams.shape[-2], streams.shape[-1], streams.device
-    rows = count_rows(operator.index(n), settings.gate)
-    fn_shape = (n + 2, width) if settings.gate == FREE else (rows, n * width)
-    for name, tensor, expected in (("fn", fn, fn_shape), ("base", base, (rows,)), ("scale", scale, (3,))):
+    rows = count_rows(n, settings.gate)
+    shapes = (n + 2, width) if settings.gate == FREE else (rows, n * width), (rows,), (3,)
+    if (fn.shape, base.shape, scale.shape) == shapes and fn.device == base.device == scale.device == device:
+        return
+    for name, tensor, expected in zip(("fn", "base", "scale"), (fn, base, scale), shapes, strict=True):
         if tensor.shape != expected:
             raise ValueError(
                 f"{name} must have shape {list(expected)} for {n} streams of width {width}; got {list(tensor.shape)}."
             )
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}, but streams is on {device}.")
-    return weights
 
 
 def _check_output(output: Tensor, streams: Tensor, dtype: torch.dtype) -> None:
     if not isinstance(output, Tensor):
         raise TypeError(f"branch must return one tensor; got {type(output).__name__}.")
-    if output.shape != (shape := (*streams.shape[:-2], streams.shape[-1])) or output.device != streams.device:
+    *tokens, _, width = streams.shape
+    if output.shape != (shape := (*tokens, width)) or output.device != streams.device:
         raise ValueError(
             f"branch must return the shape and device of its input, {list(shape)} on "
             f"{streams.device}; got {list(output.shape)} on {output.device}."

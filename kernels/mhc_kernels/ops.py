@@ -6,6 +6,7 @@ A backend adds comb's gradient where it has both streams at hand: `cpu` in the r
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache, partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, get_type_hints
 
@@ -51,10 +52,8 @@ class Launcher(Protocol):
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Says why the kernels cannot run on such tensors, if there is a reason."""
 
-    def tune(
-        self, device: torch.device, dtype: torch.dtype, n: int, width: int, *, gate: int, is_delayed: bool
-    ) -> None:
-        """Chooses the kernels' launch settings. Only `triton` has it."""
+    def autotuning(self) -> AbstractContextManager[None]:
+        """Within it, a kernel chooses its settings at its first launch. Only `triton` has it."""
 
 
 @cache
@@ -187,9 +186,14 @@ def _packed(inputs: Any, sizes: dict[str, int]) -> Any:
             raise ValueError(
                 f"{name} has been resized to {list(tensor.shape)}, where {sizes[name]:,} elements are needed."
             )
+        try:
+            storage = tensor.untyped_storage()
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"{name} has no memory of its own, as with batched gradients. That needs the 'reference' backend."
+            ) from error
         is_packed = tensor.is_contiguous()
-        reach = size if is_packed else _reach(tensor)
-        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + reach) * tensor.itemsize:
+        if storage.nbytes() < (tensor.storage_offset() + (size if is_packed else _reach(tensor))) * tensor.itemsize:
             raise ValueError(f"The memory of {name} has been freed, and the connection still needs it.")
         if not is_packed:
             inputs = inputs._replace(**{name: tensor.contiguous()})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mhc_kernels import connect
-from mhc_kernels.backends import choose_backend
+from mhc_kernels.backends import BACKENDS, usable_backend
 from mhc_kernels.recompute import RecomputationState
 from mhc_kernels.reference import FREE, IDENTITY, MapSource, Norm, Settings, Weights, split_maps
 
@@ -158,13 +158,13 @@ class StreamConnection(Connection):
         return (expand_streams(embeddings, config.hc_mult),)
 
     def read(self, state: State) -> tuple[Tensor, State]:
-        x, carry, _ = StreamConnection.forward(self, state)
-        return x, (*carry, state[0].new_empty(0))  # The reference backend's carry is wider than the streams' dtype.
+        x, carry, writer = StreamConnection.forward(self, state)
+        # A carry holds only tensors. This empty one tells `write` the streams' dtype, and the backend that read them.
+        return x, (*carry, state[0].new_empty(BACKENDS.index(cast(connect.Writer, writer).backend), 0))
 
     def write(self, carry: State, output: Tensor) -> State:
-        streams = carry[2]
-        backend, is_delayed = self.backend_for(streams.device, streams.dtype), self._is_delayed
-        return connect.Writer(backend, streams.dtype, None, is_delayed)(carry[:2], output)
+        mixed, maps, marker = carry
+        return connect.Writer(BACKENDS[len(marker)], marker.dtype, None, self._is_delayed)((mixed, maps), output)
 
     @property
     def _is_delayed(self) -> bool:
@@ -186,8 +186,8 @@ class StreamConnection(Connection):
         return cast(Reading, reading)
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
-        settings = getattr(self, "settings", None)
-        return str(choose_backend(self.backend, device, dtype, self.num_streams, self.hidden_size, settings))
+        """Gives the backend that can run on such streams. Each step is still checked before its first launch."""
+        return usable_backend(self.backend, device, dtype, self.num_streams, self.hidden_size)
 
     def extra_repr(self) -> str:
         return f"{self.num_streams} x {self.hidden_size}, backend={self.backend}"

@@ -1,4 +1,4 @@
-"""Argument checks, the choice of a backend, and the self-check that `auto` runs on a GPU."""
+"""Argument checks, and the choice of a backend."""
 
 import sys
 from functools import partial
@@ -6,32 +6,29 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 from mhc_kernels import backends, hyper_connect, ops
-from mhc_kernels.self_check import find_disagreement, relative_errors
+from mhc_kernels.variants import StepVariant, WriteVariant
+from support.checks import with_no_verdicts
 from support.kernel_cases import (
     BACKENDS,
-    FUSED,
     assert_matches_float64,
-    device_for,
     evaluate,
     make_case,
     needs_triton,
     relative_error,
 )
 from support.processes import run_python
+from support.step_cases import make_inputs, results
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
 def _forget_choices():
-    backends._choose.cache_clear()
-    yield
-    for cached in (backends._choose, backends._warn_once, ops.launcher):
-        cached.cache_clear()
+    with with_no_verdicts():
+        yield
+    ops.launcher.cache_clear()
 
 
 def call(**changes):
@@ -106,67 +103,6 @@ def test_triton_on_a_cpu_points_to_the_interpreter():
     assert "TRITON_INTERPRET=1" in run_python(code, TRITON_INTERPRET=None).stdout
 
 
-@pytest.mark.parametrize("backend", FUSED)
-def test_the_self_check_passes_sound_kernels(backend, request):
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    matmul.fp32_precision = "tf32"
-    assert find_disagreement(backend, device_for(backend), torch.float32, 2, 32) is None
-
-
-def test_tf32_does_not_reach_the_self_check():
-    class TF32(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if "mm" in operator.__name__ and args[0].dtype == torch.float32:
-                args = [(arg.view(torch.int32) & ~0x1FFF).view(torch.float32) for arg in args]
-            return operator(*args, **kwargs or {})
-
-    with TF32():
-        assert max(relative_errors("cpu", CPU, torch.float32, 4, 32, elements=1).values()) < 1e-5
-        assert max(relative_errors("reference", CPU, torch.float32, 4, 32, elements=1).values()) > 1e-4
-
-
-@pytest.mark.parametrize(
-    ("is_wrong_at", "verdict"),
-    [(lambda tokens: tokens == 1, "decoded token was off"), (lambda tokens: tokens > 4096, "output was off")],
-    ids=["decoding", "training"],
-)
-def test_the_self_check_tries_both_sizes(monkeypatch, is_wrong_at, verdict):
-    cpu = ops.launcher("cpu")
-    sound = cpu.write
-
-    def last_token_wrong(inputs, new_streams):
-        sound(inputs, new_streams)
-        if is_wrong_at(len(by_token := new_streams.view(-1, 4 * 32))):
-            by_token[-1] *= 1.01
-
-    monkeypatch.setattr(cpu, "write", last_token_wrong)
-    assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
-
-
-def test_a_full_gpu_is_no_verdict_on_the_kernels(monkeypatch):
-    monkeypatch.setattr(ops.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
-    with pytest.raises(torch.OutOfMemoryError):
-        find_disagreement("cpu", CPU, torch.float32, 4, 32)
-
-
-def test_a_disk_that_fails_is_tried_again_and_is_then_an_error(monkeypatch):
-    cpu, faults = ops.launcher("cpu"), [OSError("Stale file handle")] * 5
-    sound = cpu.write
-
-    def write(*args):
-        if faults:
-            raise faults.pop()
-        sound(*args)
-
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-    monkeypatch.setattr(cpu, "write", write)
-    with pytest.raises(OSError, match=r"Stale file handle.*TRITON_CACHE_DIR"):
-        find_disagreement("cpu", CPU, torch.float32, 4, 32)
-    assert find_disagreement("cpu", CPU, torch.float32, 4, 32) is None
-    assert not faults
-
-
 def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
     cpu = ops.launcher("cpu")
     monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a GPU.
@@ -177,25 +113,48 @@ def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
     assert [(form.iters, form.rows_first, form.clamp_min) for form in forms] == [(3, True, -2)]
 
 
-def test_a_branch_of_another_dtype_has_its_own_check(monkeypatch):
-    cpu = ops.launcher("cpu")
-    sound = cpu.write
+@pytest.fixture
+def verdicts(monkeypatch):
+    """Stands in for the self-check on a GPU. Set its `side_effect`."""
+    monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(backends, "find_disagreement", check := mock.Mock(return_value=None))
+    return check
 
-    def wrong_for_16_bits(inputs, new_streams):
-        sound(inputs, new_streams)
-        new_streams.mul_(inputs.branch_output.itemsize / 4)
 
-    monkeypatch.setattr(cpu, "write", wrong_for_16_bits)
-    verdicts = [find_disagreement("cpu", CPU, torch.float32, 4, 32, None, each) for each in (None, torch.bfloat16)]
-    assert verdicts[0] is None
-    assert "output was off" in verdicts[1]
+def test_a_write_that_fails_after_its_read_is_an_error(verdicts, monkeypatch):
+    monkeypatch.setattr(backends, "_is_gpu", lambda device: True)
+    verdicts.side_effect = lambda backend, variant: "it was off" if variant.output_dtype == torch.bfloat16 else None
+    call()
+    with pytest.raises(RuntimeError, match=r"returns torch.bfloat16: it was off.*reference"):
+        call(branch=torch.Tensor.bfloat16)
 
-    monkeypatch.setattr(backends, "find_disagreement", lambda *_, branch_dtype: f"{branch_dtype} was off")
-    with pytest.raises(RuntimeError, match="bfloat16 was off"):
-        backends.check_branch_dtype("triton", GPU, torch.float32, 4, 33, torch.bfloat16)
-    monkeypatch.setattr("mhc_kernels.connect.check_branch_dtype", check := mock.Mock())
-    call(branch=torch.Tensor.bfloat16, backend="reference")
-    assert check.call_args.args[-1] == torch.bfloat16
+
+@pytest.mark.parametrize("fails", ["the step", "the write", "the backward pass", "a fused write"])
+def test_auto_falls_back_from_whatever_fails_and_stays_right(verdicts, monkeypatch, caplog, fails):
+    is_failing = {
+        "the step": lambda variant: isinstance(variant, StepVariant),
+        "the write": lambda variant: isinstance(variant, WriteVariant),
+        "the backward pass": lambda variant: variant.has_backward,
+        "a fused write": lambda variant: isinstance(variant, StepVariant) and variant.output_dtype,
+    }[fails]
+    monkeypatch.setattr(backends, "_is_gpu", lambda device: True)
+    verdicts.side_effect = lambda backend, variant: "it was off" if is_failing(variant) else None
+    inputs = make_inputs("mhc", 5, 4, 40, torch.float32)
+    actual, expected = (results(way, "mhc", *inputs) for way in ("auto", "float64"))
+    assert "it was off" in caplog.text
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 2e-5
+
+
+def test_nothing_is_checked_during_a_graph_capture(verdicts, monkeypatch):
+    choose = partial(backends.choose_backend, "auto", GPU, torch.bfloat16, 4)
+    assert choose(96, has_backward=True) == "triton"
+    verdicts.reset_mock()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert choose(96, has_backward=True) == choose(96, has_backward=False) == "triton"
+    with pytest.raises(RuntimeError, match="Run the same step once before the capture"):
+        choose(64)
+    verdicts.assert_not_called()
 
 
 def test_with_numbas_compiler_switched_off_auto_says_why_it_uses_the_reference():
@@ -203,59 +162,25 @@ def test_with_numbas_compiler_switched_off_auto_says_why_it_uses_the_reference()
     assert "NUMBA_DISABLE_JIT is set" in run_python(code, NUMBA_DISABLE_JIT=1).stderr
 
 
-def test_on_a_gpu_the_self_check_guards_a_named_backend(monkeypatch):
-    monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
-    monkeypatch.setattr(backends, "find_disagreement", lambda *_: "it was off")
+def test_on_a_gpu_the_self_check_guards_a_named_backend(verdicts):
+    verdicts.return_value = "it was off"
     with pytest.raises(RuntimeError, match="'triton' cannot run: it was off"):
         backends.choose_backend("triton", GPU, torch.bfloat16, 4, 96)
 
 
-def test_the_self_check_leaves_no_trace_on_its_caller():
-    verdicts = []
-
-    def first_use_checks(x):
-        if not verdicts:
-            verdicts.append(find_disagreement("cpu", CPU, torch.float32, 4, 32))
-        return x.square()
-
-    x, random_state = torch.ones(2, requires_grad=True), torch.get_rng_state()
-    with torch.autocast("cpu"):
-        checkpoint(first_use_checks, x, use_reentrant=False).sum().backward()
-    with torch.inference_mode():
-        verdicts.append(find_disagreement("cpu", CPU, torch.float32, 4, 32))
-    assert verdicts == [None, None]
-    assert torch.equal(torch.get_rng_state(), random_state)
-
-
-@pytest.mark.parametrize(
-    ("fault", "verdict"),
-    [
-        (lambda d_fn: d_fn.mul_(1.01), "fn's gradient was off"),
-        (lambda d_fn: d_fn.fill_(torch.nan), "fn's gradient was off"),
-        (lambda d_fn: 1 / 0, "raised ZeroDivisionError"),
-    ],
-)
-def test_the_self_check_finds_faults(monkeypatch, fault, verdict):
-    cpu = ops.launcher("cpu")
-    sound = cpu.step_backward
-    monkeypatch.setattr(cpu, "step_backward", lambda inputs, result: (sound(inputs, result), fault(result.d_fn)))
-    assert verdict in find_disagreement("cpu", CPU, torch.float32, 4, 32)
-
-
 @pytest.mark.parametrize(("verdict", "path"), [(None, "triton"), ("it was off", "reference")])
-def test_on_a_gpu_auto_checks_once_and_obeys(monkeypatch, caplog, verdict, path):
-    checks = []
-    monkeypatch.setattr(backends, "_obstacle", lambda *_: None)
-    monkeypatch.setattr(backends, "find_disagreement", lambda *args: checks.append(args) or verdict)
+def test_on_a_gpu_auto_checks_once_and_obeys(verdicts, caplog, verdict, path):
+    verdicts.return_value = verdict
     assert [backends.choose_backend("auto", GPU, torch.bfloat16, 4, 96) for _ in range(2)] == [path, path]
-    assert checks == [("triton", GPU, torch.bfloat16, 4, 96, None)]
+    variants = StepVariant(GPU, torch.bfloat16, 4, 96), WriteVariant(GPU, torch.bfloat16, 4, 96, torch.bfloat16)
+    assert verdicts.call_args_list == [mock.call("triton", each) for each in variants[: 1 if verdict else 2]]
     assert ("it was off" in caplog.text) == (verdict is not None)
 
 
 def test_an_old_numba_is_tried_before_it_is_trusted(monkeypatch, caplog):
     monkeypatch.setattr(ops.launcher("cpu"), "IS_TESTED", False)
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 32) == "cpu"
-    monkeypatch.setattr(ops.launcher("cpu"), "step", mock.Mock(side_effect=TypeError("no such argument")))
+    monkeypatch.setattr(ops.launcher("cpu"), "gather", mock.Mock(side_effect=TypeError("no such argument")))
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 48) == "reference"
     assert "this Numba is older than 0.68, and its self-check raised TypeError" in caplog.text
 

@@ -8,9 +8,8 @@ import torch
 from mhc_kernels import reference
 from mhc_kernels.connect import read, rms_norm
 from mhc_kernels.reference import Norm, Settings, Weights
-from mhc_kernels.self_check import find_disagreement
 from support.kernel_cases import BACKENDS, FUSED, TOLERANCE, device_for, relative_error
-from support.step_cases import GATES, make_inputs, results, settings_for
+from support.step_cases import GATES, make_inputs, results
 
 CASES = [
     *((kind, 19, 4, 40, torch.float32, True) for kind in GATES),
@@ -72,14 +71,6 @@ def test_a_step_worked_out_by_hand(backend):
     hidden, (streams, _), _ = read((writer, carry, on_device([0.0, 3])), weights, backend, norm)
     assert streams.tolist() == [[[1, 6], [0, 1]]]
     assert hidden[0].tolist() == pytest.approx([1, 14])  # The sum is [1, 7], whose rms is 5.
-
-
-@pytest.mark.parametrize("kind", GATES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_self_check_passes_every_gate_with_room_to_spare(kind, dtype, monkeypatch):
-    monkeypatch.setattr("mhc_kernels.self_check._TOLERANCES", {dtype: 1.5 * TOLERANCE[dtype]})
-    settings = settings_for(kind, iters=20)
-    assert find_disagreement("cpu", torch.device("cpu"), dtype, 4, 64, settings, elements=1) is None
 
 
 @pytest.mark.parametrize("backend", FUSED)

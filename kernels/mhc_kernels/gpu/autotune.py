@@ -33,8 +33,8 @@ def fastest(
         for each in candidates
     ]
     shared = {key: value for key, value in default.items() if key not in configs[0].all_kwargs()}
-    # Triton's own key has the dtypes of the tensors that are there, which do not tell which ones are.
-    key: list[str] = [name for name in ("N", "C", "M", "SQUARES") if name in shared]
+    # Triton's own key has only the dtypes of the tensors that are there. Add what is compiled in, and what is absent.
+    key: list[str] = [name for name in [*shared, *arguments] if name.isupper()]
     key += [name for name, arg in arguments.items() if arg is None]
     tuner = triton.autotune(configs, key=key, do_bench=time_if_identical, cache_results=True)(kernel)
     tuner[grid](**arguments, **shared)

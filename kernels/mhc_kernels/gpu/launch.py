@@ -3,7 +3,6 @@
 Triton starts a kernel on the current device, so each launch first makes that of its tensors current.
 """
 
-import logging
 import math
 from functools import cache, partial
 
@@ -21,16 +20,14 @@ from ..arguments import (
     WriteBackwardInputs,
     WriteGradients,
     WriteInputs,
-    saved_for_backward,
 )
-from ..reference import SINKHORN, Settings, count_rows
+from ..reference import Settings
 from . import backward, forward
 from .autotune import Options
 from .gates import gate_gradient_kernel
-from .starter import INTERPRETED, Grid, Programs, autotuning, ceil_div, starter_for
+from .starter import INTERPRETED, Grid, Programs, ceil_div, starter_for
+from .starter import autotuning as autotuning
 from .tuning import Form
-
-_TUNING_ELEMENTS = 2**25  # More than a GPU's cache holds.
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -254,68 +251,3 @@ def gather(inputs: GatherInputs, branch_input: Tensor) -> None:
 
 def gather_backward(inputs: GatherBackwardInputs, gradients: GatherGradients) -> None:
     _start_alone(backward.gather_backward_kernel, _by_block, **inputs._asdict(), **gradients._asdict())
-
-
-def tune(
-    device: torch.device,
-    dtype: torch.dtype,
-    n: int,
-    width: int,
-    *,
-    gate: int = SINKHORN,
-    is_delayed: bool = False,
-    elements: int = _TUNING_ELEMENTS,
-) -> None:
-    """Takes random streams through the launches of a model, and has each kernel keep its fastest settings."""
-    settings = Settings(iters=20, eps=1e-6, norm_eps=1e-6, gate=gate, is_delayed=is_delayed)
-    try:
-        with autotuning():
-            _launch_all(device, dtype, (ceil_div(elements, n * width), n, width), settings)
-    except torch.OutOfMemoryError:
-        logging.getLogger("mhc_kernels").warning(f"{device} is too full to tune mHC's kernels, which may be slower.")
-
-
-def _launch_all(device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int], settings: Settings) -> None:
-    """The launches share their tensors to save memory, but none writes to a tensor that it reads."""
-    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device, dtype=torch.float32)
-    tokens, n, width = shape
-    rows = count_rows(n, settings.gate)
-    streams, grad, new_streams, d_streams = (random(shape, dtype=dtype) for _ in range(4))
-    hidden, new_hidden = (random(tokens, width, dtype=dtype) for _ in range(2))
-    last_maps, maps, d_maps, d_last_maps, d_read_maps = (random(tokens, n * (n + 2)) for _ in range(5))
-
-    write(WriteInputs(streams, hidden, maps), new_streams)
-    gather(GatherInputs(streams, maps), new_hidden)
-    write_backward(WriteBackwardInputs(grad, streams, hidden, maps), WriteGradients(new_hidden, d_maps))
-    gather_backward(GatherBackwardInputs(grad, hidden, streams, maps), GatherGradients(d_streams, d_maps))
-
-    alone = StepInputs(
-        streams=streams,
-        branch_output=None,
-        last_maps=None,
-        read_maps=last_maps if settings.is_delayed else None,
-        fn=random(rows, n * width) / (n * width) ** 0.5,
-        base=random(rows),
-        scale=random(3),
-        norm_weight=None,
-        input_norm_eps=1e-6,
-        input_dtype=dtype,
-        settings=settings,
-    )
-    first = alone._replace(norm_weight=random(width, dtype=dtype))  # In a model, or in a checkpointed layer.
-    later = first._replace(branch_output=hidden, last_maps=last_maps)
-    outputs = StepOutputs(new_streams, branch_input=new_hidden, maps=maps, projection=random(tokens, rows + n + 1))
-    gradients = StepGradients(
-        d_streams=d_streams,
-        d_output=new_hidden,
-        d_last_maps=d_last_maps,
-        d_read_maps=d_read_maps,
-        d_fn=torch.empty_like(alone.fn),
-        d_base=torch.empty_like(alone.base),
-        d_scale=torch.empty_like(alone.scale),
-        d_norm_weight=random(width),
-    )
-    for inputs in (alone, first, later):
-        step(inputs, outputs)
-        saved = saved_for_backward(inputs, outputs)
-        step_backward(StepBackwardInputs(grad, d_input=hidden, d_maps=d_maps, settings=settings, **saved), gradients)

@@ -29,7 +29,7 @@ _is_tuning: ContextVar[bool] = ContextVar("is_tuning", default=False)
 
 @contextmanager
 def autotuning() -> Iterator[None]:
-    """Within it, a kernel first tries its settings on the tensors that it is given, and keeps the best."""
+    """Within it, a kernel's first launch tries its settings on the tensors that it is given, and keeps the best."""
     token = _is_tuning.set(True)
     try:
         yield
@@ -117,29 +117,38 @@ class Starter:
 
     def start(self, form: Form, grid: Grid, tokens: int, tensors: Tensors, **scalars: object) -> None:
         """Launches the kernel with `tokens`, and with the tensors and scalars under the names of its arguments."""
-        # What was tuned or built holds for these dtypes alone, and a branch's output may have another.
-        kernel = form.kernel
-        signature = kernel.__name__, *tensors, *[None if each is None else each.dtype for each in tensors.values()]
-        if _is_tuning.get() and len(candidates := self.candidates(form)) > 1:
-            arguments = {**tensors, **scalars, "tokens": tokens}
-            self._options[signature] = fastest(form, partial(grid, tokens), arguments, candidates)
-            self._builds.clear()
-
         # Triton takes longer to find the build that suits the arguments than to start it. For NVIDIA it tells them
         # apart by dtype, by alignment and by the width of an integer, so one build serves all usual calls.
         misalignments = [each.data_ptr() % 16 for each in tensors.values() if each is not None]
-        is_usual = _REUSES_BUILDS and tokens < 2**31 and not any(misalignments)
-        key = signature, *scalars.items()
+        if any(misalignments):
+            tensors = {name: _aligned(each) for name, each in tensors.items()}
+        kernel = form.kernel
+        signature = kernel.__name__, *tensors, *[None if each is None else each.dtype for each in tensors.values()]
+        key, is_usual = (signature, *scalars.items()), _REUSES_BUILDS and tokens < 2**31
         if is_usual and (build := self._builds.get(key)):
             arguments = {**build.constants, **tensors, "tokens": tokens}
             build.compiled[grid(tokens, build.constants)](*build.in_order(arguments))
             return
-        if signature not in self._options:
-            self._options[signature] = self.candidates(form)[0]
-        constants = self._options[signature] | scalars
+
+        # A build's settings are chosen at its first launch and never again, so that what was checked is what runs.
+        compiled_in = signature, *[(name, value) for name, value in scalars.items() if name.isupper()]
+        if compiled_in not in self._options:
+            options, *others = candidates = self.candidates(form)
+            if others and _is_tuning.get():
+                options = fastest(form, partial(grid, tokens), {**tensors, **scalars, "tokens": tokens}, candidates)
+            self._options[compiled_in] = options
+        constants = self._options[compiled_in] | scalars
         compiled = kernel[grid(tokens, constants)](**tensors, tokens=tokens, **constants)
         if is_usual and compiled is not None:
             self._builds[key] = _Build(compiled, constants, itemgetter(*kernel.arg_names))
+
+
+def _aligned(tensor: Tensor | None) -> Tensor | None:
+    """Copies an input that is not on a 16-byte boundary, which would need a build of its own that nothing has checked.
+
+    A parameter in ZeRO's or FSDP's flat buffer may be one. Outputs are new tensors, and so are always aligned.
+    """
+    return tensor.clone() if tensor is not None and tensor.data_ptr() % 16 else tensor
 
 
 _starter = cache(Starter)

@@ -16,7 +16,7 @@ def test_tuning_and_reusing_builds(tmp_path):
     def report():
         # A cache of its own, or these made-up timings would later decide for a real GPU.
         environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": tmp_path}
-        paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "benchmarks"))
+        paths = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "benchmarks")])
         script = ROOT / "tests/support/launch_log.py"
         return json.loads(run(sys.executable, script, PYTHONPATH=paths, **environment).stdout)
 
@@ -25,6 +25,6 @@ def test_tuning_and_reusing_builds(tmp_path):
     for each in (cold, warm):
         write = next(launch for launch in each["first"] if launch["name"] == "write_kernel")
         assert (write["warps"], write["grid"]) == (2, [5, 1, 1])
-        assert each["signatures_tuned"] == each["signatures_used"] == 17
+        assert sorted({launch["hash"] for launch in each["first"]}) == each["checked"]
         assert each["again"] == each["first"]
-        assert each["unaligned"]["hash"] != write["hash"]
+        assert each["unaligned"]["hash"] == write["hash"]
