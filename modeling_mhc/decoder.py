@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.utils.generic import merge_with_config_defaults
@@ -14,6 +15,7 @@ from .connections.protocol import Shown, as_state, shown
 from .hf_compat import CACHE, hidden_state_places, names_cache_as_transformers_does
 from .integrations.mixed_adapters import call_with_adapters
 from .layers.attention_inputs import attention_inputs
+from .layers.fusion import has_checkpoint_wrapper
 from .layers.running import PassOptions, plan_layers, run_layers
 from .outputs import MHCModelOutput, MtpInputs
 from .precision import as_input_of, autocast_dtype, check_float16
@@ -61,11 +63,13 @@ class StreamDecoder(StreamModel):
             raise ValueError("Pass either input_ids or inputs_embeds.")
         embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         check_float16(autocast_dtype(embeddings), self.config.rms_norm_eps)
+        layers = list(self.layers)[: self.config.num_hidden_layers]
         cache = kwargs.pop("past_key_values", cache)
         if use_cache and cache is None:
-            cache = DynamicCache(config=self.config)
+            # A layer that runs again in the backward pass would add to a cache twice.
+            runs_again = self.training and torch.is_grad_enabled() and any(map(has_checkpoint_wrapper, layers))
+            cache = None if runs_again else DynamicCache(config=self.config)
 
-        layers = list(self.layers)[: self.config.num_hidden_layers]
         asked = kwargs.get("output_hidden_states")
         places = hidden_state_places(self.config.output_hidden_states if asked is None else asked, len(layers))
         on_output = kwargs.pop("on_output", None)  # A stock head passes on only the fields that it knows.
@@ -109,7 +113,7 @@ class StreamDecoder(StreamModel):
     ) -> list[dict[str, Any]]:
         """Returns the mask, the positions and the cache for each layer."""
         inputs = attention_inputs(self.config, self.rotary_emb, embeddings, attention_mask, position_ids, cache)
-        return [inputs] * len(self.layers)
+        return [inputs] * self.config.num_hidden_layers
 
 
 def last_hidden_state(hc_head: nn.Module, norm: nn.Module, state: Shown) -> Any:

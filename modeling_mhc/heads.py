@@ -98,7 +98,7 @@ class StreamCausalLM(StreamModel):
             routing: Any = fields["router_logits"], self.num_experts, self.num_experts_per_tok, attention_mask
             fields["aux_loss"] = load_balancing_loss_func(*routing)
             if loss is not None:
-                weight = self.router_aux_loss_coef if router_aux_loss_coef is None else router_aux_loss_coef
+                weight: Any = self.router_aux_loss_coef if router_aux_loss_coef is None else router_aux_loss_coef
                 loss = loss + weight * _share_of_batch(loss, targets, batch_items) * fields["aux_loss"].to(loss.device)
 
         if is_trained and balance_term is not None:

@@ -47,8 +47,9 @@ class _SummedCrossEntropy(torch.autograd.Function):
         hidden, weight, labels, *gradients = ctx.saved_tensors
         if torch.is_grad_enabled():  # With `create_graph`. To a second derivative, those from above would be constants.
             inputs = [each if each.requires_grad else each.detach().requires_grad_() for each in (hidden, weight)]
-            inputs = [each.view_as(each) for each in inputs]  # A tied weight must not be reached through `hidden` too.
-            gradients = list(torch.autograd.grad(_summed_at_once(*inputs, labels), inputs, create_graph=True))
+            hidden, weight = (each.view_as(each) for each in inputs)  # Or a tied weight is reached through `hidden`.
+            total = _summed_at_once(hidden, weight, labels)
+            gradients = list(torch.autograd.grad(total, (hidden, weight), create_graph=True))
         # Not in place: a pipeline comes here once for the input and once for the weight.
         return *(None if each is None else each * grad for each in gradients), None, None, None
 

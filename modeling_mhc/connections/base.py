@@ -178,6 +178,7 @@ class StreamConnection(Connection):
         self, state: State | Pending, norm: Norm | None = None, recomputation: RecomputationState | None = None
     ) -> Reading:
         """The last write, the read and the norm, as one step of the kernels."""
+        self.check_precision()
         is_fusable = isinstance(state, Pending) and isinstance(state.write, connect.Writer)
         given: Any = state if is_fusable else settled(state)
         read_maps = (given.carry if is_fusable else given)[1] if self._is_delayed else None

@@ -53,7 +53,7 @@ class _WithOneWindow(_ByLayerType):
     """All layers have sliding-window attention, or none has."""
 
     def layer_types(self) -> Any:
-        return ["full_attention" if self.config.sliding_window is None else _SLIDING] * len(self.layers)
+        return ["full_attention" if self.config.sliding_window is None else _SLIDING] * self.config.num_hidden_layers
 
 
 class _Gemma3(_ByLayerType):

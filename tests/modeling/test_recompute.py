@@ -72,6 +72,17 @@ def test_beside_torchs_activation_checkpointing(wrapped, backend):
     assert recomputed - {None} == {0, 1, 2} - set(wrapped)  # A wrapped layer keeps only its input.
 
 
+def test_torchs_activation_checkpointing_with_its_defaults_and_the_models():
+    """It then wraps every module, even the list of layers, and the model would make a cache."""
+    model, ids = stirred_model().train(), random_ids()
+    expected = gradients(model, ids)
+    model.zero_grad()
+    model.enable_stream_recompute()
+    apply_activation_checkpointing(model)
+    model(ids, labels=ids).loss.backward()
+    assert_same(dict(zip(expected, (each.grad for each in model.parameters()), strict=True)), expected)
+
+
 @pytest.mark.parametrize("edit", [torch.mul, torch.Tensor.mul_])
 def test_a_hook_that_edits_the_streams_starts_a_new_block(edit):
     model = stirred_model()

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from vllm.compilation.decorators import support_torch_compile
 from vllm.model_executor.models.transformers import TransformersForCausalLM, TransformersMoEForCausalLM
 
-from modeling_mhc.connections.base import StreamConnection
+from modeling_mhc.layers.warm_up import prepare_inference
 from modeling_mhc.precision import in_float32
 
 from .head_splitting import split_attention_by_head
@@ -52,11 +52,8 @@ class _WithStreams(BackendHooks):
 
     def _ready_kernels(self, dtype: torch.dtype) -> str:
         """Tunes and checks them now, before vLLM measures memory, traces or captures. Returns the backend's name."""
-        connection = self.model.layers[0].attn_hc
-        if not isinstance(connection, StreamConnection):
-            return str(connection.backend)
         with in_float32():  # vLLM builds a model with its dtype as the default.
-            return connection.backend_for(connection.scale.device, dtype)
+            return prepare_inference(self.model.layers[0], dtype)
 
     def forward(
         self,

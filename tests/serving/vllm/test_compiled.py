@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from mhc_configuration.kinds import KINDS
 from mhc_kernels import backends
+from support.checks import with_no_verdicts
 from support.stock_models import FAMILIES, saved
 from support.vllm_engines import (
     LATENT,
@@ -103,19 +104,17 @@ def test_inductor_compiles_the_pieces_in_bf16(family, fields, tmp_path, record_p
 @pytest.mark.parametrize("name", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def test_the_kernels_are_made_ready_once_and_before_any_step(name, tmp_path, monkeypatch):
     """Triton's run in its interpreter, with the self-check that they get on a card."""
-    model, checks, find_obstacle = small_model("llama"), [], backends._obstacle
+    model, checks, find_fault = small_model("llama"), [], backends._find_fault
 
-    def checking(backend, device, dtype, n):
-        fault = backends.find_disagreement(backend, device, dtype, n, 64) if backend == "triton" else None
-        checks.append((backend, fault, is_forward_context_available()))
-        return find_obstacle(backend, device, dtype, n)
+    def checking(backend, variant):
+        checks.append((backend, find_fault(backend, variant), is_forward_context_available()))
 
     monkeypatch.setenv("MHC_BACKEND", name)
-    monkeypatch.setattr(backends, "_obstacle", checking)
-    backends._choose.cache_clear()
-    with engine_for(saved(model, tmp_path), max_num_batched_tokens=32) as engine:
+    monkeypatch.setattr(backends, "_find_fault", checking)
+    monkeypatch.setattr(backends, "_is_gpu", lambda device: name == "triton")
+    with with_no_verdicts(), engine_for(saved(model, tmp_path), max_num_batched_tokens=32) as engine:
         replies = ask(engine, random_prompts(1, 20), new_tokens=2)
         # Or a graph that was compiled for another backend would be taken from the disk.
         assert model_inside(engine).vllm_config.additional_config == {"mhc_backend": name}
-    assert checks == [(name, None, False)]
+    assert checks == 3 * [(name, None, False)]  # The first step, the write, and every later step.
     assert largest_error(model, replies) < 1e-4

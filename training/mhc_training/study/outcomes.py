@@ -24,8 +24,6 @@ def read_outcome(run: Path, plan: Plan) -> Outcome:
     """Reads a run that is over."""
     folder, steps = RunFolder(run), plan.recipe.max_steps
     rows, advice = folder.rows(), f"Restore it, or move {run} out of the study to train that run again."
-    if not all(isinstance(row, dict) and "step" in row for row in rows):
-        raise ValueError(f"{folder.metrics} is damaged: a line has no step. {advice}")
     if (note := run / DIVERGED).exists():
         return Outcome(rows, note.read_text(encoding="utf-8"), None)
     if not rows or rows[-1]["step"] != steps or "eval_loss" not in rows[-1]:
