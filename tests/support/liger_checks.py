@@ -24,18 +24,26 @@ def build(name):
     return MODELS[name]().train()
 
 
-def check(model, expected):
+def check(model, expected, scale=1.0):
     layer = model.model.layers[0]
     for module in (model.model.norm, layer.input_layernorm, layer.mlp):
         assert module.forward.__module__.startswith("liger_kernel"), module
     has_block = bool(getattr(model, "mtp", None))
     assert (model(ids, labels=ids).logits is not None) == has_block  # The fused loss makes none.
     model.zero_grad()
-    (model(ids, labels=ids, use_cache=False).loss / 4).backward()  # The balance loss must follow the scale.
-    assert_same({name: 4 * weight.grad for name, weight in model.named_parameters()}, expected)
+    (scale * model(ids, labels=ids, use_cache=False).loss).backward()
+    assert_same({name: weight.grad / scale for name, weight in model.named_parameters()}, expected)
 
 
-# These two kernels do not run in the interpreter.
+def experts_in_pytorch(x, gate_up, down, chosen, weights):
+    gate, up = torch.einsum("tc,tkoc->tko", x, gate_up[chosen.long()]).chunk(2, -1)
+    return torch.einsum("tki,tkci,tk->tc", torch.nn.functional.silu(gate) * up, down[chosen.long()], weights)
+
+
+# These three kernels do not run in the interpreter.
+importlib.import_module("liger_kernel.transformers.swiglu").LigerFusedMoEFunction = SimpleNamespace(
+    apply=experts_in_pytorch
+)
 importlib.import_module("liger_kernel.transformers.swiglu").LigerSiLUMulFunction = SimpleNamespace(
     apply=lambda gate, up, *_: torch.nn.functional.silu(gate) * up
 )
@@ -49,7 +57,7 @@ for name, (model, expected) in cases.items():
     check(model, expected)
 
     getattr(liger, f"apply_liger_kernel_to_{name.split()[0]}")(rope=False)
-    check(build(name), expected)
+    check(build(name), expected, scale=0.25)  # The balance loss must follow it.
 
 liger.apply_liger_kernel_to_deepseek_v3(model=(model := build("deepseek_v3 with a block")))
 with pytest.raises(ValueError, match="fused_linear_cross_entropy=False"):

@@ -62,11 +62,20 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 class _Build(NamedTuple):
-    """A compiled kernel, which takes all of its arguments by position."""
+    """A compiled kernel, which takes its arguments by position: the tensors, the scalars, `tokens` and the options."""
 
     compiled: Any
     constants: Options  # Its options and its scalars, which are the same in every launch.
-    in_order: Callable[[dict[str, Any]], tuple[Any, ...]]
+    tensors_in_order: Callable[[Tensors], tuple[Any, ...]]
+    scalars: tuple[Any, ...]
+    options: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, compiled: Any, names: list[str], tensor_count: int, constants: Options) -> "_Build":
+        place = names.index("tokens")
+        scalars = tuple(constants[name] for name in names[tensor_count:place])
+        options = tuple(constants[name] for name in names[place + 1 :])
+        return cls(compiled, constants, itemgetter(*names[:tensor_count]), scalars, options)
 
 
 class Starter:
@@ -92,6 +101,7 @@ class Starter:
         }
         self._options: dict[object, Options] = {}
         self._builds: dict[object, _Build] = {}
+        self._fn_partials: dict[str, tuple[int, int]] = {}
         self._gpu = gpu_of(device)
         # That needs all the streams in one program's registers, beside their part of `fn`.
         self.fuses_write_backward = n <= 4 and dtype.itemsize == 2 and self._gpu.capability in FUSING_CAPABILITIES
@@ -101,10 +111,13 @@ class Starter:
 
     def count_fn_partials(self, form: Form, tokens: int) -> int:
         """The count decides the order of a sum, so it follows the default settings and never the tuned ones."""
-        tiling = self._default(form)
-        programs_per_partial = ceil_div(self.width, tiling.columns) * self.n // self.group
-        at_once = self._gpu.multiprocessors * _WARPS_AT_ONCE // tiling.warps
-        return min(max(1, at_once // programs_per_partial), ceil_div(tokens, tiling.tokens))
+        if form.fuses not in self._fn_partials:
+            tiling = self._default(form)
+            programs_per_partial = ceil_div(self.width, tiling.columns) * self.n // self.group
+            at_once = self._gpu.multiprocessors * _WARPS_AT_ONCE // tiling.warps
+            self._fn_partials[form.fuses] = max(1, at_once // programs_per_partial), tiling.tokens
+        most, tokens_per_tile = self._fn_partials[form.fuses]
+        return min(most, ceil_div(tokens, tokens_per_tile))
 
     def candidates(self, form: Form) -> list[Options]:
         return [self.options_for(form.kernel, tiling) for tiling in tilings_for(form, self.n, self.width, self.dtype)]
@@ -119,19 +132,27 @@ class Starter:
         """Launches the kernel with `tokens`, and with the tensors and scalars under the names of its arguments."""
         # Triton takes longer to find the build that suits the arguments than to start it. For NVIDIA it tells them
         # apart by dtype, by alignment and by the width of an integer, so one build serves all usual calls.
-        misalignments = [each.data_ptr() % 16 for each in tensors.values() if each is not None]
-        if any(misalignments):
-            tensors = {name: _aligned(each) for name, each in tensors.items()}
         kernel = form.kernel
-        signature = kernel.__name__, *tensors, *[None if each is None else each.dtype for each in tensors.values()]
-        key, is_usual = (signature, *scalars.items()), _REUSES_BUILDS and tokens < 2**31
+        dtypes = [
+            None if each is None else "unaligned" if each.data_ptr() % 16 else each.dtype for each in tensors.values()
+        ]
+        key = kernel.__name__, *dtypes, *scalars.values()  # Each kernel is started from one place.
+        is_usual = _REUSES_BUILDS and tokens < 2**31
         if is_usual and (build := self._builds.get(key)):
-            arguments = {**build.constants, **tensors, "tokens": tokens}
-            build.compiled[grid(tokens, build.constants)](*build.in_order(arguments))
+            launch = build.compiled[grid(tokens, build.constants)]
+            launch(*build.tensors_in_order(tensors), *build.scalars, tokens, *build.options)
+            return
+        if "unaligned" in dtypes:
+            self.start(form, grid, tokens, {name: _aligned(each) for name, each in tensors.items()}, **scalars)
             return
 
         # A build's settings are chosen at its first launch and never again, so that what was checked is what runs.
-        compiled_in = signature, *[(name, value) for name, value in scalars.items() if name.isupper()]
+        compiled_in = (
+            kernel.__name__,
+            *tensors,
+            *dtypes,
+            *[(name, value) for name, value in scalars.items() if name.isupper()],
+        )
         if compiled_in not in self._options:
             options, *others = candidates = self.candidates(form)
             if others and _is_tuning.get():
@@ -140,7 +161,7 @@ class Starter:
         constants = self._options[compiled_in] | scalars
         compiled = kernel[grid(tokens, constants)](**tensors, tokens=tokens, **constants)
         if is_usual and compiled is not None:
-            self._builds[key] = _Build(compiled, constants, itemgetter(*kernel.arg_names))
+            self._builds[key] = _Build.of(compiled, kernel.arg_names, len(tensors), constants)
 
 
 def _aligned(tensor: Tensor | None) -> Tensor | None:

@@ -38,9 +38,10 @@ def alone(tmp_path_factory, settings):
 
 @pytest.mark.slow
 def test_torchrun_gives_one_processs_run_from_fresh_weights(tmp_path):
-    log = torchrun("-m", "mhc_cli", *train_command(tmp_path, **SETTINGS)).stderr
+    settings = SETTINGS | {"adam_epsilon": 1e-6}  # The streams start out equal, so at 1e-20 rounding moves their gains.
+    log = torchrun("-m", "mhc_cli", *train_command(tmp_path, **settings)).stderr
     assert log.count("2 processes (DDP) x 2 at once x 2 accumulated") == 1
-    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **SETTINGS), inert=["_hc."])
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), inert=["_hc."])
 
 
 @pytest.mark.slow
