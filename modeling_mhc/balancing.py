@@ -114,7 +114,9 @@ def _load_times_probability(logits: Tensor, probabilities: Tensor, top_k: int, i
     relative_loads = experts * counts / counts.sum(-1, keepdim=True).clamp(min=1)
     probabilities = probabilities.view(*is_token.shape, experts)
     mean_probabilities = (probabilities * is_token[..., None]).sum(1) / is_token.sum(1, keepdim=True).clamp(min=1)
-    return torch.sum(relative_loads * mean_probabilities, -1).mean()
+    # A sequence weighs as it does in the next token's loss, so that padded micro-batches add up to the whole batch.
+    targets = (is_token.sum(1) - 1).clamp(min=0)
+    return torch.sum(torch.sum(relative_loads * mean_probabilities, -1) * targets) / targets.sum().clamp(min=1)
 
 
 def _count_by_sequence(chosen: Tensor, is_token: Tensor, experts: int) -> Tensor:

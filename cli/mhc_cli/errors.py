@@ -6,7 +6,7 @@ import sys
 import traceback
 
 _OUR_PACKAGES = ("mhc_", "modeling_mhc")
-_REFUSALS = (ValueError, OSError, MemoryError, FloatingPointError, ImportError)
+_REFUSALS = (ValueError, OSError, MemoryError, FloatingPointError)
 _EXTRAS = {  # By the module that is missing.
     **dict.fromkeys(["fastapi", "pydantic", "uvicorn"], "serve"),
     **dict.fromkeys(["matplotlib", "scipy"], "reports"),
@@ -21,8 +21,9 @@ def report_error(command: str, error: Exception, with_traceback: bool) -> None:
     """Prints the error. Among several processes, each line begins with the rank and the machine."""
     is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
     extra = _EXTRAS.get(str(error.name).partition(".")[0]) if isinstance(error, ModuleNotFoundError) else None
-    # An OSError names its file. Among several processes it may as well be the network's, where the place matters.
-    explains_itself = extra or _is_our_refusal(error) or (isinstance(error, OSError) and not is_launched)
+    # These name their file or package. Among several processes an OSError may be the network's, so its place matters.
+    is_plain = isinstance(error, ImportError) or (isinstance(error, OSError) and not is_launched)
+    explains_itself = is_plain or _is_our_refusal(error)
 
     cause = str(error) if explains_itself else f"{type(error).__name__}: {error}".removesuffix(": ")
     advice = f'. In your clone of mhc-transformers: pip install ".[{extra}]"' if extra else ""

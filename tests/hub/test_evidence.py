@@ -2,6 +2,7 @@
 
 import json
 
+from mhc_eval.benchmarks.scoring import PROTOCOL
 from mhc_hub.evidence import gather_evidence
 from modeling_mhc.io.formats import RESULTS
 from modeling_mhc.io.sources import ModelSource
@@ -18,6 +19,8 @@ def test_an_edit_takes_away_the_figures_that_it_may_change(tmp_path):
 
     entry = {
         "score": 50.0,
+        "metric": "acc_norm,none",
+        "protocol": PROTOCOL,
         "samples": 2,
         "chat": True,
         "inputs": {"model": stamp, "chat_template": fingerprint([], "A")},
