@@ -248,7 +248,8 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
             raise
     if tokenizer.vocab_size <= _PLACEHOLDER_TOKENS:
         _vocabulary_file(name)
-    if not settings and not tokenizer.all_special_tokens:
+    has_settings = any(not key.startswith("_") for key in settings)  # Transformers 5.17 adds a key of its own.
+    if not has_settings and not tokenizer.all_special_tokens:
         raise ValueError(f"The tokenizer_config.json of {name}, which names the special tokens, is missing or empty.")
     return cast(PreTrainedTokenizerBase, tokenizer)
 

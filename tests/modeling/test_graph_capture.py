@@ -42,6 +42,7 @@ def training_step(model, ids):
 def test_a_step_reads_no_value_and_copies_nothing(monkeypatch, kind):
     """Meta tensors have no values, so a wait for one raises."""
     monkeypatch.setattr(backends, "_choose_for_step", lambda *_: "cpu")
+    monkeypatch.setattr(backends, "_fault_in_write", lambda *_: None)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(small_config(hc_kind=kind, num_mtp_layers=1), dtype=torch.bfloat16)
     step = training_step(model, random_ids().to("meta"))
