@@ -14,11 +14,13 @@ from triton.runtime.errors import OutOfResources
 
 import sublayers
 from mhc_kernels import hyper_connect
-from mhc_kernels.gpu import backward, starter
+from mhc_kernels.comparison import Variant
+from mhc_kernels.gpu import backward, starter, stream_starter
+from mhc_kernels.gpu.stream_starter import StreamStarter
 from mhc_kernels.gpu.tuning import TILINGS, Form, Tiling
 from mhc_kernels.reference import EXCHANGES, FREE, IDENTITY, PERMUTATIONS, SINKHORN, Settings
 from mhc_kernels.self_check import find_disagreement, tune
-from mhc_kernels.variants import StepVariant, Variant, WriteVariant
+from mhc_kernels.variants import StepVariant, WriteVariant
 from timing import Step, print_table, print_times, time_interleaved
 
 TRAFFIC = 48.3  # Of `hyper_connect` in C for each token, as `launch_counts.py` counts it.
@@ -281,7 +283,7 @@ def sweep(plan: Plan) -> None:
 
     def search(form: Form, grid: Any, arguments: dict[str, Any], candidates: list[Any]) -> Any:
         kernel = form.kernel
-        options_for = cache(partial(starter.Starter(*streams).options_for, kernel))
+        options_for = cache(partial(StreamStarter(*streams).options_for, kernel))
 
         def launch_with(tiling: Tiling) -> None:
             kernel[grid(options_for(tiling))](**arguments, **options_for(tiling))
@@ -292,7 +294,8 @@ def sweep(plan: Plan) -> None:
         return candidates[0]
 
     # A kernel is tuned only at its first launch, so this needs starters that have launched nothing.
-    with mock.patch.object(starter, "fastest", search), mock.patch.object(starter, "_starter", cache(starter.Starter)):
+    fresh = mock.patch.object(stream_starter, "_starter", cache(StreamStarter))
+    with mock.patch.object(starter, "fastest", search), fresh:
         for variant in _variants(*streams):
             tune(variant, elements=tokens * sublayers.STREAMS * width)
     header = "Kernel", "Default", "Best", "Speed-up"

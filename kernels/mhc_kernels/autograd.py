@@ -5,8 +5,6 @@ So a step returns `mixed`, which stands for H_res x in the graph but holds only 
 mixing and hands its gradient to `mixed` untouched, and the step's backward writes the whole of dx once.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -24,10 +22,8 @@ from .arguments import (
     WriteInputs,
     saved_for_backward,
 )
+from .derivatives import Gradients, Saved, first_order, save_named
 from .reference import FREE, PERMUTATIONS, MapSource, Norm, Settings, Weights
-
-Saved = dict[str, Any]
-Gradients = tuple[Tensor | None, ...]
 
 _MOST_FUSED_PERMUTED = 4  # Streams. The n! rows of more would not fit on the chip.
 
@@ -48,56 +44,18 @@ class Write(NamedTuple):
     maps: Tensor
 
 
-def _save_named(ctx: Any, **tensors: Tensor | None) -> None:
-    """Saves tensors for the backward pass, where `_first_order` gives them back by name."""
-    ctx.save_for_backward(*tensors.values())
-    ctx.saved_names = tuple(tensors)
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """Runs a backward pass whose graph is being recorded, and refuses to be differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, backward: Callable[[], Gradients], *sources: Tensor | None) -> Gradients:
-        return backward()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        raise RuntimeError(
-            "mHC's fused kernels have no second derivatives. Use the 'reference' backend: call "
-            "model.set_hc_backend('reference'), pass backend='reference', or set MHC_BACKEND=reference."
-        )
-
-
-def _first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
-    """Hands a backward pass its saved tensors, and makes a derivative of its results an error.
-
-    The error's node depends on all that the results do. That of torch's `once_differentiable` depends on nothing, so
-    `autograd.grad` passes it by and silently leaves terms out.
-    """
-
-    def with_saved(ctx: Any, *grads: Tensor) -> Gradients:
-        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        if not torch.is_grad_enabled():
-            return backward(ctx, saved, *grads)
-        run = partial(backward, ctx, saved, *grads)
-        return cast(Gradients, _NoSecondDerivative.apply(run, *grads, *saved.values()))
-
-    return with_saved
-
-
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
         inputs = StepInputs(*fields)  # Autograd does not look for tensors within a tuple.
         outputs = ops.step.suited_to(inputs.streams)(backend, inputs)
-        _save_named(ctx, **saved_for_backward(inputs, outputs))
+        save_named(ctx, **saved_for_backward(inputs, outputs))
         ctx.backend, ctx.settings = backend, inputs.settings
         mixed = inputs.streams.view_as(inputs.streams) if inputs.branch_output is None else outputs.new_streams
         return mixed, outputs.branch_input, outputs.maps
 
     @staticmethod
-    @_first_order
+    @first_order
     def backward(ctx: Any, saved: Saved, d_mixed: Tensor, d_input: Tensor, d_maps: Tensor) -> Gradients:
         inputs = StepBackwardInputs(grad=d_mixed, d_input=d_input, d_maps=d_maps, settings=ctx.settings, **saved)
         gradients = ops.step_backward.suited_to(d_mixed)(ctx.backend, inputs)
@@ -117,12 +75,12 @@ class _Step(torch.autograd.Function):
 class _Write(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, mixed: Tensor, branch_output: Tensor, maps: Tensor) -> Tensor:
-        _save_named(ctx, streams=mixed, branch_output=branch_output, maps=maps)
+        save_named(ctx, streams=mixed, branch_output=branch_output, maps=maps)
         ctx.backend = backend
         return ops.write.suited_to(branch_output)(backend, WriteInputs(mixed, branch_output, maps))
 
     @staticmethod
-    @_first_order
+    @first_order
     def backward(ctx: Any, saved: Saved, grad: Tensor) -> Gradients:
         grad = grad.contiguous()
         gradients = ops.write_backward.suited_to(grad)(ctx.backend, WriteBackwardInputs(grad=grad, **saved))
@@ -133,11 +91,11 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, streams: Tensor, norm_weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
         outputs = ops.normalise.suited_to(streams)("cpu", NormInputs(streams, norm_weight, eps, dtype))
-        _save_named(ctx, streams=streams, norm_weight=norm_weight, inverse_rms=outputs.inverse_rms)
+        save_named(ctx, streams=streams, norm_weight=norm_weight, inverse_rms=outputs.inverse_rms)
         return outputs.branch_input
 
     @staticmethod
-    @_first_order
+    @first_order
     def backward(ctx: Any, saved: Saved, d_input: Tensor) -> Gradients:
         gradients = ops.normalise_backward.suited_to(d_input)("cpu", NormBackwardInputs(d_input=d_input, **saved))
         return gradients.d_streams, gradients.d_norm_weight, None, None
@@ -146,12 +104,12 @@ class _Normalise(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, streams: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
-        _save_named(ctx, streams=streams, maps=maps)
+        save_named(ctx, streams=streams, maps=maps)
         ctx.backend = backend
         return streams.view_as(streams), ops.gather.suited_to(streams)(backend, GatherInputs(streams, maps))
 
     @staticmethod
-    @_first_order
+    @first_order
     def backward(ctx: Any, saved: Saved, d_mixed: Tensor, d_input: Tensor) -> Gradients:
         inputs = GatherBackwardInputs(grad=d_mixed, d_input=d_input, **saved)
         gradients = ops.gather_backward.suited_to(d_mixed)(ctx.backend, inputs)
@@ -167,11 +125,11 @@ class _Project(torch.autograd.Function):
         mean_square = torch.linalg.vector_norm(flat, dim=-1, keepdim=True).square() / flat.shape[-1]
         inverse_rms = torch.rsqrt(mean_square + norm_eps)
         z: Tensor = (flat @ fn.T) * inverse_rms
-        _save_named(ctx, x=x, fn=fn, z=z, inverse_rms=inverse_rms)
+        save_named(ctx, x=x, fn=fn, z=z, inverse_rms=inverse_rms)
         return z
 
     @staticmethod
-    @_first_order
+    @first_order
     def backward(ctx: Any, saved: Saved, d_z: Tensor) -> Gradients:
         x, fn, z, inverse_rms = saved["x"], saved["fn"], saved["z"], saved["inverse_rms"]
         flat = x.reshape(-1, fn.shape[1]).float()

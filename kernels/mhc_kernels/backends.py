@@ -2,23 +2,24 @@
 
 import logging
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd import forward_ad
 
-from . import ops
 from .autograd import has_fused_gate
+from .comparison import Variant
+from .derivatives import is_under_torch_func
+from .launching import launcher
 from .reference import Settings
 from .self_check import find_disagreement
-from .variants import StepVariant, Variant, WriteVariant
+from .variants import StepVariant, WriteVariant
 
 BACKENDS = ("auto", "reference", "cpu", "triton")
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-MAX_FUSED_STREAMS = 8
 
 _logger = logging.getLogger("mhc_kernels")
-_faults: dict[tuple[str, Variant], str | None] = {}
+_faults: dict[tuple[str, type, Variant], str | None] = {}
 
 
 class BackendError(RuntimeError, ValueError):
@@ -45,15 +46,26 @@ def choose_backend(
     has_backward: bool = False,
 ) -> str:
     """Gives the backend for the step with these fields of `StepVariant`. Only `auto` falls back: the others raise."""
+    return _whatever_the_variant(requested, device) or _choose_for_step(
+        requested, device, dtype, n, width, settings, output_dtype, norm_weight_dtype, norm_dtype, has_backward
+    )
+
+
+@torch.compiler.assume_constant_result
+def choose_for_variant(requested: str, variant_type: Any, device: torch.device, *fields: Any) -> str:
+    """Gives the backend for the kernels of `variant_type(device, *fields)`, which is a `comparison.Variant`."""
+    return _whatever_the_variant(requested, device) or _choose_for_variant(requested, variant_type, device, *fields)
+
+
+def _whatever_the_variant(requested: str, device: torch.device) -> str | None:
+    """Gives `reference` where the way in which the model is run rules the kernels out."""
     # An exported program must run without our kernels. Ask in here, where nothing is traced: while torch 2.11 traces
     # for torch.compile, it answers yes.
     if requested == "auto" and torch.compiler.is_exporting():
         return "reference"
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if forward_ad._current_level >= 0 or is_under_torch_func():
         return _for_transforms(check_backend(requested), device)
-    return _choose_for_step(
-        requested, device, dtype, n, width, settings, output_dtype, norm_weight_dtype, norm_dtype, has_backward
-    )
+    return None
 
 
 def usable_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
@@ -79,7 +91,12 @@ def check_write(
         )
 
 
-# These two take plain fields, since making a variant for each launch would cost more than looking it up.
+# These three take plain fields, since making a variant for each launch would cost more than looking it up.
+@cache
+def _choose_for_variant(requested: str, variant_type: Any, *fields: Any) -> str:
+    return _choose(requested, variant_type(*fields))
+
+
 @cache
 def _choose_for_step(requested: str, *fields: Any) -> str:
     step = StepVariant(*fields)
@@ -107,7 +124,7 @@ def _choose(requested: str, *variants: Variant) -> str:
     if check_backend(requested) == "reference" or (requested == "auto" and streams.device.type == "meta"):
         return "reference"
     best = _fused_backend(requested, streams.device)
-    reason = _obstacle(best, streams.device, streams.dtype, streams.n)
+    reason = _obstacle(best, streams)
     for variant in variants:
         reason = reason or _fault(best, variant)
     return best if reason is None else _fall_back(requested, best, reason)
@@ -131,29 +148,29 @@ def _fall_back(requested: str, best: str, reason: str) -> str:
     return "reference"
 
 
-def _obstacle(backend: str, device: torch.device, dtype: torch.dtype, n: int) -> str | None:
-    if dtype not in FUSED_DTYPES:
-        return f"it takes float32, bfloat16 or float16 streams, not {dtype}"
-    if n > MAX_FUSED_STREAMS:
-        return f"it takes at most {MAX_FUSED_STREAMS} streams, not {n}"
+def _obstacle(backend: str, variant: Variant) -> str | None:
+    if variant.dtype not in FUSED_DTYPES:
+        return f"it takes float32, bfloat16 or float16 streams, not {variant.dtype}"
+    if reason := variant.obstacle():
+        return reason
     try:
-        return ops.launcher(backend).obstacle(device, dtype)
+        return cast(str | None, launcher(backend).obstacle(variant.device, variant.dtype))
     except Exception as error:  # An old version fails in many ways.
         return f"a package that it needs failed to import ({error})"
 
 
-def _fault(backend: str, variant: Variant) -> str | None:
+def _fault(backend: str, variant: Any) -> str | None:
     """Checks each variant once. One that has passed with its backward pass has passed without it too."""
-    if _faults.get((backend, variant._replace(has_backward=True)), "unchecked") is None:
+    if _faults.get((backend, type(variant), variant._replace(has_backward=True)), "unchecked") is None:
         return None
-    if (backend, variant) not in _faults:
-        _faults[backend, variant] = _find_fault(backend, variant)
-    return _faults[backend, variant]
+    if (key := (backend, type(variant), variant)) not in _faults:
+        _faults[key] = _find_fault(backend, variant)
+    return _faults[key]
 
 
 def _find_fault(backend: str, variant: Variant) -> str | None:
     """A CPU runs the code that the tests ran. A GPU runs what its compiler and its driver make of it."""
-    if backend == "cpu" and not getattr(ops.launcher(backend), "IS_TESTED", True):
+    if backend == "cpu" and not getattr(launcher(backend), "IS_TESTED", True):
         fault = find_disagreement(backend, variant, elements=1)
         return fault and f"this Numba is older than 0.68, and {fault.splitlines()[0]}"
     if not _is_gpu(variant.device):

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .autograd import Read, Write, prepare, step, write_back
+from .derivatives import is_under_torch_func
 from .reference import MapSource, Norm
 
 _outside_compiled_graphs = torch.compiler.disable(reason="mHC stream recomputation uses saved-tensor hooks")
@@ -26,7 +27,7 @@ def best_block_size(sublayers: int, n: int) -> int:
 
 def can_recompute() -> bool:
     """Tells whether autograd is saving tensors, and takes hooks for them. Under torch.func it takes none."""
-    return torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() and not is_under_torch_func()
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import cast
 
 import torch
 
-from . import ops
-from .comparison import launch_variant, relative_errors
-from .variants import Variant
+from .comparison import Variant, launch_variant, relative_errors
+from .launching import launcher
 
 Errors = dict[str, float]  # Relative errors, by the name of the result.
 
@@ -24,7 +24,7 @@ _PAUSES = (0.5, 2, 5)  # Seconds before each further try.
 
 def find_disagreement(backend: str, variant: Variant, elements: int | None = None) -> str | None:
     """Says what went wrong, if anything. By default the streams have the size that they have in training."""
-    is_interpreted = getattr(ops.launcher(backend), "INTERPRETED", False)
+    is_interpreted = getattr(launcher(backend), "INTERPRETED", False)
     size = _INTERPRETED_ELEMENTS if is_interpreted else elements or _TRAINING_ELEMENTS
 
     def measure() -> Errors:
@@ -40,7 +40,9 @@ def find_disagreement(backend: str, variant: Variant, elements: int | None = Non
             raise  # They say nothing about the kernels.
         except Exception as error:  # The compiler and the driver raise many types, and each means "do not use".
             return f"its self-check raised {type(error).__name__}: {error}"
-    tolerance = max(_TOLERANCES.get(field, 0) for field in variant if isinstance(field, torch.dtype))
+    tolerance = max(
+        _TOLERANCES.get(field, 0) for field in cast(tuple[object, ...], variant) if isinstance(field, torch.dtype)
+    )
     for name, error_size in errors.items():
         if not error_size <= tolerance:
             return f"its self-check found a relative error of {error_size:.1e} in the {name}"
@@ -50,7 +52,7 @@ def find_disagreement(backend: str, variant: Variant, elements: int | None = Non
 def tune(variant: Variant, elements: int) -> None:
     """Has each Triton kernel of the variant keep its fastest settings, unless it has been launched before."""
     try:
-        with ops.launcher("triton").autotuning():
+        with launcher("triton").autotuning():
             launch_variant("triton", variant, elements)
     except torch.OutOfMemoryError:
         message = f"{variant.device} is too full to tune mHC's kernels, which may be slower."

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mhc_kernels import backends, hyper_connect, ops
+from mhc_kernels import backends, hyper_connect, launching
 from mhc_kernels.variants import StepVariant, WriteVariant
 from support.checks import with_no_verdicts
 from support.kernel_cases import (
@@ -28,7 +28,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 def _forget_choices():
     with with_no_verdicts():
         yield
-    ops.launcher.cache_clear()
+    launching.launcher.cache_clear()
 
 
 def call(**changes):
@@ -86,7 +86,7 @@ def test_auto_falls_back_and_says_so_once(caplog):
 
 
 def test_without_triton(monkeypatch, caplog):
-    ops.launcher.cache_clear()
+    launching.launcher.cache_clear()
     monkeypatch.setitem(sys.modules, "triton", None)
     for name in [name for name in sys.modules if name.startswith("mhc_kernels.gpu")]:
         monkeypatch.delitem(sys.modules, name)
@@ -104,7 +104,7 @@ def test_triton_on_a_cpu_points_to_the_interpreter():
 
 
 def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
-    cpu = ops.launcher("cpu")
+    cpu = launching.launcher("cpu")
     monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a GPU.
     monkeypatch.setattr(cpu, "step", step := mock.Mock(wraps=cpu.step))
     call(iters=3, **XING)
@@ -178,9 +178,9 @@ def test_on_a_gpu_auto_checks_once_and_obeys(verdicts, caplog, verdict, path):
 
 
 def test_an_old_numba_is_tried_before_it_is_trusted(monkeypatch, caplog):
-    monkeypatch.setattr(ops.launcher("cpu"), "IS_TESTED", False)
+    monkeypatch.setattr(launching.launcher("cpu"), "IS_TESTED", False)
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 32) == "cpu"
-    monkeypatch.setattr(ops.launcher("cpu"), "gather", mock.Mock(side_effect=TypeError("no such argument")))
+    monkeypatch.setattr(launching.launcher("cpu"), "gather", mock.Mock(side_effect=TypeError("no such argument")))
     assert backends.choose_backend("auto", CPU, torch.float32, 4, 48) == "reference"
     assert "this Numba is older than 0.68, and its self-check raised TypeError" in caplog.text
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from mhc_kernels import hyper_connect, ops
+from mhc_kernels import hyper_connect, launching, ops
 from mhc_kernels.arguments import NormBackwardInputs, NormInputs
 from mhc_kernels.reference import Settings
 from support.kernel_cases import FUSED, assert_identical, device_for, evaluate, make_case
@@ -24,7 +24,7 @@ def test_opcheck(backend):
             (ops.normalise_backward, NormBackwardInputs(stream, torch.randn(2, 3, 16), weight, torch.rand(2, 3)))
         )
     for launch, inputs in calls:
-        report = torch.library.opcheck(launch.operator, (backend, *ops.operator_arguments(inputs)))
+        report = torch.library.opcheck(launch.operator, (backend, *launching.operator_arguments(inputs)))
         assert set(report.values()) == {"SUCCESS"}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from mhc_kernels import ops
+from mhc_kernels import launching
 from mhc_kernels.comparison import relative_errors
 from mhc_kernels.self_check import find_disagreement
 from support.checks import variants_of
@@ -65,7 +65,7 @@ def test_tf32_does_not_reach_it():
     ids=["decoding", "training"],
 )
 def test_it_tries_both_sizes(monkeypatch, is_wrong_at, result):
-    cpu = ops.launcher("cpu")
+    cpu = launching.launcher("cpu")
     sound = cpu.write
 
     def last_token_wrong(inputs, new_streams):
@@ -90,14 +90,14 @@ def test_it_tries_both_sizes(monkeypatch, is_wrong_at, result):
 def test_it_finds_a_fault_in_any_result_in_bf16(monkeypatch, launch, form, fields):
     settings = settings_for("single_pass" if "d_read_maps" in fields else "mhc")
     variant = variants_of(torch.bfloat16, 4, 256, settings, norm_dtype=torch.float32)[form]
-    sound = getattr(ops.launcher("cpu"), launch)
+    sound = getattr(launching.launcher("cpu"), launch)
 
     def with_fault(field, inputs, outputs):
         sound(inputs, outputs)
         getattr(outputs, field).mul_(1.1)
 
     for field in fields:
-        monkeypatch.setattr(ops.launcher("cpu"), launch, partial(with_fault, field))
+        monkeypatch.setattr(launching.launcher("cpu"), launch, partial(with_fault, field))
         assert "relative error" in str(find_disagreement("cpu", variant, elements=1)), field
 
 
@@ -111,20 +111,20 @@ def test_it_finds_a_fault_in_any_result_in_bf16(monkeypatch, launch, form, field
     ],
 )
 def test_it_names_the_fault(monkeypatch, fault, verdict):
-    cpu = ops.launcher("cpu")
+    cpu = launching.launcher("cpu")
     sound = cpu.step_backward
     monkeypatch.setattr(cpu, "step_backward", lambda inputs, result: (sound(inputs, result), fault(result.d_fn)))
     assert verdict in find_disagreement("cpu", FP32["later"], elements=2**14)
 
 
 def test_a_full_gpu_is_no_verdict_on_the_kernels(monkeypatch):
-    monkeypatch.setattr(ops.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(launching.launcher("cpu"), "write", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         find_disagreement("cpu", FP32["write"], elements=1)
 
 
 def test_a_disk_that_fails_is_tried_again_and_is_then_an_error(monkeypatch):
-    cpu, faults = ops.launcher("cpu"), [OSError("Stale file handle")] * 5
+    cpu, faults = launching.launcher("cpu"), [OSError("Stale file handle")] * 5
     sound = cpu.write
 
     def write(*args):

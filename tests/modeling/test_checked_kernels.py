@@ -32,7 +32,7 @@ def builds(monkeypatch):
     """Takes the CPU for a GPU on which every check passes, and the tuner prefers no default. No kernel runs."""
     from triton.runtime.interpreter import GridExecutor
 
-    from mhc_kernels.gpu import launch, starter
+    from mhc_kernels.gpu import launch, starter, stream_starter
 
     seen = Builds(set(), set(), set())
 
@@ -54,10 +54,10 @@ def builds(monkeypatch):
     monkeypatch.setattr(comparison, "_worst_error", lambda *_: 0.0)
     monkeypatch.setattr(self_check, "_TUNING_ELEMENTS", 1)
     monkeypatch.setattr(self_check, "_TRAINING_ELEMENTS", 1)
-    starter._starter.cache_clear()
+    stream_starter._starter.cache_clear()
     with with_no_verdicts():
         yield seen
-    starter._starter.cache_clear()
+    stream_starter._starter.cache_clear()
 
 
 def names(builds):

@@ -24,7 +24,12 @@ def variants_of(dtype, n, width, settings, device="cpu", norm_dtype=None):
 
 def _forget():
     backends._faults.clear()
-    for cached in (backends._choose_for_step, backends._fault_in_write, backends._warn_once):
+    for cached in (
+        backends._choose_for_step,
+        backends._choose_for_variant,
+        backends._fault_in_write,
+        backends._warn_once,
+    ):
         cached.cache_clear()
 
 

@@ -8,7 +8,7 @@ import torch
 import absent_gpu
 from mhc_kernels import backends, comparison, self_check
 from mhc_kernels.arguments import WriteInputs
-from mhc_kernels.gpu import forward, launch, starter, tuning
+from mhc_kernels.gpu import forward, launch, starter, stream_starter, tuning
 from support.kernel_cases import evaluate, make_case, with_free_maps
 from support.step_cases import make_inputs, results
 
@@ -51,7 +51,7 @@ if __name__ == "__main__":
     launches_of(case)
     report = {"timed": timed, "checked": sorted({each["hash"] for each in launched if each["is_checking"]})}
 
-    starter.starter_for(case.streams)[0]._builds.clear()
+    stream_starter.starter_for(case.streams)[0]._builds.clear()
     report |= {"first": launches_of(case), "again": launches_of(case)}
     launched.clear()
     unaligned = torch.empty(1 + case.streams.numel(), dtype=torch.bfloat16)[1:].view_as(case.streams)

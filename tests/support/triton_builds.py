@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from mhc_kernels.gpu import starter
+from mhc_kernels.gpu import starter, stream_starter
 from mhc_kernels.reference import Settings
 from support.step_cases import GATES, launches_for
 
@@ -85,7 +85,7 @@ if __name__ == "__main__":
     name, *shapes = sys.argv[1:]
     target = GPUTarget("cuda", int(name[2:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
     builds, report, starter.fastest = record_builds(target), {}, try_all
-    starter.gpu_of = lambda device: starter.Gpu(multiprocessors=132, capability=target.arch)
+    starter.gpu_of = stream_starter.gpu_of = lambda device: starter.Gpu(multiprocessors=132, capability=target.arch)
     is_tuned = shapes[0] == "--tuned"
     for shape in shapes[is_tuned:]:
         n, width, dtype, tokens, form, *_ = *shape.split(","), "mhc"

@@ -5,21 +5,12 @@ the row of the maps to which permutation p adds for new stream j. It is empty fo
 """
 
 from ..reference import FREE, IDENTITY, SINKHORN, Settings
+from .functions import exponential, logistic, logistic_slope
 from .jit import helper, inline_helper
-from .simd import Array, Bank, Vector, equal, ldexp, load, maximum, minimum, splat, store, zero_bank
+from .simd import Array, Bank, Vector, equal, load, maximum, minimum, splat, store, zero_bank
 
 # One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
 Slots = tuple[int, ...]
-
-
-@inline_helper
-def _exp(x: Vector) -> Vector:
-    """e^x = 2^k e^r with |r| <= ln(2) / 2, to float32 precision. Zero below -88, and finite above 88."""
-    x = minimum(88.0, maximum(-88.0, x))
-    k = (maximum(x, -88.0) * 1.4426950408889634 + 12582912.0) - 12582912.0  # Adding 1.5 * 2^23 rounds to a whole.
-    r = x - k * 0.693359375 + k * 2.1219444005469057e-4  # ln(2) in two parts, the first exact when multiplied.
-    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
-    return ldexp(series, k)
 
 
 @inline_helper
@@ -52,7 +43,7 @@ def _softmax(z: Array, base: Array, scale: Array, n: int, settings: Settings, co
             comb[k] = _clamp(_logit(z, base, scale, 2, _comb_row(n, k, settings)), settings)
             largest = maximum(largest, comb[k])
         for k in range(i * n, i * n + n):
-            comb[k] = _exp(comb[k] - largest)
+            comb[k] = exponential(comb[k] - largest)
             row_sum += comb[k]
         inverse = 1 / row_sum
         for k in range(i * n, i * n + n):
@@ -98,24 +89,12 @@ def _sinkhorn(softmax: Bank, n: int, settings: Settings, divisors: Array, comb: 
 
 
 @inline_helper
-def _sigmoid(logit: Vector) -> Vector:
-    return 1 / (1 + _exp(0 - logit))
-
-
-@inline_helper
-def _sigmoid_slope(logit: Vector) -> Vector:
-    """This form keeps its precision where the gate saturates."""
-    decay = _exp(minimum(logit, 0 - logit))
-    return decay / ((1 + decay) * (1 + decay))
-
-
-@inline_helper
 def tanh_and_slope(z: Vector) -> tuple[Vector, Vector]:
     """Near zero, where a new connection's z lies, only the series keeps its digits."""
-    near, decay = minimum(0.25, maximum(-0.25, z)), _exp(-2 * z)
+    near, decay = minimum(0.25, maximum(-0.25, z)), exponential(-2 * z)
     is_near, square = equal(z, near), near * near
     series = near * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    return is_near * series + (1 - is_near) * ((1 - decay) / (1 + decay)), 4 * _sigmoid_slope(2 * z)
+    return is_near * series + (1 - is_near) * ((1 - decay) / (1 + decay)), 4 * logistic_slope(2 * z)
 
 
 @inline_helper
@@ -131,7 +110,7 @@ def _permutation_weights(z: Array, base: Array, scale: Array, n: int) -> None:
     for row in range(2 * n, len(base)):
         largest = maximum(largest, _logit(z, base, scale, 2, row))
     for row in range(2 * n, len(base)):
-        power = _exp(_logit(z, base, scale, 2, row) - largest)
+        power = exponential(_logit(z, base, scale, 2, row) - largest)
         store(z, (row, 0), None, power)
         row_sum += power
     inverse = 1 / row_sum
@@ -151,8 +130,8 @@ def gates(
             store(maps, (row, 0), None, value * scale[min(row // n, 2)] + base[row])
         return
     for i in range(n):
-        store(maps, (i, 0), None, _sigmoid(_logit(z, base, scale, 0, i)) + _offset(settings))
-        store(maps, (n + i, 0), None, 2 * _sigmoid(_logit(z, base, scale, 1, n + i)))
+        store(maps, (i, 0), None, logistic(_logit(z, base, scale, 0, i)) + _offset(settings))
+        store(maps, (n + i, 0), None, 2 * logistic(_logit(z, base, scale, 1, n + i)))
     if gate != SINKHORN:
         for k in range(n * n):
             store(maps, (2 * n + k, 0), None, splat(gate == IDENTITY and k // n == k % n))
@@ -202,7 +181,7 @@ def gates_backward(
     if gate == FREE:
         return
     for row in range(2 * n):
-        slope = (1 + row // n) * _sigmoid_slope(_logit(z, base, scale, row // n, row))
+        slope = (1 + row // n) * logistic_slope(_logit(z, base, scale, row // n, row))
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
     if gate != SINKHORN:
         _permutations_backward(z, base, scale, n, places=places, weights=divisors, grads=grads)

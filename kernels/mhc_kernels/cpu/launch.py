@@ -1,10 +1,7 @@
-"""The launches of the `cpu` backend, as `ops.Launcher` defines them."""
+"""The launches of the `cpu` backend, each of which fills the outputs that `ops.py` has allocated."""
 
 import itertools
-import math
-from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -29,12 +26,11 @@ from ..arguments import (
 )
 from ..reference import EXCHANGES, PERMUTATIONS
 from . import backward, forward
-from .memory import View, prefer_huge_pages, view
+from .memory import prefer_huge_pages, view
+from .running import aligned_zeros, optional_view, run_kernel, split_tokens
 from .simd import HAS_FLOAT16, LANES, Array
-from .threads import run_parts
 
 IS_TESTED = numba.version_info.short >= (0, 68)  # An older Numba may fail to compile the kernels.
-_MIN_ELEMENTS_PER_THREAD = 1 << 16  # Below this, waking a thread costs more than it saves.
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -45,44 +41,6 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.float16 and not HAS_FLOAT16:
         return "this CPU cannot convert float16"
     return None
-
-
-class _Sizes(NamedTuple):
-    tokens: int
-    n: int
-    width: int
-    parts: int  # The tokens are split into this many, for the threads.
-
-
-def _measure(streams: Tensor) -> _Sizes:
-    *_, n, width = streams.shape
-    elements = streams.numel()
-    tokens, parts = elements // (n * width), 1
-    if tokens >= 2 * LANES:
-        parts = max(1, min(elements // _MIN_ELEMENTS_PER_THREAD, tokens // LANES, torch.get_num_threads()))
-    return _Sizes(tokens, n, width, parts)
-
-
-def _run(
-    kernel: Callable[..., None],
-    sizes: _Sizes,
-    tensors: tuple[View, ...],
-    by_part: dict[str, Array] | None = None,
-    **shared: object,
-) -> None:
-    """Calls the kernel on each part of the tokens, with all of `shared` and its own row of each array in `by_part`."""
-    tokens, n, width, parts = sizes
-    slots, edge, views = (0,) * n, width if width % LANES else None, tuple(tensors)
-
-    def work(part: int) -> None:
-        own = {name: array[part] for name, array in by_part.items()} if by_part else {}
-        start, stop = tokens * part // parts, tokens * (part + 1) // parts
-        kernel(start, stop, slots, edge, views, **shared, **own)
-
-    if parts == 1:
-        work(0)
-    else:
-        run_parts(work, parts)
 
 
 def _scratch(parts: int, n: int, rows: int, iters: int) -> Array:
@@ -98,40 +56,27 @@ def _places(n: int, gate: int) -> Array:
     return 2 * n + n * np.array(orders, np.int64).reshape(-1, n) + np.arange(n)
 
 
-def _optional(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: int) -> View:
-    """An absent tensor gets a length of 0, so that one build of a kernel serves both cases."""
-    return view(stand_in, 0, *sizes) if tensor is None else view(tensor, length, *sizes)
-
-
-def _zeros(*shape: int) -> Array:
-    """Gives float32 zeros that are aligned to a cache line, as NumPy's own are not."""
-    size = math.prod(shape)
-    buffer = np.zeros(size + 16, np.float32)
-    skipped = -buffer.ctypes.data % 64 // 4
-    return buffer[skipped : skipped + size].reshape(shape)
-
-
 def step(inputs: StepInputs, outputs: StepOutputs) -> None:
     streams, fn, settings = inputs.streams, inputs.fn, inputs.settings
-    tokens, n, width, parts = sizes = _measure(streams)
+    tokens, n, width, parts = sizes = split_tokens(streams)
     rows, size = fn.shape[0], n * (n + 2)
     prefer_huge_pages(outputs.new_streams, outputs.branch_input)
     last_x, maps = view(streams, tokens, n, width), view(outputs.maps, tokens, size)
     tensors = forward.StepTensors(
         last_x=last_x,
-        branch_output=_optional(inputs.branch_output, streams, tokens, width),
-        last_maps=_optional(inputs.last_maps, fn, tokens, size),
+        branch_output=optional_view(inputs.branch_output, streams, tokens, width),
+        last_maps=optional_view(inputs.last_maps, fn, tokens, size),
         read_maps=maps if inputs.read_maps is None else view(inputs.read_maps, tokens, size),
         x=last_x if inputs.branch_output is None else view(outputs.new_streams, tokens, n, width),
         fn=view(fn, rows, n, width),
         base=view(inputs.base, rows),
         scale=view(inputs.scale, 3),
-        norm_weight=_optional(inputs.norm_weight, outputs.branch_input, width),
+        norm_weight=optional_view(inputs.norm_weight, outputs.branch_input, width),
         branch_input=view(outputs.branch_input, tokens, width),
         maps=maps,
         projection=view(outputs.projection, tokens, rows + n + 1),
     )
-    _run(
+    run_kernel(
         forward.step,
         sizes,
         tensors,
@@ -144,11 +89,11 @@ def step(inputs: StepInputs, outputs: StepOutputs) -> None:
 
 def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
     streams, fn, settings = inputs.streams, inputs.fn, inputs.settings
-    tokens, n, width, parts = sizes = _measure(streams)
+    tokens, n, width, parts = sizes = split_tokens(streams)
     rows, size = fn.shape[0], n * (n + 2)
     writes, is_delayed = inputs.branch_output is not None, inputs.read_maps is not None
     prefer_huge_pages(gradients.d_streams, gradients.d_output)
-    panels = _zeros(-(-width // LANES), rows * n * LANES)
+    panels = aligned_zeros(-(-width // LANES), rows * n * LANES)
     backward.to_panels(view(fn, rows * n, width), panels)
 
     maps = view(inputs.maps, tokens, size)
@@ -157,30 +102,30 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
         d_input=view(inputs.d_input, tokens, width),
         d_maps=view(inputs.d_maps, tokens, size),
         x=view(streams, tokens, n, width),
-        branch_output=_optional(inputs.branch_output, streams, tokens, width),
-        last_maps=_optional(inputs.last_maps, fn, tokens, size),
+        branch_output=optional_view(inputs.branch_output, streams, tokens, width),
+        last_maps=optional_view(inputs.last_maps, fn, tokens, size),
         read_maps=maps if inputs.read_maps is None else view(inputs.read_maps, tokens, size),
         base=view(inputs.base, rows),
         scale=view(inputs.scale, 3),
-        norm_weight=_optional(inputs.norm_weight, inputs.d_input, width),
+        norm_weight=optional_view(inputs.norm_weight, inputs.d_input, width),
         maps=maps,
         projection=view(inputs.projection, tokens, rows + n + 1),
         d_x=view(gradients.d_streams, tokens, n, width),
-        d_output=_optional(gradients.d_output if writes else None, streams, tokens, width),
-        d_last_maps=_optional(gradients.d_last_maps if writes else None, fn, tokens, size),
-        d_read_maps=_optional(gradients.d_read_maps if is_delayed else None, fn, tokens, size),
+        d_output=optional_view(gradients.d_output if writes else None, streams, tokens, width),
+        d_last_maps=optional_view(gradients.d_last_maps if writes else None, fn, tokens, size),
+        d_read_maps=optional_view(gradients.d_read_maps if is_delayed else None, fn, tokens, size),
     )
     padded_width = len(panels) * LANES
     by_part = {
-        "d_fn": _zeros(parts, *panels.shape),
-        "d_base": _zeros(parts, rows, LANES),
-        "d_scale": _zeros(parts, 3, LANES),
-        "d_norm_weight": _zeros(parts, LANES, padded_width),
+        "d_fn": aligned_zeros(parts, *panels.shape),
+        "d_base": aligned_zeros(parts, rows, LANES),
+        "d_scale": aligned_zeros(parts, 3, LANES),
+        "d_norm_weight": aligned_zeros(parts, LANES, padded_width),
         "scratch": _scratch(parts, n, rows, settings.iters),
-        "through_fn": _zeros(parts, backward.GROUP, len(panels), n * LANES),
-        "d_hidden": _zeros(parts, LANES, padded_width),
+        "through_fn": aligned_zeros(parts, backward.GROUP, len(panels), n * LANES),
+        "d_hidden": aligned_zeros(parts, LANES, padded_width),
     }
-    _run(
+    run_kernel(
         backward.step_backward,
         sizes,
         tensors,
@@ -208,7 +153,7 @@ def _sum_over_lanes(partials: Array, d_norm_weight: Tensor) -> None:
 
 
 def write(inputs: WriteInputs, new_streams: Tensor) -> None:
-    tokens, n, width, _ = sizes = _measure(inputs.streams)
+    tokens, n, width, _ = sizes = split_tokens(inputs.streams)
     prefer_huge_pages(new_streams)
     tensors = forward.WriteTensors(
         x=view(inputs.streams, tokens, n, width),
@@ -216,11 +161,11 @@ def write(inputs: WriteInputs, new_streams: Tensor) -> None:
         maps=view(inputs.maps, tokens, n * (n + 2)),
         new_x=view(new_streams, tokens, n, width),
     )
-    _run(forward.write, sizes, tensors)
+    run_kernel(forward.write, sizes, tensors)
 
 
 def write_backward(inputs: WriteBackwardInputs, gradients: WriteGradients) -> None:
-    tokens, n, width, _ = sizes = _measure(inputs.grad)
+    tokens, n, width, _ = sizes = split_tokens(inputs.grad)
     prefer_huge_pages(gradients.d_output)
     tensors = backward.WriteBackwardTensors(
         grad=view(inputs.grad, tokens, n, width),
@@ -229,22 +174,22 @@ def write_backward(inputs: WriteBackwardInputs, gradients: WriteGradients) -> No
         d_output=view(gradients.d_output, tokens, width),
         d_maps=view(gradients.d_maps, tokens, n * (n + 2)),
     )
-    _run(backward.write_backward, sizes, tensors)
+    run_kernel(backward.write_backward, sizes, tensors)
 
 
 def gather(inputs: GatherInputs, branch_input: Tensor) -> None:
-    tokens, n, width, _ = sizes = _measure(inputs.streams)
+    tokens, n, width, _ = sizes = split_tokens(inputs.streams)
     prefer_huge_pages(branch_input)
     tensors = forward.GatherTensors(
         x=view(inputs.streams, tokens, n, width),
         maps=view(inputs.maps, tokens, n * (n + 2)),
         branch_input=view(branch_input, tokens, width),
     )
-    _run(forward.gather, sizes, tensors)
+    run_kernel(forward.gather, sizes, tensors)
 
 
 def gather_backward(inputs: GatherBackwardInputs, gradients: GatherGradients) -> None:
-    tokens, n, width, parts = sizes = _measure(inputs.streams)
+    tokens, n, width, parts = sizes = split_tokens(inputs.streams)
     prefer_huge_pages(gradients.d_streams)
     tensors = backward.GatherBackwardTensors(
         grad=view(inputs.grad, tokens, n, width),
@@ -254,11 +199,11 @@ def gather_backward(inputs: GatherBackwardInputs, gradients: GatherGradients) ->
         d_x=view(gradients.d_streams, tokens, n, width),
         d_maps=view(gradients.d_maps, tokens, n * (n + 2)),
     )
-    _run(backward.gather_backward, sizes, tensors, by_part={"scratch": _scratch(parts, n, rows=0, iters=0)})
+    run_kernel(backward.gather_backward, sizes, tensors, by_part={"scratch": _scratch(parts, n, rows=0, iters=0)})
 
 
 def normalise(inputs: NormInputs, outputs: NormOutputs) -> None:
-    tokens, _, width, _ = sizes = _measure(inputs.streams)
+    tokens, _, width, _ = sizes = split_tokens(inputs.streams)
     prefer_huge_pages(outputs.branch_input)
     tensors = forward.NormTensors(
         x=view(inputs.streams, tokens, width),
@@ -266,11 +211,11 @@ def normalise(inputs: NormInputs, outputs: NormOutputs) -> None:
         result=view(outputs.branch_input, tokens, width),
         inverse_rms=view(outputs.inverse_rms, tokens),
     )
-    _run(forward.normalise, sizes, tensors, eps=float(inputs.input_norm_eps))
+    run_kernel(forward.normalise, sizes, tensors, eps=float(inputs.input_norm_eps))
 
 
 def normalise_backward(inputs: NormBackwardInputs, gradients: NormGradients) -> None:
-    tokens, _, width, parts = sizes = _measure(inputs.streams)
+    tokens, _, width, parts = sizes = split_tokens(inputs.streams)
     prefer_huge_pages(gradients.d_streams)
     tensors = backward.NormBackwardTensors(
         x=view(inputs.streams, tokens, width),
@@ -279,6 +224,6 @@ def normalise_backward(inputs: NormBackwardInputs, gradients: NormGradients) -> 
         inverse_rms=view(inputs.inverse_rms, tokens),
         d_x=view(gradients.d_streams, tokens, width),
     )
-    partials = _zeros(parts, LANES, -(-width // LANES) * LANES)
-    _run(backward.normalise_backward, sizes, tensors, by_part={"d_norm_weight": partials})
+    partials = aligned_zeros(parts, LANES, -(-width // LANES) * LANES)
+    run_kernel(backward.normalise_backward, sizes, tensors, by_part={"d_norm_weight": partials})
     _sum_over_lanes(partials, gradients.d_norm_weight)

@@ -1,4 +1,4 @@
-"""The launches of the `triton` backend, as `ops.Launcher` defines them.
+"""The launches of the `triton` backend, each of which fills the outputs that `ops.py` has allocated.
 
 Triton starts a kernel on the current device, so each launch first makes that of its tensors current.
 """
@@ -25,8 +25,9 @@ from ..reference import Settings
 from . import backward, forward
 from .autotune import Options
 from .gates import gate_gradient_kernel
-from .starter import INTERPRETED, Grid, Programs, ceil_div, starter_for
+from .starter import INTERPRETED, Grid, Programs, ceil_div
 from .starter import autotuning as autotuning
+from .stream_starter import starter_for
 from .tuning import Form
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,11 +11,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ..reference import FREE, SINKHORN, count_rows
-from . import backward, forward
+from . import forward
 from .autotune import Options, fastest
-from .gates import gate_gradient_kernel
-from .tuning import CHUNK, FUSING_CAPABILITIES, Form, Tiling, tilings_for
+from .tuning import Form, Tiling
 
 INTERPRETED = not isinstance(forward.read_kernel, triton.JITFunction)
 Programs = tuple[int, int, int]
@@ -23,7 +21,7 @@ Tensors = Mapping[str, Tensor | None]
 Grid = Callable[[int, Options], Programs]  # From the token count and the kernel's options.
 
 _REUSES_BUILDS = not INTERPRETED and torch.version.hip is None
-_WARPS_AT_ONCE = 8  # On one multiprocessor, if each thread takes all the registers that it may.
+WARPS_AT_ONCE = 8  # On one multiprocessor, if each thread takes all the registers that it may.
 _is_tuning: ContextVar[bool] = ContextVar("is_tuning", default=False)
 
 
@@ -39,13 +37,6 @@ def autotuning() -> Iterator[None]:
 
 def ceil_div(size: int, part: int) -> int:
     return -(-size // part)
-
-
-def _precision(dtype: torch.dtype) -> str:
-    """Products run on tensor cores with each operand cut into bf16 pieces: 24 bits in all for float32, else 16."""
-    if INTERPRETED:
-        return "ieee"  # The interpreter has no such modes.
-    return "bf16x6" if dtype == torch.float32 else "bf16x3"
 
 
 class Gpu(NamedTuple):
@@ -79,48 +70,20 @@ class _Build(NamedTuple):
 
 
 class Starter:
-    """Starts the kernels for streams of one device, dtype, n and C, and for one gate."""
+    """Starts one design's kernels, for tensors of one device, dtype and shape of a token."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int = SINKHORN) -> None:
-        self.dtype, self.n, self.width, self.rows = dtype, n, width, count_rows(n, gate)
-        self.group = n if n <= 4 else 1  # The streams whose part of `fn` fits in one program's registers.
-        self.squares = n if gate == FREE else 1
-        self.spans = ceil_div(width, span := CHUNK // triton.next_power_of_2(n))
-        self.gate_tokens = self._default(Form(gate_gradient_kernel)).tokens
-        self.mixing_partials = ceil_div(width, self._default(Form(backward.stream_gradient_kernel, "write")).columns)
-        self._constants = {
-            **{"GATE": gate, "N": n, "C": width, "M": self.rows, "SQUARES": self.squares, "GROUP": self.group},
-            **{"CHUNK": CHUNK, "SPAN": span, "SPANS": self.spans, "PAD_SPANS": triton.next_power_of_2(self.spans)},
-            "PAD_N": triton.next_power_of_2(n),
-            "PAD_M": max(16, triton.next_power_of_2(self.rows)),  # The least that tl.dot takes.
-            "PAD_K": triton.next_power_of_2(n * (n + 2)),
-            "PAD_ROW": triton.next_power_of_2(max(self.rows, n * (n + 2))),
-            **{"MAP_TOKENS": 4, "GATE_TOKENS": self.gate_tokens},
-            **{"MIXING_TOKENS": 16, "MIXING_PARTIALS": self.mixing_partials},
-            "PRECISION": _precision(dtype),
-        }
+    def __init__(self, constants: Options) -> None:
+        """A kernel gets each of the `constants` that it has an argument for."""
+        self._constants = constants
         self._options: dict[object, Options] = {}
         self._builds: dict[object, _Build] = {}
-        self._fn_partials: dict[str, tuple[int, int]] = {}
-        self._gpu = gpu_of(device)
-        # That needs all the streams in one program's registers, beside their part of `fn`.
-        self.fuses_write_backward = n <= 4 and dtype.itemsize == 2 and self._gpu.capability in FUSING_CAPABILITIES
 
-    def _default(self, form: Form) -> Tiling:
-        return tilings_for(form, self.n, self.width, self.dtype)[0]
-
-    def count_fn_partials(self, form: Form, tokens: int) -> int:
-        """The count decides the order of a sum, so it follows the default settings and never the tuned ones."""
-        if form.fuses not in self._fn_partials:
-            tiling = self._default(form)
-            programs_per_partial = ceil_div(self.width, tiling.columns) * self.n // self.group
-            at_once = self._gpu.multiprocessors * _WARPS_AT_ONCE // tiling.warps
-            self._fn_partials[form.fuses] = max(1, at_once // programs_per_partial), tiling.tokens
-        most, tokens_per_tile = self._fn_partials[form.fuses]
-        return min(most, ceil_div(tokens, tokens_per_tile))
+    def tilings(self, form: Form) -> list[Tiling]:
+        """Gives the default launch settings, and then any others that the autotuner may choose."""
+        raise NotImplementedError
 
     def candidates(self, form: Form) -> list[Options]:
-        return [self.options_for(form.kernel, tiling) for tiling in tilings_for(form, self.n, self.width, self.dtype)]
+        return [self.options_for(form.kernel, tiling) for tiling in self.tilings(form)]
 
     def options_for(self, kernel: Any, tiling: Tiling) -> Options:
         constants = self._constants | {"BLOCK_T": tiling.tokens, "BLOCK_C": tiling.columns, "STAGES": tiling.stages}
@@ -170,13 +133,3 @@ def _aligned(tensor: Tensor | None) -> Tensor | None:
     A parameter in ZeRO's or FSDP's flat buffer may be one. Outputs are new tensors, and so are always aligned.
     """
     return tensor.clone() if tensor is not None and tensor.data_ptr() % 16 else tensor
-
-
-_starter = cache(Starter)
-
-
-def starter_for(streams: Tensor, gate: int = SINKHORN) -> tuple[Starter, int]:
-    """Gives the starter for such streams, and their number of tokens."""
-    shape = streams.shape
-    n, width = shape[-2], shape[-1]
-    return _starter(streams.device, streams.dtype, n, width, gate), streams.numel() // (n * width)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mhc_configuration.kinds import KINDS
-from mhc_kernels import ops
+from mhc_kernels import launching
 from modeling_mhc.connections.base import is_connection_weight
 from support.stock_models import FAMILIES, saved
 from support.vllm_engines import (
@@ -103,7 +103,7 @@ def test_bf16_is_as_near_to_float32_as_transformers_own_is(family, fields, tmp_p
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text"])
 def test_each_write_and_norm_is_fused_into_a_read(family, tmp_path, monkeypatch):
     model, launches = small_model(family), []
-    cpu = ops.launcher("cpu")
+    cpu = launching.launcher("cpu")
     step, write = cpu.step, cpu.write
 
     def logged_step(inputs, outputs):

@@ -1,0 +1,26 @@
+"""The exponential and the logistic sigmoid of a SIMD vector."""
+
+from .jit import inline_helper
+from .simd import Vector, ldexp, maximum, minimum
+
+
+@inline_helper
+def exponential(x: Vector) -> Vector:
+    """e^x = 2^k e^r with |r| <= ln(2) / 2, to float32 precision. Zero below -88, and finite above 88."""
+    x = minimum(88.0, maximum(-88.0, x))
+    k = (maximum(x, -88.0) * 1.4426950408889634 + 12582912.0) - 12582912.0  # Adding 1.5 * 2^23 rounds to a whole.
+    r = x - k * 0.693359375 + k * 2.1219444005469057e-4  # ln(2) in two parts, the first exact when multiplied.
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    return ldexp(series, k)
+
+
+@inline_helper
+def logistic(logit: Vector) -> Vector:
+    return 1 / (1 + exponential(0 - logit))
+
+
+@inline_helper
+def logistic_slope(logit: Vector) -> Vector:
+    """This form keeps its precision where the gate saturates."""
+    decay = exponential(minimum(logit, 0 - logit))
+    return decay / ((1 + decay) * (1 + decay))
