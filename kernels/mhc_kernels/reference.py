@@ -34,6 +34,8 @@ class Settings(NamedTuple):
     clamp_max: float = math.inf
     gate: int = SINKHORN
     is_delayed: bool = False  # Whether it reads with the pre of the connection before it.
+    post_magnitude: float = 2.0  # What multiplies post's sigmoid.
+    post_offset: float = 0.0  # What is then added to it.
 
     @property
     def offset(self) -> float:
@@ -109,7 +111,8 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
         comb = logits.softmax(-1)[..., (stream[:, None] ^ stream).flatten()]
     else:
         comb = torch.eye(n, dtype=x.dtype, device=x.device).flatten().expand(*x.shape[:-2], -1)
-    return torch.cat([sigmoid(pre) + settings.offset, 2 * sigmoid(post), comb], dim=-1)
+    post = settings.post_magnitude * sigmoid(post) + settings.post_offset
+    return torch.cat([sigmoid(pre) + settings.offset, post, comb], dim=-1)
 
 
 def gate_logits(z: Tensor, base: Tensor, scale: Tensor, n: int) -> list[Tensor]:

@@ -20,7 +20,8 @@ GATES = {
 
 
 def settings_for(kind, iters=3):
-    return Settings(iters, 1e-6, 1e-6, gate=GATES[kind], is_delayed=kind == "single_pass")
+    post = {"post_magnitude": 1.5, "post_offset": 0.1} if kind == "identity" else {}  # As HY-V4 may have them.
+    return Settings(iters, 1e-6, 1e-6, gate=GATES[kind], is_delayed=kind == "single_pass", **post)
 
 
 def make_inputs(kind, tokens, n, width, dtype):

@@ -131,7 +131,8 @@ def gates(
         return
     for i in range(n):
         store(maps, (i, 0), None, logistic(_logit(z, base, scale, 0, i)) + _offset(settings))
-        store(maps, (n + i, 0), None, 2 * logistic(_logit(z, base, scale, 1, n + i)))
+        post = logistic(_logit(z, base, scale, 1, n + i))
+        store(maps, (n + i, 0), None, settings.post_magnitude * post + settings.post_offset)
     if gate != SINKHORN:
         for k in range(n * n):
             store(maps, (2 * n + k, 0), None, splat(gate == IDENTITY and k // n == k % n))
@@ -181,7 +182,7 @@ def gates_backward(
     if gate == FREE:
         return
     for row in range(2 * n):
-        slope = (1 + row // n) * logistic_slope(_logit(z, base, scale, row // n, row))
+        slope = (1.0 if row < n else settings.post_magnitude) * logistic_slope(_logit(z, base, scale, row // n, row))
         store(grads, (row, 0), None, load(grads, (row, 0), None) * slope)
     if gate != SINKHORN:
         _permutations_backward(z, base, scale, n, places=places, weights=divisors, grads=grads)

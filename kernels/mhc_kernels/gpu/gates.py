@@ -173,6 +173,8 @@ def gates(
     EPS_EVERYWHERE: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
+    POST_MAGNITUDE: tl.constexpr,
+    POST_OFFSET: tl.constexpr,
     GATE: tl.constexpr,
     N: tl.constexpr,
     M: tl.constexpr,
@@ -195,7 +197,7 @@ def gates(
             for k in tl.static_range(N * N):
                 parts += (tl.where(order[k % N] == k // N, weights, 0.0),)
             mixing = side_by_side(parts, 2 * N, PAD_ROW)
-        flat = tl.where(row < N, value + offset, tl.where(row < 2 * N, 2 * value, mixing))
+        flat = tl.where(row < N, value + offset, tl.where(row < 2 * N, POST_MAGNITUDE * value + POST_OFFSET, mixing))
     store_part(maps, block, 0, 2 * N if GATE == SINKHORN_GATE else K, K, flat)
 
     if GATE == SINKHORN_GATE:
@@ -259,6 +261,7 @@ def gate_gradient_kernel(
     EPS_EVERYWHERE: tl.constexpr,
     LOW: tl.constexpr,
     HIGH: tl.constexpr,
+    POST_MAGNITUDE: tl.constexpr,
     tokens: tl.tensor,
     GATE: tl.constexpr,
     N: tl.constexpr,
@@ -286,7 +289,7 @@ def gate_gradient_kernel(
         for i in tl.static_range(N):
             inverse_rms = tl.where(stream_of(row, N) == i, by_stream[i], inverse_rms)
     else:
-        slope = tl.where(row < N, 1.0, 2.0) * sigmoid_and_slope(factor * z + bias).slope
+        slope = tl.where(row < N, 1.0, POST_MAGNITUDE) * sigmoid_and_slope(factor * z + bias).slope
         d_logits = load_part(map_grads, block, 0, 2 * N, PAD_ROW, K) * slope
         if (GATE == PERMUTATIONS_GATE) | (GATE == EXCHANGES_GATE):
             softmax, order = _permutation_weights(factor * z + bias, N, M), _orders(GATE, N, PAD_ROW)

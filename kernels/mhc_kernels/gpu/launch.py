@@ -74,6 +74,7 @@ def _gate_scalars(settings: Settings) -> dict[str, object]:
         "EPS_EVERYWHERE": settings.eps_everywhere,
         "LOW": None if math.isinf(settings.clamp_min) else settings.clamp_min,
         "HIGH": None if math.isinf(settings.clamp_max) else settings.clamp_max,
+        "POST_MAGNITUDE": settings.post_magnitude,
     }
 
 
@@ -119,6 +120,7 @@ def step(inputs: StepInputs, outputs: StepOutputs) -> None:
             },
             input_norm_eps=float(inputs.input_norm_eps),
             norm_eps=settings.norm_eps,
+            POST_OFFSET=settings.post_offset,
             DELAYED=hidden is not None,
             **_gate_scalars(settings),
         )
