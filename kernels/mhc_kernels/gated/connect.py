@@ -1,0 +1,143 @@
+"""The way into the gated residual's kernels. It checks the arguments and chooses a backend.
+
+A layer of Transformers' Qwen4, whose streams are flat, runs fastest like this:
+
+    streams = hidden_states.unflatten(-1, (n, C))
+    x, streams, post = gated_read(streams, attention_weights, backend)
+    x, streams, post = gated_read(GatedWrite(streams, post, attention(x)), mlp_weights, backend)
+    return gated_write(GatedWrite(streams, post, mlp(x)), backend).flatten(-2)
+
+The head after the last layer is `gated_read(streams, weights, backend).branch_input`, with `inject=None`.
+"""
+
+import operator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..backends import FUSED_DTYPES, check_backend
+from ..reference import Branch
+from .reference import GatedWeights, Projection, read_streams, write_streams
+
+
+class GatedReading(NamedTuple):
+    """What a read gives."""
+
+    branch_input: Tensor  # [..., C], in the streams' dtype.
+    streams: Tensor  # [..., n, C]. Write on these, not on those that were read: their gradient is then written once.
+    post: Tensor | None  # [..., n], in float32 or better. A head has none.
+
+
+class GatedWrite(NamedTuple):
+    """A write that is yet to be done: `streams[i] + post[i] * branch_output`."""
+
+    streams: Tensor  # [..., n, C]
+    post: Tensor  # [..., n]
+    branch_output: Tensor  # [..., C]
+
+
+def gated_residual(
+    streams: Tensor,
+    branch: Branch,
+    norm_weight: Tensor,
+    down: Projection,
+    up: Projection,
+    inject: Projection,
+    norm_eps: float = 1e-6,
+    backend: str = "auto",
+) -> Tensor:
+    """Runs `branch` inside one of Qwen's gated residual connections.
+
+    With z the RMSNorm of each stream, the branch's input is the streams' mean of z sigmoid(up(silu(down(z) / n))), and
+    stream i gains 2 sigmoid(inject(z) / n)[i] times its output. The products run in autocast's dtype, or else in that
+    of the streams. Each projection is a weight, or a module that is called, such as a linear layer under LoRA.
+
+    Args:
+        streams: `[..., n, C]`, with any strides.
+        branch: The sublayer, from `[..., C]` to `[..., C]`. It needs no pre-norm, and is called once.
+        norm_weight: `[nC]`. The norm multiplies by `1 + norm_weight`.
+        down: `[rank, nC]`.
+        up: `[nC, rank]`.
+        inject: `[n, nC]`.
+        norm_eps: Added to each stream's mean square.
+        backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
+
+    Returns:
+        The new streams, in the shape and dtype of `streams`.
+    """
+    branch_input, streams, post = gated_read(streams, GatedWeights(norm_weight, down, up, inject, norm_eps), backend)
+    if post is None:
+        raise ValueError("inject must be a weight or a module; got None.")
+    return gated_write(GatedWrite(streams, post, branch(branch_input)), backend)
+
+
+def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -> GatedReading:
+    """Normalises the streams, and reads the next branch's input from them.
+
+    Args:
+        last: The streams `[..., n, C]`, or the write that gives them, which is then fused into the read.
+        weights: With tensors for all three projections, the read is one operation that keeps the least. Pass a module
+            wherever it must be called: under LoRA, a quantiser or a hook. It gets the streams' dtype, as in
+            Transformers, and all that lies between the modules is still fused.
+        backend: As in `gated_residual`.
+    """
+    check_backend(backend)
+    streams = last if isinstance(last, Tensor) else gated_write(last, backend)
+    _check_gated_weights(weights, *_stream_sizes(streams), streams)
+    branch_input, post = read_streams(streams, weights)
+    return GatedReading(branch_input, streams, post)
+
+
+def gated_write(write: GatedWrite, backend: str) -> Tensor:
+    """Gives the new streams, in the shape and dtype of the old. `backend` is as in `gated_residual`."""
+    check_backend(backend)
+    _check_gated_write(write)
+    return write_streams(*write)
+
+
+def _stream_sizes(streams: Tensor) -> tuple[int, int]:
+    """Gives n and C. `index` makes torch.compile treat both as constants."""
+    shape = streams.shape
+    if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
+        raise ValueError(f"streams must have shape [..., n, C] with n and C at least 1; got {list(shape)}.")
+    if not streams.is_floating_point():
+        raise ValueError(f"streams must be floating point; got {streams.dtype}.")
+    return operator.index(shape[-2]), operator.index(shape[-1])
+
+
+def _check_gated_weights(weights: GatedWeights, n: int, width: int, streams: Tensor) -> None:
+    norm_weight, down, up, inject, norm_eps = weights
+    if not norm_eps >= 0:
+        raise ValueError(f"norm_eps must be at least 0; got {norm_eps!r}.")
+    size, device = n * width, streams.device
+    rank = len(down) if isinstance(down, Tensor) else up.shape[-1] if isinstance(up, Tensor) else 0
+    for name, weight, shape in (
+        ("norm_weight", norm_weight, (size,)),
+        ("down", down, (rank, size)),
+        ("up", up, (size, rank)),
+        ("inject", inject, (n, size)),
+    ):
+        if not isinstance(weight, Tensor):
+            continue
+        if weight.shape != shape:
+            raise ValueError(
+                f"{name} must have shape {list(shape)} for {n} streams of width {width}; got {list(weight.shape)}."
+            )
+        if weight.device != device:
+            raise ValueError(f"{name} is on {weight.device}, but streams is on {device}.")
+
+
+def _check_gated_write(write: GatedWrite) -> None:
+    streams, post, output = write
+    if not isinstance(output, Tensor):
+        raise TypeError(f"branch must return one tensor; got {type(output).__name__}.")
+    shape, device = streams.shape, streams.device
+    if output.shape != (expected := (*shape[:-2], shape[-1])) or output.device != device:
+        raise ValueError(
+            f"branch must return the shape and device of its input, {list(expected)} on {device}; "
+            f"got {list(output.shape)} on {output.device}."
+        )
+    if output.dtype != streams.dtype and output.dtype not in FUSED_DTYPES:  # Under autocast they rightly differ.
+        raise ValueError(f"branch returned {output.dtype} for streams of {streams.dtype}.")
+    if post.shape != shape[:-1] or post.device != device:
+        raise ValueError(f"post must be {list(shape[:-1])} on {device}; got {list(post.shape)} on {post.device}.")
