@@ -1,6 +1,7 @@
 """One mHC connection for any PyTorch model, on a reference, a CPU and a Triton backend."""
 
+from .attention.connect import attention_residual
 from .connect import hyper_connect
 from .gated.connect import gated_residual
 
-__all__ = ["gated_residual", "hyper_connect"]
+__all__ = ["attention_residual", "gated_residual", "hyper_connect"]

@@ -1,0 +1,139 @@
+"""The one way into attention residuals. It checks the arguments and chooses a backend."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..attention_arguments import AttentionSettings
+from ..backends import check_backend
+from ..reference import widen
+from .reference import mix_sources
+
+
+def attention_residual(
+    sources: Sequence[Tensor],
+    query: Tensor,
+    norm_weight: Tensor | Sequence[Tensor] | None = None,
+    *,
+    branch_output: Tensor | None = None,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    scale: float = 1.0,
+    normalise_values: bool = False,
+    dtype: torch.dtype | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor | tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Gives a sublayer's input by attention over depth: RMSNorm(sum_j softmax_j(scale query . RMSNorm(x_j)) x_j).
+
+    Args:
+        sources: The x_j, each `[..., C]`: the embedding, each finished block's sum of outputs, and last the running
+            sum, which may have a dtype of its own. The first of several may be a stack of them, `[..., L, C]`.
+        query: `[C]`, or `[Q, C]` for several queries, which then share one pass over the sources.
+        norm_weight: The weight `[C]` of the sublayer's RMSNorm, or one such weight for each query. Without it, the
+            mixture is not normalised.
+        branch_output: The last sublayer's output `[..., C]`, which is first added to the running sum.
+        eps: Added to each source's mean square.
+        norm_eps: Added to the mixture's mean square.
+        scale: The factor on the scores.
+        normalise_values: Whether to mix the normalised sources, as Inkling does, and not the sources themselves.
+        dtype: That of the sublayer's input. The default is the first source's.
+        backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
+
+    Returns:
+        The sublayer's input `[..., C]`, or a tuple of Q of them, and then the sources, with `branch_output` added to
+        the last. Give the next call these sources: their gradients are then summed within the kernel.
+    """
+    if not (eps >= 0 and norm_eps >= 0):
+        raise ValueError(f"eps and norm_eps must be at least 0; got {eps!r} and {norm_eps!r}.")
+    settings = AttentionSettings(float(eps), float(norm_eps), float(scale), bool(normalise_values))
+    if isinstance(norm_weight, Tensor):
+        norm_weight = norm_weight.unbind() if norm_weight.ndim == 2 else [norm_weight]
+    branch_inputs, sources = read_sources(
+        sources, query, norm_weight or (), settings, backend, branch_output=branch_output, dtype=dtype
+    )
+    return branch_inputs[0] if query.ndim == 1 else branch_inputs, sources
+
+
+def read_sources(
+    sources: Sequence[Tensor],
+    queries: Tensor,
+    norm_weights: Sequence[Tensor],
+    settings: AttentionSettings,
+    backend: str,
+    *,
+    branch_output: Tensor | None = None,
+    sum_dtype: torch.dtype | None = None,
+    dtype: torch.dtype | None = None,
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Is `attention_residual` for a layer that keeps its settings. It always gives a tuple of one input for each query.
+
+    `norm_weights` has one weight for each query, or none. `sum_dtype` is the dtype of the running sum once
+    `branch_output` has been added to it, and by default that which it had before.
+
+    An Inkling layer, with `settings = AttentionSettings(1e-6, rms_norm_eps, C**-0.5, normalises_values=True)`, is:
+
+        inputs, (blocks, hidden) = read_sources((blocks, hidden), attention_query, its_norm_weights, settings, backend)
+        output = attention(*inputs)
+        if is_block_boundary:  # The stack need not be joined with the block that has just ended.
+            (x,), (*_, running) = read_sources((blocks, hidden, output), mlp_query, [mlp_weight], settings, backend)
+        else:
+            (x,), (_, running) = read_sources(
+                (blocks, hidden), mlp_query, [mlp_weight], settings, backend,
+                branch_output=output, sum_dtype=torch.float32,
+            )
+        return (running.float() + mlp(x)).to(hidden.dtype)
+
+    The stack may be empty. Each call should take the sources that the last one gave, wherever they can be handed on.
+    """
+    _check_sources(sources, branch_output)
+    *finished, running = sources
+    _check_parameters(queries, norm_weights, running)
+    check_backend(backend)
+    dtype, sum_dtype = dtype or sources[0].dtype, sum_dtype or running.dtype
+    if branch_output is not None:
+        running = (widen(running) + branch_output).to(sum_dtype)
+    each_source = [x for given in finished for x in (given.unbind(-2) if given.ndim > running.ndim else [given])]
+    by_query = queries.unbind() if queries.ndim == 2 else [queries]
+    branch_inputs = [
+        mix_sources([*each_source, running], query, norm_weights[index] if norm_weights else None, settings).to(dtype)
+        for index, query in enumerate(by_query)
+    ]
+    return tuple(branch_inputs), (*finished, running)
+
+
+def _check_sources(sources: Sequence[Tensor], branch_output: Tensor | None) -> None:
+    if isinstance(sources, Tensor) or not sources:
+        raise ValueError("sources must be a list or a tuple of at least one tensor [..., C].")
+    shape, device = sources[-1].shape, sources[-1].device
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"The sources must have shape [..., C] with C at least 1; got {list(shape)}.")
+    for index, source in enumerate(sources):
+        own = source.shape
+        is_stack = index == 0 and len(own) == len(shape) + 1
+        if ((*own[:-2], own[-1]) if is_stack else own) != shape or source.device != device:
+            raise ValueError(
+                f"Each source must be like the last, {list(shape)} on {device}, and only the first may be a stack "
+                f"[..., L, C]; source {index} is {list(own)} on {source.device}."
+            )
+        if not source.is_floating_point():
+            raise ValueError(f"The sources must be floating point; source {index} is {source.dtype}.")
+    if branch_output is not None and (branch_output.shape != shape or branch_output.device != device):
+        raise ValueError(
+            f"branch_output must be like the last source, {list(shape)} on {device}; "
+            f"got {list(branch_output.shape)} on {branch_output.device}."
+        )
+
+
+def _check_parameters(queries: Tensor, norm_weights: Sequence[Tensor], source: Tensor) -> None:
+    width, device, shape = source.shape[-1], source.device, queries.shape
+    if len(shape) not in (1, 2) or shape[-1] != width or shape[0] == 0 or queries.device != device:
+        raise ValueError(f"query must be [{width}] or [Q, {width}] on {device}; got {list(shape)} on {queries.device}.")
+    count = shape[0] if len(shape) == 2 else 1
+    if norm_weights and len(norm_weights) != count:
+        raise ValueError(f"There must be one norm weight for each of the {count} queries; got {len(norm_weights)}.")
+    for weight in norm_weights:
+        if weight.shape != (width,) or weight.device != device:
+            raise ValueError(
+                f"A norm's weight must be [{width}] on {device}; got {list(weight.shape)} on {weight.device}."
+            )
