@@ -18,11 +18,18 @@ def is_hooked(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
 
     Forward hooks that come from the Python modules in `except_by` do not count.
     """
+    return "forward" in module.__dict__ or has_hooks(module, except_by)
+
+
+def has_hooks(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
+    """Whether torch runs a hook when it is called, other than forward hooks from the Python modules in `except_by`."""
     shared = nn.modules.module
-    if "forward" in module.__dict__ or module._backward_hooks or module._backward_pre_hooks:
+    if module._backward_hooks or module._backward_pre_hooks:
         return True
     if shared._global_forward_hooks or shared._global_forward_pre_hooks or shared._global_backward_hooks:
         return True
+    if not (module._forward_pre_hooks or module._forward_hooks):
+        return False
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     return not all(getattr(hook, "__module__", "").startswith(except_by) for hook in hooks)
 
