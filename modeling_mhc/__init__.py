@@ -20,7 +20,7 @@ from .model import (
     MHCDeepseekV3Model,
 )
 from .upgrade import families
-from .upgrade.fused_kernels import use_fused_kernels
+from .upgrade.fused.switching import use_fused_kernels
 from .upgrade.in_memory import add_hyper_connections
 
 __all__ = [

@@ -45,6 +45,19 @@ def names_cache_as_transformers_does(forward: _Function) -> _Function:
     return forward
 
 
+def with_cache_argument(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Gives a layer's keywords with the cache under `cache`, whichever name it came under."""
+    if "past_key_values" not in kwargs:
+        return kwargs
+    others = {name: value for name, value in kwargs.items() if name != "past_key_values"}
+    return {"cache": kwargs["past_key_values"]} | others
+
+
+def for_ple(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Gives those of a Qwen4 layer's other keywords that its per-layer embedding takes, which in 5.17 are none."""
+    return kwargs if CACHE == "cache" else {}
+
+
 def hidden_state_places(asked: Any, layers: int) -> list[int | None]:
     """Returns the layer that each entry of `hidden_states` enters, or None for one that `asked` does not select.
 
@@ -203,12 +216,39 @@ def change_class(module: Any, new_class: type) -> None:
     module.__class__ = new_class
     if hasattr(module, "_old_forward"):
         module._old_forward = module.__class__.forward.__get__(module)
+    elif "forward" in vars(module):  # So does a module from which that wrapper has been removed.
+        del module.forward
 
 
 def has_foreign_forward(module: Any) -> bool:
     """Whether another library has given this module a forward of its own, which a new class would not replace."""
     forward = getattr(module, "_old_forward", module.forward)
     return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def has_own_forward(module: Any) -> bool:
+    """Whether it runs its class's forward pass, with nothing around it but the moves that a `device_map` needs."""
+    if "forward" not in module.__dict__:
+        return True
+    hook = getattr(module, "_hf_hook", None)
+    return not has_foreign_forward(module) and (hook is None or _only_moves_tensors(hook))
+
+
+def _only_moves_tensors(hook: Any) -> bool:
+    # By name, since a checkpoint's code runs without Accelerate.
+    if type(hook).__name__ == "SequentialHook":
+        return all(map(_only_moves_tensors, hook.hooks))
+    return type(hook).__name__ == "AlignDevicesHook"
+
+
+def placed_weight(module: Any) -> Tensor:
+    """Gives the weight of a module that will not be called. If `device_map` has offloaded it, it is fetched."""
+    weight: Tensor = module.weight
+    if weight.is_meta and hasattr(module, "_hf_hook"):
+        module._hf_hook.pre_forward(module)
+        weight = module.weight
+        module._hf_hook.post_forward(module, ())
+    return weight
 
 
 def load_experts_as(stock_type: str, *names: str, also: Sequence[Any] = ()) -> None:

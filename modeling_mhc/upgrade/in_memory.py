@@ -98,5 +98,5 @@ def _check_layers(model: Any, family: Family) -> None:
     others = sorted(parts - {"self_attn", "mlp"})
     around = dict(zip(others, itertools.cycle((torch.tanh, torch.sigmoid, torch.atan, torch.exp))))
     state = {"gradient_checkpointing": False, "training": False}
-    check_same_forward(family.layer, (1, 3, 1, 8), lambda _: plain | state | around)
+    check_same_forward(family.layer, (1, 3, 1, 8), plain | state | around)
     check_same_decoder(family.decoder, model.base_model)

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +11,6 @@ import transformers
 from torch import Tensor, nn
 
 from ..hf_compat import has_foreign_forward, use_eager_attention
-
-SUBLAYERS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
 
 
 def stock_class(ours: Any) -> Any:
@@ -29,12 +28,10 @@ def check_class(module: nn.Module, expected: Iterable[type], children: set[str] 
         raise ValueError(f"This model's {name} is not as expected: it differs in {', '.join(sorted(odd))}.")
 
 
-def check_same_forward(
-    our_class: Any, shape: tuple[int, ...], parts: Callable[[bool], dict[str, Any]], returns: int = 2
-) -> None:
+def check_same_forward(our_class: Any, shape: tuple[int, ...], parts: dict[str, Any]) -> None:
     """Runs it and its stock class on made-up sublayers, and compares their results and what the sublayers were given.
 
-    `parts(is_ours)` has the layer's other attributes. The attention returns `returns` values, or a bare tensor for 0.
+    `parts` has the layer's other attributes.
     """
     stock = stock_class(our_class)
     parameters = list(inspect.signature(stock.forward).parameters.values())[2:]
@@ -45,7 +42,7 @@ def check_same_forward(
 
         def attention(hidden_states: Tensor, **kwargs: Any) -> Any:
             given.append(kwargs)
-            return (hidden_states.sin(), "second", "third")[:returns] if returns else hidden_states.sin()
+            return hidden_states.sin(), "second"
 
         def mlp(hidden_states: Tensor, **kwargs: Any) -> Tensor:
             given.append(kwargs)
@@ -53,18 +50,16 @@ def check_same_forward(
 
         norms = {"input_layernorm": torch.tanh, "post_attention_layernorm": torch.sigmoid}
         layer = object.__new__(layer_class)
-        vars(layer).update(norms | parts(layer_class is our_class), self_attn=attention, mlp=mlp)
+        vars(layer).update(norms | parts, self_attn=attention, mlp=mlp)
         output = layer_class.forward(layer, made_up(*shape), **arguments)
         streams, *rest = output if isinstance(output, tuple) else (output,)
         return streams.reshape(shape), [*given, *rest]
 
-    def compare() -> None:
+    with refused_unless_same(stock):
         (expected, expected_rest), (actual, actual_rest) = run(stock), run(our_class)
         torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
         if actual_rest != expected_rest:
             raise AssertionError(f"Its sublayers were given {expected_rest}, and ours {actual_rest}.")
-
-    _refuse_unless(compare, stock)
 
 
 def check_same_decoder(our_class: Any, decoder: Any) -> None:
@@ -94,20 +89,20 @@ def check_same_decoder(our_class: Any, decoder: Any) -> None:
         vars(instance).update(vars(decoder) | parts)
         return instance
 
-    def compare() -> None:
+    with refused_unless_same(type(decoder)):
         stock_forward = inspect.unwrap(type(decoder).forward)
         output = stock_forward(stand_in(type(decoder)), inputs_embeds=embeddings, attention_mask=padding)
         ours = stand_in(our_class)._attention_inputs(embeddings, padding, None, None)[: config.num_hidden_layers]
         torch.testing.assert_close([[inputs[name] for name in compared] for inputs in ours], given)
         torch.testing.assert_close(embeddings.tanh(), output.last_hidden_state)
 
-    _refuse_unless(compare, type(decoder))
 
-
-def _refuse_unless(compare: Callable[[], None], stock: type) -> None:
+@contextmanager
+def refused_unless_same(stock: type) -> Iterator[None]:
+    """Runs a comparison with a stock class on the CPU, and turns its failure into a refusal."""
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
-            compare()
+            yield
     except Exception as error:  # A changed class may also raise anything on these parts.
         raise ValueError(
             f"{stock.__name__} in Transformers {transformers.__version__} does not compute what this release of "

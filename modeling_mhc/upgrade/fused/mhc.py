@@ -1,0 +1,177 @@
+"""Adapts the mHC of DeepSeek-V4 and GLM, and HY-V4's form of it, whose H_res is the identity."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mhc_kernels import connect
+from mhc_kernels.autograd import prepare
+from mhc_kernels.reference import IDENTITY, Norm, Settings, Weights, widen
+
+from ...connections.discovery import stock_weights
+from ...hf_compat import CACHE, LINEAR_CACHE, norm_eps
+from ...layers.fusion import has_hooks
+from .adapter import Adapter, LayerAdapter
+from .parts import active_copy
+
+# A write that is yet to be done: the writer and the carry of a read, and its sublayer's output.
+Deferred = tuple[connect.Writer, tuple[Tensor, ...], Tensor]
+
+
+class _OnStreams(Adapter):
+    small_config: ClassVar = {
+        "hidden_size": 4,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "hc_eps": 0.05,
+        "hc_magnitude": 1.5,
+        "rms_norm_eps": 0.1,
+    }
+
+    @staticmethod
+    def made_up_inputs(module: Any) -> list[dict[str, Any]]:
+        return [{"hidden_states": (1, 3, 2, 4)}]
+
+
+class Connection(_OnStreams):
+    input_norm: nn.Module
+
+    def forward(self, hidden_streams: Any, *, is_fused: bool = False, norm: Norm | None = None) -> Any:
+        """Answers a fused layer as `connect.read` does, and anyone else as the stock connection does."""
+        if is_fused:
+            return connect.read(hidden_streams, self.weights(), self.backend, norm)
+        return self.stock.forward(self, hidden_streams)
+
+    def can_fuse(self) -> bool:
+        return self.has_bare_norm(self.input_norm)
+
+    def weights(self) -> Weights:
+        return stock_weights(self)
+
+    @staticmethod
+    def made_up_inputs(module: Any) -> list[dict[str, Any]]:
+        return []  # It is fused only within its layer, and is probed there.
+
+
+class IdentityConnection(Connection):
+    def weights(self: Any) -> Weights:
+        eps, magnitude = self.hc_eps, float(self.hc_post_magnitude)
+        settings = Settings(1, eps, norm_eps(self.input_norm), gate=IDENTITY, post_magnitude=magnitude, post_offset=eps)
+        return Weights(self.fn, self.base, functional.pad(self.scale, (0, 1)), settings)  # It has no scale for comb.
+
+
+class Head(_OnStreams):
+    """The learned collapse is the read of an identity connection whose post nobody uses."""
+
+    input_norm: nn.Module
+
+    def can_fuse(self) -> bool:
+        return self.has_bare_norm(self.input_norm)
+
+    def fused_forward(self: Any, x: Tensor) -> Tensor:
+        n, settings = self.hc_mult, Settings(1, self.eps, norm_eps(self.input_norm), gate=IDENTITY)
+        fn, base = functional.pad(self.hc_fn, (0, 0, 0, n)), functional.pad(self.hc_base, (0, n))
+        return connect.read(x, Weights(fn, base, functional.pad(self.hc_scale, (0, 2)), settings), self.backend)[0]
+
+    @staticmethod
+    def made_up_inputs(module: Any) -> list[dict[str, Any]]:
+        return [{"x": (1, 3, 2, 4)}]
+
+
+class _Layer(_OnStreams, LayerAdapter):
+    connections = ("attn_hc", "ffn_hc")
+    attn_hc: Any
+    ffn_hc: Any
+    self_attn: Any
+    mlp: Any
+    input_layernorm: Any
+    post_attention_layernorm: Any
+
+    def read(self, connection: Any, last: Tensor | Deferred, norm: nn.Module) -> Any:
+        """Finishes any deferred write, and gives the sublayer's normalised input, with the writer and its carry."""
+        connection = active_copy(connection)
+        if has_hooks(connection):  # It is sharded on its own, and FSDP2 may cast whatever goes in or comes out.
+            x, (mixed, maps), writer = connection(_written(last), is_fused=True)
+            return norm(x), writer, (prepare(writer.backend, mixed.to(writer.dtype)), widen(maps))
+        fused_norm = self.fusable_norm(norm, last.dtype if isinstance(last, Tensor) else last[0].dtype)
+        x, carry, writer = connection(last, is_fused=True, norm=fused_norm)
+        return norm(x) if fused_norm is None else x, writer, carry
+
+    def feed_forward(self, last: Deferred, **kwargs: Any) -> Tensor:
+        x, writer, carry = self.read(self.ffn_hc, last, self.post_attention_layernorm)
+        return _written((writer, carry, self.mlp(x, **kwargs)))
+
+
+def _written(last: Tensor | Deferred) -> Tensor:
+    if isinstance(last, Tensor):
+        return last
+    writer, carry, output = last
+    return writer(carry, output)[0]
+
+
+class DeepseekLayer(_Layer):
+    def fused_forward(
+        self,
+        hidden_states: Tensor,
+        input_ids: Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        position_embeddings: Any = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        x, writer, carry = self.read(self.attn_hc, hidden_states, self.input_layernorm)
+        inputs = {
+            "attention_mask": attention_mask,
+            "position_ids": position_ids,
+            CACHE: cache,
+            "position_embeddings": position_embeddings,
+        }
+        output, _ = self.self_attn(hidden_states=x, **inputs, **kwargs)
+        return self.feed_forward((writer, carry, output), input_ids=input_ids)
+
+
+class IndexedLayer(_Layer):
+    """GLM's and HY's layers hand the tokens that their indexer chose to the next layer."""
+
+    def fused_forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+        use_cache: bool | None = False,
+        position_embeddings: Any = None,
+        prev_topk_indices: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        x, writer, carry = self.read(self.attn_hc, hidden_states, self.input_layernorm)
+        if _has_linear_attention(self):
+            output = self.self_attn(hidden_states=x, attention_mask=attention_mask, **{LINEAR_CACHE: cache}, **kwargs)
+            chosen_tokens = None
+        else:
+            output, _, chosen_tokens = self.self_attn(
+                hidden_states=x,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                use_cache=use_cache,
+                position_embeddings=position_embeddings,
+                prev_topk_indices=prev_topk_indices,
+                **{CACHE: cache},
+                **kwargs,
+            )
+        return self.feed_forward((writer, carry, output)), chosen_tokens
+
+    @staticmethod
+    def count_results(layer: Any, name: str) -> int | None:
+        return 3 if name == "self_attn" and not _has_linear_attention(layer) else None
+
+
+def _has_linear_attention(layer: nn.Module) -> bool:
+    return vars(layer).get("block_type") == "linear_attention"
+
+
+DEEPSEEK = {"DecoderLayer": DeepseekLayer, "HyperConnection": Connection, "HyperHead": Head}
+GLM = {"DecoderLayer": IndexedLayer, "HyperConnection": Connection}  # Its head is a mean, which is one kernel already.
+HY = {"DecoderLayer": IndexedLayer, "HyperConnection": IdentityConnection, "HyperHead": Head}

@@ -1,0 +1,72 @@
+"""`use_fused_kernels`: finds the modules that have an adapter, checks them, and changes their classes."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ...connections.protocol import backend_or_default
+from ...hf_compat import change_class, has_foreign_forward
+from ..layer_checks import refused_unless_same
+from .adapter import Adapter, Family, LayerAdapter, fused_class
+from .families import MODEL_TYPES, TYPE_BY_SOURCE, family_in
+from .probe import check_adapters
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | None = None) -> _Model:
+    """Switches one of Transformers' own models with a residual design to the fused kernels, in place, or back again.
+
+    It takes `deepseek_v4`, `glm5_next`, `hy_v4`, `hy_v4_vl`, `qwen4`, `qwen4_moe`, `qwen4_exp`, `inkling2` and
+    `inkling2_loop`, with any head or adapter. The state dict does not change. `backend` is as in `HyperConnection`. A
+    model that is refused is left unchanged.
+    """
+    backend, found = backend_or_default(backend), list(_adaptable_modules(model))
+    if not any(issubclass(family.adapters[stock], LayerAdapter) for _, stock, family in found):
+        raise ValueError(f"use_fused_kernels takes a model of {', '.join(MODEL_TYPES)}; got {type(model).__name__}.")
+    if enabled:
+        for module, stock, family in found:
+            _check_module(module, stock, family)
+        check_adapters(found)
+    for module, stock, family in found:
+        if enabled or issubclass(_unsharded_class(module), Adapter):
+            _switch(module, fused_class(stock, family, backend) if enabled else stock)
+    return model
+
+
+def _adaptable_modules(model: nn.Module) -> Iterator[tuple[Any, type, Family]]:
+    """Gives each module whose class is or extends one that has an adapter, with that stock class and its family."""
+    for module in model.modules():
+        stock = next((base for base in type(module).__mro__ if base.__module__ in TYPE_BY_SOURCE), None)
+        if stock is not None:
+            with refused_unless_same(stock):  # Another Transformers may have other classes.
+                family = family_in(stock.__module__)
+            if stock in family.adapters:
+                yield module, stock, family
+
+
+def _check_module(module: Any, stock: type, family: Family) -> None:
+    own_class, adapter = _unsharded_class(module), family.adapters[stock]
+    if own_class is not stock and own_class.__bases__ != (adapter, stock):
+        raise ValueError(f"This model has a {own_class.__name__} where Transformers' own {stock.__name__} should be.")
+    if has_foreign_forward(module):
+        raise ValueError(f"Another library has replaced the forward pass of this model's {stock.__name__}.")
+    for name in adapter.connections if issubclass(adapter, LayerAdapter) else ():
+        # PEFT wraps a connection that it saves, along with its copies.
+        outer = getattr(module, name, None)
+        if outer is not None and not any(isinstance(each, tuple(family.adapters)) for each in outer.modules()):
+            raise ValueError(f"This model has a {type(outer).__name__} where Transformers' own {name} should be.")
+
+
+def _unsharded_class(module: nn.Module) -> type:
+    """FSDP2 gives a module a class that joins its own mixin and the module's class."""
+    own_class = type(module)
+    is_sharded = own_class.__bases__[0].__module__.startswith("torch.distributed.fsdp")
+    return own_class.__bases__[-1] if is_sharded else own_class
+
+
+def _switch(module: nn.Module, new_class: type) -> None:
+    if (outer := type(module)) is not _unsharded_class(module):
+        new_class = type(outer.__name__, (outer.__bases__[0], new_class), {"__deepcopy__": vars(outer)["__deepcopy__"]})
+    change_class(module, new_class)
