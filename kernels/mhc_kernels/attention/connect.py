@@ -1,14 +1,17 @@
-"""The one way into attention residuals. It checks the arguments and chooses a backend."""
+"""The one way into attention residuals. It checks the arguments, and `autograd.py` adds the gradients."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..attention_arguments import AttentionSettings
-from ..backends import check_backend
+from ..attention_arguments import AttendInputs, AttentionSettings, count_block_slots, count_queries
+from ..backends import choose_for_variant
 from ..reference import widen
+from .autograd import fused_attention
 from .reference import mix_sources
+from .variants import AttentionVariant
 
 
 def attention_residual(
@@ -42,10 +45,13 @@ def attention_residual(
 
     Returns:
         The sublayer's input `[..., C]`, or a tuple of Q of them, and then the sources, with `branch_output` added to
-        the last. Give the next call these sources: their gradients are then summed within the kernel.
+        the last. Give the next call these sources: their gradients are then summed within the kernel. If those
+        before the last differ in dtype, they come back in float32.
     """
     if not (eps >= 0 and norm_eps >= 0):
         raise ValueError(f"eps and norm_eps must be at least 0; got {eps!r} and {norm_eps!r}.")
+    if dtype is not None and not dtype.is_floating_point:
+        raise ValueError(f"dtype must be floating point; got {dtype}.")
     settings = AttentionSettings(float(eps), float(norm_eps), float(scale), bool(normalise_values))
     if isinstance(norm_weight, Tensor):
         norm_weight = norm_weight.unbind() if norm_weight.ndim == 2 else [norm_weight]
@@ -89,17 +95,65 @@ def read_sources(
     _check_sources(sources, branch_output)
     *finished, running = sources
     _check_parameters(queries, norm_weights, running)
-    check_backend(backend)
-    dtype, sum_dtype = dtype or sources[0].dtype, sum_dtype or running.dtype
-    if branch_output is not None:
-        running = (widen(running) + branch_output).to(sum_dtype)
-    each_source = [x for given in finished for x in (given.unbind(-2) if given.ndim > running.ndim else [given])]
-    by_query = queries.unbind() if queries.ndim == 2 else [queries]
-    branch_inputs = [
-        mix_sources([*each_source, running], query, norm_weights[index] if norm_weights else None, settings).to(dtype)
-        for index, query in enumerate(by_query)
+    finished, norm_weights = _in_one_dtype(finished), _in_one_dtype(list(norm_weights))
+    has_stack = bool(finished) and finished[0].ndim > running.ndim
+    inputs = AttendInputs(
+        running=running,
+        branch_output=branch_output,
+        stack=finished[0] if has_stack and finished[0].shape[-2] else None,
+        blocks=finished[1:] if has_stack else finished,
+        queries=queries,
+        norm_weights=norm_weights,
+        sum_dtype=running.dtype if branch_output is None else sum_dtype or running.dtype,
+        input_dtype=dtype or sources[0].dtype,
+        settings=settings,
+    )
+    tensors = queries, *norm_weights, *sources, running if branch_output is None else branch_output
+    has_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    backend = choose_for_variant(
+        backend,
+        AttentionVariant,
+        running.device,
+        finished[0].dtype if inputs.blocks or inputs.stack is not None else running.dtype,
+        operator.index(running.shape[-1]),  # `index` makes torch.compile treat a size as a constant.
+        operator.index(count_queries(queries)),
+        count_block_slots(len(inputs.blocks), inputs.stack is not None),
+        inputs.stack is not None,
+        running.dtype,
+        None if branch_output is None else branch_output.dtype,
+        inputs.sum_dtype,
+        norm_weights[0].dtype if norm_weights else None,
+        inputs.input_dtype,
+        settings.normalises_values,
+        has_backward,
+    )
+    if backend == "reference":
+        branch_inputs, running = _in_plain_pytorch(inputs)
+        return branch_inputs, (*finished, running)
+    if queries.dtype != torch.float32:
+        inputs = inputs._replace(queries=queries.float())
+    branch_inputs, handed_on = fused_attention(backend, inputs, has_backward)
+    return branch_inputs, handed_on if len(handed_on) == len(sources) else (finished[0], *handed_on)
+
+
+def _in_one_dtype(tensors: list[Tensor]) -> list[Tensor]:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) <= 1:
+        return tensors
+    return [tensor.to(torch.float64 if torch.float64 in dtypes else torch.float32) for tensor in tensors]
+
+
+def _in_plain_pytorch(inputs: AttendInputs) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Gives each query's branch input, and the running sum."""
+    running, queries, norm_weights = inputs.running, inputs.queries, inputs.norm_weights
+    if inputs.branch_output is not None:
+        running = (widen(running) + inputs.branch_output).to(inputs.sum_dtype)
+    sources = [*(() if inputs.stack is None else inputs.stack.unbind(-2)), *inputs.blocks, running]
+    mixtures = [
+        mix_sources(sources, query, norm_weights[index] if norm_weights else None, inputs.settings)
+        for index, query in enumerate(queries.unbind() if queries.ndim == 2 else [queries])
     ]
-    return tuple(branch_inputs), (*finished, running)
+    return tuple(mixture.to(inputs.input_dtype) for mixture in mixtures), running
 
 
 def _check_sources(sources: Sequence[Tensor], branch_output: Tensor | None) -> None:

@@ -26,6 +26,8 @@ from ..arguments import (
 )
 from ..reference import EXCHANGES, PERMUTATIONS
 from . import backward, forward
+from .attention_launch import attend as attend
+from .attention_launch import attend_backward as attend_backward
 from .memory import prefer_huge_pages, view
 from .running import aligned_zeros, optional_view, run_kernel, split_tokens
 from .simd import HAS_FLOAT16, LANES, Array

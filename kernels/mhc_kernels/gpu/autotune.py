@@ -19,7 +19,8 @@ def fastest(
     """Finds the fastest of the candidates that give the first one's bits, so that no result depends on a timing."""
     kernel, default = form.kernel, candidates[0]
     kernel[grid(default)](**arguments, **default)
-    expected = [(arg, arg.clone()) for arg in arguments.values() if isinstance(arg, Tensor)]
+    flat = [each for arg in arguments.values() for each in (arg if isinstance(arg, tuple) else [arg])]
+    expected = [(arg, arg.clone()) for arg in dict.fromkeys(flat) if isinstance(arg, Tensor)]
 
     def time_if_identical(launch: Callable[[], None], quantiles: tuple[float, ...]) -> Any:
         launch()

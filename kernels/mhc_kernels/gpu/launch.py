@@ -23,6 +23,8 @@ from ..arguments import (
 )
 from ..reference import Settings
 from . import backward, forward
+from .attention_launch import attend as attend
+from .attention_launch import attend_backward as attend_backward
 from .autotune import Options
 from .gates import gate_gradient_kernel
 from .starter import INTERPRETED, Grid, Programs, ceil_div

@@ -17,7 +17,8 @@ from .tuning import Form, Tiling
 
 INTERPRETED = not isinstance(forward.read_kernel, triton.JITFunction)
 Programs = tuple[int, int, int]
-Tensors = Mapping[str, Tensor | None]
+Argument = Tensor | tuple[Tensor, ...] | None  # The tensors of a tuple have one dtype.
+Tensors = Mapping[str, Argument]
 Grid = Callable[[int, Options], Programs]  # From the token count and the kernel's options.
 
 _REUSES_BUILDS = not INTERPRETED and torch.version.hip is None
@@ -97,7 +98,14 @@ class Starter:
         # apart by dtype, by alignment and by the width of an integer, so one build serves all usual calls.
         kernel = form.kernel
         dtypes = [
-            None if each is None else "unaligned" if each.data_ptr() % 16 else each.dtype for each in tensors.values()
+            None
+            if each is None
+            else _type_of_all(each)
+            if isinstance(each, tuple)
+            else "unaligned"
+            if each.data_ptr() % 16
+            else each.dtype
+            for each in tensors.values()
         ]
         key = kernel.__name__, *dtypes, *scalars.values()  # Each kernel is started from one place.
         is_usual = _REUSES_BUILDS and tokens < 2**31
@@ -127,9 +135,18 @@ class Starter:
             self._builds[key] = _Build.of(compiled, kernel.arg_names, len(tensors), constants)
 
 
-def _aligned(tensor: Tensor | None) -> Tensor | None:
+def _type_of_all(tensors: tuple[Tensor, ...]) -> object:
+    for tensor in tensors:
+        if tensor.data_ptr() % 16:
+            return "unaligned"
+    return tensors[0].dtype, len(tensors)
+
+
+def _aligned(tensor: Any) -> Any:
     """Copies an input that is not on a 16-byte boundary, which would need a build of its own that nothing has checked.
 
     A parameter in ZeRO's or FSDP's flat buffer may be one. Outputs are new tensors, and so are always aligned.
     """
+    if isinstance(tensor, tuple):
+        return tuple(map(_aligned, tensor))
     return tensor.clone() if tensor is not None and tensor.data_ptr() % 16 else tensor
