@@ -28,6 +28,14 @@ from ..reference import EXCHANGES, PERMUTATIONS
 from . import backward, forward
 from .attention_launch import attend as attend
 from .attention_launch import attend_backward as attend_backward
+from .gated_launch import gated_mix as gated_mix
+from .gated_launch import gated_mix_backward as gated_mix_backward
+from .gated_launch import gated_normalise as gated_normalise
+from .gated_launch import gated_normalise_backward as gated_normalise_backward
+from .gated_launch import gated_step as gated_step
+from .gated_launch import gated_step_backward as gated_step_backward
+from .gated_launch import gated_write as gated_write
+from .gated_launch import gated_write_backward as gated_write_backward
 from .memory import prefer_huge_pages, view
 from .running import aligned_zeros, optional_view, run_kernel, split_tokens
 from .simd import HAS_FLOAT16, LANES, Array

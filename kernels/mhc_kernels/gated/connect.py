@@ -11,13 +11,18 @@ The head after the last layer is `gated_read(streams, weights, backend).branch_i
 """
 
 import operator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
+import torch
 from torch import Tensor
 
-from ..backends import FUSED_DTYPES, check_backend
+from ..backends import FUSED_DTYPES, choose_for_variant
 from ..reference import Branch
-from .reference import GatedWeights, Projection, read_streams, write_streams
+from .arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWriteInputs
+from .autograd import fused_gated_mix, fused_gated_norm, fused_gated_step, fused_gated_write, needs_gradient
+from .reference import GatedWeights as GatedWeights
+from .reference import Projection, logits_and_post, mix_streams, product_dtype, read_streams, write_streams
+from .variants import GatedVariant, lowered_precision
 
 
 class GatedReading(NamedTuple):
@@ -81,18 +86,63 @@ def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -
             Transformers, and all that lies between the modules is still fused.
         backend: As in `gated_residual`.
     """
-    check_backend(backend)
-    streams = last if isinstance(last, Tensor) else gated_write(last, backend)
-    _check_gated_weights(weights, *_stream_sizes(streams), streams)
+    if isinstance(last, Tensor):
+        streams, post, output = last, None, None
+    else:
+        streams, post, output = _checked_gated_write(last)
+    norm_weight, down, up, inject, norm_eps = weights
+    (n, width), device = _stream_sizes(streams), streams.device
+    _check_gated_weights(weights, n, width, device)
+    before_projections = streams, post, output, norm_weight
+    of_norm = None if output is None else output.dtype, norm_weight.dtype
+
+    if isinstance(down, Tensor) and isinstance(up, Tensor) and up.dtype == down.dtype and _is_like(inject, down):
+        dtype, has_backward = product_dtype(streams), needs_gradient(*before_projections, down, up, inject)
+        precision = lowered_precision(device) if dtype == torch.float32 else None
+        of_products = dtype, down.dtype, operator.index(down.shape[0]), inject is not None, precision
+        fields = streams.dtype, n, width, has_backward, "step", *of_norm, *of_products
+        if (chosen := choose_for_variant(backend, GatedVariant, device, *fields)) != "reference":
+            inputs = GatedStepInputs(
+                streams.contiguous(), post, output, norm_weight, down, up, inject, float(norm_eps), dtype, has_backward
+            )
+            branch_input, streams, post = fused_gated_step(chosen, inputs)
+            return GatedReading(branch_input, streams, None if inject is None else post)
+    else:
+        fields = streams.dtype, n, width, needs_gradient(*before_projections), "normalise", *of_norm
+        if (chosen := choose_for_variant(backend, GatedVariant, device, *fields)) != "reference":
+            norm_inputs = GatedNormInputs(streams.contiguous(), post, output, norm_weight, float(norm_eps))
+            z, streams = fused_gated_norm(chosen, norm_inputs)
+            logits, post = logits_and_post(z, weights)
+            return GatedReading(_mix(z, logits, backend), streams, post)
+
+    if post is not None and output is not None:
+        streams = write_streams(streams, post, output)
     branch_input, post = read_streams(streams, weights)
     return GatedReading(branch_input, streams, post)
 
 
 def gated_write(write: GatedWrite, backend: str) -> Tensor:
     """Gives the new streams, in the shape and dtype of the old. `backend` is as in `gated_residual`."""
-    check_backend(backend)
-    _check_gated_write(write)
-    return write_streams(*write)
+    inputs = streams, _, output = _checked_gated_write(write)
+    fields = streams.dtype, *_stream_sizes(streams), needs_gradient(*inputs), "write", output.dtype
+    backend = choose_for_variant(backend, GatedVariant, streams.device, *fields)
+    return write_streams(*inputs) if backend == "reference" else fused_gated_write(backend, inputs)
+
+
+def _is_like(weight: Projection | None, down: Tensor) -> TypeGuard[Tensor | None]:
+    """Tells whether one step can take it along with `down`."""
+    return weight is None or (isinstance(weight, Tensor) and weight.dtype == down.dtype)
+
+
+def _mix(z: Tensor, logits: Tensor, backend: str) -> Tensor:
+    if logits.shape != z.shape or logits.device != z.device:
+        raise ValueError(
+            f"up must give logits for streams {list(z.shape)} on {z.device}; "
+            f"got {list(logits.shape)} on {logits.device}."
+        )
+    fields = z.dtype, *_stream_sizes(z), needs_gradient(z, logits), "mix", None, None, logits.dtype
+    backend = choose_for_variant(backend, GatedVariant, z.device, *fields)
+    return mix_streams(z, logits) if backend == "reference" else fused_gated_mix(backend, GatedMixInputs(z, logits))
 
 
 def _stream_sizes(streams: Tensor) -> tuple[int, int]:
@@ -105,12 +155,14 @@ def _stream_sizes(streams: Tensor) -> tuple[int, int]:
     return operator.index(shape[-2]), operator.index(shape[-1])
 
 
-def _check_gated_weights(weights: GatedWeights, n: int, width: int, streams: Tensor) -> None:
+def _check_gated_weights(weights: GatedWeights, n: int, width: int, device: torch.device) -> None:
     norm_weight, down, up, inject, norm_eps = weights
     if not norm_eps >= 0:
         raise ValueError(f"norm_eps must be at least 0; got {norm_eps!r}.")
-    size, device = n * width, streams.device
-    rank = len(down) if isinstance(down, Tensor) else up.shape[-1] if isinstance(up, Tensor) else 0
+    size = n * width
+    rank = down.shape[0] if isinstance(down, Tensor) else up.shape[-1] if isinstance(up, Tensor) else 1
+    if rank == 0:
+        raise ValueError("The rank of down and up must be at least 1.")
     for name, weight, shape in (
         ("norm_weight", norm_weight, (size,)),
         ("down", down, (rank, size)),
@@ -127,7 +179,7 @@ def _check_gated_weights(weights: GatedWeights, n: int, width: int, streams: Ten
             raise ValueError(f"{name} is on {weight.device}, but streams is on {device}.")
 
 
-def _check_gated_write(write: GatedWrite) -> None:
+def _checked_gated_write(write: GatedWrite) -> GatedWriteInputs:
     streams, post, output = write
     if not isinstance(output, Tensor):
         raise TypeError(f"branch must return one tensor; got {type(output).__name__}.")
@@ -141,3 +193,4 @@ def _check_gated_write(write: GatedWrite) -> None:
         raise ValueError(f"branch returned {output.dtype} for streams of {streams.dtype}.")
     if post.shape != shape[:-1] or post.device != device:
         raise ValueError(f"post must be {list(shape[:-1])} on {device}; got {list(post.shape)} on {post.device}.")
+    return GatedWriteInputs(streams, post if streams.dtype == torch.float64 else post.float(), output)

@@ -43,27 +43,30 @@ def projected(values: Tensor, projection: Projection) -> Tensor:
 
 
 def normalise_streams(streams: Tensor, norm_weight: Tensor, norm_eps: float) -> Tensor:
-    """Gives z, `[..., nC]`."""
+    """Gives z, `[..., n, C]`."""
     x = widen(streams)
     normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm_eps)
-    return (normalised.flatten(-2) * (1 + norm_weight.to(x.dtype))).to(streams.dtype)
+    return (normalised * (1 + norm_weight.to(x.dtype).view(x.shape[-2:]))).to(streams.dtype)
 
 
-def read_logits(z: Tensor, weights: GatedWeights, n: int) -> Tensor:
-    """Gives the logits of the read's gates, `[..., nC]`."""
-    return projected(functional.silu(projected(z, weights.down) / n), weights.up)
+def logits_and_post(z: Tensor, weights: GatedWeights) -> tuple[Tensor, Tensor | None]:
+    """Gives the logits of the read's gates `[..., n, C]`, and the write's gates `[..., n]` unless it is a head."""
+    n, flat = z.shape[-2], z.flatten(-2)
+    logits = projected(functional.silu(projected(flat, weights.down) / n), weights.up)
+    post = None if weights.inject is None else 2 * torch.sigmoid(widen(projected(flat, weights.inject)) / n)
+    return logits.unflatten(-1, z.shape[-2:]), post
 
 
-def write_gates(z: Tensor, weights: GatedWeights, n: int) -> Tensor | None:
-    """Gives post, `[..., n]`."""
-    return None if weights.inject is None else 2 * torch.sigmoid(widen(projected(z, weights.inject)) / n)
+def mix_streams(z: Tensor, logits: Tensor) -> Tensor:
+    """Gives the branch's input, `[..., C]`."""
+    return (torch.sigmoid(widen(logits)) * z).mean(-2).to(z.dtype)
 
 
 def read_streams(streams: Tensor, weights: GatedWeights) -> tuple[Tensor, Tensor | None]:
-    """Gives the branch's input `[..., C]`, and post."""
-    n, z = streams.shape[-2], normalise_streams(streams, weights.norm_weight, weights.norm_eps)
-    gated = torch.sigmoid(widen(read_logits(z, weights, n))) * z
-    return gated.view(streams.shape).mean(-2).to(streams.dtype), write_gates(z, weights, n)
+    """Gives the branch's input, and post."""
+    z = normalise_streams(streams, weights.norm_weight, weights.norm_eps)
+    logits, post = logits_and_post(z, weights)
+    return mix_streams(z, logits), post
 
 
 def write_streams(streams: Tensor, post: Tensor, branch_output: Tensor) -> Tensor:

@@ -26,6 +26,14 @@ from . import backward, forward
 from .attention_launch import attend as attend
 from .attention_launch import attend_backward as attend_backward
 from .autotune import Options
+from .gated_launch import gated_mix as gated_mix
+from .gated_launch import gated_mix_backward as gated_mix_backward
+from .gated_launch import gated_normalise as gated_normalise
+from .gated_launch import gated_normalise_backward as gated_normalise_backward
+from .gated_launch import gated_step as gated_step
+from .gated_launch import gated_step_backward as gated_step_backward
+from .gated_launch import gated_write as gated_write
+from .gated_launch import gated_write_backward as gated_write_backward
 from .gates import gate_gradient_kernel
 from .starter import INTERPRETED, Grid, Programs, ceil_div
 from .starter import autotuning as autotuning

@@ -1,0 +1,47 @@
+"""Two matrix products that keep a block of sums in registers, for operands that are too thin for the BLAS.
+
+A block that passes the end of an axis repeats its last row or vector. `edge` is that of the vectors' axis.
+"""
+
+from .jit import helper
+from .simd import LANES, REGISTERS, Array, Edge, load, spread, store, total, zero_bank
+
+_HEIGHT, _BREADTH = 4, REGISTERS // 8
+
+
+@helper
+def dot_products(left: Array, right: Array, edge: Edge, result: Array, offset: int) -> None:
+    """result[t, offset + r] = left[t] . right[r], in float32. It reads `right` once."""
+    (tokens, size), rows = left.shape, len(right)
+    for row in range(0, rows, _BREADTH):
+        for token in range(0, tokens, _HEIGHT):
+            sums = zero_bank(_HEIGHT * _BREADTH)
+            for c in range(0, size, LANES):
+                for a in range(_HEIGHT):
+                    values = load(left, (min(token + a, tokens - 1), c), edge)
+                    for b in range(_BREADTH):
+                        sums[a * _BREADTH + b] += values * load(right, (min(row + b, rows - 1), c), edge)
+            for a in range(_HEIGHT):
+                if token + a < tokens:
+                    for b in range(_BREADTH):
+                        result[token + a, offset + min(row + b, rows - 1)] = total(sums[a * _BREADTH + b])
+
+
+@helper
+def weighted_rows(weights: Array, vectors: Array, edge: Edge, result: Array, adds: bool) -> None:
+    """result[m] = sum_j weights[m, j] vectors[j], on top of what it held if it `adds`. `weights` has any strides."""
+    (rows, count), size = weights.shape, vectors.shape[1]
+    last = (size - 1) // LANES * LANES
+    for c in range(0, size, _BREADTH * LANES):
+        for row in range(0, rows, _HEIGHT):
+            sums = zero_bank(_HEIGHT * _BREADTH)
+            for j in range(count):
+                for a in range(_HEIGHT):
+                    weight = spread(weights, (min(row + a, rows - 1), j))
+                    for b in range(_BREADTH):
+                        sums[a * _BREADTH + b] += weight * load(vectors, (j, min(c + b * LANES, last)), edge)
+            for a in range(_HEIGHT):
+                for b in range(_BREADTH):
+                    if row + a < rows and c + b * LANES < size:
+                        place, values = (row + a, c + b * LANES), sums[a * _BREADTH + b]
+                        store(result, place, edge, values + load(result, place, edge) if adds else values)
