@@ -19,7 +19,7 @@ from mhc_kernels.recompute import best_block_size
 from .config_edits import check_config_edits
 from .connections.base import CONNECTION_NAMES, InexactError, StreamConnection, is_connection_weight
 from .connections.collapse import LearnedCollapse
-from .connections.protocol import Connection
+from .connections.protocol import BackendModule
 from .hf_compat import ModelHooks, declare_modules
 from .layers.trial import check_upgrade
 from .precision import check_float16
@@ -59,7 +59,7 @@ class StreamModel(ModelHooks):
         """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
         check_backend(backend)
         for module in self.modules():
-            if isinstance(module, Connection):
+            if isinstance(module, BackendModule):
                 module.backend = backend
 
     def set_hc_stream_dtype(self, dtype: torch.dtype | None) -> None:

@@ -111,7 +111,15 @@ def _products_in(dtype: torch.dtype, like: Tensor) -> AbstractContextManager[obj
     return torch.autocast(like.device.type, dtype) if is_needed else nullcontext()
 
 
-class Connection(FullPrecisionModule):
+class BackendModule(FullPrecisionModule):
+    """A connection or a head, whose `backend` is set by the model's `set_hc_backend`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backend = backend_or_default(None)
+
+
+class Connection(BackendModule):
     """What lies around one sublayer. A kind defines `read` and `write`. `index` counts the sublayers from 0.
 
     Its parameters stay in float32, and keep the initialisation that its constructor gives them. With
@@ -126,7 +134,7 @@ class Connection(FullPrecisionModule):
 
     def __init__(self, config: Any = None, index: int = 0) -> None:
         super().__init__()
-        self.backend, self.hidden_size = backend_or_default(None), getattr(config, "hidden_size", None)
+        self.hidden_size = getattr(config, "hidden_size", None)
 
     @staticmethod
     def start(embeddings: Tensor, config: Any) -> State:
@@ -169,3 +177,15 @@ class Connection(FullPrecisionModule):
             raise ValueError(f"{kind}.read must return an input [batch, seq, C], here {[*shape]}; got {[*x.shape]}.")
         x = x.to(dtype) if norm is None else rms_norm(x.to(dtype), norm, self.backend)
         return x, carry, _CheckedWrite(self.write, kind, dtype, self.products_in)
+
+
+class KernelConnection(Connection):
+    """A kind that runs on kernels of its own, and not on mHC's."""
+
+    def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
+        """Gives the backend that can run on such a state. Each launch is still checked before its first use."""
+        raise NotImplementedError
+
+    def prepare_inference(self, dtype: torch.dtype) -> set[str]:
+        """Checks all that a model of this kind launches with no gradients, and gives the backends that it will use."""
+        raise NotImplementedError

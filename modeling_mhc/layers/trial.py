@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..connections import build_connection, build_head
 from ..connections.base import InexactError, StreamConnection
-from ..connections.protocol import State, checked_state, shown
+from ..connections.protocol import BackendModule, State, checked_state, shown
 from ..precision import in_float32
 
 TRIAL_TOKENS = 2, 3
@@ -36,7 +36,10 @@ def _trial(config: Any, dtype: torch.dtype) -> Iterator[Sublayer]:
         yield Sublayer(state, x, residual)
         state, residual = write(carry, output), residual + output
     with torch.device("cpu"), in_float32():
-        hidden = build_head(config, connection)(shown(state))
+        head = build_head(config, connection)
+        if isinstance(head, BackendModule):
+            head.backend = "reference"
+        hidden = head(shown(state))
     for source, result in (("hidden", connection.hidden(state)), ("head", hidden)):
         if not isinstance(result, Tensor) or result.shape != residual.shape:
             got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__

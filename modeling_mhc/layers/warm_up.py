@@ -10,6 +10,7 @@ from mhc_kernels.backends import choose_backend
 from mhc_kernels.reference import Weights
 
 from ..connections.base import StreamConnection
+from ..connections.protocol import KernelConnection
 from .fusion import is_fusable_norm, norm_for_kernels
 
 
@@ -19,6 +20,8 @@ def prepare_inference(layer: Any, dtype: torch.dtype) -> str:
     The streams and each sublayer's output are taken to be of `dtype`. No weight's values are used.
     """
     connection = layer.attn_hc
+    if isinstance(connection, KernelConnection):
+        return " and ".join(sorted(connection.prepare_inference(dtype)))
     if not isinstance(connection, StreamConnection):
         return str(connection.backend)
     source = connection.source(connection.fn, connection.base, connection.scale)

@@ -22,7 +22,7 @@ from torch.func import functional_call
 
 from .. import build_connection, build_head
 from ..constraints import plain_tensors
-from ..protocol import Connection, State, checked_state, shown
+from ..protocol import BackendModule, Connection, State, checked_state, shown
 
 Sums = dict[str, list[float]]  # For each method, one number for each pass.
 
@@ -146,7 +146,7 @@ class _Inputs(NamedTuple):
     def call(self, label: str, module: nn.Module, *args: Any) -> Any:
         """Calls the module with fixed values in place of all that a checkpoint would fill."""
         for part in module.eval().modules():
-            if isinstance(part, Connection):
+            if isinstance(part, BackendModule):
                 part.backend = "reference"
         saved, tensors = module.state_dict().keys(), dict(module.named_parameters()) | dict(module.named_buffers())
         weights = {name: self._weight_like(f"{label} {name}", each) for name, each in tensors.items() if name in saved}

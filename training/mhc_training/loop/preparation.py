@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedToken
 
 from mhc_kernels.autograd import is_fused
 from modeling_mhc.connections.base import StreamConnection
+from modeling_mhc.connections.protocol import KernelConnection
 from modeling_mhc.io.loading import (
     end_tokens,
     fetch_weights,
@@ -216,7 +217,8 @@ def _generation_config(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoin
 
 
 def _backend_in_use(model: Any, plan: Plan) -> str:
-    connection = next((module for module in model.modules() if isinstance(module, StreamConnection)), None)
+    on_kernels = (module for module in model.modules() if isinstance(module, StreamConnection | KernelConnection))
+    connection = next(on_kernels, None)
     if connection is None:
         return "none (plain residual connections)" if plan.config.hc_kind == "residual" else "none (plain PyTorch)"
     names = gather_object([connection.backend_for(plan.args.device, plan.stream_dtype)])
@@ -225,9 +227,12 @@ def _backend_in_use(model: Any, plan: Plan) -> str:
             f"Process {names.index('reference')} would run the reference backend, and hold all others back. Fix its "
             "machine, or set MHC_BACKEND=reference for all."
         )
-    if not is_fused(
-        names[0], connection.source(connection.fn, connection.base, connection.scale), connection.num_streams
-    ):
+    if isinstance(connection, KernelConnection):
+        fuses_writes = names[0] != "reference"
+    else:
+        source = connection.source(connection.fn, connection.base, connection.scale)
+        fuses_writes = is_fused(names[0], source, connection.num_streams)
+    if not fuses_writes:
         return str(names[0])
     may_defer = not plan.args.recomputes_layers and any(deferred_writes(list(model.get_decoder().layers)))
     return f"{names[0]}, fused {'across' if may_defer else 'within'} layers"

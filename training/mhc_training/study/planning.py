@@ -8,6 +8,7 @@ from typing import Any
 from mhc_configuration.kinds import kind_of
 from mhc_kernels.autograd import is_fused
 from modeling_mhc.connections.base import StreamConnection
+from modeling_mhc.connections.protocol import KernelConnection
 from modeling_mhc.io.sizes import skeleton
 
 from ..config.cost.estimates import estimate, memory_shortage
@@ -235,6 +236,8 @@ def _full_rate_share(plan: Plan) -> float:
 def _is_plain_pytorch(plan: Plan) -> bool:
     """Whether its connections compute their maps, or all that they do, with no kernel of ours."""
     connection = skeleton(plan.config).get_decoder().layers[0].attn_hc
+    if isinstance(connection, KernelConnection):
+        return connection.backend_for(plan.args.device, plan.stream_dtype) == "reference"
     if not isinstance(connection, StreamConnection):
         return not kind_of(plan.config).is_fused
     source = connection.source(connection.fn, connection.base, connection.scale)
