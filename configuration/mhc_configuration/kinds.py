@@ -45,7 +45,7 @@ KINDS = {
     "identity": Kind(),
     "single_pass": Kind(),
     "kronecker": Kind(streams=(1, 2, 4, 8), why_fewer="its H_res is a product of 2 x 2 matrices"),
-    "gated": Kind(is_fused=False, has_three_maps=False),
+    "gated": Kind(has_three_maps=False),
     "depth_attention": Kind(is_fused=False, has_three_maps=False),
 }
 OWN_KINDS: dict[tuple[str, str], OwnKind] = {}  # By name and registration.

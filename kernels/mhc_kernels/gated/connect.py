@@ -11,7 +11,7 @@ The head after the last layer is `gated_read(streams, weights, backend).branch_i
 """
 
 import operator
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -93,22 +93,20 @@ def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -
     norm_weight, down, up, inject, norm_eps = weights
     (n, width), device = _stream_sizes(streams), streams.device
     _check_gated_weights(weights, n, width, device)
-    before_projections = streams, post, output, norm_weight
-    of_norm = None if output is None else output.dtype, norm_weight.dtype
+    output_dtype = None if output is None else output.dtype
 
     if isinstance(down, Tensor) and isinstance(up, Tensor) and up.dtype == down.dtype and _is_like(inject, down):
-        dtype, has_backward = product_dtype(streams), needs_gradient(*before_projections, down, up, inject)
-        precision = lowered_precision(device) if dtype == torch.float32 else None
-        of_products = dtype, down.dtype, operator.index(down.shape[0]), inject is not None, precision
-        fields = streams.dtype, n, width, has_backward, "step", *of_norm, *of_products
-        if (chosen := choose_for_variant(backend, GatedVariant, device, *fields)) != "reference":
+        has_backward = needs_gradient(streams, post, output, norm_weight, down, up, inject)
+        if (chosen := _step_backend(backend, streams, weights, output_dtype, has_backward)) != "reference":
+            dtype = product_dtype(streams)
             inputs = GatedStepInputs(
                 streams.contiguous(), post, output, norm_weight, down, up, inject, float(norm_eps), dtype, has_backward
             )
             branch_input, streams, post = fused_gated_step(chosen, inputs)
             return GatedReading(branch_input, streams, None if inject is None else post)
     else:
-        fields = streams.dtype, n, width, needs_gradient(*before_projections), "normalise", *of_norm
+        has_backward = needs_gradient(streams, post, output, norm_weight)
+        fields = streams.dtype, n, width, has_backward, "normalise", output_dtype, norm_weight.dtype
         if (chosen := choose_for_variant(backend, GatedVariant, device, *fields)) != "reference":
             norm_inputs = GatedNormInputs(streams.contiguous(), post, output, norm_weight, float(norm_eps))
             z, streams = fused_gated_norm(chosen, norm_inputs)
@@ -127,6 +125,35 @@ def gated_write(write: GatedWrite, backend: str) -> Tensor:
     fields = streams.dtype, *_stream_sizes(streams), needs_gradient(*inputs), "write", output.dtype
     backend = choose_for_variant(backend, GatedVariant, streams.device, *fields)
     return write_streams(*inputs) if backend == "reference" else fused_gated_write(backend, inputs)
+
+
+def gated_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
+    """Gives the backend for such streams before any step is known. It checks only the write, which builds quickly."""
+    return cast(str, choose_for_variant(requested, GatedVariant, device, dtype, n, width, False, "write", dtype))
+
+
+@torch.no_grad()
+def gated_inference_backends(requested: str, dtype: torch.dtype, weights: GatedWeights) -> set[str]:
+    """Checks the launches of a stack of such connections and its head, without gradients, and gives their backends.
+
+    The projections are tensors, whose values are not used. The streams and the branches' outputs are of `dtype`.
+    """
+    n, size = cast(Tensor, weights.inject).shape
+    streams = weights.norm_weight.new_empty((0, n, size // n), dtype=dtype)
+    steps = (weights, None), (weights, dtype), (weights._replace(inject=None), None)
+    chosen = {_step_backend(requested, streams, *step, has_backward=False) for step in steps}
+    return chosen | {gated_backend(requested, streams.device, dtype, n, size // n)}
+
+
+def _step_backend(
+    requested: str, streams: Tensor, weights: GatedWeights, output_dtype: torch.dtype | None, has_backward: bool
+) -> str:
+    device, dtype, down = streams.device, product_dtype(streams), cast(Tensor, weights.down)
+    of_streams = streams.dtype, *_stream_sizes(streams), has_backward
+    of_products = dtype, down.dtype, operator.index(down.shape[0]), weights.inject is not None
+    precision = lowered_precision(device) if dtype == torch.float32 else None
+    fields = *of_streams, "step", output_dtype, weights.norm_weight.dtype, *of_products, precision
+    return cast(str, choose_for_variant(requested, GatedVariant, device, *fields))
 
 
 def _is_like(weight: Projection | None, down: Tensor) -> TypeGuard[Tensor | None]:

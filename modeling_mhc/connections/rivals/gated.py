@@ -1,23 +1,24 @@
 """Qwen's gated residual: n streams that never mix, read through a gate for each of their elements."""
 
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from mhc_configuration.kinds import builds
-from mhc_kernels.reference import widen
+from mhc_kernels.gated.connect import GatedWrite, gated_backend, gated_inference_backends, gated_read, gated_write
+from mhc_kernels.gated.reference import GatedWeights, logits_and_post, normalise_streams
+from mhc_kernels.reference import Norm, widen
 
-from ...precision import FullPrecisionModule
 from ..collapse import expand_streams, mean_of_streams
-from ..protocol import Connection, State
+from ..protocol import BackendModule, KernelConnection, Pending, Reading, State, settled
 
 
 def _random(config: Any, *shape: int) -> nn.Parameter:
     return nn.Parameter(config.initializer_range * torch.randn(shape))
 
 
-class GatedRead(FullPrecisionModule):
+class GatedRead(BackendModule):
     """On its own, it is the head."""
 
     def __init__(self, config: Any) -> None:
@@ -26,43 +27,67 @@ class GatedRead(FullPrecisionModule):
         self.norm_eps, self.gain = config.rms_norm_eps, nn.Parameter(torch.zeros(n * width))
         self.down, self.up = _random(config, rank, n * width), _random(config, n * width, rank)
 
-    def normalised_and_gates(self, streams: Tensor) -> tuple[Tensor, Tensor]:
-        """Both are `[..., nC]`."""
-        z = torch.rms_norm(widen(streams), streams.shape[-1:], eps=self.norm_eps).flatten(-2) * (1 + self.gain)
-        return z, (nn.functional.silu(z @ self.down.T / streams.shape[-2]) @ self.up.T).sigmoid()
+    def weights(self, inject: Tensor | None = None) -> GatedWeights:
+        return GatedWeights(self.gain, self.down, self.up, inject, self.norm_eps)
 
     def forward(self, streams: Tensor) -> Tensor:
-        z, gates = self.normalised_and_gates(streams)
-        return (gates * z).view(streams.shape).mean(-2).to(streams.dtype)
+        return gated_read(streams, self.weights(), self.backend).branch_input
+
+
+class _GatedWriter(NamedTuple):
+    """A write that the next read can fuse."""
+
+    backend: str
+
+    def __call__(self, carry: State, output: Tensor) -> State:
+        streams, post = carry
+        return (gated_write(GatedWrite(streams, post, output), self.backend),)
 
 
 @builds("gated")
-class GatedConnection(Connection):
+class GatedConnection(KernelConnection):
+    """Its state is the streams, and its carry is those and post."""
+
     has_own_norm = True
     hidden, head = staticmethod(mean_of_streams), staticmethod(GatedRead)
 
     def __init__(self, config: Any, index: int) -> None:
         super().__init__(config, index)
-        self.reader, self.inject = (
-            GatedRead(config),
-            _random(config, config.hc_mult, config.hc_mult * config.hidden_size),
-        )
+        self.reader = GatedRead(config)
+        self.inject = _random(config, config.hc_mult, config.hc_mult * config.hidden_size)
 
     @staticmethod
     def start(embeddings: Tensor, config: Any) -> State:
         return (expand_streams(embeddings, config.hc_mult),)
 
     def read(self, state: State) -> tuple[Tensor, State]:
-        (streams,) = state
-        z, gates = self.reader.normalised_and_gates(streams)
-        post = 2 * (z @ self.inject.T / len(self.inject)).sigmoid()
-        return (gates * z).view(streams.shape).mean(-2), (streams, post)
+        x, carry, _ = GatedConnection.forward(self, state)
+        return x, carry
 
-    @staticmethod
-    def write(carry: State, output: Tensor) -> State:
-        streams, post = carry
-        return (streams + post.unsqueeze(-1) * output.unsqueeze(-2),)
+    def write(self, carry: State, output: Tensor) -> State:
+        return _GatedWriter(self.backend)(carry, output)
+
+    def forward(self, state: State | Pending, norm: Norm | None = None, recomputation: object = None) -> Reading:
+        """The last write, the norm and the read, as one step of the kernels. The sublayer has no norm of its own."""
+        self.check_precision()
+        last: Tensor | GatedWrite
+        if isinstance(state, Pending) and isinstance(state.write, _GatedWriter):
+            streams, last_post = state.carry
+            last = GatedWrite(streams, last_post, state.output)
+        else:
+            (last,) = settled(state)
+        x, streams, post = gated_read(last, self.reader.weights(self.inject), self.backend)
+        return x, (streams, cast(Tensor, post)), _GatedWriter(self.backend)
 
     def weights_of(self, state: State) -> dict[str, Tensor]:
-        gates = self.reader.normalised_and_gates(state[0])[1].view(state[0].shape)
-        return {"Reading gate, by stream": gates.mean(-1), "Writing gate, by stream": self.read(state)[1][1]}
+        weights = self.reader.weights(self.inject)
+        logits, post = logits_and_post(normalise_streams(state[0], weights.norm_weight, weights.norm_eps), weights)
+        read_gates = widen(logits).sigmoid().mean(-1)
+        return {"Reading gate, by stream": read_gates, "Writing gate, by stream": cast(Tensor, post)}
+
+    def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
+        n, size = self.inject.shape
+        return gated_backend(self.backend, device, dtype, n, size // n)
+
+    def prepare_inference(self, dtype: torch.dtype) -> set[str]:
+        return gated_inference_backends(self.backend, dtype, self.reader.weights(self.inject))
