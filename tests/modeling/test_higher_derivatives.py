@@ -127,12 +127,9 @@ def test_a_models_hessian_vector_product(kind, recomputes):
     def loss(x):
         return model(inputs_embeds=x, use_cache=False).logits.logsumexp(-1).sum()
 
-    if kind == "gated":  # It has its own norm, and so no kernel.
-        on_default = by_grad_twice(loss, x, direction)
-    else:
-        with pytest.raises(RuntimeError, match="'reference'"):
-            by_grad_twice(loss, x, direction)
-        on_default = by_torch_func(loss, x, direction)
+    with pytest.raises(RuntimeError, match="'reference'"):
+        by_grad_twice(loss, x, direction)
+    on_default = by_torch_func(loss, x, direction)
     model.set_hc_backend("reference")
     on_reference = by_grad_twice(loss, x, direction)
 

@@ -8,10 +8,11 @@ from torch.nn import functional
 from mhc_kernels.gated.connect import GatedWeights, GatedWrite, gated_read, gated_write
 
 NORM_EPS = 1e-6
+THIN, THICK = 5, 70  # Ranks. The CPU has one kernel for the first, and leaves the second's products to the BLAS.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
-def make_inputs(tokens=(3, 7), n=4, width=24, rank=5, dtype=torch.float32, weight_dtype=torch.float32, device="cpu"):
+def make_inputs(tokens=(3, 7), n=4, width=32, rank=THIN, dtype=torch.float32, weight_dtype=torch.float32, device="cpu"):
     size, inputs = n * width, {"streams": torch.randn(*tokens, n, width).to(dtype)}
     for name in ("first", "second", "head"):
         weights = {
@@ -68,11 +69,23 @@ def results(function, inputs, frozen=()):
     return {"streams": outputs[0].detach(), "head": outputs[1].detach()} | named
 
 
-def assert_matches_float64(function, inputs, tolerance=None, frozen=()):
+def errors_with_gradients(function, inputs, frozen=()):
     actual = results(function, inputs, frozen)
     expected = results(by_formula, {name: each.double() for name, each in inputs.items()}, frozen)
-    tolerance = tolerance or max(TOLERANCES[each.dtype] for each in inputs.values())
     for name, result in actual.items():
         assert result.dtype == inputs.get(name.removeprefix("gradient of "), inputs["streams"]).dtype, name
-        error = (result - expected[name]).norm() / expected[name].norm()
-        assert error <= tolerance, f"{name}: {error:.1e}"
+    return {name: float((actual[name] - each).norm() / each.norm()) for name, each in expected.items()}
+
+
+def assert_matches_float64(function, inputs, precision=None, frozen=()):
+    """`precision` is the products' dtype, if that is lower than any input's."""
+    errors = errors_with_gradients(function, inputs, frozen) | errors_without_gradients(function, inputs)
+    tolerance = max(TOLERANCES[precision or each.dtype] for each in inputs.values())
+    assert all(error <= tolerance for error in errors.values()), errors
+
+
+def errors_without_gradients(function, inputs):
+    with torch.no_grad():
+        actual, expected = function(inputs), by_formula({name: each.double() for name, each in inputs.items()})
+    named = zip(("streams", "head"), actual, expected, strict=True)
+    return {f"{name}, without gradients": float((one - other).norm() / other.norm()) for name, one, other in named}

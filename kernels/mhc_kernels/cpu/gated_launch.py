@@ -10,6 +10,7 @@ from torch import Tensor
 from ..gated.arguments import (
     GatedActivation,
     GatedActivationBackward,
+    GatedKept,
     GatedMixBackwardInputs,
     GatedMixGradients,
     GatedMixInputs,
@@ -25,6 +26,7 @@ from ..gated.arguments import (
     GatedWriteGradients,
     GatedWriteInputs,
     is_thin,
+    joined_rows,
 )
 from ..gated.around_blas import GatedKernels, step_around_blas, step_backward_around_blas
 from . import gated_parts, gated_thin
@@ -173,6 +175,7 @@ _CPU_KERNELS = GatedKernels(
     activate_backward=_activate_backward,
     normalise_backward=gated_normalise_backward,
     empty=_empty_on_huge_pages,
+    gradient_columns=1024,
 )
 
 
@@ -187,7 +190,7 @@ def gated_step(inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
     elif sizes.tokens <= _FEW_TOKENS and not inputs.has_backward:
         _decoding_step(inputs, outputs, sizes)
     else:
-        prefer_huge_pages(outputs.logits)
+        prefer_huge_pages(*outputs.kept)
         step_around_blas(_CPU_KERNELS, inputs, outputs)
 
 
@@ -227,8 +230,8 @@ def _project_by_rows(values: View, weight: Tensor, result: Tensor) -> None:
 
 
 def _thin_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:
-    (tokens, n, width, parts), (rank, size), rows = sizes, inputs.down.shape, outputs.hidden.shape[1]
-    streams, kept = inputs.streams, inputs.has_backward
+    (tokens, n, width, parts), (rank, size) = sizes, inputs.down.shape
+    streams, kept, rows = inputs.streams, GatedKept(*outputs.kept), joined_rows(rank, n)
     up_transposed = inputs.up.T.contiguous() if tokens > _FEW_TOKENS else None
     prefer_huge_pages(outputs.new_streams, outputs.branch_input)
     tensors = gated_thin.StepTensors(
@@ -241,8 +244,8 @@ def _thin_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenS
         new_x=view(streams if inputs.branch_output is None else outputs.new_streams, tokens, n, width),
         branch_input=view(outputs.branch_input, tokens, width),
         post=_optional_float32(None if inputs.inject is None else outputs.post, tokens, n),
-        inverse_rms=_optional_float32(outputs.inverse_rms if kept else None, tokens, n),
-        hidden=optional_view(outputs.hidden if kept else None, streams, tokens, rows),
+        inverse_rms=_optional_float32(kept.inverse_rms, tokens, n),
+        hidden=optional_view(kept.hidden, streams, tokens, rows),
     )
     scratch = aligned_zeros(parts, min(tokens, gated_thin.TILE), gated_thin.step_scratch(n, size, rank, rows))
     flat_edge = size if width % LANES else None

@@ -4,15 +4,34 @@ A block that passes the end of an axis repeats its last row or vector. `edge` is
 """
 
 from .jit import helper
-from .simd import LANES, REGISTERS, Array, Edge, load, spread, store, total, zero_bank
+from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, spread, store, total, zero_bank
 
 _HEIGHT, _BREADTH = 4, REGISTERS // 8
+_STREAMED_ROWS = 4
+
+
+@helper
+def _dot_products_of_one(left: Array, right: Array, edge: Edge, result: Array, offset: int) -> None:
+    """One token only waits for the memory, so this asks for it early."""
+    rows, size = right.shape
+    for row in range(0, rows, _STREAMED_ROWS):
+        sums = zero_bank(_STREAMED_ROWS)
+        for c in range(0, size, LANES):
+            values = load(left, (0, c), edge)
+            for b in range(_STREAMED_ROWS):
+                prefetch(right, (row + _STREAMED_ROWS + b, c))
+                sums[b] += values * load(right, (min(row + b, rows - 1), c), edge)
+        for b in range(_STREAMED_ROWS):
+            result[0, offset + min(row + b, rows - 1)] = total(sums[b])
 
 
 @helper
 def dot_products(left: Array, right: Array, edge: Edge, result: Array, offset: int) -> None:
     """result[t, offset + r] = left[t] . right[r], in float32. It reads `right` once."""
     (tokens, size), rows = left.shape, len(right)
+    if tokens == 1:
+        _dot_products_of_one(left, right, edge, result, offset)
+        return
     for row in range(0, rows, _BREADTH):
         for token in range(0, tokens, _HEIGHT):
             sums = zero_bank(_HEIGHT * _BREADTH)

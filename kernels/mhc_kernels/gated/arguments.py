@@ -42,14 +42,20 @@ class GatedStepInputs(NamedTuple):
 
 
 class GatedStepOutputs(NamedTuple):
-    """The last three are only for a backward pass."""
-
     new_streams: Tensor  # [..., n, C], if the step writes.
     branch_input: Tensor  # [..., C]
     post: Tensor  # [..., n], in float32, if there is an `inject`.
-    inverse_rms: Tensor  # [tokens, n], in float32.
-    hidden: Tensor  # [tokens, joined rows]: the products of z with `down` and `inject`, in the products' dtype.
-    logits: Tensor  # [tokens, nC], likewise, unless the rank is thin.
+    kept: list[Tensor]  # The fields of `GatedKept` that apply.
+
+
+class GatedKept(NamedTuple):
+    """What a step keeps for its backward pass, if it has one."""
+
+    inverse_rms: Tensor | None = None  # [tokens, n], in float32.
+    hidden: Tensor | None = (
+        None  # [tokens, joined rows]: z's products with `down` and `inject`, in the products' dtype.
+    )
+    logits: Tensor | None = None  # [tokens, nC], likewise, unless the rank is thin.
 
 
 class GatedStepBackwardInputs(NamedTuple):

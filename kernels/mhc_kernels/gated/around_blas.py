@@ -1,6 +1,7 @@
 """A step and its backward pass, as a backend's kernels with the BLAS's matrix products between them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from .arguments import (
     GatedActivation,
     GatedActivationBackward,
+    GatedKept,
     GatedMixBackwardInputs,
     GatedMixGradients,
     GatedMixInputs,
@@ -34,27 +36,29 @@ class GatedKernels(NamedTuple):
     activate_backward: Callable[[GatedActivationBackward, int], None]
     normalise_backward: Callable[[GatedNormBackwardInputs, GatedNormGradients], None]
     empty: Callable[..., Tensor] = torch.empty
+    gradient_columns: int | None = None  # Of `down`'s gradient in one product, if the BLAS is faster with fewer.
 
 
 def step_around_blas(kernels: GatedKernels, inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
     streams, dtype, rank = inputs.streams, inputs.product_dtype, inputs.down.shape[0]
     n, size = streams.shape[-2], inputs.down.shape[1]
     tokens = streams.numel() // size
+    new = partial(kernels.empty, dtype=dtype, device=streams.device)
+    inverse_rms, hidden, logits = GatedKept(*outputs.kept)
+    if inverse_rms is None or hidden is None:
+        inverse_rms, hidden = new(tokens, n, dtype=torch.float32), new(tokens, joined_rows(rank, n))
+    logits = new(tokens, size) if logits is None else logits
+    z, activations = new(streams.shape), new(tokens, rank)
 
-    def kept_or_new(kept: Tensor) -> Tensor:
-        return kept if len(kept) else kernels.empty(tokens, kept.shape[1], dtype=kept.dtype, device=kept.device)
-
-    z, hidden = kernels.empty(streams.shape, dtype=dtype, device=streams.device), kept_or_new(outputs.hidden)
     kernels.normalise(
         GatedNormInputs(streams, inputs.last_post, inputs.branch_output, inputs.norm_weight, inputs.norm_eps),
-        GatedNormOutputs(outputs.new_streams, z, kept_or_new(outputs.inverse_rms)),
+        GatedNormOutputs(outputs.new_streams, z, inverse_rms),
     )
     blocks = _row_blocks(kernels, inputs, n, tokens, dtype)
     if inputs.has_backward and len(blocks[0][1]) < hidden.shape[1]:
         hidden.zero_()  # An operator's result must not depend on what the memory held.
     for rows, weight in blocks:
         torch.mm(z.view(tokens, size), weight.T, out=hidden[:, rows])
-    activations, logits = hidden.new_empty(tokens, rank), kept_or_new(outputs.logits)
     kernels.activate(GatedActivation(hidden, activations, None if inputs.inject is None else outputs.post), n)
     torch.mm(activations, inputs.up.to(dtype).T, out=logits)
     kernels.mix(GatedMixInputs(z, logits), outputs.branch_input)
@@ -76,7 +80,9 @@ def step_backward_around_blas(
         kernels.activate(GatedActivation(hidden, activations, post=None), n)
     if logits is None:
         logits = torch.mm(activations, up.T, out=new_rows())
-    d_logits, z, d_hidden = new_rows(), new_rows(), torch.empty_like(hidden)
+    # One buffer holds z, then its gradient, and then the streams' gradient if that has the same dtype.
+    z = gradients.d_streams.view(tokens, size) if streams.dtype == dtype else new_rows()
+    d_logits, d_hidden = new_rows(), torch.empty_like(hidden)
     kernels.mix_backward(
         GatedMixBackwardInputs(logits=logits, d_input=inputs.d_input, **written, **of_norm),
         GatedMixGradients(d_logits, of_normalised=z),
@@ -85,9 +91,12 @@ def step_backward_around_blas(
     kernels.activate_backward(GatedActivationBackward(hidden, d_activations, inputs.d_post, d_hidden), n)
     if inputs.trains_projections:
         _product_into(gradients.d_up, d_logits.T, activations)
-        _product_into(gradients.d_joined, d_hidden.T, z)
+        columns = kernels.gradient_columns or size
+        for first in range(0, size, columns):
+            part = slice(first, first + columns)
+            _product_into(gradients.d_joined[:, part], d_hidden.T, z[:, part])
 
-    d_normalised = z  # Its memory is free again.
+    d_normalised = z
     for index, (rows, weight) in enumerate(_row_blocks(kernels, inputs, n, tokens, dtype)):
         d_normalised.addmm_(d_hidden[:, rows], weight, beta=min(index, 1))
     kernels.normalise_backward(
@@ -119,4 +128,4 @@ def _product_into(result: Tensor, left: Tensor, right: Tensor) -> None:
     if result.dtype == left.dtype:
         torch.mm(left, right, out=result)
     else:
-        result.copy_(torch.mm(left, right, out=torch.empty_like(result, dtype=left.dtype)))
+        result.copy_(torch.mm(left, right, out=left.new_empty(result.shape)))

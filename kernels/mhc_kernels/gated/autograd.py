@@ -12,6 +12,7 @@ from torch import Tensor
 from ..derivatives import Gradients, Saved, first_order, save_named
 from . import ops
 from .arguments import (
+    GatedKept,
     GatedMixBackwardInputs,
     GatedMixInputs,
     GatedNormBackwardInputs,
@@ -23,7 +24,6 @@ from .arguments import (
     GatedWriteBackwardInputs,
     GatedWriteInputs,
     before_projections,
-    is_thin,
 )
 
 
@@ -42,15 +42,16 @@ class _GatedStep(torch.autograd.Function):
     def forward(ctx: Any, backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
         inputs = GatedStepInputs(*fields)  # Autograd does not look for tensors within a tuple.
         outputs = ops.gated_step.suited_to(inputs.streams)(backend, inputs)
+        kept = GatedKept(*outputs.kept)
         save_named(
             ctx,
             **before_projections(inputs),
             down=inputs.down,
             up=inputs.up,
             inject=inputs.inject,
-            inverse_rms=outputs.inverse_rms,
-            hidden=outputs.hidden,
-            logits=None if is_thin(inputs.down.shape[0]) else outputs.logits,
+            inverse_rms=kept.inverse_rms,
+            hidden=kept.hidden,
+            logits=kept.logits,
         )
         ctx.backend = backend
         ctx.trains = any(each is not None and each.requires_grad for each in (inputs.down, inputs.up, inputs.inject))

@@ -22,7 +22,7 @@ from .arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWr
 from .autograd import fused_gated_mix, fused_gated_norm, fused_gated_step, fused_gated_write, needs_gradient
 from .reference import GatedWeights as GatedWeights
 from .reference import Projection, logits_and_post, mix_streams, product_dtype, read_streams, write_streams
-from .variants import GatedVariant, lowered_precision
+from .variants import GatedVariant, gated_step_variant
 
 
 class GatedReading(NamedTuple):
@@ -151,9 +151,8 @@ def _step_backend(
     device, dtype, down = streams.device, product_dtype(streams), cast(Tensor, weights.down)
     of_streams = streams.dtype, *_stream_sizes(streams), has_backward
     of_products = dtype, down.dtype, operator.index(down.shape[0]), weights.inject is not None
-    precision = lowered_precision(device) if dtype == torch.float32 else None
-    fields = *of_streams, "step", output_dtype, weights.norm_weight.dtype, *of_products, precision
-    return cast(str, choose_for_variant(requested, GatedVariant, device, *fields))
+    fields = *of_streams, "step", output_dtype, weights.norm_weight.dtype, *of_products
+    return cast(str, choose_for_variant(requested, gated_step_variant, device, *fields))
 
 
 def _is_like(weight: Projection | None, down: Tensor) -> TypeGuard[Tensor | None]:

@@ -50,16 +50,18 @@ def _gated_sizes_for(streams_shape: torch.Size, rank: int) -> dict[str, int]:
 
 @filled_by(lambda launcher: launcher.gated_step, _gated_sizes)
 def gated_step(inputs: GatedStepInputs) -> GatedStepOutputs:
-    streams, rank, dtype = inputs.streams, inputs.down.shape[0], inputs.product_dtype
-    *tokens, n, width = streams.shape
-    new, kept = streams.new_empty, streams.numel() // (n * width) if inputs.has_backward else 0
+    streams, kept = inputs.streams, []
+    (*tokens, n, width), new = streams.shape, streams.new_empty
+    if inputs.has_backward:
+        count, rank, dtype = streams.numel() // (n * width), inputs.down.shape[0], inputs.product_dtype
+        kept = [new((count, n), dtype=torch.float32), new((count, joined_rows(rank, n)), dtype=dtype)]
+        if not is_thin(rank):
+            kept.append(new((count, n * width), dtype=dtype))
     return GatedStepOutputs(
         new_streams=new(0) if inputs.branch_output is None else empty_like(streams),
         branch_input=new((*tokens, width)),
         post=new(0 if inputs.inject is None else (*tokens, n), dtype=torch.float32),
-        inverse_rms=new((kept, n), dtype=torch.float32),
-        hidden=new((kept, joined_rows(rank, n)), dtype=dtype),
-        logits=new((0 if is_thin(rank) else kept, n * width), dtype=dtype),
+        kept=kept,
     )
 
 

@@ -1,6 +1,6 @@
 """The variants of the gated residual's kernels, as `comparison.Variant` defines them. Each is checked before use."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class GatedVariant(NamedTuple):
     weight_dtype: torch.dtype | None = None  # Of the projections.
     rank: int = 0
     has_inject: bool = False
-    blas_precision: torch.dtype | None = None  # See `lowered_precision`. It widens the check's tolerance.
+    blas_precision: torch.dtype | None = None  # One with as many digits as TF32, say. It sets the check's tolerance.
 
     @property
     def token_size(self) -> int:
@@ -122,8 +122,10 @@ class GatedVariant(NamedTuple):
         return named | {"post": post} if self.has_inject and post is not None else named
 
 
-@torch.compiler.assume_constant_result
-def lowered_precision(device: torch.device) -> torch.dtype | None:
-    """If the user lets the BLAS lower float32 products, gives a dtype with as many digits as they then have."""
-    flags = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
-    return {"tf32": torch.float16, "bf16": torch.bfloat16}.get(flags.matmul.fp32_precision)
+def gated_step_variant(device: torch.device, *fields: Any) -> GatedVariant:
+    """Takes the other fields, and adds `blas_precision` if the user lets the BLAS lower its float32 products."""
+    variant = GatedVariant(device, *fields)
+    allowed = (torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda).matmul.fp32_precision
+    if variant.product_dtype != torch.float32:
+        return variant
+    return variant._replace(blas_precision={"tf32": torch.float16, "bf16": torch.bfloat16}.get(allowed))

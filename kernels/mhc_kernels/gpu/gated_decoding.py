@@ -53,18 +53,18 @@ def gated_down_kernel(
     block = token_block(tl.program_id(2), tokens, BLOCK_T)
     stored = RowBlock(block.row, block.exists & (tl.program_id(0) == 0))
     squares = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
-    for first in range(0, C, BLOCK_C):
+    for first in tl.range(0, C, BLOCK_C, loop_unroll_factor=4):  # Its loads then wait together.
         column = first + tl.arange(0, BLOCK_C)
         x = load_written(streams, last_post, load_output(branch_output, block, column, C), block, i, column, N, C)
         squares += x * x
-        if branch_output is not None:
-            store_tile(new_streams, stored, i, column, N, C, x)
     factor = inverse_rms_of(squares, block, eps, C)
 
     sums = tl.zeros([BLOCK_T, BLOCK_R], tl.float32)
     for first in range(0, C, BLOCK_C):
         column = first + tl.arange(0, BLOCK_C)
         x = load_written(streams, last_post, load_output(branch_output, block, column, C), block, i, column, N, C)
+        if branch_output is not None:
+            store_tile(new_streams, stored, i, column, N, C, x)
         z = x * factor * load_norm_factor(norm_weight, block, i, column, N, C)
         store_tile(normalised, stored, i, column, N, C, z)
         weights = load_as_stored(down, RowBlock(row.to(tl.int64), row < RANK), i, column, N, C)

@@ -134,7 +134,7 @@ def gated_step(inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
         return
     between = {
         "normalised": torch.empty_like(streams, dtype=inputs.product_dtype),
-        "partials": outputs.inverse_rms.new_empty(tokens, starter.n, starter.rows),
+        "partials": outputs.post.new_empty(tokens, starter.n, starter.rows),
     }
     to_down = before_projections(inputs) | between | {"down": inputs.down, "inject": inputs.inject}
     to_down["new_streams"] = None if inputs.branch_output is None else outputs.new_streams
