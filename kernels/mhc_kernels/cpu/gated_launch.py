@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gated.arguments import (
+from ..gated_arguments import (
     GatedActivation,
     GatedActivationBackward,
     GatedKept,
@@ -28,7 +28,7 @@ from ..gated.arguments import (
     is_thin,
     joined_rows,
 )
-from ..gated.around_blas import GatedKernels, step_around_blas, step_backward_around_blas
+from ..gated_blas import GatedKernels, step_around_blas, step_backward_around_blas
 from . import gated_parts, gated_thin
 from .memory import View, prefer_huge_pages, view
 from .running import TokenSplit, aligned_zeros, optional_view, run_kernel, split_tokens

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ..derivatives import Gradients, Saved, first_order, save_named
-from . import ops
-from .arguments import (
+from ..gated_arguments import (
     GatedKept,
     GatedMixBackwardInputs,
     GatedMixInputs,
@@ -25,6 +24,7 @@ from .arguments import (
     GatedWriteInputs,
     before_projections,
 )
+from . import ops
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

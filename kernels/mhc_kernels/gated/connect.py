@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ..backends import FUSED_DTYPES, choose_for_variant
+from ..gated_arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWriteInputs
 from ..reference import Branch
-from .arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWriteInputs
 from .autograd import fused_gated_mix, fused_gated_norm, fused_gated_step, fused_gated_write, needs_gradient
 from .reference import GatedWeights as GatedWeights
 from .reference import Projection, logits_and_post, mix_streams, product_dtype, read_streams, write_streams
@@ -141,7 +141,7 @@ def gated_inference_backends(requested: str, dtype: torch.dtype, weights: GatedW
     n, size = cast(Tensor, weights.inject).shape
     streams = weights.norm_weight.new_empty((0, n, size // n), dtype=dtype)
     steps = (weights, None), (weights, dtype), (weights._replace(inject=None), None)
-    chosen = {_step_backend(requested, streams, *step, has_backward=False) for step in steps}
+    chosen = {_step_backend(requested, streams, own, output, has_backward=False) for own, output in steps}
     return chosen | {gated_backend(requested, streams.device, dtype, n, size // n)}
 
 

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launching import empty_like, empty_like_if_given, filled_by
-from .arguments import (
+from ..gated_arguments import (
     GatedMixBackwardInputs,
     GatedMixGradients,
     GatedMixInputs,
@@ -28,6 +27,7 @@ from .arguments import (
     is_thin,
     joined_rows,
 )
+from ..launching import empty_like, empty_like_if_given, filled_by
 
 
 def _gated_sizes(inputs: Any) -> dict[str, int]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..comparison import TOKENS, Named, Random
+from ..gated_arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWriteInputs
 from ..variants import too_many_streams
-from .arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWriteInputs
 from .autograd import fused_gated_mix, fused_gated_norm, fused_gated_step, fused_gated_write
 from .reference import GatedWeights, mix_streams, normalise_streams, read_streams, write_streams
 

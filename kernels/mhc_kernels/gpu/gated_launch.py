@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gated.arguments import (
+from ..gated_arguments import (
     GatedActivation,
     GatedActivationBackward,
     GatedMixBackwardInputs,
@@ -25,7 +25,7 @@ from ..gated.arguments import (
     GatedWriteInputs,
     before_projections,
 )
-from ..gated.around_blas import GatedKernels, step_around_blas, step_backward_around_blas
+from ..gated_blas import GatedKernels, step_around_blas, step_backward_around_blas
 from .autotune import Options
 from .gated_decoding import gated_down_kernel, gated_up_kernel
 from .gated_parts import (

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 import triton
 
-from ..gated.arguments import joined_rows
+from ..gated_arguments import joined_rows
 from .gated_decoding import gated_down_kernel, gated_up_kernel
 from .gated_parts import (
     gated_activation_gradient_kernel,

@@ -77,7 +77,7 @@ class GatedConnection(KernelConnection):
         else:
             (last,) = settled(state)
         x, streams, post = gated_read(last, self.reader.weights(self.inject), self.backend)
-        return x, (streams, cast(Tensor, post)), _GatedWriter(self.backend)
+        return cast(Reading, (x, (streams, post), _GatedWriter(self.backend)))
 
     def weights_of(self, state: State) -> dict[str, Tensor]:
         weights = self.reader.weights(self.inject)

@@ -94,7 +94,7 @@ class GatedNormInputs(NamedTuple):
     norm_eps: float
 
 
-def before_projections(inputs: GatedStepInputs | GatedNormInputs) -> dict[str, Tensor | None]:
+def before_projections(inputs: GatedStepInputs | GatedStepBackwardInputs | GatedNormInputs) -> dict[str, Tensor | None]:
     """Gives the tensors that the write and the norm take, by name."""
     return {
         "streams": inputs.streams,

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .arguments import (
+from .gated_arguments import (
     GatedActivation,
     GatedActivationBackward,
     GatedKept,
@@ -22,6 +22,7 @@ from .arguments import (
     GatedStepGradients,
     GatedStepInputs,
     GatedStepOutputs,
+    before_projections,
     joined_rows,
 )
 
@@ -69,8 +70,7 @@ def step_backward_around_blas(
 ) -> None:
     streams, hidden, logits = inputs.streams, inputs.hidden, inputs.logits
     (rank, size), n, tokens, dtype = inputs.down.shape, streams.shape[-2], len(hidden), hidden.dtype
-    written = {"streams": streams, "last_post": inputs.last_post, "branch_output": inputs.branch_output}
-    of_norm = {"norm_weight": inputs.norm_weight, "inverse_rms": inputs.inverse_rms}
+    of_norm: dict[str, Any] = before_projections(inputs) | {"inverse_rms": inputs.inverse_rms}
 
     def new_rows() -> Tensor:
         return kernels.empty(tokens, size, dtype=dtype, device=streams.device)
@@ -84,7 +84,7 @@ def step_backward_around_blas(
     z = gradients.d_streams.view(tokens, size) if streams.dtype == dtype else new_rows()
     d_logits, d_hidden = new_rows(), torch.empty_like(hidden)
     kernels.mix_backward(
-        GatedMixBackwardInputs(logits=logits, d_input=inputs.d_input, **written, **of_norm),
+        GatedMixBackwardInputs(logits=logits, d_input=inputs.d_input, **of_norm),
         GatedMixGradients(d_logits, of_normalised=z),
     )
     d_activations = torch.mm(d_logits, up, out=torch.empty_like(activations))
@@ -101,7 +101,7 @@ def step_backward_around_blas(
         d_normalised.addmm_(d_hidden[:, rows], weight, beta=min(index, 1))
     kernels.normalise_backward(
         GatedNormBackwardInputs(
-            grad=inputs.grad, d_normalised=d_normalised, d_input=inputs.d_input, logits=logits, **written, **of_norm
+            grad=inputs.grad, d_normalised=d_normalised, d_input=inputs.d_input, logits=logits, **of_norm
         ),
         GatedNormGradients(gradients.d_streams, gradients.d_last_post, gradients.d_output, gradients.d_norm_weight),
     )
