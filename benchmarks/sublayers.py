@@ -1,7 +1,7 @@
-"""Connections, forward plus backward, as we and each peer implement them.
+"""mHC connections, as we and each peer implement them.
 
-All have four streams and 20 Sinkhorn rounds. One alone has the identity as its branch, and each in a stack has an
-RMSNorm. A peer is imported only when it is built.
+All have 20 Sinkhorn rounds. One alone has the identity as its branch, and each in a stack has an RMSNorm. A step runs
+forward and backward, unless it is built with `backward=False`. A peer is imported only when it is built.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,13 +21,14 @@ ROWS = STREAMS * (STREAMS + 2)
 Connection = tuple[Callable[[Tensor, Branch], Tensor], list[Tensor]]  # And its weights.
 
 
-def random_streams(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(1, tokens, STREAMS, width, dtype=dtype, device=device)
+def random_streams(tokens: int, width: int, dtype: torch.dtype, device: torch.device, n: int = STREAMS) -> Tensor:
+    return torch.randn(1, tokens, n, width, dtype=dtype, device=device)
 
 
 def random_weights(streams: Tensor) -> list[Tensor]:
     """fn, base and scale"""
-    weights = 0.02 * torch.randn(ROWS, STREAMS * streams.shape[-1]), torch.randn(ROWS), torch.ones(3)
+    n, width = streams.shape[-2:]
+    weights = 0.02 * torch.randn(n * (n + 2), n * width), torch.randn(n * (n + 2)), torch.ones(3)
     return [weight.to(streams.device).requires_grad_() for weight in weights]
 
 
@@ -41,7 +42,7 @@ def _forward_and_backward(connect: Callable[[Tensor], Tensor], streams: Tensor, 
     return lambda: torch.autograd.grad(connect(leaves[0]), leaves, upstream)
 
 
-def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | None, compiler: str | None = None) -> Step:
+def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | None, compiler: str | None = None, backward: bool = True) -> Step:
     """With no `depth`, one connection alone. A compiler sees the whole stack, so it may fuse as we do."""
     built, norm_weights = (
         [build() for _ in range(depth or 1)],
@@ -58,17 +59,19 @@ def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | Non
         return x
 
     run = torch.compile(stack, fullgraph=True, dynamic=False, backend=compiler) if compiler else stack
+    if not backward:
+        return torch.no_grad()(partial(run, streams))
     return _forward_and_backward(run, streams, [*(weight for _, own in built for weight in own), *norm_weights])
 
 
-def ours(streams: Tensor, backend: str, depth: int | None = None) -> Step:
+def ours(streams: Tensor, backend: str, depth: int | None = None, backward: bool = True) -> Step:
     """Through `hyper_connect`, which fuses no write with the next read."""
 
     def build() -> Connection:
         weights = random_weights(streams)
         return lambda x, branch: hyper_connect(x, branch, *weights, backend=backend), weights
 
-    return _in_a_row(build, streams, depth)
+    return _in_a_row(build, streams, depth, backward=backward)
 
 
 def fused_stack(
@@ -98,13 +101,13 @@ def ours_fused(streams: Tensor, backend: str, depth: int, is_delayed: bool = Fal
     return _forward_and_backward(stack, streams, weights)
 
 
-def transformers_module(streams: Tensor, compiler: str | None = None, depth: int | None = None) -> Step:
+def transformers_module(streams: Tensor, compiler: str | None = None, depth: int | None = None, backward: bool = True) -> Step:
     """`DeepseekV4HyperConnection`, with the write-back that its decoder layer does."""
     from transformers import DeepseekV4Config
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
     def build() -> Connection:
-        module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=streams.shape[-1]))
+        module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=streams.shape[-1], hc_mult=streams.shape[-2]))
         module.fn, module.base, module.scale = map(torch.nn.Parameter, random_weights(streams))
 
         def connect(x: Tensor, branch: Branch) -> Tensor:
@@ -113,7 +116,7 @@ def transformers_module(streams: Tensor, compiler: str | None = None, depth: int
 
         return connect, list(module.parameters())
 
-    return _in_a_row(build, streams, depth, compiler)
+    return _in_a_row(build, streams, depth, compiler, backward)
 
 
 def hyper_connections_package(streams: Tensor) -> Step:
