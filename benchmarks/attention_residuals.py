@@ -43,7 +43,10 @@ class Size(NamedTuple):
 
 
 def _step(
-    size: Size, sources: list[Tensor], build: Callable[[], tuple[Sublayer, Iterable[Tensor]]], compiler: str | None = None
+    size: Size,
+    sources: list[Tensor],
+    build: Callable[[], tuple[Sublayer, Iterable[Tensor]]],
+    compiler: str | None = None,
 ) -> Step:
     """A compiler sees all the sublayers, so it may fuse the sums of the gradients too."""
     built = [build() for _ in range(size.depth)]

@@ -42,7 +42,13 @@ def _forward_and_backward(connect: Callable[[Tensor], Tensor], streams: Tensor, 
     return lambda: torch.autograd.grad(connect(leaves[0]), leaves, upstream)
 
 
-def _in_a_row(build: Callable[[], Connection], streams: Tensor, depth: int | None, compiler: str | None = None, backward: bool = True) -> Step:
+def _in_a_row(
+    build: Callable[[], Connection],
+    streams: Tensor,
+    depth: int | None,
+    compiler: str | None = None,
+    backward: bool = True,
+) -> Step:
     """With no `depth`, one connection alone. A compiler sees the whole stack, so it may fuse as we do."""
     built, norm_weights = (
         [build() for _ in range(depth or 1)],
@@ -101,7 +107,9 @@ def ours_fused(streams: Tensor, backend: str, depth: int, is_delayed: bool = Fal
     return _forward_and_backward(stack, streams, weights)
 
 
-def transformers_module(streams: Tensor, compiler: str | None = None, depth: int | None = None, backward: bool = True) -> Step:
+def transformers_module(
+    streams: Tensor, compiler: str | None = None, depth: int | None = None, backward: bool = True
+) -> Step:
     """`DeepseekV4HyperConnection`, with the write-back that its decoder layer does."""
     from transformers import DeepseekV4Config
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection

@@ -221,12 +221,8 @@ def _decoding_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: To
 
 
 def _project_by_rows(values: View, weight: Tensor, result: Tensor) -> None:
-    (rows, size), parts, views = weight.shape, torch.get_num_threads(), (values, _matrix(weight), _matrix(result))
-
-    def work(part: int) -> None:
-        gated_parts.project(rows * part // parts, rows * (part + 1) // parts, _edge_of(size), views, 0)
-
-    run_parts(work, parts)
+    (rows, size), views = weight.shape, (values, _matrix(weight), _matrix(result))
+    run_parts(gated_parts.project, rows, torch.get_num_threads(), edge=_edge_of(size), views=views, offset=0)
 
 
 def _thin_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:

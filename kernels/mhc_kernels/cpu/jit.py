@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba._dispatcher import compute_fingerprint
 from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,6 +40,22 @@ def kernel(function: Function) -> Function:
     except (RuntimeError, OSError):
         _warn_of_no_cache()
     return cast(Function, dispatcher)
+
+
+_addresses: dict[tuple[object, bytes], int] = {}
+
+
+def address_of_build(work: Any, arguments: tuple[Any, ...]) -> int:
+    """Gives the address of the kernel's machine code for exactly these arguments' types, and compiles it if need be."""
+    key = work, compute_fingerprint(arguments)
+    if key not in _addresses:
+        kinds = tuple(numba.typeof(each) for each in arguments)
+        work.compile(kinds)
+        build = work.overloads[kinds]
+        if build.signature.return_type != numba.none:
+            raise TypeError(f"The kernel {work.__name__} must return nothing, if it is to run on several threads.")
+        _addresses[key] = build.library.get_pointer_to_function(build.fndesc.llvm_func_name)
+    return _addresses[key]
 
 
 class _ExpendableCache(FunctionCache):

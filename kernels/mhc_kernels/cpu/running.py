@@ -40,17 +40,8 @@ def run_kernel(
 ) -> None:
     """Calls the kernel on each part of the tokens, with all of `shared` and its own row of each array in `by_part`."""
     tokens, n, width, parts = sizes
-    slots, edge, views = (0,) * n, width if width % LANES else None, tuple(tensors)
-
-    def work(part: int) -> None:
-        own = {name: array[part] for name, array in by_part.items()} if by_part else {}
-        start, stop = tokens * part // parts, tokens * (part + 1) // parts
-        kernel(start, stop, slots, edge, views, **shared, **own)
-
-    if parts == 1:
-        work(0)
-    else:
-        run_parts(work, parts)
+    edge = width if width % LANES else None
+    run_parts(kernel, tokens, parts, by_part, slots=(0,) * n, edge=edge, views=tuple(tensors), **shared)
 
 
 def optional_view(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: int) -> View:

@@ -1,7 +1,7 @@
 """A float32 SIMD vector for Numba, with loads and stores that convert 16-bit floats.
 
 Numba's auto-vectoriser cannot keep a block of sums in registers, which the three products with `fn` need.
-Only this file, `memory.py` and `jit.py` use Numba's and LLVM's low-level interfaces.
+Only this file, `memory.py`, `threads.py` and `jit.py` use Numba's and LLVM's low-level interfaces.
 """
 
 import operator

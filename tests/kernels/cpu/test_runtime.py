@@ -3,10 +3,11 @@
 import platform
 import shutil
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -14,10 +15,12 @@ from torch.utils.data import DataLoader
 import mhc_kernels
 from mhc_kernels import hyper_connect
 from mhc_kernels.cpu import backward, forward, threads
+from mhc_kernels.cpu.running import split_tokens
 from support.kernel_cases import assert_identical, assert_matches_float64, evaluate, make_case
 from support.processes import ROOT, run_python
 
 pytestmark = pytest.mark.usefixtures("two_threads")
+usleep = numba.types.ExternalFunction("usleep", numba.int32(numba.uint32))
 
 
 @pytest.fixture
@@ -25,20 +28,36 @@ def case():
     return make_case((1001,), logit_std=3)  # Enough for three threads, and it splits unevenly.
 
 
+@numba.njit(nogil=True)
+def meet(start, stop, arrived, own):
+    """Waits for all other parts, so each must have a thread of its own."""
+    arrived[start] = 1
+    for _ in range(60_000):
+        if arrived.all():
+            own[:] = start, stop
+            return
+        usleep(1000)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_obeys_set_num_threads(monkeypatch, case, count):
-    kernel, all_arrived, workers = forward.write, threading.Barrier(count, timeout=60), set()
-
-    def watched(*args, **kwargs):
-        workers.add(threading.get_ident())
-        all_arrived.wait()
-        kernel(*args, **kwargs)
-
-    assert_matches_float64("cpu", case)  # With an old Numba, the first call checks the kernels on a thread of its own.
-    monkeypatch.setattr(forward, "write", watched)
+def test_obeys_set_num_threads(case, count):
     torch.set_num_threads(count)
+    assert split_tokens(case.streams).parts == count
     assert_matches_float64("cpu", case)
-    assert len(workers) == count
+    ranges = np.zeros((count, 2), np.int64)
+    threads.run_parts(meet, count, count, {"own": ranges}, arrived=np.zeros(count, np.int64))
+    assert ranges.tolist() == [[part, part + 1] for part in range(count)]
+
+
+@numba.njit(nogil=True)
+def note_range(start, stop, own):
+    own[:] = start, stop, 10 // (stop - 4)
+
+
+def test_two_threads_finish_five_uneven_parts():
+    ranges = np.zeros((5, 3), np.int64)
+    threads.run_parts(note_range, 13, 5, {"own": ranges})
+    assert ranges[:, :2].tolist() == [[0, 2], [2, 5], [5, 7], [7, 10], [10, 13]]
 
 
 def test_without_openmp(monkeypatch, case):
@@ -48,8 +67,8 @@ def test_without_openmp(monkeypatch, case):
 
 
 def test_a_workers_error_reaches_the_caller():
-    with pytest.raises(ZeroDivisionError):
-        threads.run_parts(lambda part: 1 / (part - 1), 2)
+    with pytest.raises(RuntimeError, match="note_range failed on 1 of its 2 parts"):
+        threads.run_parts(note_range, 4, 2, {"own": np.zeros((2, 3), np.int64)})
 
 
 def test_calls_from_two_threads(case):
