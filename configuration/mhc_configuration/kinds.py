@@ -24,6 +24,7 @@ class Kind:
     why_fewer: str = ""
     is_fused: bool = True  # Or its time is that of plain PyTorch.
     has_three_maps: bool = True
+    has_streams: bool = True  # Whether its state is `hc_mult` streams.
 
 
 @dataclass(kw_only=True)
@@ -39,14 +40,14 @@ class OwnKind(Kind):
 
 KINDS = {
     "mhc": Kind(),
-    "residual": Kind(),
+    "residual": Kind(has_streams=False),
     "hc": Kind(),
     "lite": Kind(streams=(1, 2, 3, 4, 5, 6), why_fewer="it weighs all n! permutations for each token"),
     "identity": Kind(),
     "single_pass": Kind(),
     "kronecker": Kind(streams=(1, 2, 4, 8), why_fewer="its H_res is a product of 2 x 2 matrices"),
     "gated": Kind(has_three_maps=False),
-    "depth_attention": Kind(is_fused=False, has_three_maps=False),
+    "depth_attention": Kind(has_three_maps=False, has_streams=False),
 }
 OWN_KINDS: dict[tuple[str, str], OwnKind] = {}  # By name and registration.
 

@@ -186,6 +186,6 @@ class KernelConnection(Connection):
         """Gives the backend that can run on such a state. Each launch is still checked before its first use."""
         raise NotImplementedError
 
-    def prepare_inference(self, dtype: torch.dtype) -> set[str]:
+    def prepare_inference(self, dtype: torch.dtype, norm: Norm | None) -> set[str]:
         """Checks all that a model of this kind launches with no gradients, and gives the backends that it will use."""
         raise NotImplementedError

@@ -20,13 +20,13 @@ def prepare_inference(layer: Any, dtype: torch.dtype) -> str:
     The streams and each sublayer's output are taken to be of `dtype`. No weight's values are used.
     """
     connection = layer.attn_hc
+    pre_norm, _ = layer.pre_norms()
+    norm = norm_for_kernels(pre_norm, layer.norm_weight_offset) if is_fusable_norm(pre_norm) else None
     if isinstance(connection, KernelConnection):
-        return " and ".join(sorted(connection.prepare_inference(dtype)))
+        return " and ".join(sorted(connection.prepare_inference(dtype, norm)))
     if not isinstance(connection, StreamConnection):
         return str(connection.backend)
     source = connection.source(connection.fn, connection.base, connection.scale)
-    pre_norm, _ = layer.pre_norms()
-    norm = norm_for_kernels(pre_norm, layer.norm_weight_offset) if is_fusable_norm(pre_norm) else None
     choose = partial(
         choose_backend,
         connection.backend,

@@ -32,7 +32,7 @@ def builds(monkeypatch):
     """Takes the CPU for a GPU on which every check passes, and the tuner prefers no default. No kernel runs."""
     from triton.runtime.interpreter import GridExecutor
 
-    from mhc_kernels.gpu import launch, starter, stream_starter
+    from mhc_kernels.gpu import attention_starter, launch, starter, stream_starter
 
     seen = Builds(set(), set(), set())
 
@@ -41,6 +41,8 @@ def builds(monkeypatch):
         for name, tensor in arguments.items():
             if torch.is_tensor(tensor):
                 compiled_in[name] = tensor.dtype, tensor.data_ptr() % 16 == 0
+            elif isinstance(tensor, tuple):
+                compiled_in[name] = tuple(each.dtype for each in tensor)
         is_the_model = threading.current_thread() is threading.main_thread()
         builds = seen.launched if is_the_model else seen.tuned if starter._is_tuning.get() else seen.checked
         builds.add((executor.fn.__name__.removesuffix("_kernel"), frozenset(compiled_in.items())))
@@ -55,9 +57,11 @@ def builds(monkeypatch):
     monkeypatch.setattr(self_check, "_TUNING_ELEMENTS", 1)
     monkeypatch.setattr(self_check, "_TRAINING_ELEMENTS", 1)
     stream_starter._starter.cache_clear()
+    attention_starter.attention_starter.cache_clear()
     with with_no_verdicts():
         yield seen
     stream_starter._starter.cache_clear()
+    attention_starter.attention_starter.cache_clear()
 
 
 def names(builds):
@@ -192,3 +196,21 @@ def test_generation_builds_no_backward_kernel_and_can_be_made_ready(builds, fami
     assert_exactly_those_launched(builds)
     assert builds.launched == ready
     assert names(ready) == {"project", "read", "write"}
+
+
+def test_depth_attention_takes_three_checks_at_any_depth(builds):
+    model = fresh_model(hc_kind="depth_attention", num_hidden_layers=8, first_k_dense_replace=8)
+    model.set_hc_stream_dtype(torch.bfloat16)
+    train(model, torch.bfloat16)
+    assert_exactly_those_launched(builds)
+    assert len(backends._faults) == 3  # A sublayer with the last write and without, and the head.
+    assert len(builds.launched) == 7
+
+
+def test_depth_attention_can_be_made_ready_to_generate(builds):
+    model = fresh_model(hc_kind="depth_attention").bfloat16()
+    assert prepare_inference(model.model.layers[0], torch.bfloat16) == "triton"
+    ready = set(builds.checked)
+    model.generate(random_ids(), max_new_tokens=2, do_sample=False)
+    assert builds.launched == builds.checked == ready
+    assert [name for name, _ in ready] == ["attend"] * 3

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..attention_arguments import AttendInputs, AttentionSettings, count_block_slots, count_queries
 from ..backends import choose_for_variant
-from ..reference import widen
+from ..reference import Norm, widen
 from .autograd import fused_attention
 from .reference import mix_sources
 from .variants import AttentionVariant
@@ -134,6 +134,31 @@ def read_sources(
         inputs = inputs._replace(queries=queries.float())
     branch_inputs, handed_on = fused_attention(backend, inputs, has_backward)
     return branch_inputs, handed_on if len(handed_on) == len(sources) else (finished[0], *handed_on)
+
+
+def attention_backend(
+    requested: str, device: torch.device, dtype: torch.dtype, width: int, norm: Norm | None = None, adds: bool = False
+) -> str:
+    """Gives the backend for one query on a few sources with no gradients, after checking those kernels.
+
+    With `adds`, a branch's output of the same dtype is added to the running sum.
+    """
+    variant = AttentionVariant(
+        device=device,
+        dtype=dtype,
+        width=width,
+        queries=1,
+        block_slots=count_block_slots(1, has_stack=False),
+        has_stack=False,
+        running_dtype=dtype,
+        output_dtype=dtype if adds else None,
+        sum_dtype=dtype,
+        norm_weight_dtype=None if norm is None else norm.gain.dtype,
+        input_dtype=dtype if norm is None else norm.dtype,
+        normalises_values=False,
+    )
+    backend: str = choose_for_variant(requested, AttentionVariant, *variant)
+    return backend
 
 
 def _in_one_dtype(tensors: list[Tensor]) -> list[Tensor]:

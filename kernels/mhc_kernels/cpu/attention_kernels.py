@@ -20,6 +20,7 @@ from .simd import LANES, Array, Bank, Edge, load, prefetch, splat, spread, store
 
 _VECTORS = 4  # Each loop takes this many side by side, so that no sum waits for its last addition.
 STRIDE = _VECTORS * LANES
+_AHEAD = 4 * STRIDE  # The backward pass touches more arrays at once than a CPU's own prefetcher follows.
 
 
 class Finished(NamedTuple):
@@ -242,6 +243,7 @@ def _source_gradient(
     """Fills `d_x` with these columns of one source's gradient, and adds the source's share to the queries'."""
     for k in range(_VECTORS):
         c = columns.first + k * LANES
+        prefetch(later, (c + _AHEAD,))
         values = load(x, (c,), edge)
         gradient = values * spread(factors.on_source, (source,))
         for q in range(count):
@@ -255,6 +257,7 @@ def _source_gradient(
 @inline_helper
 def _store_columns(row: Array, first: int, edge: Edge, values: Bank) -> None:
     for k in range(_VECTORS):
+        prefetch(row, (first + k * LANES + _AHEAD,))
         store(row, (first + k * LANES,), edge, values[k])
 
 

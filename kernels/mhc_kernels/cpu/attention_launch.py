@@ -28,7 +28,7 @@ from .attention_kernels import (
 from .memory import View, prefer_huge_pages, view
 from .running import TokenSplit, aligned_zeros, optional_view, run_kernel
 
-_LEAST_READ_PER_THREAD = 1 << 17  # Elements. Below this, waking a thread costs more than it saves.
+_LEAST_READ_PER_THREAD = 1 << 18  # Elements. Below this, waking a thread costs more than it saves.
 
 
 def _split(inputs: AttendInputs | AttendBackwardInputs, sources: int) -> TokenSplit:

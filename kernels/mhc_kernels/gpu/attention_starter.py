@@ -13,7 +13,7 @@ ATTEND, ATTEND_BACKWARD = Form(attend_kernel), Form(attend_backward_kernel)
 SUM_ATTENTION_PARTIALS = Form(sum_attention_partials_kernel)
 
 # Of a thread's 255 registers, those that tiles may take, and those that leave room for a deeper pipeline.
-_TILE_REGISTERS, _FEW_TILE_REGISTERS = 192, 112
+_TILE_REGISTERS, _FEW_TILE_REGISTERS = {ATTEND: 224, ATTEND_BACKWARD: 192}, 112
 _MOST_IN_GROUP = 4  # Each query also takes registers for its scalars and their addresses.
 _PIPELINE_BYTES = 64 * 1024  # Of shared memory.
 
@@ -40,7 +40,7 @@ class AttentionStarter(Starter):
     def _largest_group(self, form: Form, queries: int) -> int:
         """Gives the most queries that fit in registers and that divide their number, so that one build serves all."""
         sizes = (size for size in range(1, _MOST_IN_GROUP + 1) if queries % size == 0)
-        return max((size for size in sizes if self._tile_registers(form, size) <= _TILE_REGISTERS), default=1)
+        return max((size for size in sizes if self._tile_registers(form, size) <= _TILE_REGISTERS[form]), default=1)
 
     def tilings(self, form: Form) -> list[Tiling]:
         """The autotuner chooses whether the sources are fetched ahead, into shared memory."""

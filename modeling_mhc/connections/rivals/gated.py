@@ -89,5 +89,5 @@ class GatedConnection(KernelConnection):
         n, size = self.inject.shape
         return gated_backend(self.backend, device, dtype, n, size // n)
 
-    def prepare_inference(self, dtype: torch.dtype) -> set[str]:
+    def prepare_inference(self, dtype: torch.dtype, norm: Norm | None) -> set[str]:
         return gated_inference_backends(self.backend, dtype, self.reader.weights(self.inject))

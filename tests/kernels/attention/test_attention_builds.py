@@ -1,6 +1,7 @@
 """The Triton kernels of attention residuals, compiled ahead of time for real GPUs, and run with no GPU."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -14,9 +15,10 @@ pytestmark = [needs_triton, pytest.mark.slow]
 SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}  # sm80 stands for sm86.
 
 
-def report_of(script, *arguments):
+def report_of(script, *arguments, **environment):
     command = sys.executable, ROOT / "tests/support" / script, *arguments
-    return json.loads(run(*command, TRITON_INTERPRET=None, PYTHONPATH=ROOT / "tests").stdout)
+    paths = os.pathsep.join([str(ROOT / "benchmarks"), os.environ["PYTHONPATH"]])
+    return json.loads(run(*command, TRITON_INTERPRET=None, PYTHONPATH=paths, **environment).stdout)
 
 
 @pytest.mark.parametrize(
@@ -55,3 +57,10 @@ def test_the_compiled_code_matches_float64():
     for dtype, errors in report.items():
         assert max(errors.values()) < TOLERANCE[getattr(torch, dtype)], errors
         assert errors["gradient of queries"] < TOLERANCE[torch.float32], errors  # No 16-bit rounding comes before it.
+
+
+def test_the_tuner_and_the_short_way_to_a_build_take_lists_of_sources(tmp_path):
+    report = report_of("attention_launch_log.py", TRITON_CACHE_DIR=tmp_path)
+    assert report["timed"] == ["attend_kernel"] * 2 + ["attend_backward_kernel"] * 2
+    assert len(report["first"]) == 3
+    assert report["first"] == report["again"] == report["unaligned"]

@@ -200,7 +200,7 @@ def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     # Or Adam would take a whole step on each gradient that is rightly zero, in the direction of its rounding.
     settings = settings | {"model": str(start), "max_steps": 2, "adam_epsilon": 1e-4}
     log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
-    assert ("backend: cpu, fused across layers" in log) == (kind not in ("residual", "depth_attention"))
+    assert ("backend: cpu, fused across layers" in log) == (kind != "residual")
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)
 
 

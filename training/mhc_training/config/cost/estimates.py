@@ -98,7 +98,7 @@ def activation_bytes_per_token(
     """A lower bound: the large tensors that a forward pass keeps."""
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
     # Of a kind that is not fused, only one hidden state is certain.
-    streams = config.hc_mult if config.hc_kind != "residual" and kind_of(config).is_fused else 1
+    streams = config.hc_mult if kind_of(config).has_streams and kind_of(config).is_fused else 1
     dense_layers = min(layers, getattr(config, "first_k_dense_replace", 0)) if top_k else layers
     experts = top_k and getattr(config, expert_width_field(config)) * (top_k + getattr(config, "n_shared_experts", 0))
     kept_streams = streams / best_block_size(2 * layers, streams) if stream_recompute else streams
