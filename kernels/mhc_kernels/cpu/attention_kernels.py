@@ -4,7 +4,7 @@ A token's sources are read from memory once, and stay in cache for its later pas
 time, so that one build serves every layer. The running sum may have a dtype of its own, and so comes apart from the
 finished sources. An input that does not apply comes with a length of 0.
 
-`edge` masks the loops that take STRIDE columns at a time, and `lane_edge` those that take LANES.
+`edge` is None only if the width is a multiple of STRIDE. The number of queries is compiled in, as a tuple's length.
 """
 
 import math
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..attention_arguments import HIGHEST, INVERSE_RMS, MIXTURE_INVERSE_RMS, RECIPROCAL, SCORE, AttentionSettings
-from .gates import Slots
 from .jit import helper, inline_helper, kernel
 from .memory import Operand, View, arrays
 from .simd import LANES, Array, Bank, Edge, load, prefetch, splat, spread, store, total, zero_bank
@@ -127,8 +126,6 @@ class AttendTensors(NamedTuple):
 def attend_to_sources(
     start: int,
     stop: int,
-    slots: Slots,
-    lane_edge: Edge,
     views: tuple[View, ...],
     edge: Edge,
     plain_finished: tuple[Any, ...],
@@ -139,13 +136,13 @@ def attend_to_sources(
 ) -> None:
     tensors, settings = AttendTensors(*arrays(views)), AttentionSettings(*plain_settings)
     finished, norm_weights, branch_inputs = Finished(*plain_finished), arrays(norm_weight_views), arrays(input_views)
-    running, count, width, sources = tensors.running, len(slots), finished.width, len(finished.addresses) + 1
+    running, count, width, sources = tensors.running, len(input_views), finished.width, len(finished.addresses) + 1
     mixture, weights = scratch[:-sources], scratch[-sources:]
     for token in range(start, stop):
         if len(tensors.branch_output):
             for c in range(0, width, LANES):
-                output = load(tensors.branch_output, (token, c), lane_edge)
-                store(running, (token, c), lane_edge, load(tensors.last_running, (token, c), lane_edge) + output)
+                output = load(tensors.branch_output, (token, c), edge)
+                store(running, (token, c), edge, load(tensors.last_running, (token, c), edge) + output)
         statistics = tensors.statistics[token]
         for j in range(sources - 1):
             (x,) = arrays((_row_of(finished, j, token),))
@@ -161,8 +158,8 @@ def attend_to_sources(
             for c in range(0, width, LANES):
                 values = load(mixture, (c,), None)
                 if len(norm_weight):
-                    values = values * inverse_rms * load(norm_weight, (c,), lane_edge)
-                store(branch_input, (token, c), lane_edge, values)
+                    values = values * inverse_rms * load(norm_weight, (c,), edge)
+                store(branch_input, (token, c), edge, values)
 
 
 class _Factors(NamedTuple):
@@ -274,8 +271,6 @@ class AttendBackwardTensors(NamedTuple):
 def attend_to_sources_backward(
     start: int,
     stop: int,
-    slots: Slots,
-    lane_edge: Edge,
     views: tuple[View, ...],
     edge: Edge,
     plain_finished: tuple[Any, ...],
@@ -291,7 +286,7 @@ def attend_to_sources_backward(
     tensors, settings = AttendBackwardTensors(*arrays(views)), AttentionSettings(*plain_settings)
     finished, later, d_finished = Finished(*plain_finished), Finished(*plain_later), Finished(*plain_d_finished)
     norm_weights, d_inputs = arrays(norm_weight_views), arrays(d_input_views)
-    running, count, width, last = tensors.running, len(slots), finished.width, len(finished.addresses)
+    running, count, width, last = tensors.running, len(d_input_views), finished.width, len(finished.addresses)
     d_queries, d_norm_weights, d_mixtures = rows[0], rows[1], rows[2]
     factors, sources = _Factors(scratch[0], scratch[1], scratch[2], scratch[3], scratch[4, 0]), last + 1
     has_later, has_later_running = len(later.addresses) > 0, len(tensors.later_d_running) > 0
@@ -310,7 +305,7 @@ def attend_to_sources_backward(
                 _through_the_norm(d_input, norm_weights[q], inverse_rms, edge, d_mixtures[q], d_norm_weights[q])
             else:
                 for c in range(0, width, LANES):
-                    store(d_mixtures, (q, c), None, load(d_input, (c,), lane_edge))
+                    store(d_mixtures, (q, c), None, load(d_input, (c,), edge))
 
         for j in range(last):
             (x,) = arrays((_row_of(finished, j, token),))
