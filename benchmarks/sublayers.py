@@ -57,10 +57,10 @@ def _in_a_row(
     branches = [
         partial(torch.rms_norm, normalized_shape=norm_weight.shape, weight=norm_weight, eps=1e-6)
         for norm_weight in norm_weights
-    ]
+    ] or [lambda hidden: hidden]
 
     def stack(x: Tensor) -> Tensor:
-        for (connect, _), branch in zip(built, branches or [torch.nn.Identity()], strict=True):
+        for (connect, _), branch in zip(built, branches, strict=True):
             x = connect(x, branch)
         return x
 

@@ -14,10 +14,10 @@ from .jit import helper, inline_helper, kernel
 from .memory import Operand, View, arrays
 from .simd import LANES, REGISTERS, Array, Edge, Vector, load, prefetch, splat, spread, store, total, zero_bank
 
-GROUP = 4  # Tokens that go back through `fn` together.
+SPAN = 1024  # Elements of each token in a block of columns, whose part of `fn` stays in cache for a whole tile.
+_GROUP = 4  # Tokens that go back through `fn` together.
 _STREAMS = REGISTERS // 8  # Those whose sums are in registers at once.
 _FN_ROWS = REGISTERS * 3 // 8  # Rows of fn's gradient that are summed in registers at once, for each of two streams.
-_LINE = 16  # Floats in a cache line.
 
 
 @helper
@@ -115,90 +115,114 @@ def _add_map_gradients(
                     grads[2 * n + (low + i) * n + j, lane] += total(d_comb[i * n + j])
 
 
-@helper
+@inline_helper
 def _project_back(
     d_product: Array,
-    first: int,
-    lane: int,
     fn: Array,
+    panels: range,
+    first: int,
+    count: int,
     slots: Slots,
     row_slots: Slots,
-    through_fn: Array,
-    ahead: tuple[Array, ...],
+    block: Array,
+    ahead: Any,
 ) -> None:
-    """through_fn[a] = d_product[:, lane + a] fn, in panels, for a group of tokens.
+    """block[panel, a] = d_product[:, a] fn[panel], for each token a of the tile.
 
-    It needs no memory of its own, so meanwhile it fetches those tokens of the next tile from the streams in `ahead`.
+    It needs little memory, so meanwhile it fetches the same columns of the tensors in `ahead`, which are used next.
     """
     n = len(slots)
-    for panel in range(len(fn)):
-        if panel * LANES % _LINE == 0:
-            for a in range(GROUP):
+    for panel in panels:
+        for lane in range(0, count, _GROUP):
+            for a in range(_GROUP):
+                token, c = first + lane + a, panel * LANES
                 for i in range(n):
-                    for streams in ahead:
-                        prefetch(streams, (first + LANES + lane + a, i, panel * LANES))
-        for low in range(0, n, _STREAMS):
-            sums = zero_bank(GROUP * _STREAMS)
-            for row in range(len(row_slots)):
-                for i in range(_STREAMS):
-                    weights = load(fn, (panel, (row * n + min(low + i, n - 1)) * LANES), None)
-                    for a in range(GROUP):
-                        sums[a * _STREAMS + i] += weights * spread(d_product, (row * LANES + lane + a,))
-            for a in range(GROUP):
-                for i in range(_STREAMS):
-                    store(through_fn, (a, panel, min(low + i, n - 1) * LANES), None, sums[a * _STREAMS + i])
+                    for streams in (ahead.x, ahead.grad, ahead.d_x):
+                        prefetch(streams, (token, i, c))
+                prefetch(ahead.d_input, (token + LANES, c))
+                if len(ahead.branch_output):
+                    prefetch(ahead.branch_output, (token, c))
+                    prefetch(ahead.d_output, (token, c))
+            for low in range(0, n, _STREAMS):
+                sums = zero_bank(_GROUP * _STREAMS)
+                for row in range(len(row_slots)):
+                    for i in range(_STREAMS):
+                        weights = load(fn, (panel, (row * n + min(low + i, n - 1)) * LANES), None)
+                        for a in range(_GROUP):
+                            sums[a * _STREAMS + i] += weights * spread(d_product, (row * LANES + lane + a,))
+                for a in range(_GROUP):
+                    for i in range(_STREAMS):
+                        place = panel - panels.start, ((lane + a) * n + min(low + i, n - 1)) * LANES
+                        store(block, place, None, sums[a * _STREAMS + i])
 
 
-@helper
+@inline_helper
 def _stream_gradient(
     x: Array,
     grad: Array,
     d_hidden: Array,
     maps: Array,
     read_maps: Array,
-    through_fn: Array,
     d_norm: Array,
+    panels: range,
     lane: int,
     token: int,
     slots: Slots,
     edge: Edge,
+    block: Array,
     d_x: Array,
 ) -> None:
-    """d_x[i] = through_fn[i] + d_norm[i] x[i] + pre[i] d_hidden + sum_j comb[i, j] grad[j]"""
+    """d_x[i] = block[i] + d_norm[i] x[i] + pre[i] d_hidden + sum_j comb[i, j] grad[j], and then block[i] = x[i]"""
     n = len(slots)
-    for c in range(0, x.shape[2], LANES):
-        sums = zero_bank(n)
+    comb = zero_bank(n * n)  # Or each would be loaded anew after every store, which might have changed it.
+    for k in range(n * n):
+        comb[k] = spread(maps, (token, 2 * n + k))
+    for panel in panels:
+        c, upstream = panel * LANES, zero_bank(n)
+        hidden = load(d_hidden, (lane, c), None)
+        for j in range(n):
+            upstream[j] = load(grad, (token, j, c), edge)
         for i in range(n):
-            sums[i] = load(through_fn, (c // LANES, i * LANES), None) + load(x, (token, i, c), edge) * spread(
-                d_norm, (i, lane)
-            )
-            sums[i] += load(d_hidden, (c,), None) * spread(read_maps, (token, i))
+            place, values = (panel - panels.start, (lane * n + i) * LANES), load(x, (token, i, c), edge)
+            summed = load(block, place, None) + values * spread(d_norm, (i, lane))
+            summed += hidden * spread(read_maps, (token, i))
             for j in range(n):
-                sums[i] += load(grad, (token, j, c), edge) * spread(maps, (token, 2 * n + i * n + j))
-        for i in range(n):
-            store(d_x, (token, i, c), edge, sums[i])
+                summed += upstream[j] * comb[i * n + j]
+            store(d_x, (token, i, c), edge, summed)
+            store(block, place, None, values)
 
 
 @helper
 def _add_fn_gradient(
-    x: Array, d_product: Array, first: int, count: int, slots: Slots, row_slots: Slots, edge: Edge, d_fn: Array
+    block: Array,
+    d_product: Array,
+    panels: range,
+    first: int,
+    count: int,
+    slots: Slots,
+    row_slots: Slots,
+    d_fn: Array,
+    ahead: tuple[Array, Array],
 ) -> None:
-    """d_fn += d_product vec(x), over one tile."""
+    """d_fn += d_product vec(x) over one tile, whose x is in `block`. Meanwhile it fetches the next tile of `ahead`."""
     n, rows = len(slots), len(row_slots)
-    for c in range(0, x.shape[2], LANES):
+    for panel in panels:
         for low in range(0, n, 2):
             for row in range(0, rows, _FN_ROWS):
-                sums = zero_bank(2 * _FN_ROWS)
+                sums, streams = zero_bank(2 * _FN_ROWS), ahead[row // _FN_ROWS % 2]
                 for lane in range(count):
-                    one = load(x, (first + lane, low, c), edge)
-                    other = load(x, (first + lane, min(low + 1, n - 1), c), edge)
+                    fetched = ((panel * n + low) * LANES + 2 * lane) * LANES  # In the order of the addresses.
+                    prefetch(streams, (first + LANES, 0, fetched))
+                    prefetch(streams, (first + LANES, 0, fetched + LANES))
+                    one = load(block, (panel - panels.start, (lane * n + low) * LANES), None)
+                    other = load(block, (panel - panels.start, (lane * n + min(low + 1, n - 1)) * LANES), None)
                     for b in range(_FN_ROWS):
                         factor = spread(d_product, (min(row + b, rows - 1) * LANES + lane,))
                         sums[2 * b] += one * factor
                         sums[2 * b + 1] += other * factor
                 for k in range(2 * _FN_ROWS):
                     if row + k // 2 < rows and low + k % 2 < n:
-                        place = c // LANES, ((row + k // 2) * n + low + k % 2) * LANES
+                        place = panel, ((row + k // 2) * n + low + k % 2) * LANES
                         store(d_fn, place, None, load(d_fn, place, None) + sums[k])
 
 
@@ -258,7 +282,7 @@ def step_backward(
     d_scale: Array,
     d_norm_weight: Array,
     scratch: Array,
-    through_fn: Array,
+    block: Array,
     d_hidden: Array,
 ) -> None:
     """Writes each token's gradients, and adds to partial sums: `d_fn`, and the other weights' lane by lane."""
@@ -306,45 +330,37 @@ def step_backward(
             z, tensors.scale, slots, is_free=is_free, width=x.shape[2], grads=grads, d_base=d_base, d_scale=d_scale
         )
 
-        _add_fn_gradient(x, d_product, first=first, count=count, slots=slots, row_slots=row_slots, edge=edge, d_fn=d_fn)
-        for lane in range(count):
-            place, token = lane % GROUP, first + lane
-            if place == 0:
-                _project_back(
-                    d_product=d_product,
-                    first=first,
+        for low in range(0, len(fn), len(block)):
+            panels = range(low, min(low + len(block), len(fn)))
+            _project_back(d_product, fn, panels, first, count, slots, row_slots, block=block, ahead=tensors)
+            for lane in range(count):
+                _stream_gradient(
+                    x=x,
+                    grad=grad,
+                    d_hidden=d_hidden,
+                    maps=tensors.maps,
+                    read_maps=tensors.read_maps,
+                    d_norm=d_norm,
+                    panels=panels,
                     lane=lane,
-                    fn=fn,
+                    token=first + lane,
                     slots=slots,
-                    row_slots=row_slots,
-                    through_fn=through_fn,
-                    ahead=(x, grad, d_x),
+                    edge=edge,
+                    block=block,
+                    d_x=d_x,
                 )
-            _stream_gradient(
-                x=x,
-                grad=grad,
-                d_hidden=d_hidden[lane],
-                maps=tensors.maps,
-                read_maps=tensors.read_maps,
-                through_fn=through_fn[place],
-                d_norm=d_norm,
-                lane=lane,
+            _add_fn_gradient(block, d_product, panels, first, count, slots, row_slots, d_fn=d_fn, ahead=(x, grad))
+        for token in range(first, first + count if len(tensors.branch_output) else 0):
+            _write_token_backward(
+                grad=d_x,
+                branch_output=tensors.branch_output,
+                maps=tensors.last_maps,
                 token=token,
                 slots=slots,
                 edge=edge,
-                d_x=d_x,
+                d_output=tensors.d_output,
+                d_maps=tensors.d_last_maps,
             )
-            if len(tensors.branch_output):
-                _write_token_backward(
-                    grad=d_x,
-                    branch_output=tensors.branch_output,
-                    maps=tensors.last_maps,
-                    token=token,
-                    slots=slots,
-                    edge=edge,
-                    d_output=tensors.d_output,
-                    d_maps=tensors.d_last_maps,
-                )
 
 
 class NormBackwardTensors(NamedTuple):

@@ -1,7 +1,7 @@
 """The step and the write-back, for the tokens `start` to `stop`.
 
-`x` is `[tokens, n, C]` and `fn` is `[rows, n, C]`. A step works on LANES tokens at a time, which stay in cache from
-their write to their read. An input that it does not have comes with a length of 0.
+`x` is `[tokens, n, C]` and `fn` is `[rows, nC]`. A step works on a tile of LANES tokens at a time, which stay in cache
+from their write to their read. An input that it does not have comes with a length of 0.
 
 Each kernel has a named tuple for its tensors. That and the settings arrive as plain tuples, and the kernel puts the
 names back: Numba's dispatcher is slower with a named tuple, and confuses two classes that have one name.
@@ -18,6 +18,7 @@ from .simd import (
     LANES,
     REGISTERS,
     Array,
+    Bank,
     Edge,
     Vector,
     load,
@@ -25,50 +26,72 @@ from .simd import (
     rounded_for,
     splat,
     spread,
+    square_root,
+    stack_bank,
     store,
     total,
+    totals,
     zero_bank,
 )
 
 # The block of dot products that the projection keeps in registers.
 _TOKENS, _ROWS = 4, 6 if REGISTERS == 32 else 3
+_SPAN = 1024  # Elements of vec(x). So many of a block's rows of `fn` stay in the first-level cache for a whole tile.
 
 
 @helper
-def _project(x: Array, fn: Array, first: int, last: int, edge: Edge, z: Array, lane: int) -> None:
-    """z[:, lane + a] = fn vec(x[first + a]), for _TOKENS tokens. Those after `last` repeat it."""
-    rows, n, width = fn.shape
-    for row in range(0, rows, _ROWS):
-        sums = zero_bank(_TOKENS * _ROWS)
-        for i in range(n):
-            for c in range(0, width, LANES):
-                prefetch(x, (first + _TOKENS + row // _ROWS % _TOKENS, i, c))  # Each pass fetches one of the next.
+def _project(
+    x: Array, fn: Array, first: int, count: int, slots: Slots, edge: Edge, sums: Bank, ahead: tuple[Array, Array]
+) -> None:
+    """The lanes of `sums[row LANES + a]` add up to fn[row] . x[first + a]. Here `x` is `[tokens, nC]`.
+
+    It needs little memory, so meanwhile it fetches the next tile of the streams and the branch's output in `ahead`.
+    """
+    (rows, size), last = fn.shape, first + count - 1
+    for k in range((rows + _ROWS) * LANES):
+        sums[k] = splat(0)
+    for low in range(0, size, _SPAN):
+        for row in range(0, rows, _ROWS):
+            for lane in range(0, count, _TOKENS):
+                block, later = zero_bank(_TOKENS * _ROWS), first + LANES + lane + row // _ROWS % _TOKENS
+                for c in range(low, min(low + _SPAN, size), LANES):
+                    prefetch(x, (later, c))
+                    prefetch(ahead[0], (later, 0, c))
+                    prefetch(ahead[1], (later, c // len(slots)))
+                    for a in range(_TOKENS):
+                        values = load(x, (min(first + lane + a, last), c), edge)
+                        for b in range(_ROWS):
+                            block[a * _ROWS + b] += values * load(fn, (min(row + b, rows - 1), c), edge)
                 for a in range(_TOKENS):
-                    values = load(x, (min(first + a, last), i, c), edge)
                     for b in range(_ROWS):
-                        sums[a * _ROWS + b] += values * load(fn, (min(row + b, rows - 1), i, c), edge)
-        for a in range(_TOKENS):
-            for b in range(_ROWS):
-                z[min(row + b, rows - 1), lane + a] = total(sums[a * _ROWS + b])
+                        sums[(row + b) * LANES + lane + a] += block[a * _ROWS + b]
 
 
 @inline_helper
-def _measure_token(x: Array, token: int, n: int, edge: Edge, settings: Settings, inverse_rms: Array) -> None:
-    """The free gate takes each stream on its own, and the others take all as one."""
-    sums, width, norm_eps = zero_bank(n), x.shape[2], settings.norm_eps
-    for c in range(0, width, LANES):
+def _add_up_squares(x: Array, token: int, n: int, edge: Edge, squares: Bank, lane: int) -> None:
+    """The lanes of `squares[i LANES + lane]` add up to the sum of the squares of stream i."""
+    sums = zero_bank(n)
+    for c in range(0, x.shape[2], LANES):
         for i in range(n):
             values = load(x, (token, i, c), edge)
             sums[i] += values * values
-    if settings.gate == FREE:
-        for i in range(n):
-            inverse_rms[i] = 1 / math.sqrt(total(sums[i]) / width + norm_eps)
-    else:
-        for i in range(1, n):
-            sums[0] += sums[i]
-        shared = 1 / math.sqrt(total(sums[0]) / (n * width) + norm_eps)
-        for i in range(n):
-            inverse_rms[i] = shared
+    for i in range(n):
+        squares[i * LANES + lane] = sums[i]
+
+
+@helper
+def _normalise_projection(sums: Bank, squares: Bank, slots: Slots, width: int, settings: Settings, z: Array) -> None:
+    """Fills the tile `z`, whose last n rows are 1 / rms. The free gate takes each stream alone, and the others all."""
+    n, is_free = len(slots), settings.gate == FREE
+    rows, shared = len(z) - n, splat(0)
+    for i in range(n):
+        shared += totals(squares, i * LANES)
+    for i in range(n):
+        mean_square = totals(squares, i * LANES) / width if is_free else shared / (n * width)
+        store(z, (rows + i, 0), None, 1 / square_root(mean_square + settings.norm_eps))
+    for row in range(rows):
+        own = stream_of(row, n) if is_free else 0
+        store(z, (row, 0), None, totals(sums, row * LANES) * load(z, (rows + own, 0), None))
 
 
 @inline_helper
@@ -126,6 +149,7 @@ class StepTensors(NamedTuple):
     last_maps: Operand
     read_maps: Operand  # The same as `maps`, unless the gate is delayed.
     x: Operand  # The streams after the write, or the same as `last_x` if there is none.
+    flat_x: Operand  # The same, as `[tokens, nC]`.
     fn: Operand
     base: Operand
     scale: Operand
@@ -142,6 +166,7 @@ def step(
     slots: Slots,
     edge: Edge,
     views: tuple[View, ...],
+    flat_edge: Edge,
     plain_settings: tuple[Any, ...],
     input_norm_eps: float,
     places: Array,
@@ -151,20 +176,23 @@ def step(
     x, projection = tensors.x, tensors.projection
     n, rows = len(slots), len(tensors.fn)
     size = n * (n + 2)
-    z, tile_maps, spare = scratch[:rows], scratch[rows : rows + size], scratch[rows + size :]
+    z, tile_maps, spare = scratch[: rows + n], scratch[rows + n : rows + n + size], scratch[rows + n + size :]
+    sums, squares = stack_bank((rows + _ROWS) * LANES), stack_bank(n * LANES)
+    writes = len(tensors.branch_output) > 0
+    ahead = tensors.last_x, tensors.branch_output
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
+        for k in range(n * LANES if count < LANES else 0):
+            squares[k] = splat(1)  # So that the unused lanes stay finite.
+        for token in range(first, first + count):
+            if writes:
+                _write_token(tensors.last_x, tensors.branch_output, tensors.last_maps, token, slots, edge, new_x=x)
+            _add_up_squares(x, token, n, edge, squares=squares, lane=token - first)
+        _project(tensors.flat_x, tensors.fn, first, count, slots, edge=flat_edge, sums=sums, ahead=ahead)
+        _normalise_projection(sums, squares, slots, width=x.shape[2], settings=settings, z=z)
         for lane in range(count):
-            token = first + lane
-            if lane % _TOKENS == 0:
-                for each in range(token, min(token + _TOKENS, stop, len(tensors.branch_output))):
-                    _write_token(tensors.last_x, tensors.branch_output, tensors.last_maps, each, slots, edge, new_x=x)
-                _project(x, tensors.fn, first=token, last=stop - 1, edge=edge, z=z, lane=lane)
-            inverse_rms = projection[token, rows:]
-            _measure_token(x, token, n, edge, settings, inverse_rms)
-            for row in range(rows):
-                own = stream_of(row, n) if settings.gate == FREE else 0
-                z[row, lane] = projection[token, row] = z[row, lane] * inverse_rms[own]
+            for row in range(rows + n):
+                projection[first + lane, row] = z[row, lane]
 
         gates(z, tensors.base, tensors.scale, slots, settings, places=places, spare=spare, maps=tile_maps)
 

@@ -72,13 +72,15 @@ def step(inputs: StepInputs, outputs: StepOutputs) -> None:
     rows, size = fn.shape[0], n * (n + 2)
     prefer_huge_pages(outputs.new_streams, outputs.branch_input)
     last_x, maps = view(streams, tokens, n, width), view(outputs.maps, tokens, size)
+    x = streams if inputs.branch_output is None else outputs.new_streams
     tensors = forward.StepTensors(
         last_x=last_x,
         branch_output=optional_view(inputs.branch_output, streams, tokens, width),
         last_maps=optional_view(inputs.last_maps, fn, tokens, size),
         read_maps=maps if inputs.read_maps is None else view(inputs.read_maps, tokens, size),
-        x=last_x if inputs.branch_output is None else view(outputs.new_streams, tokens, n, width),
-        fn=view(fn, rows, n, width),
+        x=view(x, tokens, n, width),
+        flat_x=view(x, tokens, n * width),
+        fn=view(fn, rows, n * width),
         base=view(inputs.base, rows),
         scale=view(inputs.scale, 3),
         norm_weight=optional_view(inputs.norm_weight, outputs.branch_input, width),
@@ -91,6 +93,7 @@ def step(inputs: StepInputs, outputs: StepOutputs) -> None:
         sizes,
         tensors,
         by_part={"scratch": _scratch(parts, n, rows, settings.iters)},
+        flat_edge=n * width if width % LANES else None,
         plain_settings=tuple(settings),
         input_norm_eps=float(inputs.input_norm_eps),
         places=_places(n, settings.gate),
@@ -130,9 +133,9 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
         "d_fn": aligned_zeros(parts, *panels.shape),
         "d_base": aligned_zeros(parts, rows, LANES),
         "d_scale": aligned_zeros(parts, 3, LANES),
-        "d_norm_weight": aligned_zeros(parts, LANES, padded_width),
+        "d_norm_weight": aligned_zeros(parts, LANES, 0 if inputs.norm_weight is None else padded_width),
         "scratch": _scratch(parts, n, rows, settings.iters),
-        "through_fn": aligned_zeros(parts, backward.GROUP, len(panels), n * LANES),
+        "block": aligned_zeros(parts, max(1, backward.SPAN // (n * LANES)), LANES * n * LANES),
         "d_hidden": aligned_zeros(parts, LANES, padded_width),
     }
     run_kernel(

@@ -15,7 +15,7 @@ from numba.core.base import BaseContext
 from numba.core.typing.templates import Signature
 from torch import Tensor
 
-from .simd import primitive
+from .simd import Array, primitive
 
 # A tensor as the kernels receive it: its address, a value of its element type, and then its sizes.
 View = tuple[Any, ...]
@@ -24,7 +24,7 @@ Operand = Any
 
 # Numba has no 16-bit floats, so their bits travel as two different integer types, which `simd.load` tells apart.
 _ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
@@ -59,8 +59,23 @@ def arrays(_: object, views: Any) -> Any:
 def prefer_huge_pages(*tensors: Tensor) -> None:
     """Faulting in a fresh buffer 4 KiB at a time takes longer than the kernel that fills it."""
     for tensor in tensors:
-        if tensor.nbytes >= 2 * _HUGE_PAGE and _madvise is not None:
-            skipped = -tensor.data_ptr() % _HUGE_PAGE
-            length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-            # Only a hint: the result is the same if the system declines.
-            _madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        if tensor.nbytes >= 2 * HUGE_PAGE:
+            _advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+
+
+def zeros_on_huge_pages(size: int) -> Array:
+    """Gives float32 zeros for scratch space, with room around them for whole huge pages."""
+    buffer = np.empty(4 * size + 2 * HUGE_PAGE, np.uint8)
+    _advise_huge_pages(buffer.ctypes.data, len(buffer))
+    skipped = -buffer.ctypes.data % HUGE_PAGE
+    zeros = buffer[skipped : skipped + 4 * size].view(np.float32)
+    zeros.fill(0)
+    return zeros
+
+
+def _advise_huge_pages(address: int, size: int) -> None:
+    """It is only a hint: the result is the same if the system declines."""
+    if _madvise is not None:
+        skipped = -address % HUGE_PAGE
+        length = (size - skipped) // HUGE_PAGE * HUGE_PAGE
+        _madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

@@ -1,18 +1,21 @@
 """Shares a kernel's tokens out among the threads, and gives it scratch space."""
 
+import ctypes
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .memory import View, view
+from .memory import HUGE_PAGE, View, view, zeros_on_huge_pages
 from .simd import LANES, Array
 from .threads import run_parts
 
-_MIN_ELEMENTS_PER_THREAD = 1 << 16  # Below this, waking a thread costs more than it saves.
+_MIN_ELEMENTS_PER_THREAD = 1 << 15  # Below this, waking a thread costs more than it saves.
+_MIN_TOKENS_PER_THREAD = 4  # Fewer take as long, since a thread reads all the weights whatever its share.
 
 
 class TokenSplit(NamedTuple):
@@ -23,11 +26,15 @@ class TokenSplit(NamedTuple):
 
 
 def split_tokens(streams: Tensor) -> TokenSplit:
-    *_, n, width = streams.shape
-    elements = streams.numel()
-    tokens, parts = elements // (n * width), 1
-    if tokens >= 2 * LANES:
-        parts = max(1, min(elements // _MIN_ELEMENTS_PER_THREAD, tokens // LANES, torch.get_num_threads()))
+    return _split_for(streams.shape, torch.get_num_threads())
+
+
+@lru_cache(maxsize=64)
+def _split_for(shape: torch.Size, threads: int) -> TokenSplit:
+    *_, n, width = shape
+    elements = shape.numel()
+    tokens = elements // (n * width)
+    parts = max(1, min(elements // _MIN_ELEMENTS_PER_THREAD, tokens // _MIN_TOKENS_PER_THREAD, threads))
     return TokenSplit(tokens, n, width, parts)
 
 
@@ -52,6 +59,8 @@ def optional_view(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: 
 def aligned_zeros(*shape: int) -> Array:
     """Gives float32 zeros that are aligned to a cache line, as NumPy's own are not."""
     size = math.prod(shape)
+    if 4 * size >= HUGE_PAGE // 2:
+        return zeros_on_huge_pages(size).reshape(shape)
     buffer = np.zeros(size + 16, np.float32)
-    skipped = -buffer.ctypes.data % 64 // 4
+    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % 64 // 4  # Far quicker than `buffer.ctypes`.
     return buffer[skipped : skipped + size].reshape(shape)

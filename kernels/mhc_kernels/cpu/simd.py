@@ -168,6 +168,16 @@ def zero_bank(_: object, count: Any) -> Any:
 
 
 @primitive
+def stack_bank(_: object, count: Any) -> Any:
+    """Room for `count` vectors on the stack, unset. Each call takes more, so it must stand outside any loop."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        return builder.alloca(_FLOATS, args[0])
+
+    return types.CPointer(_vector)(types.intp), emit
+
+
+@primitive
 def spread(_: object, array: Any, index: Any) -> Any:
     """`array[index]` in every lane. Unlike Numba's indexing, it spends nothing on negative indices."""
 
@@ -179,12 +189,12 @@ def spread(_: object, array: Any, index: Any) -> Any:
 
 @primitive
 def prefetch(_: object, array: Any, index: Any) -> Any:
-    """Starts fetching `array[index]`, which may lie outside the array."""
+    """Starts fetching `array[index]`, which may lie outside the array, into the second-level cache."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
-        read, into_all_levels, data = map(ir.IntType(32), (0, 3, 1))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, into_all_levels, data)
+        read, second_level, data = map(ir.IntType(32), (0, 2, 1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
 
     return types.none(array, index), emit
 
@@ -207,6 +217,29 @@ def total(_: object, value: Any) -> Any:
         return builder.extract_element(sums, ir.IntType(32)(0))
 
     return types.float32(value), emit
+
+
+@primitive
+def totals(_: object, bank: Any, first: Any) -> Any:
+    """Lane k gets the sum of the lanes of `bank[first + k]`, in far fewer steps than LANES calls of `total` take."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        start = builder.gep(args[0], [args[1]])
+        sums = [builder.load(builder.gep(start, [ir.IntType(32)(k)])) for k in range(LANES)]
+        picks = [_INT32S(list(range(parity, 2 * LANES, 2))) for parity in (0, 1)]
+        while len(sums) > 1:
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [builder.fadd(*(builder.shuffle_vector(*pair, pick) for pick in picks)) for pair in pairs]
+        return sums[0]
+
+    return _vector(bank, types.intp), emit
+
+
+@primitive
+def square_root(_: object, value: Any) -> Any:
+    return _vector(value), lambda context, builder, signature, args: _call(
+        builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, args[0]
+    )
 
 
 def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:

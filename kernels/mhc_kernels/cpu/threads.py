@@ -39,8 +39,9 @@ def run_parts(work: Any, count: int, parts: int, by_part: Mapping[str, Array] | 
 
     It gets all of `shared`, and its part's row of each array in `by_part`, by name.
     """
-    by_part = by_part or {}
-    first = shared | {name: array[0] for name, array in by_part.items()}
+    by_part, first = by_part or {}, shared.copy()
+    for name, array in by_part.items():
+        first[name] = array[0]
     if parts == 1:
         work(0, count, **first)
     elif _start_team is None:
