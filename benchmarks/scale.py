@@ -96,7 +96,7 @@ def loss() -> None:
     head, labels = torch.nn.Linear(1280, 129_280, bias=False), torch.randint(129_280, (1, 4096))
     ways = {
         "Transformers' loss": lambda hidden: ForCausalLMLoss(head(hidden), labels, head.out_features),
-        "`skip_logits`": lambda hidden: loss_without_logits(head, hidden, labels),
+        "`skip_logits`": lambda hidden: loss_without_logits(head, hidden, labels, "auto"),
     }
     rows = []
     for name, way in ways.items():

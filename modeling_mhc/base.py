@@ -19,7 +19,7 @@ from mhc_kernels.recompute import best_block_size
 from .config_edits import check_config_edits
 from .connections.base import CONNECTION_NAMES, InexactError, StreamConnection, is_connection_weight
 from .connections.collapse import LearnedCollapse
-from .connections.protocol import BackendModule
+from .connections.protocol import BackendModule, backend_or_default
 from .hf_compat import ModelHooks, declare_modules
 from .layers.trial import check_upgrade
 from .precision import check_float16
@@ -46,6 +46,7 @@ class StreamModel(ModelHooks):
         weights = [name for name, _ in self.named_parameters()]
         in_float32 = {part for part in (*CONNECTION_NAMES, _ROUTER) if any(part in name for name in weights)}
         declare_modules(self, layers, in_float32)
+        self.loss_backend = backend_or_default(None)
         self.config_as_built = copy.deepcopy(self.config)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
@@ -56,11 +57,13 @@ class StreamModel(ModelHooks):
         return embedding
 
     def set_hc_backend(self, backend: str) -> None:
-        """Chooses "auto", "reference", "cpu" or "triton" for every connection. The choice is not saved."""
+        """Chooses "auto", "reference", "cpu" or "triton" for every connection and `skip_logits`. It is not saved."""
         check_backend(backend)
         for module in self.modules():
             if isinstance(module, BackendModule):
                 module.backend = backend
+            elif isinstance(module, StreamModel):
+                module.loss_backend = backend
 
     def set_hc_stream_dtype(self, dtype: torch.dtype | None) -> None:
         """Keeps the streams in this dtype, whatever the weights'. With None they follow the embeddings.

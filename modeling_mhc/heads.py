@@ -88,7 +88,9 @@ class StreamCausalLM(StreamModel):
         batch_items = kwargs.get("num_items_in_batch")
         if runs_mtp:
             mtp_inputs = fields["mtp_inputs"] if returns_mtp_inputs else fields.pop("mtp_inputs")
-            total, blocks_term = summed_mtp_loss(blocks, self.lm_head, mtp_inputs, targets, **sequence, **kwargs)
+            total, blocks_term = summed_mtp_loss(
+                blocks, self.lm_head, mtp_inputs, targets, self.loss_backend, **sequence, **kwargs
+            )
             fields["mtp_loss"] = per_target(total.to(loss.device), targets, batch_items)
             balance_term = sum_of_terms([balance_term, blocks_term])
             if is_trained:
@@ -127,7 +129,7 @@ class StreamCausalLM(StreamModel):
         if skip_logits:
             if cap:
                 raise ValueError("skip_logits cannot apply final_logit_softcapping.")
-            return None, loss_without_logits(self.lm_head, hidden_states, labels, **kwargs)
+            return None, loss_without_logits(self.lm_head, hidden_states, labels, self.loss_backend, **kwargs)
         logits = self.lm_head(hidden_states)
         if cap:
             logits = torch.tanh(logits / cap) * cap

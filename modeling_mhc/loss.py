@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mhc_kernels.cross_entropy import loss_and_gradient
 from mhc_kernels.reference import widen, without_autocast
 
 from .layers.fusion import is_hooked
@@ -20,23 +21,25 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, stored_weight: Tensor, labels: Tensor, needs_hidden: bool, needs_weight: bool
+        ctx: Any,
+        hidden: Tensor,
+        stored_weight: Tensor,
+        labels: Tensor,
+        backend: str,
+        needs_hidden: bool,
+        needs_weight: bool,
     ) -> Tensor:
         weight = stored_weight.to(hidden.dtype)
         grad_hidden, grad_weight = [], torch.zeros_like(weight) if needs_weight else None
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-        for rows, targets in zip(hidden.chunk(_CHUNKS), labels[:, None].chunk(_CHUNKS), strict=True):
-            is_scored, targets = targets != IGNORED, targets.masked_fill(targets == IGNORED, 0)
-            scores = torch.log_softmax(rows @ weight.T, -1, dtype=total.dtype)
-            total -= scores.gather(1, targets).where(is_scored, 0).sum()
-            if needs_hidden or needs_weight:
-                scores.exp_().scatter_add_(1, targets, scores.new_full(targets.shape, -1))
-                scores = scores.to(weight.dtype)
-                if needs_hidden:
-                    grad_hidden.append((scores @ weight) * is_scored)
-                if grad_weight is not None:
-                    grad_weight.addmm_(scores.T, rows * is_scored)
-            del scores
+        for rows, targets in zip(hidden.chunk(_CHUNKS), labels.chunk(_CHUNKS), strict=True):
+            loss, d_logits = loss_and_gradient(rows @ weight.T, targets, backend)
+            total += loss
+            if needs_hidden:
+                grad_hidden.append(d_logits @ weight)
+            if grad_weight is not None:
+                grad_weight.addmm_(d_logits.T, rows)
+            del d_logits
         ctx.save_for_backward(
             hidden, stored_weight, labels, torch.cat(grad_hidden) if needs_hidden else None, grad_weight
         )
@@ -51,7 +54,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
             total = _summed_at_once(hidden, weight, labels)
             gradients = list(torch.autograd.grad(total, (hidden, weight), create_graph=True))
         # Not in place: a pipeline comes here once for the input and once for the weight.
-        return *(None if each is None else each * grad for each in gradients), None, None, None
+        return *(None if each is None else each * grad for each in gradients), None, None, None, None
 
 
 def _summed_at_once(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -83,22 +86,22 @@ def _why_logits_are_needed(head: Any, hidden_states: Tensor) -> str | None:
     return None
 
 
-def _summed_in_chunks(head: Any, hidden_states: Tensor, targets: Tensor) -> Tensor:
+def _summed_in_chunks(head: Any, hidden_states: Tensor, targets: Tensor, backend: str) -> Tensor:
     device, dtype = head.weight.device, autocast_dtype(hidden_states) or head.weight.dtype
     rows = hidden_states.flatten(0, -2).to(device, dtype)
-    inputs = rows, head.weight, targets.flatten().to(device)
+    inputs = rows, head.weight, targets.flatten().to(device, torch.int64)
     needs = [torch.is_grad_enabled() and each.requires_grad for each in (rows, head.weight)]
     with without_autocast(device):
         if is_transformed(*inputs):
             return _summed_at_once(*inputs)
-        total: Tensor = _SummedCrossEntropy.apply(*inputs, *needs)
+        total: Tensor = _SummedCrossEntropy.apply(*inputs, backend, *needs)
     return total
 
 
-def summed_loss(head: nn.Module, hidden_states: Tensor, targets: Tensor) -> Tensor:
+def summed_loss(head: nn.Module, hidden_states: Tensor, targets: Tensor, backend: str) -> Tensor:
     """Of any head. It makes the logits only if it must: a hook may be what gathers the head's weight."""
     if not (is_hooked(head) or _why_logits_are_needed(head, hidden_states)):
-        return _summed_in_chunks(head, hidden_states, targets)
+        return _summed_in_chunks(head, hidden_states, targets, backend)
     logits = widen(head(hidden_states)).flatten(0, -2)
     return nn.functional.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
 
@@ -107,6 +110,7 @@ def loss_without_logits(
     head: nn.Module,
     hidden_states: Tensor,
     labels: Tensor | None,
+    backend: str,
     shift_labels: Tensor | None = None,
     num_items_in_batch: Tensor | float | None = None,
     **_: object,
@@ -117,4 +121,4 @@ def loss_without_logits(
     targets = targets_of(labels, shift_labels)
     if targets is None:
         raise ValueError("skip_logits needs labels, since the loss is all that it returns.")
-    return per_target(_summed_in_chunks(head, hidden_states, targets), targets, num_items_in_batch)
+    return per_target(_summed_in_chunks(head, hidden_states, targets, backend), targets, num_items_in_batch)

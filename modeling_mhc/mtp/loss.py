@@ -20,6 +20,7 @@ def summed_mtp_loss(
     head: nn.Module,
     given: MtpInputs,
     targets: Tensor,
+    backend: str,
     input_ids: Tensor | None = None,
     attention_mask: Any = None,
     position_ids: Tensor | None = None,
@@ -54,7 +55,7 @@ def summed_mtp_loss(
         loss, balance_term, *source = block(
             (embeddings, *(source or block.source(given.state, given.hidden))),
             input_ids=ids,
-            score=partial(_loss_with, head, targets),
+            score=partial(_loss_with, head, targets, backend),
             is_token=is_token,
             balance_scale=balance_scale,
             **for_attention,
@@ -65,8 +66,10 @@ def summed_mtp_loss(
     return torch.stack(losses).mean(), sum_of_terms(balance_terms)
 
 
-def _loss_with(shared_head: nn.Module, targets: Tensor, own_head: nn.Module | None, hidden: Tensor) -> Tensor:
-    return summed_loss(shared_head if own_head is None else own_head, hidden, targets)
+def _loss_with(
+    shared_head: nn.Module, targets: Tensor, backend: str, own_head: nn.Module | None, hidden: Tensor
+) -> Tensor:
+    return summed_loss(shared_head if own_head is None else own_head, hidden, targets, backend)
 
 
 def _continues(embeddings: Tensor, is_token: Tensor | None, position_ids: Tensor | None) -> Tensor:

@@ -60,7 +60,7 @@ def test_the_chunked_loss_passes_gradgradcheck(is_head_trained):
 
     def loss(hidden, weight):
         head.weight = weight
-        return summed_loss(head, hidden, targets)
+        return summed_loss(head, hidden, targets, "auto")
 
     assert torch.autograd.gradgradcheck(loss, (hidden, weight.requires_grad_(is_head_trained)))
 

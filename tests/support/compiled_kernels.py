@@ -2,7 +2,8 @@
 
     python compiled_kernels.py TOKENS,N,C,DTYPE[,KIND]...
 
-With a kind, it runs two connections of that kind with their norms, fused and unfused.
+With a kind, it runs two connections of that kind with their norms, fused and unfused. With `loss` in its place, it
+runs the cross-entropy of three tokens over a vocabulary of C.
 
 Unlike the interpreter, that has the pipelined loops and the tensor cores' bf16 pieces. ttsem raises on an access out
 of bounds, and on a race between programs.
@@ -14,6 +15,7 @@ import sys
 import torch
 from ttsem import harness, mlir, sanitize
 
+from mhc_kernels.cross_entropy import CrossEntropyVariant
 from mhc_kernels.gpu import launch
 from support.kernel_cases import evaluate, make_case, relative_error, with_free_maps
 from support.step_cases import make_inputs, results
@@ -50,6 +52,15 @@ def step_errors(kind, *sizes):
     return errors
 
 
+def loss_errors(tokens, n, width, dtype):
+    variant, targets = CrossEntropyVariant(torch.device("cpu"), dtype, width), torch.tensor([width - 1, -100, 0])
+    inputs = {"logits": (4 * torch.randn(tokens, width)).to(dtype), "targets": targets}
+    expected = variant.in_float64("triton", inputs | {"logits": inputs["logits"].double()})
+    with sanitize.session(90, cuda_is_cpu=False):
+        actual = variant.fused("triton", inputs)
+    return {name: relative_error(actual[name], expected[name]) for name in expected}
+
+
 if __name__ == "__main__":
     mlir.enable_generic_printing()
     harness.ir_for_launch = after_the_gpu_passes
@@ -59,6 +70,9 @@ if __name__ == "__main__":
         tokens, n, width, dtype, *kind = shape.split(",")
         tokens, *sizes = int(tokens), int(n), int(width), getattr(torch, dtype)
         torch.manual_seed(0)
+        if kind == ["loss"]:
+            report[shape] = loss_errors(tokens, *sizes)
+            continue
         report[shape] = (
             step_errors(*kind, tokens, *sizes) if kind else errors_of(make_case((tokens,), *sizes, logit_std=3))
         )

@@ -20,7 +20,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from mhc_kernels.cross_entropy import fused_cross_entropy
 from mhc_kernels.gpu import starter, stream_starter
+from mhc_kernels.loss_arguments import CrossEntropyInputs
 from mhc_kernels.reference import Settings
 from support.step_cases import GATES, launches_for
 
@@ -47,6 +49,8 @@ def try_all(form, grid, arguments, candidates):
 def launch_all(n, width, dtype, tokens, settings):
     for launch, inputs in launches_for(torch.empty(tokens, n, width, dtype=dtype, device="meta"), settings):
         launch.directly("triton", inputs)
+    logits = torch.empty(tokens, 129_280, dtype=dtype, device="meta")
+    fused_cross_entropy.directly("triton", CrossEntropyInputs(logits, logits.new_empty(tokens, dtype=torch.int64)))
 
 
 def describe(kernel, target):

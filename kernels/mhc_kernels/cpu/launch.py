@@ -36,6 +36,7 @@ from .gated_launch import gated_step as gated_step
 from .gated_launch import gated_step_backward as gated_step_backward
 from .gated_launch import gated_write as gated_write
 from .gated_launch import gated_write_backward as gated_write_backward
+from .loss import cross_entropy as cross_entropy
 from .memory import prefer_huge_pages, view
 from .running import aligned_zeros, optional_view, run_kernel, split_tokens
 from .simd import HAS_FLOAT16, LANES, Array

@@ -23,7 +23,12 @@ View = tuple[Any, ...]
 Operand = Any
 
 # Numba has no 16-bit floats, so their bits travel as two different integer types, which `simd.load` tells apart.
-_ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
+_ELEMENTS = {
+    torch.float32: np.float32(0),
+    torch.bfloat16: np.uint16(0),
+    torch.float16: np.int16(0),
+    torch.int64: np.int64(0),
+}
 HUGE_PAGE = 2 << 20
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 

@@ -86,8 +86,12 @@ def _locate(
     if signature.args[2] == types.none:
         return address, None
     column = cgutils.unpack_tuple(builder, args[1])[-1]
-    remaining = builder.trunc(builder.sub(args[2], column), ir.IntType(32))
-    return address, builder.icmp_signed("<", _INT32S(list(range(LANES))), _broadcast(builder, remaining))
+    return address, _first_lanes(builder, builder.sub(args[2], column))
+
+
+def _first_lanes(builder: ir.IRBuilder, count: Any) -> Any:
+    limit = _broadcast(builder, builder.trunc(count, ir.IntType(32)))
+    return builder.icmp_signed("<", _INT32S(list(range(LANES))), limit)
 
 
 def _widen(builder: ir.IRBuilder, stored: Any, dtype: Any) -> Any:
@@ -205,18 +209,40 @@ def splat(_: object, scalar: Any) -> Any:
     return _vector(scalar), lambda *call: _as_vectors(*call)[0]
 
 
+def _across_lanes(operation: Callable[[Any, Any, Any], Any]) -> Any:
+    """A function that combines a vector's lanes, pairwise, into a scalar."""
+
+    def define(_: object, value: Any) -> Any:
+        def emit(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        ) -> ir.Value:
+            left = args[0]
+            while half := left.type.count // 2:
+                picks = [ir.VectorType(ir.IntType(32), half)(list(range(start, start + half))) for start in (0, half)]
+                left = operation(builder, *(builder.shuffle_vector(left, left, pick) for pick in picks))
+            return builder.extract_element(left, ir.IntType(32)(0))
+
+        return types.float32(value), emit
+
+    return primitive(define)
+
+
+def _greater(builder: ir.IRBuilder, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+total = _across_lanes(lambda builder, left, right: builder.fadd(left, right))
+largest = _across_lanes(_greater)
+
+
 @primitive
-def total(_: object, value: Any) -> Any:
-    """The sum of the lanes, added pairwise."""
+def padded_with(_: object, value: Any, count: Any, padding: Any) -> Any:
+    """The first `count` lanes of `value`, and `padding` in any others."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
-        sums = args[0]
-        while half := sums.type.count // 2:
-            picks = [ir.VectorType(ir.IntType(32), half)(list(range(start, start + half))) for start in (0, half)]
-            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, pick) for pick in picks))
-        return builder.extract_element(sums, ir.IntType(32)(0))
+        return builder.select(_first_lanes(builder, args[1]), args[0], _broadcast(builder, args[2]))
 
-    return types.float32(value), emit
+    return _vector(value, types.intp, types.float32), emit
 
 
 @primitive
@@ -278,7 +304,7 @@ _define_operator("fmul", operator.mul, operator.imul)
 _define_operator("fdiv", operator.truediv)
 
 # Both give their second argument where either is NaN.
-maximum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered(">", left, right), left, right))
+maximum = _lanewise(_greater)
 minimum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right))
 # One where they are equal, and zero elsewhere.
 equal = _lanewise(lambda builder, left, right: builder.uitofp(builder.fcmp_ordered("==", left, right), _FLOATS))

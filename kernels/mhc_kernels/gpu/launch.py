@@ -35,6 +35,7 @@ from .gated_launch import gated_step_backward as gated_step_backward
 from .gated_launch import gated_write as gated_write
 from .gated_launch import gated_write_backward as gated_write_backward
 from .gates import gate_gradient_kernel
+from .loss import cross_entropy as cross_entropy
 from .starter import INTERPRETED, Grid, Programs, ceil_div
 from .starter import autotuning as autotuning
 from .stream_starter import starter_for

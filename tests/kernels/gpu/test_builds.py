@@ -12,13 +12,14 @@ pytestmark = [needs_triton, pytest.mark.slow]
 
 # Bytes for one block.
 SHARED_MEMORY = {"sm80": 163 << 10, "sm86": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
+APART_FROM_THE_STREAMS = ("gate_gradient_kernel", "sum_partials_kernel", "cross_entropy_kernel")
 
 
 def build(target, *shapes):
     script = ROOT / "tests/support/triton_builds.py"
     report = json.loads(run(sys.executable, script, target, *shapes, TRITON_INTERPRET=None).stdout)
     for kernels in report.values():
-        assert len({kernel["name"] for kernel in kernels}) == 10
+        assert len({kernel["name"] for kernel in kernels}) == 11
         for kernel in kernels:
             assert kernel["shared"] <= SHARED_MEMORY[target], kernel
             assert not kernel["atomics"], kernel
@@ -42,7 +43,7 @@ def test_compiles_within_shared_memory(target, shapes):
 def assert_efficient(kernels):
     for kernel in kernels:
         assert kernel["spilled"] <= (160 if kernel["writes_back_too"] else 0), kernel
-        if kernel["name"] not in ("gate_gradient_kernel", "sum_partials_kernel"):  # They do not touch the streams.
+        if kernel["name"] not in APART_FROM_THE_STREAMS:
             assert set(kernel["access_bits"]) == {128}, kernel
             assert set(kernel["offsets"]) == {"i64"}, kernel
         if kernel["name"] in ("project_kernel", "stream_gradient_kernel"):
@@ -51,7 +52,7 @@ def assert_efficient(kernels):
 
 def test_every_setting_that_the_autotuner_may_choose():
     (kernels,) = build("sm90", "--tuned", "4,1280,bfloat16,4096").values()
-    assert len({kernel["hash"] for kernel in kernels}) == 36
+    assert len({kernel["hash"] for kernel in kernels}) == 37
     assert_efficient(kernels)
 
 

@@ -42,3 +42,9 @@ def test_one_connection_matches_float64(shape):
         assert all(error < TOLERANCE[dtype] for error in by_result.values()), (variant, by_result)
     # A product that lost the lower piece of an operand would be off by 2e-3.
     assert all(errors["products"][name] < 1e-4 for name in ("d_fn", "d_base", "d_scale")), errors["products"]
+
+
+def test_the_cross_entropy_matches_float64():
+    errors = errors_of("3,1,5001,bfloat16,loss")
+    assert errors["log_sums"] < 1e-6
+    assert errors["d_logits"] < TOLERANCE[torch.bfloat16]

@@ -38,7 +38,7 @@ from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, bu
 _PATHS = ("data", "eval_data", "model", "model_config", "tokenizer")
 _STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LENGTHS = {"max_steps", "num_train_epochs"}
-_LARGE_VOCABULARY = 16_384  # Below it the logits are too small to be worth taking in chunks.
+_LARGE_VOCABULARY = 4096  # Below it the logits are too small to be worth taking in chunks.
 
 
 class Record(TypedDict):

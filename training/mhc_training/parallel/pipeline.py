@@ -51,7 +51,7 @@ class Stage(nn.Module):
             self.embed_tokens, self.start_state = decoder.embed_tokens, decoder.start_state
         if self.is_last:
             self.hc_head, self.norm, self.lm_head = decoder.hc_head, decoder.norm, model.lm_head
-            self.mtp, self.mtp_losses = model.mtp, list[Tensor]()
+            self.mtp, self.mtp_losses, self.loss_backend = model.mtp, list[Tensor](), model.loss_backend
         self.kept_res: list[Tensor] = []  # In evaluation, each micro-batch's H_res: `[sublayers, batch, seq, n, n]`.
 
     def forward(
@@ -82,7 +82,7 @@ class Stage(nn.Module):
             return tuple(each.clone(memory_format=torch.contiguous_format) for each in state)
 
         hidden, targets = last_hidden_state(self.hc_head, self.norm, ran.state), next_labels(labels)
-        loss = summed_loss(self.lm_head, hidden, targets)
+        loss = summed_loss(self.lm_head, hidden, targets, self.loss_backend)
         if not self.predicts_ahead:
             return loss
         mtp_inputs = MtpInputs(embeddings, as_state(ran.state), hidden, inputs["position_embeddings"])
@@ -91,6 +91,7 @@ class Stage(nn.Module):
             self.lm_head,
             mtp_inputs,
             targets,
+            self.loss_backend,
             input_ids,
             position_ids=position_ids,
             balance_scale=balance_scale,
