@@ -28,6 +28,20 @@ def time_interleaved(
     return times
 
 
+def rounds_within(steps: dict[str, Step], seconds: float) -> int:
+    """Warms the CPU steps up, and gives the number of rounds that take about that long: from 7 to 1000."""
+    times = time_interleaved(steps, rounds=1, device=torch.device("cpu"), warmup=1)
+    return min(1000, max(7, int(seconds / sum(own[0] for own in times.values()))))
+
+
+def ratios_to_first(times: Times) -> Times:
+    """Gives each contender's time over the first one's, within each round."""
+    baseline = next(iter(times.values()))
+    return {
+        name: [own / other for own, other in zip(seconds, baseline, strict=True)] for name, seconds in times.items()
+    }
+
+
 def _wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -43,8 +57,8 @@ def print_times(title: str, times: Times, *, as_overhead: bool = False) -> None:
     """A Markdown table. Ratios are to the first contender, and are taken within each round."""
     baseline_name, baseline = next(iter(times.items()))
     rows = []
-    for name, seconds in times.items():
-        ratios = [own / other for own, other in zip(seconds, baseline, strict=True)]
+    for name, ratios in ratios_to_first(times).items():
+        seconds = times[name]
         relative = summarize([ratio - 1 for ratio in ratios], "+.1%") if as_overhead else summarize(ratios, ".2f")
         rows.append((name, summarize([1e3 * s for s in seconds], ".2f"), "" if name == baseline_name else relative))
     heading = "Overhead" if as_overhead else "Time over the first row's"
