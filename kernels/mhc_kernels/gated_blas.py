@@ -91,7 +91,7 @@ def step_backward_around_blas(
     kernels.activate_backward(GatedActivationBackward(hidden, d_activations, inputs.d_post, d_hidden), n)
     if inputs.trains_projections:
         _product_into(gradients.d_up, d_logits.T, activations)
-        columns = kernels.gradient_columns or size
+        columns = (tokens > rank and kernels.gradient_columns) or size
         for first in range(0, size, columns):
             part = slice(first, first + columns)
             _product_into(gradients.d_joined[:, part], d_hidden.T, z[:, part])

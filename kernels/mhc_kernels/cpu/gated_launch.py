@@ -36,7 +36,8 @@ from .simd import LANES, Edge
 from .threads import run_parts
 
 _MOST_CACHED_WEIGHTS = 1 << 17  # Elements of `down`, up to which one kernel with its own products beats the BLAS.
-_FEW_TOKENS = 16  # Up to here a product only waits for its weight, so a cast or a copy of that would double its time.
+# Up to these counts a product mostly waits for its weight, and the BLAS would first copy that, or need it cast.
+_FEW_TOKENS, _FEW_FOR_16_BITS = 48, 4
 _FLOAT32 = np.float32(0)
 
 
@@ -185,10 +186,11 @@ def _fits_in_cache(down: Tensor) -> bool:
 
 def gated_step(inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
     sizes = split_tokens(inputs.streams)
+    is_in_16_bits = inputs.down.dtype == inputs.product_dtype != torch.float32
     if _fits_in_cache(inputs.down):
         _thin_step(inputs, outputs, sizes)
-    elif sizes.tokens <= _FEW_TOKENS and not inputs.has_backward:
-        _decoding_step(inputs, outputs, sizes)
+    elif sizes.tokens <= (_FEW_FOR_16_BITS if is_in_16_bits else _FEW_TOKENS):
+        _few_tokens_step(inputs, outputs, sizes)
     else:
         prefer_huge_pages(*outputs.kept)
         step_around_blas(_CPU_KERNELS, inputs, outputs)
@@ -202,14 +204,15 @@ def gated_step_backward(inputs: GatedStepBackwardInputs, gradients: GatedStepGra
         step_backward_around_blas(_CPU_KERNELS, inputs, gradients)
 
 
-def _decoding_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:
-    """The threads share out the weights' rows, which they read as they are stored."""
+def _few_tokens_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:
+    """The threads share out the weights' rows, which they read as they are stored. All between is float32."""
     (tokens, n, width, _), (rank, size) = sizes, inputs.down.shape
     new = partial(inputs.streams.new_empty, dtype=torch.float32)
-    z, logits, hidden, activations = new(tokens, n, width), new(tokens, size), new(tokens, rank + n), new(tokens, rank)
+    z, logits, activations, inverse_rms = new(tokens, n, width), new(tokens, size), new(tokens, rank), new(tokens, n)
+    hidden = z.new_zeros(tokens, joined_rows(rank, n))
     gated_normalise(
         GatedNormInputs(inputs.streams, inputs.last_post, inputs.branch_output, inputs.norm_weight, inputs.norm_eps),
-        GatedNormOutputs(outputs.new_streams, z, inverse_rms=new(tokens, n)),
+        GatedNormOutputs(outputs.new_streams, z, inverse_rms),
     )
     flat = view(z, tokens, size)
     _project_by_rows(flat, inputs.down, hidden)
@@ -218,6 +221,8 @@ def _decoding_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: To
     _activate(GatedActivation(hidden, activations, None if inputs.inject is None else outputs.post), n)
     _project_by_rows(_matrix(activations), inputs.up, logits)
     gated_mix(GatedMixInputs(z, logits), outputs.branch_input)
+    for kept, values in zip(outputs.kept, (inverse_rms, hidden, logits), strict=False):
+        kept.copy_(values)
 
 
 def _project_by_rows(values: View, weight: Tensor, result: Tensor) -> None:
@@ -228,7 +233,7 @@ def _project_by_rows(values: View, weight: Tensor, result: Tensor) -> None:
 def _thin_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:
     (tokens, n, width, parts), (rank, size) = sizes, inputs.down.shape
     streams, kept, rows = inputs.streams, GatedKept(*outputs.kept), joined_rows(rank, n)
-    up_transposed = inputs.up.T.contiguous() if tokens > _FEW_TOKENS else None
+    up_transposed = inputs.up.T.contiguous() if tokens > gated_thin.TILE else None
     prefer_huge_pages(outputs.new_streams, outputs.branch_input)
     tensors = gated_thin.StepTensors(
         **_written_views(inputs, sizes),
