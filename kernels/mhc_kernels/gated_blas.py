@@ -27,6 +27,14 @@ from .gated_arguments import (
 )
 
 
+def product_into(result: Tensor, left: Tensor, right: Tensor) -> None:
+    """result = left @ right, where the result may have another dtype."""
+    if result.dtype == left.dtype:
+        torch.mm(left, right, out=result)
+    else:
+        result.copy_(torch.mm(left, right, out=left.new_empty(result.shape)))
+
+
 class GatedKernels(NamedTuple):
     """A backend's fills for the parts of a step. The activation's also take n."""
 
@@ -37,7 +45,7 @@ class GatedKernels(NamedTuple):
     activate_backward: Callable[[GatedActivationBackward, int], None]
     normalise_backward: Callable[[GatedNormBackwardInputs, GatedNormGradients], None]
     empty: Callable[..., Tensor] = torch.empty
-    gradient_columns: int | None = None  # Of `down`'s gradient in one product, if the BLAS is faster with fewer.
+    wide_product: Callable[[Tensor, Tensor, Tensor], None] = product_into  # For a result of nC columns.
 
 
 def step_around_blas(kernels: GatedKernels, inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
@@ -61,7 +69,7 @@ def step_around_blas(kernels: GatedKernels, inputs: GatedStepInputs, outputs: Ga
     for rows, weight in blocks:
         torch.mm(z.view(tokens, size), weight.T, out=hidden[:, rows])
     kernels.activate(GatedActivation(hidden, activations, None if inputs.inject is None else outputs.post), n)
-    torch.mm(activations, inputs.up.to(dtype).T, out=logits)
+    kernels.wide_product(logits, activations, inputs.up.to(dtype).T)
     kernels.mix(GatedMixInputs(z, logits), outputs.branch_input)
 
 
@@ -79,7 +87,7 @@ def step_backward_around_blas(
     if logits is None or inputs.trains_projections:
         kernels.activate(GatedActivation(hidden, activations, post=None), n)
     if logits is None:
-        logits = torch.mm(activations, up.T, out=new_rows())
+        kernels.wide_product(logits := new_rows(), activations, up.T)
     # One buffer holds z, then its gradient, and then the streams' gradient if that has the same dtype.
     z = gradients.d_streams.view(tokens, size) if streams.dtype == dtype else new_rows()
     d_logits, d_hidden = new_rows(), torch.empty_like(hidden)
@@ -90,15 +98,14 @@ def step_backward_around_blas(
     d_activations = torch.mm(d_logits, up, out=torch.empty_like(activations))
     kernels.activate_backward(GatedActivationBackward(hidden, d_activations, inputs.d_post, d_hidden), n)
     if inputs.trains_projections:
-        _product_into(gradients.d_up, d_logits.T, activations)
-        columns = (tokens > rank and kernels.gradient_columns) or size
-        for first in range(0, size, columns):
-            part = slice(first, first + columns)
-            _product_into(gradients.d_joined[:, part], d_hidden.T, z[:, part])
+        product_into(gradients.d_up, d_logits.T, activations)
+        kernels.wide_product(gradients.d_joined, d_hidden.T, z)
 
     d_normalised = z
-    for index, (rows, weight) in enumerate(_row_blocks(kernels, inputs, n, tokens, dtype)):
-        d_normalised.addmm_(d_hidden[:, rows], weight, beta=min(index, 1))
+    (rows, weight), *others = _row_blocks(kernels, inputs, n, tokens, dtype)
+    kernels.wide_product(d_normalised, d_hidden[:, rows], weight)
+    for rows, weight in others:
+        d_normalised.addmm_(d_hidden[:, rows], weight)
     kernels.normalise_backward(
         GatedNormBackwardInputs(
             grad=inputs.grad, d_normalised=d_normalised, d_input=inputs.d_input, logits=logits, **of_norm
@@ -122,10 +129,3 @@ def _row_blocks(
     joined = kernels.empty(joined_rows(rank, n), size, dtype=dtype, device=down.device)
     joined[:rank], joined[rank : rank + n], joined[rank + n :] = down, inject, 0
     return [(slice(None), joined)]
-
-
-def _product_into(result: Tensor, left: Tensor, right: Tensor) -> None:
-    if result.dtype == left.dtype:
-        torch.mm(left, right, out=result)
-    else:
-        result.copy_(torch.mm(left, right, out=left.new_empty(result.shape)))

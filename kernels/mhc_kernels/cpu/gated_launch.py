@@ -28,7 +28,7 @@ from ..gated_arguments import (
     is_thin,
     joined_rows,
 )
-from ..gated_blas import GatedKernels, step_around_blas, step_backward_around_blas
+from ..gated_blas import GatedKernels, product_into, step_around_blas, step_backward_around_blas
 from . import gated_parts, gated_thin
 from .memory import View, prefer_huge_pages, view
 from .running import TokenSplit, aligned_zeros, optional_view, run_kernel, split_tokens
@@ -37,7 +37,10 @@ from .threads import run_parts
 
 _MOST_CACHED_WEIGHTS = 1 << 17  # Elements of `down`, up to which one kernel with its own products beats the BLAS.
 # Up to these counts a product mostly waits for its weight, and the BLAS would first copy that, or need it cast.
-_FEW_TOKENS, _FEW_FOR_16_BITS = 48, 4
+_FEW_TOKENS, _FEW_FOR_16_BITS = 64, 16
+_COLUMNS_PER_THREAD = 256
+_TOKENS_TO_TRANSPOSE = 16  # From here on, a thin `up` is worth transposing.
+_TILE_TOKENS, _TILE_ELEMENTS = 64, 1 << 17  # The most in a tile, over which the weights' traffic is spread.
 _FLOAT32 = np.float32(0)
 
 
@@ -168,6 +171,16 @@ def _empty_on_huge_pages(*shape: Any, **options: Any) -> Tensor:
     return tensor
 
 
+def _product_by_columns(result: Tensor, left: Tensor, right: Tensor) -> None:
+    """MKL is up to a fifth faster on a few columns at a time, whose results stay in cache between its passes."""
+    if left.dtype != torch.float32 or min(left.shape) <= _FEW_TOKENS:
+        product_into(result, left, right)
+        return
+    columns = _COLUMNS_PER_THREAD * torch.get_num_threads()
+    for part, factor in zip(result.split(columns, 1), right.split(columns, 1), strict=True):
+        product_into(part, left, factor)
+
+
 _CPU_KERNELS = GatedKernels(
     normalise=gated_normalise,
     activate=_activate,
@@ -176,7 +189,7 @@ _CPU_KERNELS = GatedKernels(
     activate_backward=_activate_backward,
     normalise_backward=gated_normalise_backward,
     empty=_empty_on_huge_pages,
-    gradient_columns=1024,
+    wide_product=_product_by_columns,
 )
 
 
@@ -230,10 +243,20 @@ def _project_by_rows(values: View, weight: Tensor, result: Tensor) -> None:
     run_parts(gated_parts.project, rows, torch.get_num_threads(), edge=_edge_of(size), views=views, offset=0)
 
 
+def _transposed(weight: Tensor) -> Tensor:
+    result = weight.new_empty(weight.shape[::-1])
+    gated_thin.transpose((_matrix(weight), _matrix(result)))
+    return result
+
+
+def _tile(sizes: TokenSplit) -> int:
+    return min(sizes.tokens, _TILE_TOKENS, max(4, _TILE_ELEMENTS // (sizes.n * sizes.width)))
+
+
 def _thin_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:
     (tokens, n, width, parts), (rank, size) = sizes, inputs.down.shape
     streams, kept, rows = inputs.streams, GatedKept(*outputs.kept), joined_rows(rank, n)
-    up_transposed = inputs.up.T.contiguous() if tokens > gated_thin.TILE else None
+    up_transposed = _transposed(inputs.up) if tokens >= _TOKENS_TO_TRANSPOSE else None
     prefer_huge_pages(outputs.new_streams, outputs.branch_input)
     tensors = gated_thin.StepTensors(
         **_written_views(inputs, sizes),
@@ -248,14 +271,14 @@ def _thin_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenS
         inverse_rms=_optional_float32(kept.inverse_rms, tokens, n),
         hidden=optional_view(kept.hidden, streams, tokens, rows),
     )
-    scratch = aligned_zeros(parts, min(tokens, gated_thin.TILE), gated_thin.step_scratch(n, size, rank, rows))
+    scratch = aligned_zeros(parts, _tile(sizes), gated_thin.step_scratch(n, size, rank, rows))
     flat_edge = size if width % LANES else None
     run_kernel(gated_thin.step, sizes, tensors, {"scratch": scratch}, flat_edge=flat_edge, eps=float(inputs.norm_eps))
 
 
 def _thin_step_backward(inputs: GatedStepBackwardInputs, gradients: GatedStepGradients) -> None:
     tokens, n, width, parts = sizes = split_tokens(inputs.streams)
-    (rank, size), rows, up_transposed = inputs.down.shape, inputs.hidden.shape[1], inputs.up.T.contiguous()
+    (rank, size), rows, up_transposed = inputs.down.shape, inputs.hidden.shape[1], _transposed(inputs.up)
     tensors = gated_thin.StepBackwardTensors(
         grad=view(inputs.grad, tokens, n, width),
         d_input=view(inputs.d_input, tokens, width),
@@ -270,12 +293,14 @@ def _thin_step_backward(inputs: GatedStepBackwardInputs, gradients: GatedStepGra
         **_written_gradient_views(inputs, gradients, sizes),
     )
     by_part = {
-        "scratch": aligned_zeros(parts, gated_thin.TILE, gated_thin.step_backward_scratch(size, rank, rows)),
+        "scratch": aligned_zeros(parts, _tile(sizes), gated_thin.step_backward_scratch(size, rank, rows)),
         "d_weights": aligned_zeros(parts, 1 + (rows + rank) * inputs.trains_projections, size),
     }
     run_kernel(gated_thin.step_backward, sizes, tensors, by_part, flat_edge=size if width % LANES else None)
-    d_weights = torch.from_numpy(by_part["d_weights"].sum(0))
-    gradients.d_norm_weight.copy_(d_weights[0])
-    if inputs.trains_projections:
-        gradients.d_joined.copy_(d_weights[1 : 1 + rows])
-        gradients.d_up.copy_(d_weights[1 + rows :].T)
+    trained = inputs.trains_projections
+    sums = (
+        view(gradients.d_norm_weight, 1, size),
+        optional_view(gradients.d_joined if trained else None, inputs.down, rows, size),
+        optional_view(gradients.d_up if trained else None, inputs.down, size, rank),
+    )
+    gated_thin.sum_partials(sums, by_part["d_weights"], spare=by_part["scratch"].reshape(1, -1))

@@ -23,6 +23,8 @@ from .memory import Operand, View, arrays
 from .products import dot_products
 from .simd import Array, Edge
 
+_CACHED_TOKENS = 16  # They stay in a core's own cache while a weight passes by.
+
 
 class WriteTensors(NamedTuple):
     x: Operand
@@ -72,7 +74,8 @@ def mix(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]
 def project(start: int, stop: int, edge: Edge, views: tuple[View, ...], offset: int) -> None:
     """Gives a few tokens' products with the rows `start` to `stop` of a weight."""
     values, weight, result = arrays(views)
-    dot_products(values, weight[start:stop], edge, result, offset + start)
+    for first in range(0, len(values), _CACHED_TOKENS):
+        dot_products(values[first : first + _CACHED_TOKENS], weight[start:stop], edge, result[first:], offset + start)
 
 
 class MixBackwardTensors(NamedTuple):

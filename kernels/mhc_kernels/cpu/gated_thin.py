@@ -22,8 +22,6 @@ from .memory import Operand, View, arrays
 from .products import dot_products, weighted_rows
 from .simd import LANES, Array, Edge, load, store
 
-TILE = 16  # Tokens.
-
 
 class StepTensors(NamedTuple):
     x: Operand
@@ -160,6 +158,33 @@ def step_backward(
 
 def step_backward_scratch(size: int, rank: int, rows: int) -> int:
     return 3 * size + rows + 2 * rank
+
+
+@kernel
+def sum_partials(views: tuple[View, ...], partials: Array, spare: Array) -> None:
+    """Adds up the threads' `d_weights` into the gradients. `spare` is a row of at least `rank` numbers."""
+    d_norm_weight, d_joined, d_up = arrays(views)
+    (parts, rows, size), summed = partials.shape, partials[0]
+    for part in range(1, parts):
+        for row in range(rows):
+            for c in range(size):
+                summed[row, c] += partials[part, row, c]
+    _copy_rows(summed, d_norm_weight)
+    _copy_rows(summed[1:], d_joined)
+    for c in range(len(d_up)):
+        for r in range(d_up.shape[1]):
+            spare[0, r] = summed[1 + len(d_joined) + r, c]
+        _copy_rows(spare, d_up[c : c + 1])
+
+
+@kernel
+def transpose(views: tuple[View, ...]) -> None:
+    source, target = arrays(views)
+    rows, columns = source.shape
+    for first in range(0, rows, LANES):
+        for c in range(columns):
+            for row in range(first, min(first + LANES, rows)):
+                target[c, row] = source[row, c]
 
 
 @helper

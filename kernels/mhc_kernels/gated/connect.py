@@ -219,4 +219,6 @@ def _checked_gated_write(write: GatedWrite) -> GatedWriteInputs:
         raise ValueError(f"branch returned {output.dtype} for streams of {streams.dtype}.")
     if post.shape != shape[:-1] or post.device != device:
         raise ValueError(f"post must be {list(shape[:-1])} on {device}; got {list(post.shape)} on {post.device}.")
-    return GatedWriteInputs(streams, post if streams.dtype == torch.float64 else post.float(), output)
+    if post.dtype != torch.float32 and streams.dtype != torch.float64:
+        post = post.float()
+    return GatedWriteInputs(streams, post, output)

@@ -38,12 +38,13 @@ def test_float32(backend, rank, as_modules):
     ],
 )
 def test_other_sizes_and_dtypes(backend, n, width, rank, dtype, weight_dtype, as_modules):
-    inputs = make_inputs((9,), n, width, rank, dtype, weight_dtype, device_for(backend))
+    tokens = 90 if backend == "cpu" else 9  # Either is then left to the BLAS, unless the rank is thin.
+    inputs = make_inputs((tokens,), n, width, rank, dtype, weight_dtype, device_for(backend))
     assert_matches_float64(partial(on_backend, backend, as_modules=as_modules), inputs)
 
 
-@pytest.mark.parametrize(("rank", "tokens"), [(THIN, ()), (THICK, ()), slow(THICK, (150,))])
-def test_one_token_and_enough_to_join_the_weights(backend, rank, tokens):
+@pytest.mark.parametrize(("rank", "tokens"), [(THIN, ()), (THICK, ()), slow(THICK, (70,)), slow(THICK, (150,))])
+def test_one_token_and_enough_for_the_blas_and_to_join_the_weights(backend, rank, tokens):
     assert_matches_float64(partial(on_backend, backend), make_inputs(tokens, rank=rank, device=device_for(backend)))
 
 
