@@ -214,3 +214,21 @@ def test_depth_attention_can_be_made_ready_to_generate(builds):
     model.generate(random_ids(), max_new_tokens=2, do_sample=False)
     assert builds.launched == builds.checked == ready
     assert [name for name, _ in ready] == ["attend"] * 3
+
+
+def test_gated_trains_on_what_was_checked(builds):
+    model = fresh_model(hc_kind="gated")
+    model.set_hc_stream_dtype(torch.bfloat16)
+    train(model, torch.bfloat16)
+    assert builds.launched < builds.checked  # Each check also decodes one token.
+    assert {"gated_norm_gradient", "gated_write_gradient"} < names(builds.launched)
+    assert len(backends._faults) == 4  # A step with the last write and without, the last write, and the head.
+
+
+def test_gated_can_be_made_ready_to_generate(builds):
+    model = fresh_model(hc_kind="gated").bfloat16()
+    assert prepare_inference(model.model.layers[0], torch.bfloat16) == "triton"
+    ready = set(builds.checked)
+    model.generate(random_ids(), max_new_tokens=2, do_sample=False)
+    assert builds.launched <= builds.checked == ready
+    assert names(builds.launched) == {"gated_down", "gated_up", "gated_write"}

@@ -19,7 +19,7 @@ from .tuning import Form, Tiling
 
 _TILE = 1024  # Elements, so that each thread of four warps takes 16 bytes of a 16-bit tensor.
 _MOST_WARPS = 16
-_RESIDENT_WARPS = 32  # On one multiprocessor, of the kernel that loops over the tokens.
+_RESIDENT_WARPS = 16  # They fit on one multiprocessor with 128 registers each, so a loop over tokens is one wave.
 
 
 class GatedStarter(Starter):
@@ -31,13 +31,15 @@ class GatedStarter(Starter):
         super().__init__(constants | {"BLOCK_R": 16, "SPAN_R": 64, "WIDENS": INTERPRETED})
 
         whole = triton.next_power_of_2(width)
-        chunk, warps = min(whole, 256), min(max(whole, _TILE) // 256, _MOST_WARPS)
+        chunk, warps = min(whole, 256), min(max(4, whole // 512), _MOST_WARPS)
         self._by_stream = Tiling(tokens=max(1, _TILE // whole), columns=whole, warps=warps, stages=1)
         self._by_chunk = Tiling(tokens=_TILE // chunk, columns=chunk, warps=4, stages=1)
         self._most_partials = max(1, gpu_of(device).multiprocessors * _RESIDENT_WARPS // (warps * n))
 
     def tilings(self, form: Form) -> list[Tiling]:
-        if form.kernel in (gated_norm_kernel, gated_norm_gradient_kernel, gated_write_gradient_kernel):
+        if form.kernel is gated_norm_kernel:  # It holds less, and with 16 warps ptxas would spill to fit two programs.
+            return [self._by_stream._replace(warps=min(self._by_stream.warps, _MOST_WARPS // 2))]
+        if form.kernel in (gated_norm_gradient_kernel, gated_write_gradient_kernel):
             return [self._by_stream]
         if form.kernel in (gated_activation_kernel, gated_activation_gradient_kernel):
             return [Tiling(tokens=8, columns=128, warps=4, stages=1)]

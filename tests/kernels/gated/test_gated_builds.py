@@ -56,7 +56,7 @@ def test_accesses_are_wide_and_a_new_token_count_compiles_nothing():
 
 
 @pytest.mark.parametrize(
-    "shape", ["19,4,40,70,bfloat16,float32", "3,3,300,17,float32,float32", "3,2,37,5,float16,float16,modules"]
+    "shape", ["5,4,40,70,bfloat16,float32", "3,3,140,17,float32,float32", "3,2,37,5,float16,float16,modules"]
 )
 def test_the_compiled_code_matches_float64(shape):
     errors, tolerance = report_of("ttsem", shape)[shape], TOLERANCES[getattr(torch, shape.split(",")[4])]

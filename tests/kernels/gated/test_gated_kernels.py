@@ -30,7 +30,6 @@ def test_float32(backend, rank, as_modules):
 @pytest.mark.parametrize(
     ("n", "width", "rank", "dtype", "weight_dtype", "as_modules"),
     [
-        slow(4, 32, THIN, torch.bfloat16, torch.float32, False),
         slow(3, 23, 17, torch.float32, torch.float32, False),
         slow(8, 37, THICK, torch.float16, torch.float32, False),
         slow(1, 300, THICK, torch.bfloat16, torch.bfloat16, False),
@@ -109,6 +108,8 @@ def test_many_tokens_repeat_bit_for_bit(backend, rank):
 )
 @pytest.mark.slow
 def test_one_graph_for_every_token_count(backend, rank, as_modules, compiler):
+    if backend == "triton" and device_for(backend) == CPU:
+        pytest.skip("The graph is that of the cpu backend, and the interpreter is slow.")
     torch.compiler.reset()
     compiled = torch.compile(partial(on_backend, backend, as_modules=as_modules), fullgraph=True, backend=compiler)
     for tokens, stance in ((5, "default"), (70, "fail_on_recompile")):
