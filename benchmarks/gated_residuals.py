@@ -123,12 +123,12 @@ def triton_traffic(tokens: int, width: int, rank: int = RANK, is_fused: bool = F
     A fused sublayer is what a second adds to a stack. The kernels are counted in Triton's interpreter, so call this
     before anything imports Triton. The BLAS is taken to move each operand once, and the weights are left out.
     """
-    from launch_counts import by_kernel
+    from launch_counts import bytes_by_kernel
 
     streams = random_streams(tokens, width, torch.bfloat16, torch.device("cpu"))
-    moved = by_kernel(ours(streams, "triton", rank, depth=1 + is_fused))
+    moved = bytes_by_kernel(ours(streams, "triton", rank, depth=1 + is_fused))
     if is_fused:
-        moved -= by_kernel(ours(streams, "triton", rank))
+        moved -= bytes_by_kernel(ours(streams, "triton", rank))
     traffic = {kernel: size / (2 * tokens * width) for kernel, size in moved.items()}
     return traffic | {"the BLAS": 6 * (streams.shape[-2] + rank / width)}
 

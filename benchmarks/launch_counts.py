@@ -52,7 +52,7 @@ def _bytes_moved(step: Callable[[], object]) -> Moved:
     return moved
 
 
-def _by_kernel(step: Callable[[], object]) -> collections.Counter[str]:
+def bytes_by_kernel(step: Callable[[], object]) -> collections.Counter[str]:
     """The weights and their gradients are left out, since they do not grow with the tokens."""
     by_kernel = collections.Counter[str]()
     for (kernel, _, argument), size in _bytes_moved(step).items():
@@ -64,10 +64,10 @@ def traffic(tokens: int, width: int, is_fused: bool = False, is_delayed: bool = 
     """Of one sublayer by kernel, in C bf16 elements for each token. A fused one is what a second adds to a stack."""
     streams = sublayers.random_streams(tokens, width, torch.bfloat16, CPU)
     if is_fused:
-        two, one = (_by_kernel(sublayers.ours_fused(streams, "triton", depth, is_delayed)) for depth in (2, 1))
+        two, one = (bytes_by_kernel(sublayers.ours_fused(streams, "triton", depth, is_delayed)) for depth in (2, 1))
         moved = two - one
     else:
-        moved = _by_kernel(sublayers.ours(streams, "triton"))
+        moved = bytes_by_kernel(sublayers.ours(streams, "triton"))
     return {kernel: size / (2 * tokens * width) for kernel, size in moved.items()}
 
 
