@@ -36,7 +36,8 @@ class AttentionVariant(NamedTuple):
 
     @property
     def token_size(self) -> int:
-        return (self.has_stack * _CHECKED_DEPTH + self.block_slots + 1) * self.width
+        """It counts only four sources, so that a check has enough tokens for each program to loop over them."""
+        return 4 * self.width
 
     @property
     def weight_names(self) -> tuple[str, ...]:

@@ -19,12 +19,12 @@ _SCORE, _INVERSE_RMS = tl.constexpr(SCORE), tl.constexpr(INVERSE_RMS)
 _COUNTS = ["first_query", "depth", "finished", "tokens"]  # No value of these may get a build of its own.
 
 
-class OnlineSoftmax(NamedTuple):
-    """One query's sums over the sources so far, which are relative to the exponential of the highest score."""
+class OnlineSoftmaxes(NamedTuple):
+    """Each query's sums over the sources so far, which are relative to the exponential of its highest score."""
 
-    highest: tl.tensor
-    denominator: tl.tensor
-    mixture: tl.tensor
+    highest: tl.tuple
+    denominator: tl.tuple
+    mixture: tl.tuple
 
 
 class Statistics(NamedTuple):
@@ -58,13 +58,24 @@ def _noted(statistics: Statistics, ROW: tl.constexpr, QUERY: tl.constexpr, Q: tl
 
 
 @triton.jit
+def _pick(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """Gives `pointers[index]` for a run-time index. It goes bit by bit, since each comparison may take a register."""
+    if len(pointers) == 1:
+        pointer = pointers[0]
+    else:
+        half: tl.tuple = ()
+        for even in tl.static_range(0, len(pointers), 2):
+            half += (tl.where((index & 1) == 0, pointers[even], pointers[(even + 1) % len(pointers)]),)
+        pointer = _pick(half, index >> 1)
+    return pointer
+
+
+@triton.jit
 def _locate_source(
     stack: tl.tensor, blocks: tl.tuple, source: tl.tensor, depth: tl.tensor, block: RowBlock, C: tl.constexpr
 ) -> tl.tensor:
     """Gives the address of each token's row, `[BLOCK_T, 1]`, in a finished source or its gradient."""
-    pointer, row = blocks[0], block.row
-    for slot in tl.static_range(1, len(blocks)):
-        pointer = tl.where(source - depth == slot, blocks[slot], pointer)
+    pointer, row = _pick(blocks, source - depth), block.row
     if stack is not None:
         pointer = tl.where(source < depth, stack, pointer)
         row = row * tl.where(source < depth, depth, 1) + tl.where(source < depth, source, 0)
@@ -72,8 +83,13 @@ def _locate_source(
 
 
 @triton.jit
-def _load_query(queries: tl.tensor, query: tl.tensor, block: RowBlock, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return load_norm_weight(queries + query * C, block, column, C)
+def _load_queries(
+    queries: tl.tensor, scale: tl.tensor, block: RowBlock, column: tl.tensor, GROUP: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    tiles: tl.tuple = ()
+    for q in tl.static_range(GROUP):
+        tiles += (scale * load_norm_weight(queries + q * C, block, column, C),)
+    return tiles
 
 
 @triton.jit
@@ -88,25 +104,27 @@ def _inverse_rms_of(x: tl.tensor, eps: tl.tensor, block: RowBlock, C: tl.constex
 
 @triton.jit
 def _take_in(
-    softmaxes: tl.tuple,
+    softmaxes: OnlineSoftmaxes,
     x: tl.tensor,
     inverse_rms: tl.tensor,
     queries: tl.tuple,
     statistics: Statistics,
     Q: tl.constexpr,
     NORMALISES_VALUES: tl.constexpr,
-) -> tl.tuple:
+) -> OnlineSoftmaxes:
     """Adds one source to each query's sums, and notes its scores. The queries have been scaled."""
-    updated: tl.tuple = ()
+    highest: tl.tuple = ()
+    denominator: tl.tuple = ()
+    mixture: tl.tuple = ()
     for q in tl.static_range(len(queries)):
         score = _row_dot(x, queries[q]) * inverse_rms
         _note(statistics, _SCORE, q, Q, score)
         _note(statistics, _INVERSE_RMS, q, Q, inverse_rms)
-        highest = tl.maximum(softmaxes[q].highest, score)
-        kept, share = tl.exp(softmaxes[q].highest - highest), tl.exp(score - highest)
-        mixture = kept * softmaxes[q].mixture + (share * inverse_rms if NORMALISES_VALUES else share) * x
-        updated += (OnlineSoftmax(highest, kept * softmaxes[q].denominator + share, mixture),)
-    return updated
+        highest += (tl.maximum(softmaxes.highest[q], score),)
+        kept, share = tl.exp(softmaxes.highest[q] - highest[q]), tl.exp(score - highest[q])
+        denominator += (kept * softmaxes.denominator[q] + share,)
+        mixture += (kept * softmaxes.mixture[q] + (share * inverse_rms if NORMALISES_VALUES else share) * x,)
+    return OnlineSoftmaxes(highest, denominator, mixture)
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -143,12 +161,11 @@ def attend_kernel(
         x = (x + load_tile(branch_output, block, 0, column, 1, C)).to(new_running.dtype.element_ty).to(tl.float32)
         store_tile(new_running, block, 0, column, 1, C, x)
 
-    scaled: tl.tuple = ()
-    softmaxes: tl.tuple = ()
-    for q in tl.static_range(GROUP):
-        scaled += (scale * _load_query(queries, first_query + q, block, column, C),)
-        nothing = tl.zeros([BLOCK_T, 1], tl.float32)
-        softmaxes += (OnlineSoftmax(nothing - float("inf"), nothing, tl.zeros_like(x)),)
+    scaled = _load_queries(queries + first_query * C, scale, block, column, GROUP, C)
+    lowest: tl.tuple = ()
+    for _ in tl.static_range(GROUP):
+        lowest += (tl.full([BLOCK_T, 1], float("-inf"), tl.float32),)
+    softmaxes = OnlineSoftmaxes(lowest, zero_tiles(GROUP, BLOCK_T, 1), zero_tiles(GROUP, BLOCK_T, BLOCK_C))
     inverse_rms = _inverse_rms_of(x, eps, block, C)
     softmaxes = _take_in(softmaxes, x, inverse_rms, scaled, _at_source(noted, finished, Q), Q, NORMALISES_VALUES)
     for source in tl.range(finished, num_stages=STAGES):
@@ -158,30 +175,35 @@ def attend_kernel(
         softmaxes = _take_in(softmaxes, x, inverse_rms, scaled, _at_source(noted, source, Q), Q, NORMALISES_VALUES)
 
     for q in tl.static_range(GROUP):
-        reciprocal = 1 / softmaxes[q].denominator
-        mixture, inverse_rms = softmaxes[q].mixture * reciprocal, tl.full([BLOCK_T, 1], 1, tl.float32)
+        reciprocal = 1 / softmaxes.denominator[q]
+        mixture, inverse_rms = softmaxes.mixture[q] * reciprocal, tl.full([BLOCK_T, 1], 1, tl.float32)
         if norm_weights is not None:
             inverse_rms = _inverse_rms_of(mixture, norm_eps, block, C)
             mixture = mixture * inverse_rms * load_norm_weight(norm_weights[q], block, column, C)
         store_tile(branch_inputs[q], block, 0, column, 1, C, mixture)
-        _note(noted, _HIGHEST, q, Q, softmaxes[q].highest)
+        _note(noted, _HIGHEST, q, Q, softmaxes.highest[q])
         _note(noted, _RECIPROCAL, q, Q, reciprocal)
         _note(noted, _MIXTURE_INVERSE_RMS, q, Q, inverse_rms)
 
 
-class SoftmaxScale(NamedTuple):
-    """What turns one query's scores into its softmax."""
+class SoftmaxScales(NamedTuple):
+    """What turns each query's scores into its softmax."""
 
-    highest: tl.tensor
-    reciprocal: tl.tensor
+    highest: tl.tuple
+    reciprocal: tl.tuple
 
 
 @triton.jit
-def _softmax_scales(statistics: Statistics, GROUP: tl.constexpr, Q: tl.constexpr) -> tl.tuple:
-    scales: tl.tuple = ()
+def _noted_row(statistics: Statistics, ROW: tl.constexpr, GROUP: tl.constexpr, Q: tl.constexpr) -> tl.tuple:
+    row: tl.tuple = ()
     for q in tl.static_range(GROUP):
-        scales += (SoftmaxScale(_noted(statistics, _HIGHEST, q, Q), _noted(statistics, _RECIPROCAL, q, Q)),)
-    return scales
+        row += (_noted(statistics, ROW, q, Q),)
+    return row
+
+
+@triton.jit
+def _share_of(score: tl.tensor, scales: SoftmaxScales, QUERY: tl.constexpr) -> tl.tensor:
+    return tl.exp(score - scales.highest[QUERY]) * scales.reciprocal[QUERY]
 
 
 @triton.jit
@@ -189,31 +211,33 @@ def _add_to_mixtures(
     mixtures: tl.tuple,
     x: tl.tensor,
     statistics: Statistics,
-    scales: tl.tuple,
+    scales: SoftmaxScales,
     Q: tl.constexpr,
     NORMALISES_VALUES: tl.constexpr,
 ) -> tl.tuple:
     updated: tl.tuple = ()
     for q in tl.static_range(len(mixtures)):
-        weight = tl.exp(_noted(statistics, _SCORE, q, Q) - scales[q].highest) * scales[q].reciprocal
+        weight = _share_of(_noted(statistics, _SCORE, q, Q), scales, q)
         if NORMALISES_VALUES:
             weight *= _noted(statistics, _INVERSE_RMS, 0, Q)
         updated += (mixtures[q] + weight * x,)
     return updated
 
 
-class MixtureGradient(NamedTuple):
-    scale: SoftmaxScale
-    d_mixture: tl.tensor
-    mean: tl.tensor  # Its product with the mixture, which is the mean under the softmax of the softmax's gradient.
+class QueryTiles(NamedTuple):
+    """What a token's gradient needs of each query, whatever the source."""
+
+    query: tl.tuple
+    d_mixture: tl.tuple
+    mean: tl.tuple  # The product of `d_mixture` and the mixture, which is the mean of the softmax's gradient.
 
 
 @triton.jit
 def _through_one_source(
     x: tl.tensor,
     later_d_x: tl.tensor,
-    gradients: tl.tuple,
-    queries: tl.tuple,
+    tiles: QueryTiles,
+    scales: SoftmaxScales,
     d_queries: tl.tuple,
     statistics: Statistics,
     scale: tl.tensor,
@@ -226,12 +250,12 @@ def _through_one_source(
     d_log_inverse_rms = tl.zeros_like(inverse_rms)
     weights: tl.tuple = ()
     on_queries: tl.tuple = ()
-    for q in tl.static_range(len(gradients)):
+    for q in tl.static_range(len(d_queries)):
         score = _noted(statistics, _SCORE, q, Q)
-        share = tl.exp(score - gradients[q].scale.highest) * gradients[q].scale.reciprocal
+        share = _share_of(score, scales, q)
         weight = share * inverse_rms if NORMALISES_VALUES else share
-        through_weight = weight * _row_dot(x, gradients[q].d_mixture)
-        d_score = through_weight - share * gradients[q].mean
+        through_weight = weight * _row_dot(x, tiles.d_mixture[q])
+        d_score = through_weight - share * tiles.mean[q]
         d_log_inverse_rms += d_score * score
         if NORMALISES_VALUES:
             d_log_inverse_rms += through_weight
@@ -240,9 +264,9 @@ def _through_one_source(
 
     d_x = later_d_x.to(tl.float32) - d_log_inverse_rms * inverse_rms * inverse_rms / C * x
     updated: tl.tuple = ()
-    for q in tl.static_range(len(gradients)):
-        d_x += weights[q] * gradients[q].d_mixture
-        d_x += on_queries[q] * queries[q]
+    for q in tl.static_range(len(d_queries)):
+        d_x += weights[q] * tiles.d_mixture[q]
+        d_x += on_queries[q] * tiles.query[q]
         updated += (d_queries[q] + on_queries[q] * x,)
     return d_x, updated
 
@@ -286,7 +310,7 @@ def attend_backward_kernel(
         block = token_block(index, tokens, BLOCK_T)
         inside = block.exists[:, None] & (column < C)[None, :]
         noted = _statistics_of(statistics, block, first_query, finished + 1, Q)
-        scales = _softmax_scales(noted, GROUP, Q)
+        scales = SoftmaxScales(_noted_row(noted, _HIGHEST, GROUP, Q), _noted_row(noted, _RECIPROCAL, GROUP, Q))
 
         x = load_tile(running, block, 0, column, 1, C)
         mixtures = zero_tiles(GROUP, BLOCK_T, BLOCK_C)
@@ -297,7 +321,8 @@ def attend_backward_kernel(
             x = tl.load(rows + column[None, :], inside, other=0.0).to(tl.float32)
             mixtures = _add_to_mixtures(mixtures, x, _at_source(noted, source, Q), scales, Q, NORMALISES_VALUES)
 
-        gradients: tl.tuple = ()
+        d_mixtures: tl.tuple = ()
+        means: tl.tuple = ()
         summed: tl.tuple = ()
         for q in tl.static_range(GROUP):
             d_mixture = load_tile(d_inputs[q], block, 0, column, 1, C)
@@ -309,30 +334,28 @@ def attend_backward_kernel(
                 d_mixture = (upstream - _row_dot(upstream, normalised) / C * normalised) * inverse_rms
                 # Never true. But with no use here, LLVM moves that sum past the next loop, and its two terms spill.
                 d_mixture = tl.where(finished < 0, summed[q], d_mixture)
-            gradients += (MixtureGradient(scales[q], d_mixture, _row_dot(d_mixture, mixtures[q])),)
+            d_mixtures += (d_mixture,)
+            means += (_row_dot(d_mixture, mixtures[q]),)
         if norm_weights is not None:
             d_norm_weights = summed
 
-        query_tiles: tl.tuple = ()
-        for q in tl.static_range(GROUP):
-            query_tiles += (_load_query(queries, first_query + q, block, column, C),)
+        tiles = QueryTiles(_load_queries(queries + first_query * C, 1.0, block, column, GROUP, C), d_mixtures, means)
         for source in tl.range(finished, num_stages=STAGES):
             rows = _locate_source(stack, blocks, source, depth, block, C)
             later_rows = _locate_source(later_d_stack, later_d_blocks, source, depth, block, C)
             x = _load_for_the_last_time(rows + column[None, :], inside).to(tl.float32)
             d_x = _load_for_the_last_time(later_rows + column[None, :], inside & (has_later != 0))
             d_x, d_queries = _through_one_source(
-                x, d_x, gradients, query_tiles, d_queries, _at_source(noted, source, Q), scale, C, Q, NORMALISES_VALUES
+                x, d_x, tiles, scales, d_queries, _at_source(noted, source, Q), scale, C, Q, NORMALISES_VALUES
             )
             rows = _locate_source(d_stack, d_blocks, source, depth, block, C)
             tl.store(rows + column[None, :], d_x, inside, eviction_policy="evict_first")
 
         x = load_tile(running, block, 0, column, 1, C)
-        d_x = load_as_stored(
-            later_d_running, RowBlock(block.row, block.exists & (has_later_running != 0)), 0, column, 1, C
-        )
+        with_later = RowBlock(block.row, block.exists & (has_later_running != 0))
+        d_x = load_as_stored(later_d_running, with_later, 0, column, 1, C)
         d_x, d_queries = _through_one_source(
-            x, d_x, gradients, query_tiles, d_queries, _at_source(noted, finished, Q), scale, C, Q, NORMALISES_VALUES
+            x, d_x, tiles, scales, d_queries, _at_source(noted, finished, Q), scale, C, Q, NORMALISES_VALUES
         )
         store_tile(d_running, block, 0, column, 1, C, d_x)
         if d_output is not None:
@@ -354,7 +377,7 @@ def _load_for_the_last_time(address: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def _sum_of_programs(
     partials: tl.tensor,
-    row: tl.constexpr,
+    row: tl.tensor,
     column: tl.tensor,
     count: tl.tensor,
     C: tl.constexpr,
@@ -379,11 +402,9 @@ def sum_attention_partials_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     """Adds up the backward kernel's partial sums in a fixed order. `tokens` is the number of its programs."""
-    column = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)
+    column, query = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C), tl.program_id(1)
     place = column[None, :]
-    for q in tl.static_range(Q):
-        tl.store(d_queries + q * C + place, _sum_of_programs(partials, q, column, tokens, C, Q, BLOCK_T), place < C)
-        if d_norm_weights is not None:
-            tl.store(
-                d_norm_weights[q] + place, _sum_of_programs(partials, Q + q, column, tokens, C, Q, BLOCK_T), place < C
-            )
+    tl.store(d_queries + query * C + place, _sum_of_programs(partials, query, column, tokens, C, Q, BLOCK_T), place < C)
+    if d_norm_weights is not None:
+        sums = _sum_of_programs(partials, Q + query, column, tokens, C, Q, BLOCK_T)
+        tl.store(_pick(d_norm_weights, query) + place, sums, place < C)

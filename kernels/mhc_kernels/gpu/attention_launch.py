@@ -22,7 +22,7 @@ def _by_tile(tokens: int, options: Options) -> Programs:
 
 
 def _by_columns(tokens: int, options: Options) -> Programs:
-    return ceil_div(options["C"], options["BLOCK_C"]), 1, 1
+    return ceil_div(options["C"], options["BLOCK_C"]), options["Q"], 1
 
 
 def _in_slots(blocks: list[Tensor], stand_in: Tensor, slots: int) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ SUM_ATTENTION_PARTIALS = Form(sum_attention_partials_kernel)
 # Of a thread's 255 registers, those that tiles may take, and those that leave room for a deeper pipeline.
 _TILE_REGISTERS, _FEW_TILE_REGISTERS = {ATTEND: 224, ATTEND_BACKWARD: 192}, 112
 _MOST_IN_GROUP = 4  # Each query also takes registers for its scalars and their addresses.
-_PIPELINE_BYTES = 64 * 1024  # Of shared memory.
+_PIPELINE_BYTES = 48 * 1024  # Of shared memory.
 
 
 class AttentionStarter(Starter):

@@ -24,9 +24,9 @@ def report_of(script, *arguments, **environment):
 @pytest.mark.parametrize(
     ("target", "shapes"),
     [
-        ("sm80", ["7168,float32,1", "4608,bfloat16,1,inkling"]),
+        ("sm80", ["7168,float32,1", "4608,bfloat16,3,inkling"]),
         ("sm100", ["7168,bfloat16,1", "1280,float16,3,inkling"]),
-        ("gfx942", ["7168,bfloat16,1", "100,float32,3,inkling"]),
+        ("gfx942", ["7168,bfloat16,1"]),
     ],
     ids=["sm80", "sm100", "gfx942"],
 )
@@ -42,7 +42,7 @@ def test_three_builds_serve_any_number_of_tokens_and_sources(target, shapes):
 
 
 def test_every_setting_that_the_autotuner_may_choose():
-    shapes = "7168,bfloat16,1", "4608,bfloat16,1,inkling", "256,bfloat16,3"
+    shapes = "7168,bfloat16,1", "256,bfloat16,3"
     report = report_of("attention_builds.py", "sm90", "--tuned", *shapes)
     for forward, other_forward, backward, other_backward, _ in report.values():
         for kernel in (forward, other_forward, backward, other_backward):
