@@ -47,19 +47,21 @@ class _Attend(torch.autograd.Function):
         outputs = attend.suited_to(running)(backend, inputs)
         ctx.constants, ctx.running_dtype = constants, running.dtype
         ctx.output_dtype = None if branch_output is None else branch_output.dtype
-        if not torch.compiler.is_compiling():  # It cannot trace this.
-            ctx.set_materialize_grads(False)
+        running = running if branch_output is None else outputs.new_running
         save_named(
             ctx,
-            running=running if branch_output is None else outputs.new_running,
+            running=running,
             stack=stack,
             queries=queries,
             statistics=outputs.statistics,
             **{f"listed {index}": tensor for index, tensor in enumerate(listed)},
         )
-        finished = [source.view_as(source) for source in _finished_sources(stack, blocks)]
-        new_running = running.view_as(running) if branch_output is None else outputs.new_running
-        return *outputs.branch_inputs, *finished, new_running
+        sources = [*_finished_sources(stack, blocks), running]
+        if torch.compiler.is_compiling():  # In eager mode autograd makes these views itself, and faster.
+            sources = [source.view_as(source) for source in sources]
+        else:
+            ctx.set_materialize_grads(False)  # torch.compile cannot trace this.
+        return *outputs.branch_inputs, *sources
 
     @staticmethod
     @first_order
