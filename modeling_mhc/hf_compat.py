@@ -226,10 +226,8 @@ def has_foreign_forward(module: Any) -> bool:
     return getattr(forward, "__func__", None) is not type(module).forward
 
 
-def has_own_forward(module: Any) -> bool:
+def is_only_placed(module: Any) -> bool:
     """Whether it runs its class's forward pass, with nothing around it but the moves that a `device_map` needs."""
-    if "forward" not in module.__dict__:
-        return True
     hook = getattr(module, "_hf_hook", None)
     return not has_foreign_forward(module) and (hook is None or _only_moves_tensors(hook))
 
@@ -244,7 +242,7 @@ def _only_moves_tensors(hook: Any) -> bool:
 def placed_weight(module: Any) -> Tensor:
     """Gives the weight of a module that will not be called. If `device_map` has offloaded it, it is fetched."""
     weight: Tensor = module.weight
-    if weight.is_meta and hasattr(module, "_hf_hook"):
+    if "_hf_hook" in module.__dict__ and weight.is_meta:
         module._hf_hook.pre_forward(module)
         weight = module.weight
         module._hf_hook.post_forward(module, ())

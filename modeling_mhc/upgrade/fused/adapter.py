@@ -13,9 +13,10 @@ from mhc_kernels.backends import FUSED_DTYPES
 from mhc_kernels.reference import Norm
 
 from ...hf_compat import change_class, norm_eps, with_cache_argument
-from .parts import SHARDING_HOOKS, active_copy, is_watched, plain_weight
+from .parts import SHARDING_HOOKS, active_part, is_watched, plain_weight
 
 _logger: Any = logging.getLogger("modeling_mhc")
+_FEW_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,15 @@ class Adapter(nn.Module):
     stock: ClassVar[Any]
     family: ClassVar[Family]
     backend: ClassVar[str]
+    has_light_stock_code: ClassVar[bool] = False
+    own_norm: ClassVar[str]  # The name of a connection's own norm, which the kernels compute themselves.
 
     # What the probe needs to make a miniature of the stock module.
     small_config: ClassVar[Mapping[str, Any]] = {}  # Its constants are large enough to show where each one enters.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_quicker_as_stock(args):
+            return self.stock.forward(self, *args, **kwargs)
         if self.can_fuse():
             return self.fused_forward(*args, **with_cache_argument(kwargs))
         if not torch.compiler.is_compiling():
@@ -47,9 +52,17 @@ class Adapter(nn.Module):
             )
         return self.stock.forward(self, *args, **kwargs)
 
+    def is_quicker_as_stock(self, args: tuple[Any, ...]) -> bool:
+        """Tells whether a CPU would take longer to reach the kernels than to run a design's few stock operations."""
+        if not self.has_light_stock_code or self.backend != "auto" or not args or torch.is_grad_enabled():
+            return False
+        return not torch.compiler.is_compiling() and args[0].is_cpu and args[0].shape[:2].numel() <= _FEW_TOKENS
+
     def can_fuse(self) -> bool:
         """Tells whether the modules that the kernels take the place of are free of hooks and wrappers."""
-        raise NotImplementedError
+        norm = active_part(self, self.own_norm)
+        harmless_hooks = () if norm._parameters else SHARDING_HOOKS
+        return type(norm).__module__ == self.stock.__module__ and not is_watched(norm, harmless_hooks)
 
     def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes and returns what the stock forward pass does. The cache comes as `cache` in every version."""
@@ -65,11 +78,8 @@ class Adapter(nn.Module):
         """Gives the arguments that decide the result, for each call of the probe. A tuple is the shape of a tensor."""
         raise NotImplementedError
 
-    def has_bare_norm(self, norm: nn.Module) -> bool:
-        """Tells whether a connection's own norm is still Transformers', and need not be called."""
-        norm = active_copy(norm)
-        harmless_hooks = () if norm._parameters else SHARDING_HOOKS
-        return type(norm).__module__ == self.stock.__module__ and not is_watched(norm, harmless_hooks)
+    def own_eps(self) -> float:
+        return norm_eps(active_part(self, self.own_norm))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Its class has no name of its own by which pickle could find it."""
@@ -88,7 +98,7 @@ class LayerAdapter(Adapter):
 
     def can_fuse(self) -> bool:
         for name in self.connections:
-            connection = active_copy(getattr(self, name))
+            connection = active_part(self, name)
             if connection is None:
                 continue
             if not isinstance(connection, Adapter) or is_watched(connection, SHARDING_HOOKS):
@@ -97,13 +107,13 @@ class LayerAdapter(Adapter):
                 return False
         return True
 
-    def fusable_norm(self, norm: nn.Module, input_dtype: torch.dtype) -> Norm | None:
-        """Gives a pre-norm as the kernels take it, or None if it has to be called."""
-        norm = active_copy(norm)
+    def fusable_norm(self, norm: nn.Module, dtype: torch.dtype) -> Norm | None:
+        """Gives a pre-norm for an input of this dtype as the kernels take it, or None if it has to be called."""
         weight = plain_weight(norm, self.family.norm_class)
         if weight is None or weight.dtype not in FUSED_DTYPES:
             return None
-        dtype = input_dtype if self.family.norm_keeps_dtype else torch.promote_types(input_dtype, weight.dtype)
+        if weight.dtype != dtype and not self.family.norm_keeps_dtype:
+            dtype = torch.promote_types(dtype, weight.dtype)
         return Norm(weight, norm_eps(norm), dtype)
 
     @staticmethod

@@ -4,29 +4,31 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mhc_kernels.attention.connect import read_sources
 from mhc_kernels.attention_arguments import AttentionSettings
 from mhc_kernels.connect import rms_norm
 from mhc_kernels.reference import Norm
 
-from ...hf_compat import norm_eps
 from .adapter import Adapter, LayerAdapter
-from .parts import active_copy
+from .parts import active_part
 
-_SMALL_CONFIG = {"hidden_size": 4, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
+_SMALL_CONFIG = {
+    "hidden_size": 4,
+    "loop_layer_index_start": 1,
+    "loop_layer_index_end": 3,
+    "loop_gate_rank": 3,
+    "rms_norm_eps": 0.1,
+}
 _STATE = {"block_states": (1, 3, 2, 4), "partial_block_states": (1, 3, 4)}
 Tensors = tuple[Tensor, ...]
 
 
 class _OverDepth(Adapter):
     small_config: ClassVar = _SMALL_CONFIG
-    norm: nn.Module
+    own_norm, has_light_stock_code = "norm", True
     query: Tensor
-
-    def can_fuse(self) -> bool:
-        return self.has_bare_norm(self.norm)
 
     def read(
         self,
@@ -38,7 +40,7 @@ class _OverDepth(Adapter):
     ) -> tuple[Tensors, Tensors]:
         """Gives each query's mixture, and the sources with `output` added to the last. Any norms share one eps."""
         scale = queries.shape[-1] ** -0.5
-        settings = AttentionSettings(norm_eps(self.norm), norms[0].eps if norms else 0.0, scale, normalises_values=True)
+        settings = AttentionSettings(self.own_eps(), norms[0].eps if norms else 0.0, scale, normalises_values=True)
         weights = [norm.gain for norm in norms]
         sum_dtype = None if output is None else torch.float32
         return read_sources(
@@ -74,20 +76,33 @@ class Messages(_OverDepth):
         return [_STATE | {"loop_layer_idx": 1}]
 
 
+class MessageGate(_OverDepth):
+    """It mixes a message into a sublayer's input. Most of its passes over memory are in its two norms."""
+
+    def fused_forward(self: Any, hidden_states: Tensor, message: Tensor) -> Tensor:
+        x, message = hidden_states.float(), message.float().contiguous()
+        norm = Norm(x.new_ones(x.shape[-1]), self.own_eps(), torch.float32)
+        both = torch.cat([rms_norm(x, norm, self.backend), rms_norm(message, norm, self.backend)], dim=-1)
+        hidden = self.down_proj(both.to(self.down_proj.weight.dtype)).float()
+        forgotten, taken = self.forget_gate_proj(hidden).tanh(), self.message_gate_proj(hidden).tanh()
+        return torch.addcmul((1 - forgotten) * x, taken, message)
+
+    @staticmethod
+    def made_up_inputs(module: Any) -> list[dict[str, Any]]:
+        return [{"hidden_states": (1, 3, 4), "message": (1, 3, 4)}]
+
+
 class Layer(LayerAdapter):
     """Sliding attention has one input, and full attention one each for its queries, keys and values."""
 
     small_config: ClassVar = _SMALL_CONFIG
-    connections = ("attention_input", "mlp_input")
+    connections, has_light_stock_code = ("attention_input", "mlp_input"), True
     attention_type: str
     is_block_boundary: bool
-    attention_input: Any
-    mlp_input: Any
     self_attn: Any
     mlp: Any
     post_attention_convolution: Any
     post_mlp_convolution: Any
-    post_attention_layernorm: Any
 
     def fused_forward(
         self,
@@ -100,15 +115,15 @@ class Layer(LayerAdapter):
         **kwargs: Any,
     ) -> Any:
         dtype, kwargs = hidden_states.dtype, kwargs | {"cache": cache, "conv_mask": conv_mask}
-        inputs, sources = self.read(self.attention_input, (block_states, hidden_states), self.attention_norms(), dtype)
+        inputs, sources = self.read("attention_input", (block_states, hidden_states), self.attention_norms(), dtype)
         output = self.attend(inputs, attention_mask, relative_distance, kwargs)
-        (x,), sources = self.read_for_mlp(sources, output, [self.post_attention_layernorm], dtype)
+        (x,), sources = self.read_for_mlp(sources, output, ["post_attention_layernorm"], dtype)
         return (sources[-1].float() + self.post_mlp_convolution(self.mlp(x), **kwargs)).to(dtype)
 
-    def attention_norms(self: Any) -> list[nn.Module]:
+    def attention_norms(self) -> list[str]:
         if self.attention_type == "sliding_attention":
-            return [self.input_layernorm]
-        return [self.q_input_layernorm, self.k_input_layernorm, self.v_input_layernorm]
+            return ["input_layernorm"]
+        return ["q_input_layernorm", "k_input_layernorm", "v_input_layernorm"]
 
     def attend(self, inputs: Tensors, mask: Tensor | None, distance: Tensor | None, kwargs: dict[str, Any]) -> Any:
         named = dict(zip(("hidden_states", "key_hidden_states", "value_hidden_states"), inputs, strict=False))
@@ -116,26 +131,26 @@ class Layer(LayerAdapter):
         return self.post_attention_convolution(output, **kwargs)
 
     def read_for_mlp(
-        self, sources: Tensors, output: Tensor, norms: list[nn.Module], dtype: torch.dtype
+        self, sources: Tensors, output: Tensor, norms: list[str], dtype: torch.dtype
     ) -> tuple[Tensors, Tensors]:
         """Adds the attention's output to the running sum, or starts a block with it."""
         if self.is_block_boundary:
-            return self.read(self.mlp_input, (*sources, output), norms, dtype)
-        return self.read(self.mlp_input, sources, norms, dtype, output)
+            return self.read("mlp_input", (*sources, output), norms, dtype)
+        return self.read("mlp_input", sources, norms, dtype, output)
 
     def read(
         self,
-        connection: Any,
+        name: str,
         sources: Tensors,
-        norms: list[nn.Module],
+        norms: list[str],
         dtype: torch.dtype,
         output: Tensor | None = None,
     ) -> tuple[Tensors, Tensors]:
         """Gives a sublayer's inputs after its norms, or with no norms in float32, and the sources for the next read."""
+        connection = active_part(self, name)
         if connection is None:  # The first layer takes the embedding as it is.
             return tuple(self.normalised(sources[-1], norm, dtype) for norm in norms), sources
-        connection = active_copy(connection)
-        fused: list[Any] = [self.fusable_norm(norm, dtype) for norm in norms]
+        fused: list[Any] = [self.fusable_norm(active_part(self, norm), dtype) for norm in norms]
         if fused and all(each is not None and each.eps == fused[0].eps for each in fused):
             inputs, sources = connection(*sources, is_fused=True, norms=fused, output=output, dtype=dtype)
             return tuple(x.to(dtype) for x in inputs), sources  # FSDP2 may have cast them.
@@ -144,8 +159,8 @@ class Layer(LayerAdapter):
             inputs = tuple(self.normalised(x, norm, dtype) for x, norm in zip(inputs, norms, strict=True))
         return inputs, sources
 
-    def normalised(self, x: Tensor, norm: nn.Module, dtype: torch.dtype) -> Any:
-        fused = self.fusable_norm(norm, dtype)
+    def normalised(self, x: Tensor, name: str, dtype: torch.dtype) -> Any:
+        fused = self.fusable_norm(norm := active_part(self, name), dtype)
         if fused is None:
             return norm(x).to(dtype)
         return rms_norm(x, Norm(fused.gain.float(), fused.eps, dtype), self.backend)
@@ -175,14 +190,14 @@ class LoopedLayer(Layer):
             return super().fused_forward(hidden_states, block_states, attention_mask, relative_distance, **kwargs)
 
         dtype, (*attention_messages, mlp_message) = hidden_states.dtype, messages.unbind(-2)
-        mixtures, sources = self.read(self.attention_input, (block_states, hidden_states), [], dtype)
+        mixtures, sources = self.read("attention_input", (block_states, hidden_states), [], dtype)
         gates = self.q_message_gate, self.k_message_gate, self.v_message_gate
         parts = zip(_thrice(mixtures), attention_messages, gates, _thrice(self.attention_norms()), strict=True)
         inputs = tuple(self.normalised(gate(x, message), norm, dtype) for x, message, gate, norm in parts)
         output = self.attend(inputs, attention_mask, relative_distance, kwargs)
 
         (x,), sources = self.read_for_mlp(sources, output, [], dtype)
-        x = self.normalised(self.mlp_message_gate(x, mlp_message), self.post_attention_layernorm, dtype)
+        x = self.normalised(self.mlp_message_gate(x, mlp_message), "post_attention_layernorm", dtype)
         return (sources[-1].float() + self.post_mlp_convolution(self.mlp(x), **kwargs)).to(dtype)
 
     def attend(self, inputs: Tensors, mask: Tensor | None, distance: Tensor | None, kwargs: dict[str, Any]) -> Any:
@@ -203,4 +218,5 @@ INKLING_LOOP = INKLING | {
     "SlidingLoopDecoderLayer": LoopedLayer,
     "FullLoopDecoderLayer": LoopedLayer,
     "MessageAttentionResidual": Messages,
+    "MessageGate": MessageGate,
 }

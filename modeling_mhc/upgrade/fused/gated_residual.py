@@ -9,10 +9,10 @@ from mhc_kernels.gated.connect import GatedReading, GatedWrite, gated_read, gate
 from mhc_kernels.gated.reference import GatedWeights
 from mhc_kernels.reference import widen
 
-from ...hf_compat import CACHE, LINEAR_CACHE, for_ple, norm_eps, placed_weight
+from ...hf_compat import CACHE, LINEAR_CACHE, for_ple, placed_weight
 from ...layers.fusion import has_hooks
 from .adapter import Adapter, LayerAdapter
-from .parts import active_copy, plain_weight
+from .parts import active_part, plain_weight
 
 _SMALL_CONFIG = {"hidden_size": 4, "hc_count": 2, "hc_lowrank": 3, "rms_norm_eps": 0.1}
 
@@ -22,30 +22,32 @@ class Connection(Adapter):
 
     small_config: ClassVar = _SMALL_CONFIG
     hc_count: int
-    hc_norm: nn.Module
+    own_norm = "hc_norm"
 
     def forward(self, hyper_input: Any, *, is_fused: bool = False) -> Any:
         """Answers a fused layer as `gated_read` does, and anyone else as the stock connection does."""
         return self.read(hyper_input) if is_fused else super().forward(hyper_input)
-
-    def can_fuse(self) -> bool:
-        return self.has_bare_norm(self.hc_norm)
 
     def fused_forward(self, hyper_input: Tensor) -> Any:
         x, _, post = self.read(hyper_input)
         return x if post is None else (x, hyper_input, post.to(x.dtype))
 
     def read(self: Any, last: Tensor | GatedWrite) -> GatedReading:
-        norm = active_copy(self.hc_norm)
+        norm = active_part(self, "hc_norm")
         weights = GatedWeights(
             norm_weight=placed_weight(norm),
-            down=_projection(self.input_mix_weight_down),
-            up=_projection(self.input_mix_weight_up),
-            inject=_projection(self.block_inject_weight),
-            norm_eps=norm_eps(norm),
+            down=self.projection("input_mix_weight_down"),
+            up=self.projection("input_mix_weight_up"),
+            inject=self.projection("block_inject_weight"),
+            norm_eps=norm.eps,
         )
-        streams = last.unflatten(-1, (self.hc_count, -1)) if isinstance(last, Tensor) else last
+        streams = torch.unflatten(last, -1, (self.hc_count, -1)) if isinstance(last, Tensor) else last
         return gated_read(streams, weights, self.backend)
+
+    def projection(self, name: str) -> Any:
+        """Gives the weight of a plain linear layer, and otherwise the module, which the kernels then call."""
+        weight = plain_weight(linear := active_part(self, name), nn.Linear)
+        return linear if weight is None else weight
 
     @staticmethod
     def small_arguments(module: Any) -> tuple[Any, ...]:
@@ -54,12 +56,6 @@ class Connection(Adapter):
     @staticmethod
     def made_up_inputs(module: Any) -> list[dict[str, Any]]:
         return [{"hyper_input": (1, 3, 8)}]
-
-
-def _projection(linear: Any) -> Any:
-    """Gives the weight of a plain linear layer, and otherwise the module, which the kernels then call."""
-    weight = plain_weight(linear, nn.Linear)
-    return linear if weight is None or linear.bias is not None else weight
 
 
 class Layer(LayerAdapter):
@@ -75,23 +71,26 @@ class Layer(LayerAdapter):
         cache: Any = None,
         **kwargs: Any,
     ) -> Any:
-        x, streams, post = self.read(self.attn_hyper_connection, hidden_states)
+        x, streams, post = self.read("attn_hyper_connection", hidden_states)
         if self.layer_type == "linear_attention":
             output = self.linear_attn(x, attention_mask=conv_mask, **{LINEAR_CACHE: cache}, **kwargs)
         else:
             inputs = {"attention_mask": attention_mask, CACHE: cache}
             output, _ = self.self_attn(x, position_embeddings, **inputs, **kwargs)
-        x, streams, post = self.read(self.mlp_hyper_connection, GatedWrite(streams, post, output))
+        x, streams, post = self.read("mlp_hyper_connection", GatedWrite(streams, post, output))
         return self.written(GatedWrite(streams, post, self.mlp(x)))
 
     def written(self, write: GatedWrite) -> Any:
         """Gives flat streams that autograd does not take for a view, since FSDP2 warns of a layer that returns one."""
-        *tokens, n, width = write.streams.shape
-        return torch.ops.aten._unsafe_view.default(gated_write(write, self.backend), (*tokens, n * width))
+        streams = gated_write(write, self.backend)
+        if not streams.requires_grad:
+            return streams.flatten(-2)
+        *tokens, n, width = streams.shape
+        return torch.ops.aten._unsafe_view.default(streams, (*tokens, n * width))
 
-    def read(self, connection: Any, last: Tensor | GatedWrite) -> Any:
+    def read(self, name: str, last: Tensor | GatedWrite) -> Any:
         """Finishes any deferred write, and gives the sublayer's input, with the streams and post for its own write."""
-        connection = active_copy(connection)
+        connection = active_part(self, name)
         if not has_hooks(connection):
             return connection(last, is_fused=True)
         # It is sharded on its own, and FSDP2 may cast whatever goes in or comes out.

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -10,16 +11,17 @@ from mhc_kernels.autograd import prepare
 from mhc_kernels.reference import IDENTITY, Norm, Settings, Weights, widen
 
 from ...connections.discovery import stock_weights
-from ...hf_compat import CACHE, LINEAR_CACHE, norm_eps
+from ...hf_compat import CACHE, LINEAR_CACHE
 from ...layers.fusion import has_hooks
 from .adapter import Adapter, LayerAdapter
-from .parts import active_copy
+from .parts import active_part
 
 # A write that is yet to be done: the writer and the carry of a read, and its sublayer's output.
 Deferred = tuple[connect.Writer, tuple[Tensor, ...], Tensor]
 
 
 class _OnStreams(Adapter):
+    own_norm = "input_norm"
     small_config: ClassVar = {
         "hidden_size": 4,
         "hc_mult": 2,
@@ -35,16 +37,11 @@ class _OnStreams(Adapter):
 
 
 class Connection(_OnStreams):
-    input_norm: nn.Module
-
     def forward(self, hidden_streams: Any, *, is_fused: bool = False, norm: Norm | None = None) -> Any:
         """Answers a fused layer as `connect.read` does, and anyone else as the stock connection does."""
         if is_fused:
             return connect.read(hidden_streams, self.weights(), self.backend, norm)
         return self.stock.forward(self, hidden_streams)
-
-    def can_fuse(self) -> bool:
-        return self.has_bare_norm(self.input_norm)
 
     def weights(self) -> Weights:
         return stock_weights(self)
@@ -56,21 +53,18 @@ class Connection(_OnStreams):
 
 class IdentityConnection(Connection):
     def weights(self: Any) -> Weights:
-        eps, magnitude = self.hc_eps, float(self.hc_post_magnitude)
-        settings = Settings(1, eps, norm_eps(self.input_norm), gate=IDENTITY, post_magnitude=magnitude, post_offset=eps)
-        return Weights(self.fn, self.base, functional.pad(self.scale, (0, 1)), settings)  # It has no scale for comb.
+        eps, magnitude, scale = self.hc_eps, float(self.hc_post_magnitude), self.scale
+        settings = Settings(1, eps, self.own_eps(), gate=IDENTITY, post_magnitude=magnitude, post_offset=eps)
+        return Weights(self.fn, self.base, torch.cat((scale, scale))[:3], settings)  # This gate never uses the third.
 
 
 class Head(_OnStreams):
     """The learned collapse is the read of an identity connection whose post nobody uses."""
 
-    input_norm: nn.Module
-
-    def can_fuse(self) -> bool:
-        return self.has_bare_norm(self.input_norm)
+    has_light_stock_code = True
 
     def fused_forward(self: Any, x: Tensor) -> Tensor:
-        n, settings = self.hc_mult, Settings(1, self.eps, norm_eps(self.input_norm), gate=IDENTITY)
+        n, settings = self.hc_mult, Settings(1, self.eps, self.own_eps(), gate=IDENTITY)
         fn, base = functional.pad(self.hc_fn, (0, 0, 0, n)), functional.pad(self.hc_base, (0, n))
         return connect.read(x, Weights(fn, base, functional.pad(self.hc_scale, (0, 2)), settings), self.backend)[0]
 
@@ -81,16 +75,12 @@ class Head(_OnStreams):
 
 class _Layer(_OnStreams, LayerAdapter):
     connections = ("attn_hc", "ffn_hc")
-    attn_hc: Any
-    ffn_hc: Any
     self_attn: Any
     mlp: Any
-    input_layernorm: Any
-    post_attention_layernorm: Any
 
-    def read(self, connection: Any, last: Tensor | Deferred, norm: nn.Module) -> Any:
+    def read(self, name: str, last: Tensor | Deferred, norm_name: str) -> Any:
         """Finishes any deferred write, and gives the sublayer's normalised input, with the writer and its carry."""
-        connection = active_copy(connection)
+        connection, norm = active_part(self, name), active_part(self, norm_name)
         if has_hooks(connection):  # It is sharded on its own, and FSDP2 may cast whatever goes in or comes out.
             x, (mixed, maps), writer = connection(_written(last), is_fused=True)
             return norm(x), writer, (prepare(writer.backend, mixed.to(writer.dtype)), widen(maps))
@@ -99,7 +89,7 @@ class _Layer(_OnStreams, LayerAdapter):
         return norm(x) if fused_norm is None else x, writer, carry
 
     def feed_forward(self, last: Deferred, **kwargs: Any) -> Tensor:
-        x, writer, carry = self.read(self.ffn_hc, last, self.post_attention_layernorm)
+        x, writer, carry = self.read("ffn_hc", last, "post_attention_layernorm")
         return _written((writer, carry, self.mlp(x, **kwargs)))
 
 
@@ -121,7 +111,7 @@ class DeepseekLayer(_Layer):
         position_embeddings: Any = None,
         **kwargs: Any,
     ) -> Tensor:
-        x, writer, carry = self.read(self.attn_hc, hidden_states, self.input_layernorm)
+        x, writer, carry = self.read("attn_hc", hidden_states, "input_layernorm")
         inputs = {
             "attention_mask": attention_mask,
             "position_ids": position_ids,
@@ -146,7 +136,7 @@ class IndexedLayer(_Layer):
         prev_topk_indices: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        x, writer, carry = self.read(self.attn_hc, hidden_states, self.input_layernorm)
+        x, writer, carry = self.read("attn_hc", hidden_states, "input_layernorm")
         if _has_linear_attention(self):
             output = self.self_attn(hidden_states=x, attention_mask=attention_mask, **{LINEAR_CACHE: cache}, **kwargs)
             chosen_tokens = None
@@ -168,10 +158,14 @@ class IndexedLayer(_Layer):
         return 3 if name == "self_attn" and not _has_linear_attention(layer) else None
 
 
+class IdentityLayer(IndexedLayer):
+    has_light_stock_code = True  # It has no Sinkhorn rounds.
+
+
 def _has_linear_attention(layer: nn.Module) -> bool:
     return vars(layer).get("block_type") == "linear_attention"
 
 
 DEEPSEEK = {"DecoderLayer": DeepseekLayer, "HyperConnection": Connection, "HyperHead": Head}
 GLM = {"DecoderLayer": IndexedLayer, "HyperConnection": Connection}  # Its head is a mean, which is one kernel already.
-HY = {"DecoderLayer": IndexedLayer, "HyperConnection": IdentityConnection, "HyperHead": Head}
+HY = {"DecoderLayer": IdentityLayer, "HyperConnection": IdentityConnection, "HyperHead": Head}
