@@ -58,7 +58,7 @@ def count_reads(original, ids):
 def logits_and_gradients(model, ids, call=None):
     torch.manual_seed(0)  # For dropout.
     model.zero_grad()
-    output = (call or model.train())(input_ids=ids, labels=ids, use_cache=False)
+    output = (model.train() if call is None else call)(input_ids=ids, labels=ids, use_cache=False)
     output.loss.backward()
     gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     whole = {name: each.full_tensor() if hasattr(each, "full_tensor") else each for name, each in gradients.items()}
