@@ -45,7 +45,9 @@ class _Sublayer(nn.Module):
         self.calls: list[Any] = []
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.calls.append((hidden_states, args, dict(sorted(kwargs.items()))))
+        # A keyword that is None says nothing, and DeepSeek-V4's layer in Transformers 5.17 leaves such ones out.
+        given = {name: kwargs[name] for name in sorted(kwargs) if kwargs[name] is not None}
+        self.calls.append((hidden_states, args, given))
         others = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         output = torch.sin(sum(others, hidden_states) + self.phase)
         return output if self.results is None else (output, "second", "third")[: self.results]
@@ -98,7 +100,7 @@ def _compare(small: Any, family: Family, inputs: dict[str, Any]) -> None:
 
         (expected_leaves, expected_form), (leaves, form) = pytree.tree_flatten(expected), pytree.tree_flatten(actual)
         if form != expected_form:
-            raise AssertionError(f"It gave {expected}, and ours {actual}.")
+            raise AssertionError(f"Its results and calls have the form {expected_form}, and ours {form}.")
         for ours, theirs in zip(leaves, expected_leaves, strict=True):
             if isinstance(theirs, Tensor):
                 torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)

@@ -1,3 +1,4 @@
+import threading
 from collections import Counter
 
 import pytest
@@ -7,7 +8,7 @@ from mhc_kernels import launching
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Counts the launches of the fused backends, by backend and name."""
+    """Counts the launches of the fused backends, by backend and name. The self-check's are on a thread of its own."""
     counts, launcher = Counter(), launching.launcher
 
     class Counting:
@@ -15,7 +16,8 @@ def launches(monkeypatch):
             self.backend = backend
 
         def __getattr__(self, name):
-            counts[self.backend, name] += 1
+            if threading.current_thread() is threading.main_thread():
+                counts[self.backend, name] += 1
             return getattr(launcher(self.backend), name)
 
     monkeypatch.setattr(launching, "launcher", Counting)

@@ -45,7 +45,7 @@ def test_on_triton(model_type, launches):
     original, fused = (each.to(device_for("triton")) for each in stock_and_fused(model_type, "triton", **fewer_rounds))
     ids = random_ids(batch=1, length=8).to(device_for("triton"))
     assert_same_step(original, fused, ids)
-    assert launches["triton", READS[DESIGN_OF[model_type]]] >= count_reads(original, ids)
+    assert launches["triton", READS[DESIGN_OF[model_type]]] == count_reads(original, ids)
 
 
 @for_types("deepseek_v4", "glm5_next", "hy_v4")
