@@ -106,7 +106,7 @@ def read(
     else:
         writer, carry, output = streams
         (like, _), dtype = carry, writer.dtype
-    (n, width), device = _checked_sizes(like), like.device
+    (n, width), device = checked_sizes(like), like.device
     if isinstance(source, Weights):
         _check_weights(source, n, width, device)
         settings = _as_constants(source.settings) if torch.compiler.is_dynamo_compiling() else source.settings
@@ -206,7 +206,7 @@ def checked_settings(
     )
 
 
-def _checked_sizes(streams: Tensor) -> tuple[int, int]:
+def checked_sizes(streams: Tensor) -> tuple[int, int]:
     """Gives n and C. `index` makes torch.compile treat both as constants."""
     shape = streams.shape
     if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..backends import FUSED_DTYPES, choose_for_variant
+from ..connect import checked_sizes
 from ..gated_arguments import GatedMixInputs, GatedNormInputs, GatedStepInputs, GatedWriteInputs
 from ..reference import Branch
 from .autograd import fused_gated_mix, fused_gated_norm, fused_gated_step, fused_gated_write, needs_gradient
@@ -91,7 +92,7 @@ def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -
     else:
         streams, post, output = _checked_gated_write(last)
     norm_weight, down, up, inject, norm_eps = weights
-    (n, width), device = _stream_sizes(streams), streams.device
+    (n, width), device = checked_sizes(streams), streams.device
     _check_gated_weights(weights, n, width, device)
     output_dtype = None if output is None else output.dtype
 
@@ -122,7 +123,7 @@ def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -
 def gated_write(write: GatedWrite, backend: str) -> Tensor:
     """Gives the new streams, in the shape and dtype of the old. `backend` is as in `gated_residual`."""
     inputs = streams, _, output = _checked_gated_write(write)
-    fields = streams.dtype, *_stream_sizes(streams), needs_gradient(*inputs), "write", output.dtype
+    fields = streams.dtype, *checked_sizes(streams), needs_gradient(*inputs), "write", output.dtype
     backend = choose_for_variant(backend, GatedVariant, streams.device, *fields)
     return write_streams(*inputs) if backend == "reference" else fused_gated_write(backend, inputs)
 
@@ -149,7 +150,7 @@ def _step_backend(
     requested: str, streams: Tensor, weights: GatedWeights, output_dtype: torch.dtype | None, has_backward: bool
 ) -> str:
     device, dtype, down = streams.device, product_dtype(streams), cast(Tensor, weights.down)
-    of_streams = streams.dtype, *_stream_sizes(streams), has_backward
+    of_streams = streams.dtype, *checked_sizes(streams), has_backward
     of_products = dtype, down.dtype, operator.index(down.shape[0]), weights.inject is not None
     fields = *of_streams, "step", output_dtype, weights.norm_weight.dtype, *of_products
     return cast(str, choose_for_variant(requested, gated_step_variant, device, *fields))
@@ -166,19 +167,9 @@ def _mix(z: Tensor, logits: Tensor, backend: str) -> Tensor:
             f"up must give logits for streams {list(z.shape)} on {z.device}; "
             f"got {list(logits.shape)} on {logits.device}."
         )
-    fields = z.dtype, *_stream_sizes(z), needs_gradient(z, logits), "mix", None, None, logits.dtype
+    fields = z.dtype, *checked_sizes(z), needs_gradient(z, logits), "mix", None, None, logits.dtype
     backend = choose_for_variant(backend, GatedVariant, z.device, *fields)
     return mix_streams(z, logits) if backend == "reference" else fused_gated_mix(backend, GatedMixInputs(z, logits))
-
-
-def _stream_sizes(streams: Tensor) -> tuple[int, int]:
-    """Gives n and C. `index` makes torch.compile treat both as constants."""
-    shape = streams.shape
-    if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
-        raise ValueError(f"streams must have shape [..., n, C] with n and C at least 1; got {list(shape)}.")
-    if not streams.is_floating_point():
-        raise ValueError(f"streams must be floating point; got {streams.dtype}.")
-    return operator.index(shape[-2]), operator.index(shape[-1])
 
 
 def _check_gated_weights(weights: GatedWeights, n: int, width: int, device: torch.device) -> None:
