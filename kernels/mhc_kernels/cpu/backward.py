@@ -1,8 +1,8 @@
 """The gradients of the write-back and of the step, for the tokens `start` to `stop`.
 
-`grad` is the gradient of the new streams. Shapes are as in `forward.py`, but `fn` and `d_fn` are cut into panels
-`[C / LANES, rows n LANES]`, so that the loops below read them in order and at constant offsets. `row_slots` makes
-the number of rows a constant, as `slots` does n.
+`grad` is the gradient of the new streams. Shapes are as in `forward.py`, but `fn` and `d_fn` are `[rows n, C]`. A
+*panel* is LANES columns, and the products with `fn` take a block of panels at a time. `row_slots` makes the number of
+rows a constant, as `slots` does n.
 """
 
 from typing import Any, NamedTuple
@@ -12,12 +12,13 @@ from .forward import gathered
 from .gates import Slots, gates_backward, stream_of, tanh_and_slope
 from .jit import helper, inline_helper, kernel
 from .memory import Operand, View, arrays
-from .simd import LANES, REGISTERS, Array, Edge, Vector, load, prefetch, splat, spread, store, total, zero_bank
+from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
 
 SPAN = 1024  # Elements of each token in a block of columns, whose part of `fn` stays in cache for a whole tile.
 _GROUP = 4  # Tokens that go back through `fn` together.
 _STREAMS = REGISTERS // 8  # Those whose sums are in registers at once.
 _FN_ROWS = REGISTERS * 3 // 8  # Rows of fn's gradient that are summed in registers at once, for each of two streams.
+_PANELS_AT_ONCE = 8  # In changing from one layout to the other, so that both are read in runs.
 
 
 @helper
@@ -115,10 +116,25 @@ def _add_map_gradients(
                     grads[2 * n + (low + i) * n + j, lane] += total(d_comb[i * n + j])
 
 
+@helper
+def _pack_fn(fn: Array, panels: range, edge: Edge, packed: Array) -> None:
+    """Copies a block of `fn` panel by panel, so that the product reads it in order and at constant offsets."""
+    for row in range(len(fn)):
+        for panel in panels:
+            store(packed, (panel - panels.start, row * LANES), None, load(fn, (row, panel * LANES), edge))
+
+
+@helper
+def _unpack_fn(packed: Array, panels: range, edge: Edge, fn: Array) -> None:
+    for row in range(len(fn)):
+        for panel in panels:
+            store(fn, (row, panel * LANES), edge, load(packed, (panel - panels.start, row * LANES), None))
+
+
 @inline_helper
 def _project_back(
     d_product: Array,
-    fn: Array,
+    packed_fn: Array,
     panels: range,
     first: int,
     count: int,
@@ -133,6 +149,7 @@ def _project_back(
     """
     n = len(slots)
     for panel in panels:
+        own = panel - panels.start
         for lane in range(0, count, _GROUP):
             for a in range(_GROUP):
                 token, c = first + lane + a, panel * LANES
@@ -147,12 +164,12 @@ def _project_back(
                 sums = zero_bank(_GROUP * _STREAMS)
                 for row in range(len(row_slots)):
                     for i in range(_STREAMS):
-                        weights = load(fn, (panel, (row * n + min(low + i, n - 1)) * LANES), None)
+                        weights = load(packed_fn, (own, (row * n + min(low + i, n - 1)) * LANES), None)
                         for a in range(_GROUP):
                             sums[a * _STREAMS + i] += weights * spread(d_product, (row * LANES + lane + a,))
                 for a in range(_GROUP):
                     for i in range(_STREAMS):
-                        place = panel - panels.start, ((lane + a) * n + min(low + i, n - 1)) * LANES
+                        place = own, ((lane + a) * n + min(low + i, n - 1)) * LANES
                         store(block, place, None, sums[a * _STREAMS + i])
 
 
@@ -201,12 +218,16 @@ def _add_fn_gradient(
     count: int,
     slots: Slots,
     row_slots: Slots,
-    d_fn: Array,
+    partial: Array,
     ahead: tuple[Array, Array],
 ) -> None:
-    """d_fn += d_product vec(x) over one tile, whose x is in `block`. Meanwhile it fetches the next tile of `ahead`."""
+    """Adds d_product vec(x) over one tile, whose x is in `block`, to `partial`, which is laid out panel by panel.
+
+    Meanwhile it fetches the next tile of the streams in `ahead`.
+    """
     n, rows = len(slots), len(row_slots)
     for panel in panels:
+        own = panel - panels.start
         for low in range(0, n, 2):
             for row in range(0, rows, _FN_ROWS):
                 sums, streams = zero_bank(2 * _FN_ROWS), ahead[row // _FN_ROWS % 2]
@@ -214,16 +235,16 @@ def _add_fn_gradient(
                     fetched = ((panel * n + low) * LANES + 2 * lane) * LANES  # In the order of the addresses.
                     prefetch(streams, (first + LANES, 0, fetched))
                     prefetch(streams, (first + LANES, 0, fetched + LANES))
-                    one = load(block, (panel - panels.start, (lane * n + low) * LANES), None)
-                    other = load(block, (panel - panels.start, (lane * n + min(low + 1, n - 1)) * LANES), None)
+                    one = load(block, (own, (lane * n + low) * LANES), None)
+                    other = load(block, (own, (lane * n + min(low + 1, n - 1)) * LANES), None)
                     for b in range(_FN_ROWS):
                         factor = spread(d_product, (min(row + b, rows - 1) * LANES + lane,))
                         sums[2 * b] += one * factor
                         sums[2 * b + 1] += other * factor
                 for k in range(2 * _FN_ROWS):
                     if row + k // 2 < rows and low + k % 2 < n:
-                        place = panel, ((row + k // 2) * n + low + k % 2) * LANES
-                        store(d_fn, place, None, load(d_fn, place, None) + sums[k])
+                        place = own, ((row + k // 2) * n + low + k % 2) * LANES
+                        store(partial, place, None, load(partial, place, None) + sums[k])
 
 
 @helper
@@ -255,6 +276,7 @@ class StepBackwardTensors(NamedTuple):
     branch_output: Operand
     last_maps: Operand
     read_maps: Operand  # The same as `maps`, unless the gate is delayed.
+    fn: Operand
     base: Operand
     scale: Operand
     norm_weight: Operand
@@ -264,6 +286,7 @@ class StepBackwardTensors(NamedTuple):
     d_output: Operand
     d_last_maps: Operand
     d_read_maps: Operand
+    d_fn: Operand  # It takes the first part's partial sum.
 
 
 @kernel
@@ -274,21 +297,22 @@ def step_backward(
     edge: Edge,
     views: tuple[View, ...],
     row_slots: Slots,
-    fn: Array,
     plain_settings: tuple[Any, ...],
     places: Array,
-    d_fn: Array,
+    fn_partial: Array,
     d_base: Array,
     d_scale: Array,
     d_norm_weight: Array,
     scratch: Array,
     block: Array,
+    packed_fn: Array,
     d_hidden: Array,
 ) -> None:
-    """Writes each token's gradients, and adds to partial sums: `d_fn`, and the other weights' lane by lane."""
+    """Writes each token's gradients and a partial sum of fn's, and adds to the other weights' lane by lane."""
     tensors, settings = StepBackwardTensors(*arrays(views)), Settings(*plain_settings)
     x, grad, d_x, projection = tensors.x, tensors.grad, tensors.d_x, tensors.projection
     d_maps, d_read_maps = tensors.d_maps, tensors.d_read_maps
+    panel_count = -(-x.shape[2] // LANES)
     n, rows = len(slots), len(row_slots)
     size = n * (n + 2)
     height = max(rows + n, size)
@@ -330,8 +354,16 @@ def step_backward(
             z, tensors.scale, slots, is_free=is_free, width=x.shape[2], grads=grads, d_base=d_base, d_scale=d_scale
         )
 
-        for low in range(0, len(fn), len(block)):
-            panels = range(low, min(low + len(block), len(fn)))
+        for low in range(0, panel_count, len(block)):
+            panels = range(low, min(low + len(block), panel_count))
+            # Each has room for all blocks, or for one at a time.
+            fn, partial = packed_fn[low % len(packed_fn) :], fn_partial[low % len(fn_partial) :]
+            if first == start or panel_count > len(packed_fn):
+                _pack_fn(tensors.fn, panels, edge, fn)
+            if first == start:
+                for own in range(len(panels)):
+                    for k in range(0, partial.shape[1], LANES):
+                        store(partial, (own, k), None, splat(0))
             _project_back(d_product, fn, panels, first, count, slots, row_slots, block=block, ahead=tensors)
             for lane in range(count):
                 _stream_gradient(
@@ -349,7 +381,9 @@ def step_backward(
                     block=block,
                     d_x=d_x,
                 )
-            _add_fn_gradient(block, d_product, panels, first, count, slots, row_slots, d_fn=d_fn, ahead=(x, grad))
+            _add_fn_gradient(block, d_product, panels, first, count, slots, row_slots, partial=partial, ahead=(x, grad))
+            if start == 0 and first + count == stop:
+                _unpack_fn(partial, panels, edge, tensors.d_fn)
         for token in range(first, first + count if len(tensors.branch_output) else 0):
             _write_token_backward(
                 grad=d_x,
@@ -391,39 +425,27 @@ def normalise_backward(
 
 
 @kernel
-def to_panels(fn_view: View, panels: Array) -> None:
-    """Row k of `panels` gets columns k LANES onwards of every row of fn, padded with zeros."""
-    (fn,) = arrays((fn_view,))
-    for row in range(len(fn)):
-        for panel in range(len(panels)):
-            store(panels, (panel, row * LANES), None, load(fn, (row, panel * LANES), fn.shape[1]))
-
-
-class SumTensors(NamedTuple):
-    d_fn: Operand  # [rows n, C]
-    d_base: Operand
-    d_scale: Operand
+def add_fn_partials(start: int, stop: int, d_fn_view: View, partials: Array) -> None:
+    """Adds the later parts' partial sums to these panels, in order, so that the result is the same in every run."""
+    (d_fn,) = arrays((d_fn_view,))
+    for low in range(start, stop, _PANELS_AT_ONCE):
+        for row in range(len(d_fn)):
+            for panel in range(low, min(low + _PANELS_AT_ONCE, stop)):
+                summed = load(d_fn, (row, panel * LANES), d_fn.shape[1])
+                for part in range(1, len(partials)):
+                    summed += load(partials, (part, panel, row * LANES), None)
+                store(d_fn, (row, panel * LANES), d_fn.shape[1], summed)
 
 
 @kernel
-def sum_partials(views: tuple[View, ...], fn_partials: Array, base_partials: Array, scale_partials: Array) -> None:
-    """Adds up the parts' partial sums in order, so that the result is the same in every run."""
-    sums = SumTensors(*arrays(views))
-    for row in range(len(sums.d_fn)):
-        for panel in range(fn_partials.shape[1]):
-            store(sums.d_fn, (row, panel * LANES), sums.d_fn.shape[1], _sum_over_parts(fn_partials, panel, row * LANES))
-    for row in range(len(sums.d_base)):
-        sums.d_base[row] = total(_sum_over_parts(base_partials, row, 0))
-    for row in range(len(sums.d_scale)):
-        sums.d_scale[row] = total(_sum_over_parts(scale_partials, row, 0))
-
-
-@inline_helper
-def _sum_over_parts(partials: Array, row: int, column: int) -> Vector:
-    values = splat(0)
-    for part in range(len(partials)):
-        values += load(partials, (part, row, column), None)
-    return values
+def sum_over_parts_and_lanes(partials: Array, sums_view: View) -> None:
+    """Adds up `[parts, rows, LANES]` into `[rows]`."""
+    (sums,) = arrays((sums_view,))
+    for row in range(len(sums)):
+        values = splat(0)
+        for part in range(len(partials)):
+            values += load(partials, (part, row, 0), None)
+        sums[row] = total(values)
 
 
 class GatherBackwardTensors(NamedTuple):

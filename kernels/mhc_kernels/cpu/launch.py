@@ -38,8 +38,9 @@ from .gated_launch import gated_write as gated_write
 from .gated_launch import gated_write_backward as gated_write_backward
 from .loss import cross_entropy as cross_entropy
 from .memory import prefer_huge_pages, view
-from .running import aligned_zeros, optional_view, run_kernel, split_tokens
+from .running import aligned_empty, aligned_zeros, optional_view, run_kernel, split_tokens
 from .simd import HAS_FLOAT16, LANES, Array
+from .threads import run_parts
 
 IS_TESTED = numba.version_info.short >= (0, 68)  # An older Numba may fail to compile the kernels.
 
@@ -106,9 +107,7 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
     tokens, n, width, parts = sizes = split_tokens(streams)
     rows, size = fn.shape[0], n * (n + 2)
     writes, is_delayed = inputs.branch_output is not None, inputs.read_maps is not None
-    prefer_huge_pages(gradients.d_streams, gradients.d_output)
-    panels = aligned_zeros(-(-width // LANES), rows * n * LANES)
-    backward.to_panels(view(fn, rows * n, width), panels)
+    prefer_huge_pages(gradients.d_streams, gradients.d_output, gradients.d_fn)
 
     maps = view(inputs.maps, tokens, size)
     tensors = backward.StepBackwardTensors(
@@ -119,6 +118,7 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
         branch_output=optional_view(inputs.branch_output, streams, tokens, width),
         last_maps=optional_view(inputs.last_maps, fn, tokens, size),
         read_maps=maps if inputs.read_maps is None else view(inputs.read_maps, tokens, size),
+        fn=view(fn, rows * n, width),
         base=view(inputs.base, rows),
         scale=view(inputs.scale, 3),
         norm_weight=optional_view(inputs.norm_weight, inputs.d_input, width),
@@ -128,16 +128,20 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
         d_output=optional_view(gradients.d_output if writes else None, streams, tokens, width),
         d_last_maps=optional_view(gradients.d_last_maps if writes else None, fn, tokens, size),
         d_read_maps=optional_view(gradients.d_read_maps if is_delayed else None, fn, tokens, size),
+        d_fn=view(gradients.d_fn, rows * n, width),
     )
-    padded_width = len(panels) * LANES
+    panels, lanes = -(-width // LANES), min(tokens, LANES)
+    padded_width, in_block = panels * LANES, max(1, min(backward.SPAN // (n * LANES), panels))
+    is_fn_reused = tokens >= 4 * LANES * parts  # Or else a copy of all of it would cost more than it saves.
     by_part = {
-        "d_fn": aligned_zeros(parts, *panels.shape),
+        "fn_partial": aligned_empty(parts, panels if parts > 1 or tokens > LANES else in_block, rows * n * LANES),
         "d_base": aligned_zeros(parts, rows, LANES),
         "d_scale": aligned_zeros(parts, 3, LANES),
-        "d_norm_weight": aligned_zeros(parts, LANES, 0 if inputs.norm_weight is None else padded_width),
+        "d_norm_weight": aligned_zeros(parts, lanes, 0 if inputs.norm_weight is None else padded_width),
         "scratch": _scratch(parts, n, rows, settings.iters),
-        "block": aligned_zeros(parts, max(1, backward.SPAN // (n * LANES)), LANES * n * LANES),
-        "d_hidden": aligned_zeros(parts, LANES, padded_width),
+        "block": aligned_empty(parts, in_block, LANES * n * LANES),
+        "packed_fn": aligned_empty(parts, panels if is_fn_reused else in_block, rows * n * LANES),
+        "d_hidden": aligned_empty(parts, lanes, padded_width),
     }
     run_kernel(
         backward.step_backward,
@@ -145,19 +149,14 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
         tensors,
         by_part,
         row_slots=(0,) * rows,
-        fn=panels,
         plain_settings=tuple(settings),
         places=_places(n, settings.gate),
     )
 
-    sums = backward.SumTensors(
-        d_fn=view(gradients.d_fn, rows * n, width),
-        d_base=view(gradients.d_base, rows),
-        d_scale=view(gradients.d_scale, 3),
-    )
-    backward.sum_partials(
-        tuple(sums), fn_partials=by_part["d_fn"], base_partials=by_part["d_base"], scale_partials=by_part["d_scale"]
-    )
+    if parts > 1:
+        run_parts(backward.add_fn_partials, panels, parts, d_fn_view=tensors.d_fn, partials=by_part["fn_partial"])
+    backward.sum_over_parts_and_lanes(by_part["d_base"], view(gradients.d_base, rows))
+    backward.sum_over_parts_and_lanes(by_part["d_scale"], view(gradients.d_scale, 3))
     _sum_over_lanes(by_part["d_norm_weight"], gradients.d_norm_weight)
 
 

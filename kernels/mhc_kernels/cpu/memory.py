@@ -68,14 +68,12 @@ def prefer_huge_pages(*tensors: Tensor) -> None:
             _advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
 
-def zeros_on_huge_pages(size: int) -> Array:
-    """Gives float32 zeros for scratch space, with room around them for whole huge pages."""
+def empty_on_huge_pages(size: int) -> Array:
+    """Gives unset float32 scratch space, with room around it for whole huge pages."""
     buffer = np.empty(4 * size + 2 * HUGE_PAGE, np.uint8)
     _advise_huge_pages(buffer.ctypes.data, len(buffer))
     skipped = -buffer.ctypes.data % HUGE_PAGE
-    zeros = buffer[skipped : skipped + 4 * size].view(np.float32)
-    zeros.fill(0)
-    return zeros
+    return buffer[skipped : skipped + 4 * size].view(np.float32)
 
 
 def _advise_huge_pages(address: int, size: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .memory import HUGE_PAGE, View, view, zeros_on_huge_pages
+from .memory import HUGE_PAGE, View, empty_on_huge_pages, view
 from .simd import LANES, Array
 from .threads import run_parts
 
@@ -56,11 +56,17 @@ def optional_view(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: 
     return view(stand_in, 0, *sizes) if tensor is None else view(tensor, length, *sizes)
 
 
-def aligned_zeros(*shape: int) -> Array:
-    """Gives float32 zeros that are aligned to a cache line, as NumPy's own are not."""
+def aligned_empty(*shape: int) -> Array:
+    """Gives unset float32 scratch space that is aligned to a cache line, as NumPy's own is not."""
     size = math.prod(shape)
     if 4 * size >= HUGE_PAGE // 2:
-        return zeros_on_huge_pages(size).reshape(shape)
-    buffer = np.zeros(size + 16, np.float32)
+        return empty_on_huge_pages(size).reshape(shape)
+    buffer = np.empty(size + 16, np.float32)
     skipped = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % 64 // 4  # Far quicker than `buffer.ctypes`.
     return buffer[skipped : skipped + size].reshape(shape)
+
+
+def aligned_zeros(*shape: int) -> Array:
+    zeros = aligned_empty(*shape)
+    zeros.fill(0)
+    return zeros
