@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoModelForCausalLM, DeepseekV3Config, PreTrainedModel
 
 from modeling_mhc import MHCDeepseekV3Config
 from timing import Step
-
-_OUR_FUNCTIONS = {f"{name}{way}" for name in ("_Step", "_Write", "_Normalise") for way in ("", "Backward")}
 
 
 def build_models(
@@ -26,19 +24,27 @@ def build_models(
     return models
 
 
+def as_stock(residual: PreTrainedModel) -> PreTrainedModel:
+    """Gives Transformers' own DeepSeek-V3, on the same weights in memory."""
+    fields = {name: value for name, value in residual.config.to_dict().items() if name != "model_type"}
+    stock: PreTrainedModel = AutoModelForCausalLM.from_config(DeepseekV3Config(**fields))
+    stock.load_state_dict(residual.state_dict(), assign=True)
+    return stock
+
+
 def random_tokens(model: PreTrainedModel, batch: int, length: int) -> torch.Tensor:
     return torch.randint(model.config.get_text_config().vocab_size, (batch, length), generator=torch.manual_seed(0)).to(
         model.device
     )
 
 
-def training_step(model: PreTrainedModel, batch: int, length: int) -> Step:
+def training_step(model: PreTrainedModel, batch: int, length: int, **options: Any) -> Step:
     """Forward, backward and fused AdamW. The rate is zero, so that every round does the same work."""
     tokens = random_tokens(model, batch, length)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
 
     def step() -> None:
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        model(tokens, labels=tokens, use_cache=False, **options).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -71,15 +77,6 @@ def decoding_step(model: PreTrainedModel, context: int) -> Step:
         cache.crop(-1)
 
     return step
-
-
-def kernel_overhead(step: Step) -> float:
-    """The time that one CPU step spends in our autograd functions, over the time it spends elsewhere."""
-    with profile(activities=[ProfilerActivity.CPU]) as recording, record_function("step"):
-        step()
-    times = {event.key: event.cpu_time_total for event in recording.key_averages()}
-    inside = sum(time for name, time in times.items() if name in _OUR_FUNCTIONS)
-    return inside / (times["step"] - inside)
 
 
 def kept_bytes(model: PreTrainedModel, tokens: torch.Tensor) -> int:

@@ -6,10 +6,11 @@ from support.kernel_cases import needs_triton
 from support.processes import ROOT, run
 
 pytestmark = [needs_triton, pytest.mark.slow]
+PARTS = ["check", "sublayer", "attention", "gated", "decode", "stack", "families", "step", "sweep"]
 
 
 def test_every_part_runs_in_the_interpreter(tmp_path):
-    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", cwd=tmp_path).stdout
+    output = run(sys.executable, ROOT / "benchmarks/gpu.py", "--tiny", *PARTS, cwd=tmp_path).stdout
     for row in (
         "| ours |",
         "| ours, fused |",
@@ -18,6 +19,8 @@ def test_every_part_runs_in_the_interpreter(tmp_path):
         "| triton |",
         "| write_kernel |",
         "| ok |",
+        "| attention residuals, 3 x 20",
+        "| its GEMMs alone |",
     ):
         assert row in output
     assert output.count("Skipped the CUDA graphs") == 2
