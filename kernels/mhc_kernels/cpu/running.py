@@ -62,7 +62,7 @@ def aligned_empty(*shape: int) -> Array:
     if 4 * size >= HUGE_PAGE // 2:
         return empty_on_huge_pages(size).reshape(shape)
     buffer = np.empty(size + 16, np.float32)
-    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % 64 // 4  # Far quicker than `buffer.ctypes`.
+    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(buffer.data)) % 64 // 4  # Quicker than `buffer.ctypes`.
     return buffer[skipped : skipped + size].reshape(shape)
 
 

@@ -89,7 +89,7 @@ def _start_workers(_: object, start_team: Any, threads: Any, job: Any) -> Any:
     return types.int64(start_team, threads, job), emit
 
 
-def _define_worker(context: BaseContext, module: ir.Module, shared_type: Any, job_type: Any) -> Any:
+def _define_worker(context: Any, module: ir.Module, shared_type: Any, job_type: Any) -> Any:
     """The worker takes parts until none is left, since OpenMP may start fewer threads than it is asked for."""
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [shared_type]), module.get_unique_name("worker"))
     worker.linkage = "internal"
