@@ -1,4 +1,4 @@
-"""One mHC connection for any PyTorch model, on a reference, a CPU and a Triton backend."""
+"""Fused residual connections for any PyTorch model, on a reference, a CPU and a Triton backend."""
 
 from .attention.connect import attention_residual
 from .connect import hyper_connect
