@@ -67,7 +67,13 @@ def test_arms_with_another_batch_and_with_no_maps(compare, tmp_path, capsys):
     arms = arms_of(tmp_path / "study")
     assert arms["half_batch"]["flops"] == arms["plain"]["flops"]
     assert arms["half_batch"]["curves"]["eval_loss_gap"]["step"] == [1, 2, 3, 4]
-    assert [arm["is_plain_pytorch"] for arm in arms.values()] == [False, False, True]
+    assert [arm["is_plain_pytorch"] for arm in arms.values()] == [False, False, False]
+
+    # Up to format 3, `gated` had no kernels.
+    path = tmp_path / "study/runs/tiny-qwen-seed0/run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    assert main(compare("--arms", tmp_path / "arms.yaml")) == 0
+    assert [arm["is_plain_pytorch"] for arm in arms_of(tmp_path / "study").values()] == [False, False, True]
     assert re.search(r"\| qwen .*\(plain PyTorch\)", capsys.readouterr().out)
 
 

@@ -23,7 +23,7 @@ _METHOD = (
 )
 _TUNED_APART = "The rates were chosen on other seeds than those that are reported."
 _TIME_ON_A_LADDER = "At equal time, the loss of a run of that length is interpolated between the budgets' final losses."
-_PLAIN_PYTORCH = "A kind that is marked as plain PyTorch has no fused kernel here, which its times count against it."
+_PLAIN_PYTORCH = "A kind that is marked as plain PyTorch ran with no fused kernel, which its times count against it."
 _TIME_IN_A_RUN = "Equal time is when the faster of the two takes its last step before the schedule lowers the rate."
 
 

@@ -63,6 +63,8 @@ def run(stored: Content, path: Path) -> Content:
     lowered = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
     added = {"hc_stream_dtype": lowered if stored["sharded"] else "float32", "model_commit": None}
     added["device"] = "CPU" if arguments.get("use_cpu") else "GPU"
+    if stored["format_version"] < 4 and stored["model"].get("hc_kind") in ("gated", "depth_attention"):
+        added["is_plain_pytorch"] = True  # These had no kernels, which its step times show.
     if _began_in_format_1(stored):
         data["sequences"] = {"opening": [], "order": "listed"}
     changed = {"settings": _settings(stored), "recipe": _LATER_RECIPE_FIELDS | stored["recipe"], "data": data}

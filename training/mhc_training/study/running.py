@@ -216,6 +216,7 @@ class Study:
                 | {"seed": run.seed, "folder": self._runs[run], "rows": rows, "diverged": diverged}
                 | {"is_trial": grid.is_trial(run), "is_reported": run in reported}
                 | {"hardware": _hardware(record)}
+                | ({"is_plain_pytorch": True} if record.get("is_plain_pytorch") else {})
             )
         return results
 
