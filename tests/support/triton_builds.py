@@ -78,7 +78,7 @@ def describe(kernel, target):
 
 def sixteen_bit_accesses(ir):
     """For each load or store of a 16-bit tensor, how many bits of a row one thread takes."""
-    runs = dict(re.findall(r"(#\w+) = #ttg\.blocked<\{sizePerThread = \[\d+, (\d+)\]", ir))
+    runs = dict(re.findall(r"(#\w+) = #ttg\.blocked<\{sizePerThread = \[(?:\d+, )?(\d+)\]", ir))
     for name, registers in re.findall(r"(#\w+) = #ttg\.linear<\{register = (\[.*?\]\])", ir):
         runs[name] = next(2**k for k in range(12) if [0, 2**k] not in json.loads(registers))
     access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?: tensor<[\dx]+!tt\.ptr<b?f16>, (#\w+)>"

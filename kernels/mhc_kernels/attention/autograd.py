@@ -6,10 +6,11 @@ kernel adds its own gradients to the ones that come back, into new tensors.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..attention_arguments import AttendBackwardInputs, AttendInputs, AttentionSettings
 from ..derivatives import Gradients, Saved, first_order, save_named
@@ -120,10 +121,11 @@ def fused_attention(backend: str, inputs: AttendInputs, has_backward: bool) -> t
         new_running = running if branch_output is None else outputs.new_running
         return tuple(outputs.branch_inputs), (*_finished_sources(stack, blocks), new_running)
 
-    constants = _Constants(backend, len(blocks), sum_dtype, input_dtype, settings)
     tensors = [running, branch_output, stack, queries, *blocks, *norm_weights]
-    if torch.compiler.is_compiling():  # It takes no tensor twice.
+    if torch.compiler.is_compiling():  # It takes no tensor twice, and no symbolic float within a tuple.
         tensors = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        settings = AttentionSettings(*cast(list[Any], [guard_scalar(each) for each in settings]))
+    constants = _Constants(backend, len(blocks), sum_dtype, input_dtype, settings)
     results = _Attend.apply(constants, *tensors)
     source_count = (stack is not None) + len(blocks) + 1
     return results[:-source_count], results[-source_count:]
