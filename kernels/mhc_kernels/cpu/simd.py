@@ -20,6 +20,8 @@ from numba.extending import intrinsic, models, overload, register_model
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 LANES = 16 if "+avx512f" in _FEATURES else 8
 REGISTERS = 32 if LANES == 16 else 16
+# AVX2 has slow masked stores, and no masks for 16-bit values, so there only a row's last vector is masked.
+_HAS_CHEAP_MASKS = LANES == 16
 HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
 
 # Aliases for annotations. A `Bank` is indexed like a list of vectors. An `Edge` is the length of the last axis,
@@ -78,15 +80,27 @@ def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, 
     return cgutils.get_item_pointer(context, builder, array_type, array, index)
 
 
-def _locate(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-) -> tuple[Any, Any]:
-    """The address of `array[index]`, and the mask of the lanes before `edge` if there is one."""
-    address = _address(context, builder, signature, args)
+def _access(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    args: Sequence[ir.Value],
+    whole: Callable[[], object],
+    masked: Callable[[Any], object],
+) -> None:
+    """Emits the access to a whole vector at `array[index]`, or that to the lanes before `edge`, given their mask."""
     if signature.args[2] == types.none:
-        return address, None
-    column = cgutils.unpack_tuple(builder, args[1])[-1]
-    return address, _first_lanes(builder, builder.sub(args[2], column))
+        whole()
+        return
+    left = builder.sub(args[2], cgutils.unpack_tuple(builder, args[1])[-1])
+    if _HAS_CHEAP_MASKS:
+        masked(_first_lanes(builder, left))
+        return
+    with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (is_whole, is_partial):
+        with is_whole:
+            whole()
+        with is_partial:
+            masked(_first_lanes(builder, left))
 
 
 def _first_lanes(builder: ir.IRBuilder, count: Any) -> Any:
@@ -121,14 +135,19 @@ def load(_: object, array: Any, index: Any, edge: Any) -> Any:
     """LANES values along the last axis, from `array[index]` on. Those past `edge` are zero."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
-        address, mask = _locate(context, builder, signature, args)
         kind, suffix = _stored_as(array.dtype)
-        address = builder.bitcast(address, kind.as_pointer())
-        if mask is None:
-            stored = builder.load(address, align=1, typ=kind)
-        else:
-            stored = _call(builder, f"llvm.masked.load.{suffix}.p0", kind, address, ir.IntType(32)(1), mask, kind(None))
-        return _widen(builder, stored, array.dtype)
+        address = builder.bitcast(_address(context, builder, signature, args), kind.as_pointer())
+        result = cgutils.alloca_once(builder, kind)
+
+        def masked(mask: Any) -> None:
+            loaded = _call(builder, f"llvm.masked.load.{suffix}.p0", kind, address, ir.IntType(32)(1), mask, kind(None))
+            builder.store(loaded, result)
+
+        def whole() -> None:
+            builder.store(builder.load(address, align=1, typ=kind), result)
+
+        _access(context, builder, signature, args, whole, masked)
+        return _widen(builder, builder.load(result), array.dtype)
 
     return _vector(array, index, edge), emit
 
@@ -138,13 +157,14 @@ def store(_: object, array: Any, index: Any, edge: Any, value: Any) -> Any:
     """The inverse of `load`."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
-        address, mask = _locate(context, builder, signature, args)
         kind, suffix = _stored_as(array.dtype)
-        address, stored = builder.bitcast(address, kind.as_pointer()), _narrow(builder, args[3], array.dtype)
-        if mask is None:
-            builder.store(stored, address, align=1)
-        else:
+        address = builder.bitcast(_address(context, builder, signature, args), kind.as_pointer())
+        stored = _narrow(builder, args[3], array.dtype)
+
+        def masked(mask: Any) -> None:
             _call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), stored, address, ir.IntType(32)(1), mask)
+
+        _access(context, builder, signature, args, lambda: builder.store(stored, address, align=1), masked)
 
     return types.none(array, index, edge, value), emit
 
