@@ -6,7 +6,7 @@ kernel adds its own gradients to the ones that come back, into new tensors.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -124,7 +124,8 @@ def fused_attention(backend: str, inputs: AttendInputs, has_backward: bool) -> t
     tensors = [running, branch_output, stack, queries, *blocks, *norm_weights]
     if torch.compiler.is_compiling():  # It takes no tensor twice, and no symbolic float within a tuple.
         tensors = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
-        settings = AttentionSettings(*cast(list[Any], [guard_scalar(each) for each in settings]))
+        plain: list[Any] = [guard_scalar(each) for each in settings]
+        settings = AttentionSettings(*plain)
     constants = _Constants(backend, len(blocks), sum_dtype, input_dtype, settings)
     results = _Attend.apply(constants, *tensors)
     source_count = (stack is not None) + len(blocks) + 1

@@ -61,7 +61,7 @@ def run(stored: Content, path: Path) -> Content:
     arguments, data = stored["training_arguments"], {"shares": None, "eval_digest": None} | stored["data"]
     # The streams followed the embeddings, which only FSDP2 lowers.
     lowered = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
-    added = {"hc_stream_dtype": lowered if stored["sharded"] else "float32", "model_commit": None}
+    added: dict[str, Any] = {"hc_stream_dtype": lowered if stored["sharded"] else "float32", "model_commit": None}
     added["device"] = "CPU" if arguments.get("use_cpu") else "GPU"
     if stored["format_version"] < 4 and stored["model"].get("hc_kind") in ("gated", "depth_attention"):
         added["is_plain_pytorch"] = True  # These had no kernels, which its step times show.
