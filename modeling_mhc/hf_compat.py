@@ -103,6 +103,11 @@ def kept_positions(hidden_states: Tensor, logits_to_keep: int | Tensor) -> Any:
     return hidden_states[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
 
 
+def initialise(model: PreTrainedModel, module: nn.Module) -> None:
+    """Initialises the own tensors of one of a model's modules."""
+    model._init_weights(module)
+
+
 class ModelHooks(PreTrainedModel):
     """Comes before a stock model among the bases."""
 
@@ -113,10 +118,6 @@ class ModelHooks(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if not self.init_own_weights(module):
             super()._init_weights(module)
-
-    def initialise(self, module: nn.Module) -> None:
-        """Initialises one module's own tensors."""
-        self._init_weights(module)
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:

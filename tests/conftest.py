@@ -3,6 +3,8 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from transformers import CONFIG_MAPPING
 
 from mhc_cli.main import main
 from mhc_configuration.kinds import KINDS, OWN_KINDS, OwnKind
+from mhc_kernels import launching
 from support.reports import make_reports_quick
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -75,6 +78,24 @@ def one_process_group():
             torch.distributed.destroy_process_group()
 
     return joined
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts the launches of the fused backends, by backend and name. The self-check's are on a thread of its own."""
+    counts, launcher = Counter(), launching.launcher
+
+    class Counting:
+        def __init__(self, backend):
+            self.backend = backend
+
+        def __getattr__(self, name):
+            if threading.current_thread() is threading.main_thread():
+                counts[self.backend, name] += 1
+            return getattr(launcher(self.backend), name)
+
+    monkeypatch.setattr(launching, "launcher", Counting)
+    return counts
 
 
 @pytest.fixture

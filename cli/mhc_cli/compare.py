@@ -1,6 +1,7 @@
 """Train several kinds of connection alike, and report how they differ. The same command resumes it."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from . import options
@@ -15,18 +16,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-dir", metavar="O", help="for the runs, summary.json and report.html")
     kinds = "the connections to compare; the baseline is residual, or else the first (default: residual,hc,mhc)"
     add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help=kinds)
+    add("--model", metavar="M", help="fine-tune this stock model with each kind, in place of training from scratch")
+    add("--lora", action="store_const", const=True, help="with --model: train LoRA and the connections")
     vary = "an arm for each value of any setting, and for each of --kinds (default: residual,mhc); it may be repeated"
     add("--vary", action="append", metavar="SETTING=A,B", help=vary)
     add("--arms", type=Path, action=options.Once, metavar="F.yaml", help="arms by name, each with its own settings")
     add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="sizes (default: tiny)")
     add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
-    rates = "run each kind at each, and compare them each at its best (default: the recipe's one rate)"
+    rates = "run each kind at each, and compare them each at its best (default: the recipe's)"
     add("--learning-rates", type=options.several(options.positive), action=options.Once, metavar="R,...", help=rates)
     tuning = (
-        "choose each rate on this many seeds that are not reported, widening the grid while the best is at its edge"
+        "choose each rate on this many seeds that are not reported, widening the grid while the best is at its edge "
+        "(default: 1 with --model, unless a learning rate is given)"
     )
     add("--tuning-seeds", type=options.count, metavar="N", help=tuning)
-    steps = "several make a ladder of token budgets (default: 150 for tiny and deep, else the preset's)"
+    steps = (
+        "several make a ladder of budgets (default: 150 for tiny and deep, one pass with --model, else the preset's)"
+    )
     add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
     add("--dry-run", action="store_true", help="list the runs with their time and disk, and train nothing")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
@@ -41,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     folder = Path(settings.pop("output_dir", None) or "no study").expanduser()
 
     from mhc_eval.reports.comparison import comparison_folder, write_comparison
+    from mhc_training.data.samples import sample_sequences
     from mhc_training.study.running import Study
 
     report = comparison_folder(folder)
@@ -52,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
         return 128 + stopped_by
     if study.is_main_process:
         source = options.data_source(study.settings, folder)
-        print(write_comparison(study.results(), source.documents, report, source.parses_special_tokens))
+        print(write_comparison(study.results(), partial(sample_sequences, source), report))
     return 0

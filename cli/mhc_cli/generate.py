@@ -21,16 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mhc_serving.generation import Sampling, Writer
-    from modeling_mhc.io.devices import choose_device, default_dtype
+    from modeling_mhc.inference import load_for_inference
+    from modeling_mhc.io.devices import choose_placement, default_dtype
     from modeling_mhc.io.sources import ModelSource
 
     if re.search("[\ud800-\udfff]", args.prompt):
         raise ValueError("--prompt is not valid UTF-8.")
-    device = choose_device(args.device)
+    placement = choose_placement(args.device)
     source = ModelSource.find(args.model, adapter=None)
     if args.chat and not source.load_tokenizer().chat_template:
         raise ValueError(f"The tokenizer of {args.model} has no chat template. Leave out --chat.")
-    writer = Writer(*source.load(device, args.dtype or default_dtype(device)), args.use_mtp)
+    writer = Writer(*load_for_inference(source, placement, args.dtype or default_dtype(placement)), args.use_mtp)
     if args.chat:
         prompt = writer.chat_prompt([{"role": "user", "content": args.prompt}])
     else:

@@ -78,7 +78,7 @@ def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train
         "--text-field",
         action=Repeatable,
         metavar="F",
-        help="the field or column with the text; repeat it for files that differ (default: text)",
+        help="the field or column with the text or the messages; repeat it for files that differ (default: text)",
     )
     add("--encoding", metavar="E", help="of files with no byte-order mark, such as cp1252 (default: UTF-8)")
     add("--quoting", choices=("standard", "none"), help="whether a table's double quotes enclose cells, or are text")
@@ -94,7 +94,8 @@ def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the best there is)")
+    about = "such as cpu or cuda:1, or auto to spread the model over all GPUs and the CPU (default: the best one)"
+    parser.add_argument("--device", help=about)
     parser.add_argument(
         "--dtype",
         choices=("auto", *DTYPES),

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mhc_serving.server import serve
-    from modeling_mhc.io.devices import choose_device, default_dtype
+    from modeling_mhc.io.devices import choose_placement, default_dtype
     from modeling_mhc.io.sources import ModelSource
 
-    source, device = ModelSource.find(args.model, adapter=None), choose_device(args.device)
-    serve(args.model, source, device, args.dtype or default_dtype(device), args.host, args.port, args.use_mtp)
+    source, placement = ModelSource.find(args.model, adapter=None), choose_placement(args.device)
+    serve(args.model, source, placement, args.dtype or default_dtype(placement), args.host, args.port, args.use_mtp)

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval-data", action=options.Once, metavar="D", help="the held-out text (default: a part of --data)")
     add("--document-masking", action="store_const", const=True, help="stop attention at the documents' boundaries")
     add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's or the shards', or a new one)")
-    add("--model", metavar="M", help="fine-tune this checkpoint: one pass at a low rate, unless --preset is given")
+    add("--model", metavar="M", help="fine-tune ours, an upgraded one or a released design such as DeepSeek-V4")
     add("--model-type", metavar="T", help="another family at the preset's size, such as llama (default: deepseek_v3)")
     add("--model-config", metavar="C", help="fresh weights for this config: a config.json, a folder or a Hub id")
     add(

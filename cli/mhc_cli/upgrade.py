@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from . import options
 
@@ -18,5 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from modeling_mhc.upgrade.on_disk import upgrade_checkpoint
 
-    upgrade_checkpoint(args.model, args.output_dir.expanduser(), hc_kind=args.hc_kind, hc_mult=args.hc_mult)
+    folder = args.output_dir.expanduser()
+    upgrade_checkpoint(args.model, folder, on_config=_say_what_is_lost, hc_kind=args.hc_kind, hc_mult=args.hc_mult)
     print(f"Saved to {args.output_dir}", file=sys.stderr)
+
+
+def _say_what_is_lost(config: Any) -> None:
+    from mhc_serving.export.limits import export_obstacle
+
+    if reason := export_obstacle(config, "gguf"):
+        print(
+            f"The upgraded model will not run in llama.cpp or Ollama, since it cannot become GGUF: {reason}. "
+            "It runs in Transformers, vLLM and mhc serve. The original is left as it is.",
+            file=sys.stderr,
+        )

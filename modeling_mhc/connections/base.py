@@ -16,10 +16,17 @@ from .collapse import expand_streams, mean_of_streams
 from .protocol import Connection, Pending, Reading, State, StreamMaps, backend_or_default, settled
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc", "hc_head")
+# With the names in Qwen4 and Inkling 2. DeepSeek-V4, GLM and HY use ours.
+ALL_CONNECTION_NAMES = (
+    *CONNECTION_NAMES,
+    *("attn_hyper_connection", "mlp_hyper_connection", "hyper_connection_mixer"),
+    *("attention_input", "mlp_input", "final_input", "message_input"),
+    *("q_message_gate", "k_message_gate", "v_message_gate", "mlp_message_gate"),
+)
 
 
 def is_connection_weight(name: str) -> bool:
-    return not set(CONNECTION_NAMES).isdisjoint(name.split("."))
+    return not set(ALL_CONNECTION_NAMES).isdisjoint(name.split("."))
 
 
 class InexactError(ValueError):

@@ -46,6 +46,11 @@ def with_adapter(model: Any, adapter: str, base: str) -> Any:
     return adapted
 
 
+def is_for_multimodal_model(adapter: str) -> bool:
+    """Tells whether it was trained on a base that had its vision tower, and so names its weights as that one does."""
+    return any(".language_model." in key for key in _stored_shapes(Path(adapter)))
+
+
 def _stored_shapes(adapter: Path) -> dict[str, Tensor]:
     for name in _WEIGHTS_FILES:
         if (adapter / name).is_file():

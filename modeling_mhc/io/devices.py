@@ -1,9 +1,16 @@
 """Where a command runs a model, and in what precision."""
 
 from contextlib import AbstractContextManager
+from typing import Literal
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Placement = torch.device | Literal["auto"]  # With "auto", Accelerate spreads a model over the GPUs and then the CPU.
+
+
+def choose_placement(name: str | None) -> Placement:
+    return "auto" if name == "auto" else choose_device(name)
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -12,15 +19,16 @@ def choose_device(name: str | None = None) -> torch.device:
     try:
         device = torch.device(name or accelerator or "cpu")
     except RuntimeError:
-        raise ValueError(f"--device must be a device of torch's, such as cpu or cuda:0; got {name!r}.") from None
+        raise ValueError(f"--device must be auto or a device of torch's, such as cuda:0; got {name!r}.") from None
     is_present = accelerator is not None and accelerator.type == device.type
     if device.type != "cpu" and not (is_present and (device.index or 0) < torch.accelerator.device_count()):
         raise ValueError(f"--device {name} is not on this machine.")
     return device
 
 
-def default_dtype(device: torch.device) -> str:
+def default_dtype(placement: Placement) -> str:
     """16-bit floats are slow on a CPU, and their rounding varies with the batch. "auto" is the checkpoint's."""
+    device = choose_device() if placement == "auto" else placement
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return "bfloat16"
     return "float32" if device.type == "cpu" else "auto"

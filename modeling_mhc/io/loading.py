@@ -8,13 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
+from accelerate.utils import patch_environment
 from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModel,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -33,7 +32,8 @@ from mhc_configuration.xing import XING
 
 from . import xing_tokenizer
 from .damage import cause_of, check_text_files
-from .weights import find_shards, has_weights
+from .sizes import language_model_class, skeleton
+from .weights import find_shards, has_weights, unmapped_slices
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer*", "vocab*")
@@ -182,20 +182,31 @@ def _saved_code(name: str, model_type: str) -> Path | None:
     return entry if entry.is_file() and holds_extracted_code(entry.read_text(encoding="utf-8")) else None
 
 
-def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
-    """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do."""
+def load_model(
+    name: str, needs_head: bool = True, keeps_towers: bool = False, maps_files: bool = True, **options: Any
+) -> Any:
+    """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do.
+
+    `keeps_towers` is as in `language_model_class`. Without `maps_files`, the files are read one weight at a time.
+    """
     config, stored, has_own_config = load_config(name), _stored_config(name), "config" in options
-    auto_class = AutoModelForCausalLM if needs_head or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    if (auto_class := language_model_class(config, keeps_towers)) is None:
+        if needs_head:
+            raise ValueError(f"{name} is of the type {config.model_type}, which has no head for generating text.")
+        auto_class = AutoModel
     if stored.get("model_type") == XING or "mhc_connection" in stored:  # AutoConfig may not know these model types.
         options = {"config": config} | options
     # Only in their blocks of multi-token prediction may the caller's config and the checkpoint differ.
-    blocks, wanted = (getattr(each, "num_mtp_layers", 0) for each in (config, options.get("config", config)))
+    blocks, wanted = (getattr(each, "num_mtp_layers", 0) or 0 for each in (config, options.get("config", config)))
     added = tuple(f"mtp.{depth}." for depth in range(blocks, wanted))
     left_out = "mtp.", *foreign_prefixes(stored.get("num_hidden_layers", 0), named_blocks(stored))
     options |= {"num_mtp_layers": wanted} if added else {}
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     try:
-        model, report = _read(auto_class.from_pretrained, name, **options)
+        if maps_files or not _can_read_unmapped(name, config, stored):
+            model, report = _read(auto_class.from_pretrained, name, **options)
+        else:
+            model, report = _read_unmapped(auto_class, name, **{"config": config} | options)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         is_download_failure = isinstance(error, OSError) and not is_local(name)
         if not is_download_failure and (folder := _folder_so_far(name)):
@@ -210,6 +221,26 @@ def load_model(name: str, needs_head: bool = True, **options: Any) -> Any:
     if has_own_config and (unused := sorted(key for key in report["unexpected_keys"] if not key.startswith(left_out))):
         raise ValueError(f"{name} has {len(unused)} weights that these settings would drop, such as {unused[0]}.")
     return model
+
+
+def _can_read_unmapped(name: str, config: Any, stored: dict[str, Any]) -> bool:
+    """Quantisers and Xing4.0's layout need the files themselves, and so does a dtype that only they can tell."""
+    is_foreign = isinstance(config, MHCDeepseekV3Config) and "mhc_format_version" not in stored
+    if is_foreign or stored.get("quantization_config") or config.dtype is None:
+        return False
+    return any(fetch(name, "model*.safetensors*").glob("model*.safetensors"))
+
+
+def _read_unmapped(auto_class: Any, name: str, config: Any, **options: Any) -> Any:
+    """Transformers maps the files. All that it casts or stacks is then in memory twice, until the last weight is in."""
+    shell = skeleton(config, auto_class)
+    # Its threads would read all experts ahead of their stacking.
+    with unmapped_slices(fetch_weights(name)) as slices, patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
+        model, report = type(shell).from_pretrained(None, config=shell.config, state_dict=slices, **options)
+    model.name_or_path = model.config.name_or_path = repo_and_revision(name)[0]
+    if model.can_generate():
+        model.generation_config = load_generation_config(name)
+    return model, report
 
 
 def load_generation_config(name: str) -> GenerationConfig:

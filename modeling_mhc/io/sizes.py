@@ -5,7 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.mtp import is_mtp_weight
@@ -23,10 +28,27 @@ class Sizes(NamedTuple):
     active_in_mtp: int  # Those that multi-token prediction adds in training, with its passes through the head.
 
 
-def skeleton(config: ModelConfig, auto_class: Any = AutoModelForCausalLM) -> Any:
-    """The model, with no memory behind its weights."""
+def language_model_class(config: ModelConfig, keeps_towers: bool = True) -> Any:
+    """Returns the Auto class that builds this config with a language-model head, or None if there is none.
+
+    Without `keeps_towers`, a multimodal model loses its vision tower if Transformers has a class without one.
+    """
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (keeps_towers or not is_causal):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM if is_causal else None
+
+
+def skeleton(config: ModelConfig, auto_class: Any = None) -> Any:
+    """The model, with no memory behind its weights. By default it has a language-model head."""
     with torch.device("meta"):
-        return auto_class.from_config(copy.deepcopy(config))
+        return (auto_class or language_model_class(config)).from_config(copy.deepcopy(config))
+
+
+def tower_names(model: Any) -> list[str]:
+    """Returns the names of the modules beside a multimodal model's text decoder, such as its vision tower."""
+    base, decoder = model.base_model, model.get_decoder()
+    return [name for name, child in base.named_children() if child is not decoder] if base is not decoder else []
 
 
 def saved_auto_class(config: ModelConfig) -> Any:
@@ -39,7 +61,9 @@ def saved_auto_class(config: ModelConfig) -> Any:
 def count_parameters(model: Any) -> Sizes:
     # A routing bias multiplies nothing, so it counts only in the total.
     weights = {name: weight for name, weight in model.named_parameters() if not name.endswith(ROUTING_BIAS)}
-    config, sizes = model.config, {name: weight.numel() for name, weight in weights.items()}
+    towers = tuple(f"{model.base_model_prefix}.{name}." for name in tower_names(model))  # No text goes through them.
+    weights = {name: weight for name, weight in weights.items() if not name.startswith(towers)}
+    config, sizes = model.config.get_text_config(), {name: weight.numel() for name, weight in weights.items()}
     used = sizes | {
         name: parameter.numel() * config.num_experts_per_tok // len(parameter)
         for name, parameter in weights.items()
@@ -49,7 +73,7 @@ def count_parameters(model: Any) -> Sizes:
     heads = len(getattr(model, "mtp", None) or ()) * (1 - len(getattr(config, "mtp_copies", None) or ()))
     return Sizes(
         total=sum(weight.numel() for weight in model.parameters()),
-        active=sum(used.values()) - in_mtp - (0 if config.tie_word_embeddings else table),
+        active=sum(used.values()) - in_mtp - (0 if model.all_tied_weights_keys else table),
         connections=sum(sizes[name] for name in filter(is_connection_weight, sizes)),
         active_in_mtp=in_mtp + heads * table,
     )

@@ -9,8 +9,9 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from .adapted import ADAPTER_CONFIG, merge, with_adapter
+from .adapted import ADAPTER_CONFIG, is_for_multimodal_model, merge, with_adapter
 from .adapters import fields_that_differ, find_base, is_base_of
+from .devices import Placement
 from .formats.adapter_config import fields_set_by_run
 from .lazy_weights import Weights, weights_in_memory
 from .loading import (
@@ -102,18 +103,25 @@ class ModelSource:
             tokenizer.add_bos_token, tokenizer.add_eos_token = ids[0] == tokenizer.bos_token_id, False
         return tokenizer
 
-    def load(self, device: torch.device, dtype: str, needs_head: bool = True) -> tuple[Any, PreTrainedTokenizerBase]:
-        """The model and its tokenizer."""
-        options = {"config": self.load_config()} if self._config_changes() else {}
-        tokenizer, model = self.tokenizer_for_prompts(), load_model(self.base, needs_head, dtype=dtype, **options)
+    def load(self, placement: Placement, dtype: str, needs_head: bool = True) -> tuple[Any, PreTrainedTokenizerBase]:
+        """The model and its tokenizer. Each weight goes from its file to its device, with no copy of the whole."""
+        options: dict[str, Any] = {"config": self.load_config()} if self._config_changes() else {}
+        if placement == "auto" or placement.type != "cpu":
+            options["device_map"] = placement
+        options["keeps_towers"] = bool(self.adapter and is_for_multimodal_model(self.adapter))
+        tokenizer, model = (
+            self.tokenizer_for_prompts(),
+            load_model(self.base, needs_head, maps_files=False, dtype=dtype, **options),
+        )
         if needs_head:
             saved = self.load_generation_config() if self.adapter else model.generation_config
             model.generation_config = _plain_generation(saved, tokenizer)
-        if getattr(model.config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
-            model.config.output_router_logits = False
+        text_config = model.config.get_text_config()
+        if getattr(text_config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
+            text_config.output_router_logits = False
         if self.adapter:
             model = with_adapter(model, self.adapter, self.base)
-        return model.to(device).eval(), tokenizer
+        return model.eval(), tokenizer
 
     def merged_weights(self, dtype: str | None) -> Weights:
         """Returns the base's weights with the adapter's updates, precise enough to be saved in `dtype`."""

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,14 @@ def read_header(path: Path) -> dict[str, Tensor]:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise ValueError(f"{path} is damaged or cut short: {cause_of(error)}") from error
+
+
+@contextmanager
+def unmapped_slices(folder: Path) -> Iterator[dict[str, Any]]:
+    """Gives a lazy slice of each weight in a folder's safetensors files. Indexing one reads it into new memory."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in find_shards(folder)]
+        yield {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
 
 
 def _read_slice(path: Path, key: str, box: tuple[slice, ...] = ()) -> Tensor:

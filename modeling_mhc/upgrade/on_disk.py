@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +37,27 @@ from ..io.sizes import saved_auto_class, skeleton
 from ..io.storage import write_json
 from ..io.weights import INDEX, Shards, check_weights, find_shards, own_key, untie_if_stored_apart
 from ..layers.trial import check_upgrade
+from .fused.families import is_released
 
 _logger = logging.getLogger("modeling_mhc")
 _CARRIED_FILES = (GENERATION_CONFIG, "LICENSE")
 
 
-def upgrade_checkpoint(name: str, output_dir: Path, **fields: Any) -> None:
-    """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write."""
+def upgrade_checkpoint(
+    name: str, output_dir: Path, on_config: Callable[[Any], None] | None = None, **fields: Any
+) -> None:
+    """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write.
+
+    `on_config` gets the upgraded config before any weights are downloaded.
+    """
     output = OutputFolder(output_dir, "model")
     _check_output_dir(name, output)
     name = pinned(name)  # The download can take hours, in which the Hub's may change.
     source = fetch(name, "config.json", *_CARRIED_FILES)
     check_is_model(source)
-    config = _upgraded_config(name, fields)
-    check_upgrade(config)
+    config = upgraded_config(name, fields)
+    if on_config:
+        on_config(config)
     if (source / GENERATION_CONFIG).is_file():
         load_generation_config(str(source))  # A damaged one would be copied as it is.
 
@@ -104,13 +111,21 @@ def read_config(name: str) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-def _upgraded_config(name: str, fields: dict[str, Any]) -> Any:
-    if "hc_mult" in (stock := read_config(name)):
+def upgraded_config(name: str, fields: dict[str, Any]) -> Any:
+    """Returns the config that an upgrade with these `hc_` fields would give, or refuses the upgrade."""
+    if is_released(model_type := str((stock := read_config(name)).get("model_type"))):
+        raise ValueError(
+            f"{name} already has hyper-connections, or another residual design of its own, as every {model_type} has. "
+            "mhc train --model, inspect, eval and generate take it as it is."
+        )
+    if "hc_mult" in stock:
         raise ValueError(f"{name} already has hyper-connections.")
     repo, revision = repo_and_revision(name)
     if describes(stock, MHCDeepseekV3Config):
         stock = as_its_weights_are(stock, repo, {"revision": revision})
-    return with_connections(name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else repo})
+    config = with_connections(name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else repo})
+    check_upgrade(config)
+    return config
 
 
 def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -> Any:

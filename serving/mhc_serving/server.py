@@ -13,13 +13,14 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 import fastapi
-import torch
 import uvicorn
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
+from modeling_mhc.inference import load_for_inference
 from modeling_mhc.io.adapted import merge, merge_obstacle
+from modeling_mhc.io.devices import Placement
 from modeling_mhc.io.sources import ModelSource
 
 from .admission import Admission, is_loopback, refusal
@@ -31,7 +32,7 @@ _logger = logging.getLogger("mhc_serving")
 
 
 def serve(
-    name: str, source: ModelSource, device: torch.device, dtype: str, host: str, port: int, use_mtp: bool = False
+    name: str, source: ModelSource, placement: Placement, dtype: str, host: str, port: int, use_mtp: bool = False
 ) -> None:
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -39,7 +40,7 @@ def serve(
             listener.bind((host, port))  # Before the wait for the model.
         except OSError as error:
             raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
-        model, tokenizer = source.load(device, dtype)
+        model, tokenizer = load_for_inference(source, placement, dtype)
         if source.adapter and not merge_obstacle(model):
             model = merge(model, source.adapter)
         writer = Writer(model, tokenizer, use_mtp)

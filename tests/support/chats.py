@@ -1,9 +1,12 @@
 """Byte tokenizers with the special tokens and chat templates of well-known families."""
 
+import json
+
+import torch
 from tokenizers import AddedToken
 from tokenizers.processors import TemplateProcessing
 
-from support.runs import byte_tokenizer
+from support.runs import byte_tokenizer, sentences
 
 _TURNS = "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>\n{% endfor %}"
 CHATML = _TURNS + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -33,3 +36,36 @@ def chat(*turns):
 
 def bare_ids(tokenizer, text):
     return tokenizer(text, add_special_tokens=False).input_ids
+
+
+def some_chats(count, seed=0):
+    """They differ in their number of turns, and in the length of their replies."""
+    texts = sentences(count, seed)
+    return [
+        chat(f"Say {seed}", text[: 12 + 7 * number % 30], *["And?", "No"] * (number % 3))
+        for number, text in enumerate(texts)
+    ]
+
+
+def write_chats(path, chats):
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in chats))
+    return path
+
+
+@torch.no_grad()
+def loss_by_hand(model, chats):
+    """ChatML is put together here, piece by piece."""
+    tokenizer, losses = chat_tokenizer(), []
+    for messages in chats:
+        ids, is_scored = [], []
+        for each in messages:
+            header = bare_ids(tokenizer, f"<|im_start|>{each['role']}\n")
+            body = bare_ids(tokenizer, f"{each['content']}<|im_end|>\n")
+            ids += header + body
+            is_scored += [False] * len(header) + [each["role"] == "assistant"] * len(body)
+        ids = torch.tensor(ids)
+        by_token = torch.nn.functional.cross_entropy(
+            model(input_ids=ids[None], use_cache=False).logits[0, :-1], ids[1:], reduction="none"
+        )
+        losses.append(by_token[is_scored[1:]])
+    return float(torch.cat(losses).mean())

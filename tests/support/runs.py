@@ -59,6 +59,19 @@ def train_command(folder, name="run", **settings):
     return ["train", "--config", str(config), "--output-dir", str(folder / name)]
 
 
+def tuning_command(model, data, output_dir, **settings):
+    """The arguments that fine-tune a model by its own recipe. A setting of None or False is left out."""
+    settings = {"model": model, "data": data, "output_dir": output_dir, "logging_steps": 1} | settings
+    return [
+        "train",
+        *(
+            f"--{key.replace('_', '-')}={value}".removesuffix("=True")
+            for key, value in settings.items()
+            if value is not None and value is not False
+        ),
+    ]
+
+
 def train(folder, name="run", *flags, **settings):
     assert main([*train_command(folder, name, **settings), *map(str, flags)]) == 0
     return folder / name

@@ -20,13 +20,13 @@ from support.stock_models import saved, stock
 def test_the_loss_is_transformers_for_each_layer_and_sequence():
     logits = [torch.randn(3 * 5, 4) for _ in range(2)]
     each = [load_balancing_loss_func((sequence,), 4, 2) for layer in logits for sequence in layer.chunk(3)]
-    assert_same(mean_switch_loss(logits, 2, torch.zeros(3, 5)), torch.stack(each).mean())
+    assert_same(mean_switch_loss(logits, 2, torch.ones(3, 5, dtype=torch.bool)), torch.stack(each).mean())
 
 
 def test_two_layers_that_overload_different_experts_do_not_cancel():
     """Each has the loads (1, 0) and the probabilities (3/4, 1/4), so 2 * 3/4. Pooled, they would look even."""
     first = torch.tensor([[3.0, 1.0]] * 4).log()
-    assert float(mean_switch_loss([first, first.flip(-1)], 1, torch.zeros(1, 4))) == pytest.approx(1.5)
+    assert float(mean_switch_loss([first, first.flip(-1)], 1, torch.ones(1, 4, dtype=torch.bool))) == pytest.approx(1.5)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])

@@ -8,30 +8,37 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from mhc_configuration.mtp import is_mtp_weight
-from modeling_mhc.connections.base import CONNECTION_NAMES, is_connection_weight
+from modeling_mhc.connections.base import ALL_CONNECTION_NAMES, is_connection_weight
+from modeling_mhc.io.sizes import tower_names
 
 _RANK = 16
+_MISNAMED_ON_LOADING = ".weight_proj"  # Of Inkling's convolutions. PEFT renames its LoRA weights, and loses them.
 
 
 def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool = True, **options: Any) -> LoraConfig:
     """LoRA on attention, MLPs, and shared and routed experts. The adapter also holds the whole connections.
 
-    `options` go to `LoraConfig`. A `modules_to_save` among them adds to the connections.
+    A vision tower is left out. `options` go to `LoraConfig`. A `modules_to_save` among them adds to the connections.
     """
-    weights = [name for name, _ in model.named_parameters()]
+    towers = _towers_of(model)
+    weights = [name for name, _ in model.named_parameters() if towers.isdisjoint(name.split("."))]
     # With the parent's name, or PEFT would take `up_proj` to mean the experts too, and double their rank.
     linear = {
         ".".join(name.split(".")[-2:]): module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and "layers." in name and not is_connection_weight(name)
+        if isinstance(module, nn.Linear) and "layers." in name
+        if not is_connection_weight(name) and towers.isdisjoint(name.split("."))
+        if not name.endswith(_MISNAMED_ON_LOADING)
     }
     # Stacked experts are no modules, and a model's own kind of linear layer, as in DeepSeek-V4, is no plain product.
     special = {name for name, module in linear.items() if type(module).__module__.startswith("transformers.models.")}
     routed = {"experts." + name.rpartition(".")[2] for name in weights if ".experts." in name}
-    saved = [part for part in CONNECTION_NAMES if train_connections and any(f"{part}." in name for name in weights)]
+    parts = {part for name in weights for part in name.split(".")}
+    saved = [part for part in ALL_CONNECTION_NAMES if train_connections and part in parts]
     saved += options.pop("modules_to_save", None) or []
     heads = {
         "ForCausalLM": "CAUSAL_LM",
+        "ForConditionalGeneration": "CAUSAL_LM",
         "ForSequenceClassification": "SEQ_CLS",
         "ForTokenClassification": "TOKEN_CLS",
         "ForQuestionAnswering": "QUESTION_ANS",
@@ -42,9 +49,14 @@ def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool 
         "target_modules": sorted(linear.keys() - special),
         "target_parameters": sorted(routed | {f"{name}.weight" for name in special}) or None,
         "modules_to_save": saved or None,
+        "exclude_modules": rf"(.*\.)?({'|'.join(sorted(towers))})\..*" if towers else None,
         "task_type": next((task for head, task in heads.items() if type(model).__name__.endswith(head)), None),
     }
     return LoraConfig(**defaults | options)
+
+
+def _towers_of(model: nn.Module) -> set[str]:
+    return set(tower_names(model)) if isinstance(model, PreTrainedModel) else set()
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class Tuning:
     freeze_connections: bool = False
     mtp_only: bool = False
 
-    def check_tuning(self, is_pretrained: bool, hc_kind: str, uses_muon: bool) -> None:
+    def check_tuning(self, is_pretrained: bool, has_connections: bool, uses_muon: bool) -> None:
         lora, only, frozen = self.lora, self.connections_only, self.freeze_connections
         if (lora or only or frozen) and not is_pretrained:
             raise ValueError("--lora, --connections-only and --freeze-connections tune a trained model. Pass --model.")
@@ -65,7 +77,7 @@ class Tuning:
             raise ValueError("--mtp-only trains the block of a trained --model, and nothing else.")
         if only and (lora or frozen):
             raise ValueError("--connections-only trains nothing else. --lora alone trains adapters and connections.")
-        if only and hc_kind == "residual":
+        if only and not has_connections:
             raise ValueError("--connections-only has nothing to train in a residual model.")
         if self.lora_rank is not None and not (lora and self.lora_rank > 0):
             raise ValueError("lora_rank must be above 0, and needs --lora.")
@@ -85,11 +97,13 @@ class Tuning:
     def apply_tuning(self, model: PreTrainedModel, revision: str | None = None) -> Any:
         """The model, or PEFT's wrapper of it, which records the `revision` that it has on the Hub."""
         tuned: Any = model
+        towers = _towers_of(model)  # They stay frozen, since no text goes through them.
         if self.lora:
             config = lora_config(model, self.lora_rank or _RANK, train_connections=not self.freeze_connections)
             tuned = get_peft_model(model, config, revision=revision)
         for name, parameter in tuned.named_parameters():
             is_frozen = self.freeze_connections if is_connection_weight(name) else self.connections_only
             is_left_out = not model.config.mtp_loss_weight if is_mtp_weight(name) else self.mtp_only
+            is_left_out = is_left_out or not towers.isdisjoint(name.split("."))
             parameter.requires_grad = (parameter.requires_grad if self.lora else not is_frozen) and not is_left_out
         return tuned

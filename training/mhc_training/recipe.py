@@ -145,12 +145,13 @@ RECIPES = {
 }
 
 FINE_TUNING = "fine-tuning"
+PARTIAL_TUNING_FACTOR = 10  # On the learning rate, if only adapters or connections are trained.
 
 
 def fine_tuning_recipe(hidden_size: int, trains_all: bool, batch_multiple: int) -> Recipe:
     """For a trained model. Its steps are for a stream: any other data is read once."""
     # Adam's best rate falls with the width. At 4096 this gives the usual 2e-5, and 2e-4 for LoRA.
-    rate = min(1e-4, 0.08 / hidden_size) * (1 if trains_all else 10)
+    rate = min(1e-4, 0.08 / hidden_size) * (1 if trains_all else PARTIAL_TUNING_FACTOR)
     return Recipe(
         sequence_length=1024,
         global_batch_size=math.ceil(8 / batch_multiple) * batch_multiple,

@@ -16,15 +16,14 @@ def has_switch_loss(config: ModelConfig) -> bool:
     return bool(is_on) and not isinstance(config, MHCDeepseekV3Config)
 
 
-def mean_switch_loss(router_logits: Sequence[Tensor], top_k: int, input_ids: Tensor) -> Tensor:
-    """Returns the mean of that loss over the layers and the sequences.
+def mean_switch_loss(router_logits: Sequence[Tensor], top_k: int, is_token: Tensor) -> Tensor:
+    """Returns the mean of that loss over the layers and the sequences. `is_token` is False for padding.
 
     Transformers pools the loads of all layers, so two that overload different experts cancel out. It also pools the
     sequences of a micro-batch, so its loss depends on how a batch is split.
     """
-    is_token = torch.ones_like(input_ids, dtype=torch.bool)
     losses = [switch_loss(logits, top_k, is_token) for logits in router_logits]
-    return torch.stack(losses).mean() if losses else input_ids.new_zeros((), dtype=torch.float32)
+    return torch.stack(losses).mean() if losses else is_token.new_zeros((), dtype=torch.float32)
 
 
 def check_router_can_learn(config: ModelConfig) -> None:

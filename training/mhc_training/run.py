@@ -125,11 +125,13 @@ def _train(
 
     data = prepare_data(plan, earlier)
     of_the_first(check_unchanged)
-    model = build_model(plan, data.tokenizer, checkpoint)
+    model = build_model(plan, data, checkpoint)
     record = describe_plan(plan)
     record["data"] = describe_data(
         [part.corpus for part in data.parts], plan.shares, data.own_held_out.corpus if data.own_held_out else None
     ) | {"sequences": data.describe()}
+    if plan.mean_length:
+        record["data"]["mean_length"] = plan.mean_length
     if earlier and "notice" in earlier:
         _logger.warning(earlier["notice"])
     if checkpoint:
@@ -172,7 +174,7 @@ def _train(
             trainer.train(str(checkpoint) if checkpoint else None)
             take_over.now()  # If no step was left.
             if not (signals.stopped_by or was_finished):
-                cause = runaway_loss(trainer.state.log_history, plan.config.vocab_size)
+                cause = runaway_loss(trainer.state.log_history, plan.text_config.vocab_size)
                 if cause and not plan.args.load_best_model_at_end:
                     raise FloatingPointError(cause)
                 _save_model(trainer, folder, record)

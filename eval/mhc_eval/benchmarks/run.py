@@ -11,10 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import PartialState
 
-from modeling_mhc.io.devices import attention_for_any_length, choose_device, default_dtype
+from modeling_mhc.inference import load_for_inference
+from modeling_mhc.io.devices import Placement, attention_for_any_length, choose_device, default_dtype
 from modeling_mhc.io.loading import place_of, short_name
 from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.io.storage import fingerprint
@@ -53,12 +53,12 @@ class Request:
 
 def run_evaluation(request: Request) -> str | None:
     """Returns the table, on the first process."""
-    processes, device = _join_processes(request.device)
+    processes, placement = _join_processes(request.device)
     if not processes.is_main_process:
         _logger.setLevel(logging.ERROR)
     if request.vllm_args is not None:
         prepare_vllm(request.vllm_args, processes.num_processes)
-    dtype = request.dtype or default_dtype(device)
+    dtype = request.dtype or default_dtype(placement)
     # Only the first process asks the Hub, and only it need see the output folder.
     catalog, results = Catalog(request.data_dir), Results(request.output_dir)
     text, results.entries = of_the_first(lambda: (request.read_text(), results.entries))
@@ -77,7 +77,7 @@ def run_evaluation(request: Request) -> str | None:
             results.read_again(pending)
         results.put_first(list(given))
         for model, tasks in pending.items():
-            harness = _harness(sources[model], request, device, dtype, processes)
+            harness = _harness(sources[model], request, placement, dtype, processes)
             for name, inputs in tasks.items():
                 _logger.info(f"{model}, {name}: running")
                 with attention_for_any_length():
@@ -123,11 +123,11 @@ def _check_stored_text_scores(text: Text, sources: dict[str, ModelSource], resul
 
 
 def _harness(
-    source: ModelSource, request: Request, device: torch.device, dtype: str, processes: PartialState
+    source: ModelSource, request: Request, placement: Placement, dtype: str, processes: PartialState
 ) -> Harness:
     if request.vllm_args is not None:
         return VllmHarness(source, dtype, request.max_length, request.vllm_args)
-    return Harness(*source.load(device, dtype), request.batch_size, request.max_length, processes)
+    return Harness(*load_for_inference(source, placement, dtype), request.batch_size, request.max_length, processes)
 
 
 def _pending(
@@ -153,10 +153,14 @@ def _pending(
     return pending
 
 
-def _join_processes(name: str | None) -> tuple[PartialState, torch.device]:
-    device = choose_device(name)
+def _join_processes(name: str | None) -> tuple[PartialState, Placement]:
+    device = choose_device(None if name == "auto" else name)
     # One process may be done with its share of a task hours before another.
     processes = join_processes(device.type == "cpu", timedelta(days=7), "--device cpu")
+    if name == "auto":
+        if processes.num_processes > 1:
+            raise ValueError("--device auto spreads one model over all GPUs, so run it as one process.")
+        return processes, "auto"
     if processes.num_processes > 1 and device.type != "cpu":
         if device.index is not None:
             raise ValueError(f"Each process takes a device of its own, so pass --device {device.type}.")

@@ -1,6 +1,6 @@
 """The report on a study: its summary, in numbers and in words."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..stability.gaps import Run, Spread
 from ..stability.measuring import Stability
 from ..stability.summary import summarize_study
 from .comparison_figures import FIGURES, budgets_of, comparison_sections, has_ladder, held_out_mark, only_baseline
-from .inspection import measure
+from .inspection import Sampler, measure
 from .page import Table, report_folder, write_page
 
 _INSPECTED_TOKENS = 2048
@@ -31,18 +31,17 @@ def comparison_folder(path: Path) -> OutputFolder:
     return report_folder(path, "compare", "summary.json", FIGURES)
 
 
-def write_comparison(
-    runs: list[Run], documents: Callable[[], Iterable[str]], folder: OutputFolder, parses_special_tokens: bool = False
-) -> str:
+def write_comparison(runs: list[Run], sample: Sampler, folder: OutputFolder) -> str:
     """Returns the table and the verdicts."""
     context = min(run["context"] for run in runs)
 
     def inspect(run: Run) -> Stability:
-        source = ModelSource(str(run["folder"]), adapter=None)
-        return measure(source, documents(), _INSPECTED_TOKENS, parses_special_tokens, context)
+        source = ModelSource.find(str(run["folder"].absolute()), adapter=None)
+        # The checkpoint's own float32, on a GPU too, since the gains of some kinds differ from 1 by very little.
+        return measure(source, sample, _INSPECTED_TOKENS, dtype="auto", context=context)
 
     summary = summarize_study(runs, inspect)
-    verdicts, table = [*_verdicts(summary), *_arms(summary), *_cautions(summary)], _table(summary)
+    verdicts, table = [*_start(summary), *_verdicts(summary), *_arms(summary), *_cautions(summary)], _table(summary)
     title = f"{', '.join(summary['kinds'])}: {summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
     notes = [_METHOD, *[_TUNED_APART] * bool(summary["tuning_seeds"])]
     notes += [_TIME_ON_A_LADDER if has_ladder(summary) else _TIME_IN_A_RUN, _PLAIN_PYTORCH]
@@ -77,6 +76,14 @@ def _verdict(gap: Spread | None) -> str:
         return f"{_figure(gap, '+.3f')} (one seed cannot be told from noise)"
     word = "within noise" if gap["within_noise"] else "better" if gap["mean"] < 0 else "worse"
     return f"{_figure(gap, '+.3f')} ({word})"
+
+
+def _start(summary: dict[str, Any]) -> Iterator[str]:
+    """Says where a study of a pretrained model began."""
+    losses = [entry["first_eval_loss"]["mean"] for _, _, entry in _entries(summary) if entry["first_eval_loss"]]
+    if summary["model"] and losses:
+        low, high = f"{min(losses):.3f}", f"{max(losses):.3f}"
+        yield f"Every arm fine-tunes {summary['model']}, from a held-out loss of {low}{f' to {high}' * (high != low)}."
 
 
 def _verdicts(summary: dict[str, Any]) -> Iterator[str]:
@@ -118,7 +125,8 @@ def _cautions(summary: dict[str, Any]) -> Iterator[str]:
 
 def _table(summary: dict[str, Any]) -> Table:
     header = ["Preset", "Kind", "Tokens", "Rate", "Held-out loss", "Baseline", "Gap at equal tokens"]
-    header += ["Gap at equal time", "ms per step", "Peak gain, forward", "Peak gain, backward", "Parameters", "FLOPs"]
+    header += ["Gap at equal time", "Trainable parameters", "ms per step", "Peak gain, forward", "Peak gain, backward"]
+    header += ["Parameters", "FLOPs"]
     table = [header]
     for preset, kind, entry in _entries(summary):
         gaps = [entry["gap_at_equal_tokens"], entry["gap_at_equal_time"]]
@@ -129,15 +137,14 @@ def _table(summary: dict[str, Any]) -> Table:
                 _figure(entry["eval_loss"], ".3f") + held_out_mark(summary, entry),
                 "" if kind == entry["baseline"] else entry["baseline"] or "none",
                 *("baseline" if kind == entry["baseline"] else _gap_cell(gap) for gap in gaps),
+                f"{entry['trainable_parameters']:,}",
                 _figure(entry["seconds_per_step"], ".0f", factor=1000) + " (plain PyTorch)" * entry["is_plain_pytorch"],
                 *(_gain(entry[key]) for key in ("gain_forward", "gain_backward")),
                 *(f"{entry['parameters']:,}", f"{entry['flops']:.2e}"),
             ]
         )
-    if only_baseline(summary):
-        column = header.index("Baseline")
-        return [row[:column] + row[column + 1 :] for row in table]
-    return table
+    left_out = ["Baseline"] * bool(only_baseline(summary)) + ["Trainable parameters"] * (not summary["model"])
+    return [[cell for name, cell in zip(header, row, strict=True) if name not in left_out] for row in table]
 
 
 def _gap_cell(gap: Spread | None) -> str:

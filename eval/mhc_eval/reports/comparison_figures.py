@@ -11,7 +11,7 @@ from mhc_configuration.presets import PRESETS
 
 from ..stability.gaps import Spread
 from .drawing import heat_maps, label, panels, scale_for_gains, style, with_one_legend
-from .inspection import GAINS_CAPTION, HEAT_MAPS_CAPTION
+from .inspection_figures import GAINS_CAPTION, HEAT_MAPS_CAPTION
 from .page import Section
 
 Summary = dict[str, Any]

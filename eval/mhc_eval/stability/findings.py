@@ -19,7 +19,13 @@ def readable(value: float) -> str:
 
 
 def find_trouble(report: dict[str, Any]) -> list[str]:
-    return [*_of_gains(report), *_of_streams(report), *_of_maps(report)]
+    gains = _of_gains(report) if report["mixes_streams"] else ["H_res is the identity, so every gain is exactly 1."]
+    return [*gains, *_of_streams(report), *_of_maps(report)]
+
+
+def describe_size(report: dict[str, Any]) -> str:
+    first, last = readable(report["hidden_rms"][0]), readable(report["hidden_rms"][-1])
+    return f"The hidden state has an rms of {first} at the first connection, and {last} at the last."
 
 
 def _of_gains(report: dict[str, Any]) -> Iterator[str]:
@@ -38,31 +44,39 @@ def _of_gains(report: dict[str, Any]) -> Iterator[str]:
         yield f"Sinkhorn has not converged: {where} on average. More hc_sinkhorn_iters would lower that."
 
 
+def describe_likeness(report: dict[str, Any]) -> str:
+    lowest, last = min(report["stream_cosine"]), report["stream_cosine"][-1]
+    if lowest > _COLLAPSED_COSINE:
+        return (
+            f"The streams have collapsed into one: their cosine never falls below {_COLLAPSED_COSINE}. "
+            "That is normal before training, and right after an upgrade."
+        )
+    if last > _COLLAPSED_COSINE:
+        return f"The streams have collapsed into one by the last sublayer, after their cosine fell to {lowest:.4f}."
+    widest = max(report["stream_spread"])
+    return f"The streams differ, by up to {widest:.0%} of their size. Their lowest cosine is {lowest:.4f}."
+
+
 def _of_streams(report: dict[str, Any]) -> Iterator[str]:
     if report["streams"] == 1:
         yield "There is one stream, as in a plain residual network."
         return
-    lowest, last = min(report["stream_cosine"]), report["stream_cosine"][-1]
-    if lowest > _COLLAPSED_COSINE:
-        yield (
-            f"The streams have collapsed into one: their cosine never falls below {_COLLAPSED_COSINE}. "
-            "That is normal before training, and right after an upgrade."
-        )
-    elif last > _COLLAPSED_COSINE:
-        yield f"The streams have collapsed into one by the last sublayer, after their cosine fell to {lowest:.4f}."
-    else:
-        widest = max(report["stream_spread"])
-        yield f"The streams differ, by up to {widest:.0%} of their size. Their lowest cosine is {lowest:.4f}."
+    yield describe_likeness(report)
     for key, work in (("read_share", "reading"), ("write_share", "writing")):
         for stream, share in enumerate(map(fmean, zip(*report[key], strict=True))):
             if share > _DOMINANT_SHARE:
                 yield f"Stream {stream} takes {share:.0%} of all {work}, so the others are hardly used."
 
 
+def maps_to_show(report: dict[str, Any]) -> list[str]:
+    """An H_res that is fixed as the identity has nothing to learn."""
+    return [name for name in MAPS if name != "res" or report["mixes_streams"]]
+
+
 def _of_maps(report: dict[str, Any]) -> Iterator[str]:
     if report["streams"] == 1:
         return
-    for name in MAPS:
+    for name in maps_to_show(report):
         moved, variation = report[f"{name}_moved"], max(report[f"{name}_variation"])
         varies = f"varies by token by up to {variation:.2g}" if variation >= _NOTICEABLE else "hardly varies by token"
         if moved is None:

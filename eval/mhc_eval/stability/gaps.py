@@ -139,9 +139,10 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
         "eval_loss_ratio": [{step: own / base for step, own, base in points} for points in shared],
     }
     return {
-        **{key: runs[0][key] for key in ("flops", "parameters")},
+        **{key: runs[0][key] for key in ("flops", "parameters", "trainable_parameters")},
         "is_plain_pytorch": any(run["is_plain_pytorch"] for run in runs),
         "diverged": {str(run["seed"]): run["diverged"] for run in runs if run["diverged"]},
+        "first_eval_loss": spread({run["seed"]: loss for run in runs if (loss := _series(run, "eval_loss").get(0))}),
         "eval_loss": spread({seed: _final_loss(run) for seed, run in finished.items()}),
         "gap_at_equal_tokens": _gap(
             {seed: _final_loss(run) - _final_loss(base) for seed, (run, base) in whole.items()}

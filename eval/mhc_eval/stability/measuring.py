@@ -1,20 +1,25 @@
 """Measures what a model's connections do to a signal: the paper's gains and heat maps, and signs of trouble."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial, reduce
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from mhc_configuration.mtp import is_mtp_weight
-from modeling_mhc.connections.discovery import is_connection, maps_for, uses_sinkhorn
+from modeling_mhc.connections.discovery import has_maps, is_connection, maps_for, mixes_streams, uses_sinkhorn
 from modeling_mhc.connections.gains import GAINS, amax_gains
-from modeling_mhc.connections.protocol import StreamMaps, settled
+from modeling_mhc.connections.protocol import State, StreamMaps
+from modeling_mhc.connections.released import design_of
+from modeling_mhc.upgrade.fused.observing import observe_state
 
 from .findings import find_trouble, of_experts
 from .movement import Movement, initial_maps
+from .streams import StreamSums
 from .without_maps import DepthRecorder, describe
 
 Stability = dict[str, Any]
@@ -22,37 +27,60 @@ Stability = dict[str, Any]
 
 @torch.no_grad()
 def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
-    """Runs sequences through a model with hyper-connections, and returns what `mhc inspect` puts in `stability.json`.
+    """Runs sequences through a model, and returns what `mhc inspect` puts in `stability.json`.
 
-    `input_ids` is `[batch, seq]` with no padding, or any number of sequences `[seq]`. The model is left as it was.
+    It takes our models, and every type that `use_fused_kernels` does, fused or not. `input_ids` is `[batch, seq]` with
+    no padding, or any number of sequences `[seq]`. The model is left as it was.
     """
     in_use = [module for name, module in model.named_modules() if not is_mtp_weight(name)]
-    if not (connections := list(filter(is_connection, in_use))):
+    if not (connections := [module for module in in_use if is_connection(module) and not _is_head(module)]):
         raise ValueError(f"{type(model).__name__} has no hyper-connections to inspect. `mhc upgrade` can add them.")
-    has_maps, device = getattr(connections[0], "has_maps", True), next(model.parameters()).device
-    recorder = _Recorder({each: initial_maps(each) for each in connections}) if has_maps else DepthRecorder()
+    first = connections[0]
+    recorder = _Recorder() if has_maps(first) else DepthRecorder()
     loads: dict[str, Tensor] = {}
-    sequences = 0
     with ExitStack() as stack:
+        for connection in connections:
+            stack.enter_context(observe_state(connection, partial(_with_weights, recorder.see_state)))
         for name, module in model.named_modules():
             stack.callback(setattr, module, "training", module.training)
-            if is_connection(module):
-                stack.enter_context(module.register_forward_pre_hook(recorder.see_state))
-            elif ".experts" in name and "num_experts" in vars(module):  # Within any wrappers of PEFT's.
+            if ".experts" in name and "num_experts" in vars(module):  # Within any wrappers of PEFT's.
                 hook = partial(_count_routed, loads, name.partition(".experts")[0], vars(module)["num_experts"])
                 stack.enter_context(module.register_forward_pre_hook(hook))
-        model.eval()
-        for ids in input_ids:
-            if not isinstance(ids, Tensor) or ids.ndim != 1 or not len(ids):
-                raise ValueError("input_ids must be a tensor [batch, seq], or tensors [seq], with at least one token.")
-            model(input_ids=ids[None].to(device), use_cache=False)
-            recorder.end_sequence()
-            sequences += 1
-    if not sequences:
-        raise ValueError("There is no text to inspect the model on.")
-    report = recorder.report() | {"uses_sinkhorn": uses_sinkhorn(connections[0])}
+        _run(model.eval(), input_ids, recorder.end_sequence)
+    report = recorder.report() | {"uses_sinkhorn": uses_sinkhorn(first), "mixes_streams": mixes_streams(first)}
+    report["first_sublayer"] = int(design_of(first) == "attention")  # Inkling's first one takes the embedding as it is.
     report["expert_load"] = {name: (load / load.double().mean()).tolist() for name, load in loads.items()}
-    return report | {"findings": [*(find_trouble if has_maps else describe)(report), *of_experts(report)]}
+    return report | {"findings": [*(find_trouble if has_maps(first) else describe)(report), *of_experts(report)]}
+
+
+def _is_head(connection: nn.Module) -> bool:
+    """Qwen collapses its streams with a connection that has no write."""
+    return design_of(connection) == "gated" and connection.block_inject_weight is None
+
+
+def _with_weights(see: Callable[[nn.Module, State], None], connection: nn.Module, state: State) -> None:
+    """Weights that a `device_map` has offloaded are otherwise there only within their module's own call."""
+    with ExitStack() as stack:
+        for module in connection.modules():
+            if not isinstance(module, nn.Linear):  # Those are called, and so bring their own.
+                stack.enter_context(align_module_device(module))
+        see(connection, state)
+
+
+def _run(model: Any, input_ids: Iterable[Tensor], end_sequence: Callable[[], None]) -> None:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # The logits of a whole sequence would be its largest tensor.
+    options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(inner.forward).parameters else {}
+    device, has_text = next(model.parameters()).device, False
+    for ids in input_ids:
+        if not isinstance(ids, Tensor) or ids.ndim != 1 or not len(ids):
+            raise ValueError("input_ids must be a tensor [batch, seq], or tensors [seq], with at least one token.")
+        # An offloaded embedding is on the meta device, and its hook moves the tokens.
+        model(input_ids=ids[None] if device.type == "meta" else ids[None].to(device), use_cache=False, **options)
+        end_sequence()
+        has_text = True
+    if not has_text:
+        raise ValueError("There is no text to inspect the model on.")
 
 
 def _count_routed(loads: dict[str, Tensor], name: str, count: int, experts: nn.Module, args: tuple[Any, ...]) -> None:
@@ -60,47 +88,40 @@ def _count_routed(loads: dict[str, Tensor], name: str, count: int, experts: nn.M
 
 
 class _Recorder:
-    """Keeps one sequence's maps at a time, and sums over the tokens."""
+    """Keeps running sums over the tokens. A composite gain needs all of a token's maps, so one sequence's are held."""
 
-    def __init__(self, starts: dict[nn.Module, StreamMaps | None]) -> None:
-        self._starts, self._movement = starts, Movement()
-        self._in_order: dict[nn.Module, None] = {}  # Those that run: under PEFT each has an idle twin.
+    def __init__(self) -> None:
+        self._movement, self._streams = Movement(), StreamSums()
+        self._starts: dict[nn.Module, StreamMaps | None] = {}  # Of those that run: under PEFT each has an idle twin.
         self._maps: list[StreamMaps] = []
-        self._likeness: list[tuple[Tensor, Tensor]] = []
         self._sums: dict[str, Tensor] = {}
-        self._worst_error, self._tokens = torch.zeros((), dtype=torch.float64), 0
+        self._worst_error = torch.zeros((), dtype=torch.float64)
 
-    def see_state(self, connection: nn.Module, args: tuple[Any, ...]) -> None:
-        state = (args[0],) if isinstance(args[0], Tensor) else settled(args[0])
+    def see_state(self, connection: nn.Module, state: State) -> None:
         streams = state[0] if state[0].ndim == 4 else state[0].unsqueeze(-2)
-        if not streams.isfinite().all():
-            raise FloatingPointError(
-                f"The streams are not finite at sublayer {len(self._maps)}: the signal overflowed."
-            )
+        self._streams.add(streams.mean(-2), streams)
         self._maps.append(StreamMaps(*(each[0].cpu().double() for each in maps_for(connection, state))))
-        self._in_order[connection] = None
-        self._likeness.append(_likeness(streams[0].cpu().double()))
+        if connection not in self._starts:
+            self._starts[connection] = initial_maps(connection)
 
     def end_sequence(self) -> None:
         pre, post, res = (torch.stack(each, dim=1) for each in zip(*self._maps, strict=True))  # [seq, sublayer, ...]
-        spread, cosine = (torch.stack(each, dim=1) for each in zip(*self._likeness, strict=True))
         self._movement.add_sequence(self._maps)
-        self._maps, self._likeness = [], []
+        self._streams.end_sequence()
+        self._maps = []
         error = (torch.cat([res.sum(-1), res.sum(-2)], dim=-1) - 1).abs().amax(-1)
         products = [reduce(torch.matmul, res[:, span].flip(1).unbind(1)) for span in _spans(res.shape[1]).values()]
         by_token = dict(zip(GAINS, amax_gains(res.unbind(1)).unbind(1), strict=True)) | {
             "sinkhorn_error": error,
-            "stream_spread": spread,
-            "stream_cosine": cosine,
             "read_share": nn.functional.normalize(pre.abs(), p=1, dim=-1),
             "write_share": nn.functional.normalize(post.abs(), p=1, dim=-1),
             "heat_maps": torch.stack(products, dim=1),
         }
         self._sums = {key: self._sums.get(key, 0) + values.sum(0) for key, values in by_token.items()}
-        self._worst_error, self._tokens = self._worst_error.maximum(error.amax(0)), self._tokens + len(res)
+        self._worst_error = self._worst_error.maximum(error.amax(0))
 
     def report(self) -> Stability:
-        means = {key: total / self._tokens for key, total in self._sums.items()}
+        means = {key: total / self._streams.tokens for key, total in self._sums.items()}
         sublayers, streams = means["read_share"].shape
         heat_maps = [
             {
@@ -113,10 +134,10 @@ class _Recorder:
             for (name, span), matrix in zip(_spans(sublayers).items(), means.pop("heat_maps"), strict=True)
         ]
         return {
-            "tokens": self._tokens,
+            **self._streams.report(),
             "streams": streams,
             **{key: values.tolist() for key, values in means.items()},
-            **self._movement.report([self._starts[each] for each in self._in_order]),
+            **self._movement.report(list(self._starts.values())),
             "worst_sinkhorn_error": self._worst_error.tolist(),
             "heat_maps": heat_maps,
         }
@@ -133,12 +154,3 @@ def _spans(sublayers: int) -> dict[str, slice]:
         "second half": slice(half, sublayers),
         "all": slice(0, sublayers),
     }
-
-
-def _likeness(x: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token: the streams' distance from their mean, over their size; and the mean cosine of two streams."""
-    n = x.shape[-2]
-    spread = (x - x.mean(-2, keepdim=True)).norm(dim=(-2, -1)) / x.norm(dim=(-2, -1)).clamp(min=1e-300)
-    directions = nn.functional.normalize(x, dim=-1)
-    pairs = directions.sum(-2).square().sum(-1) - directions.square().sum((-2, -1))
-    return spread, pairs / (n * (n - 1)) if n > 1 else torch.ones_like(spread)

@@ -20,6 +20,7 @@ def summarize_study(runs: list[Run], inspect: Callable[[Run], Stability]) -> dic
             ladder.setdefault(run["steps"], []).append(run | {"held_out_set": set_names[run["held_out"]]})
     seeds = len({run["seed"] for run in runs if run["is_reported"]})
     return {
+        "model": runs[0]["model"],
         "baseline": next((run["kind"] for run in runs if run["baseline"] == run["kind"]), runs[0]["kind"]),
         "kinds": list(grid[runs[0]["preset"]]),
         "arms": {run["kind"]: run["settings"] for run in runs},

@@ -15,6 +15,7 @@ from mhc_kernels.reference import Norm
 from ...precision import FullPrecisionModule
 from ..protocol import BackendModule, KernelConnection, Pending, Reading, State, settled
 
+ATTENTION_TITLE = "Attention to the embedding and to each block"
 _BLOCKS = 8
 
 
@@ -91,7 +92,7 @@ class DepthAttentionConnection(KernelConnection):
 
     def weights_of(self, state: State) -> dict[str, Tensor]:
         shares = attention_weights(state, self.query.weight, AttentionSettings(self.query.norm_eps))
-        return {"Attention to the embedding and to each block": shares}
+        return {ATTENTION_TITLE: shares}
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
         return attention_backend(self.backend, device, dtype, len(self.query.weight))

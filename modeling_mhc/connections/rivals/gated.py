@@ -18,6 +18,12 @@ def _random(config: Any, *shape: int) -> nn.Parameter:
     return nn.Parameter(config.initializer_range * torch.randn(shape))
 
 
+def gates_by_stream(streams: Tensor, weights: GatedWeights) -> dict[str, Tensor]:
+    """Gives each stream's mean read gate and its write gate, under the titles that `mhc inspect` shows."""
+    logits, post = logits_and_post(normalise_streams(streams, weights.norm_weight, weights.norm_eps), weights)
+    return {"Reading gate, by stream": widen(logits).sigmoid().mean(-1), "Writing gate, by stream": cast(Tensor, post)}
+
+
 class GatedRead(BackendModule):
     """On its own, it is the head."""
 
@@ -80,10 +86,7 @@ class GatedConnection(KernelConnection):
         return cast(Reading, (x, (streams, post), _GatedWriter(self.backend)))
 
     def weights_of(self, state: State) -> dict[str, Tensor]:
-        weights = self.reader.weights(self.inject)
-        logits, post = logits_and_post(normalise_streams(state[0], weights.norm_weight, weights.norm_eps), weights)
-        read_gates = widen(logits).sigmoid().mean(-1)
-        return {"Reading gate, by stream": read_gates, "Writing gate, by stream": cast(Tensor, post)}
+        return gates_by_stream(state[0], self.reader.weights(self.inject))
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
         n, size = self.inject.shape

@@ -4,6 +4,7 @@
 - Up to format 3, `mhc train --lora` could change the base's config. Only its `run.json` says so.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,6 @@ def fields_set_by_run(adapter: Path, base: dict[str, Any]) -> dict[str, Any]:
     if not is_versioned(path) or not (run := RUN.read(path))["settings"].get("lora"):
         return {}
     named = {_STORED_AS.get(key, key) for key in run["settings"]}
-    if run["recipe"]["sequence_length"] > base["max_position_embeddings"]:
+    if run["recipe"]["sequence_length"] > base.get("max_position_embeddings", math.inf):
         named.add("max_position_embeddings")
     return {key: value for key, value in run["model"].items() if key in named}

@@ -13,10 +13,12 @@ from mhc_kernels.backends import FUSED_DTYPES
 from mhc_kernels.reference import Norm
 
 from ...hf_compat import change_class, norm_eps, with_cache_argument
+from .observing import OBSERVING_HOOKS
 from .parts import SHARDING_HOOKS, active_part, is_watched, plain_weight
 
 _logger: Any = logging.getLogger("modeling_mhc")
 _FEW_TOKENS = 4
+_HARMLESS_ON_A_CONNECTION = (*SHARDING_HOOKS, OBSERVING_HOOKS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class LayerAdapter(Adapter):
             connection = active_part(self, name)
             if connection is None:
                 continue
-            if not isinstance(connection, Adapter) or is_watched(connection, SHARDING_HOOKS):
+            if not isinstance(connection, Adapter) or is_watched(connection, _HARMLESS_ON_A_CONNECTION):
                 return False
             if not connection.can_fuse():
                 return False

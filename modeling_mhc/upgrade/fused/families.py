@@ -24,6 +24,11 @@ MODEL_TYPES: dict[str, tuple[str, Mapping[str, type[Adapter]]]] = {
 TYPE_BY_SOURCE = {f"transformers.models.{name}.modeling_{name}": name for name in MODEL_TYPES}
 
 
+def is_released(model_type: str) -> bool:
+    """Tells whether it is one of these types, or the text model of one."""
+    return model_type.removesuffix("_text") in MODEL_TYPES
+
+
 @cache
 def family_in(source: str) -> Family:
     """Gives the family whose classes this Python module defines. A model of it exists, so it is already imported."""

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -10,7 +9,7 @@ from mhc_kernels import connect
 from mhc_kernels.autograd import prepare
 from mhc_kernels.reference import IDENTITY, Norm, Settings, Weights, widen
 
-from ...connections.discovery import stock_weights
+from ...connections.released import identity_weights, mhc_weights
 from ...hf_compat import CACHE, LINEAR_CACHE
 from ...layers.fusion import has_hooks
 from .adapter import Adapter, LayerAdapter
@@ -44,7 +43,7 @@ class Connection(_OnStreams):
         return self.stock.forward(self, hidden_streams)
 
     def weights(self) -> Weights:
-        return stock_weights(self)
+        return mhc_weights(self)
 
     @staticmethod
     def made_up_inputs(module: Any) -> list[dict[str, Any]]:
@@ -52,10 +51,8 @@ class Connection(_OnStreams):
 
 
 class IdentityConnection(Connection):
-    def weights(self: Any) -> Weights:
-        eps, magnitude, scale = self.hc_eps, float(self.hc_post_magnitude), self.scale
-        settings = Settings(1, eps, self.own_eps(), gate=IDENTITY, post_magnitude=magnitude, post_offset=eps)
-        return Weights(self.fn, self.base, torch.cat((scale, scale))[:3], settings)  # This gate never uses the third.
+    def weights(self) -> Weights:
+        return identity_weights(self)
 
 
 class Head(_OnStreams):
@@ -81,7 +78,9 @@ class _Layer(_OnStreams, LayerAdapter):
     def read(self, name: str, last: Tensor | Deferred, norm_name: str) -> Any:
         """Finishes any deferred write, and gives the sublayer's normalised input, with the writer and its carry."""
         connection, norm = active_part(self, name), active_part(self, norm_name)
-        if has_hooks(connection):  # It is sharded on its own, and FSDP2 may cast whatever goes in or comes out.
+        if has_hooks(
+            connection
+        ):  # It is observed, or sharded on its own. FSDP2 may cast whatever goes in or comes out.
             x, (mixed, maps), writer = connection(_written(last), is_fused=True)
             return norm(x), writer, (prepare(writer.backend, mixed.to(writer.dtype)), widen(maps))
         fused_norm = self.fusable_norm(norm, last.dtype if isinstance(last, Tensor) else last[0].dtype)

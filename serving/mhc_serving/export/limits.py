@@ -10,8 +10,13 @@ from modeling_mhc.io.sizes import saved_auto_class
 
 
 def check_exportable(name: str, config: Any, target: str) -> None:
-    if reason := next(_obstacles(config, target), None):
+    if reason := export_obstacle(config, target):
         raise ValueError(f"{name} cannot be exported as {target}: {reason}. `mhc serve` runs it as it is.")
+
+
+def export_obstacle(config: Any, target: str) -> str | None:
+    """Returns the first reason why the format cannot hold a model of this config, if there is one."""
+    return next(_obstacles(config, target), None)
 
 
 def _obstacles(config: Any, target: str) -> Iterator[str]:

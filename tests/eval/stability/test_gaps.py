@@ -22,6 +22,7 @@ def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0, hardw
                 "full_rate_share": 0.8,
                 "flops": 1e9,
                 "parameters": 9,
+                "trainable_parameters": 9,
                 "is_plain_pytorch": False,
                 "rows": rows,
                 "diverged": diverged,

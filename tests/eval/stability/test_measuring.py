@@ -60,7 +60,7 @@ def test_new_connections_have_not_moved(kind):
     model = add_hyper_connections(stock("llama")) if kind == "upgraded" else fresh_model(hc_kind=kind)
     report = inspect_model(model, random_ids())
     assert max(max(values) for key, values in report.items() if key.endswith(("_moved", "_variation"))) < 1e-4
-    assert " ".join(report["findings"]).count("learned next to nothing") == 3
+    assert " ".join(report["findings"]).count("learned next to nothing") == (2 if kind == "identity" else 3)
 
 
 def test_streams_and_experts_match_the_models_own_outputs():

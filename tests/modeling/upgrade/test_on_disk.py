@@ -165,3 +165,11 @@ def test_a_task_head_is_kept(tmp_path):
     assert main(["upgrade", str(saved(source, tmp_path / "stock")), "--output-dir", str(tmp_path / "up")]) == 0
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "up")
     assert relative_error(model(ids).logits, source(ids).logits) < 1e-5
+
+
+@pytest.mark.parametrize(("model_type", "is_lost"), [("llama", True), ("deepseek_v3", False)])
+def test_it_says_before_the_weights_are_read_if_gguf_is_lost(tmp_path, capsys, model_type, is_lost):
+    source = saved(stock(model_type), tmp_path / "stock")
+    (source / "model.safetensors").unlink()
+    assert main(["upgrade", str(source), "--output-dir", str(tmp_path / "out")]) == 1
+    assert ("will not run in llama.cpp or Ollama, since it cannot become GGUF" in capsys.readouterr().err) == is_lost

@@ -329,12 +329,6 @@ def test_what_is_passed_over_is_reported(save, read):
         ("a.parquet", parquet("body"), ", row 1: there is no field 'text'. The fields are 'id', 'body'"),
         ("a.jsonl", '{"text": "One"}\n{"text": ["Two"]}', ", line 2: text was expected, but this is list"),
         ("a.jsonl", '{"title": "One", "body": "Two"}', ", line 1: there is no field 'text'. The fields are 'title'"),
-        (
-            "a.jsonl",
-            json.dumps({"messages": CHAT, "source": "a small mix"}),
-            ", line 1: the fields 'messages', 'source' hold a conversation. To tune on the replies",
-        ),
-        ("a.jsonl", json.dumps({"messages": CHAT}), ", line 1: this is a conversation"),
         ("a.jsonl", '{"input_ids": [1, 2]}', ", line 1: text was expected, but this is list"),
         ("a.tsv", QUOTED_TSV, ", line 2: a double quote opens here and closes on line 4"),
         ("a.jsonl", r'{"text": "\ud83d"}', ", line 1: the text has half of a surrogate pair"),
@@ -402,13 +396,6 @@ def test_names_and_flags_that_fit_nothing(save, refusal, tmp_path):
     assert "--stream does not apply" in refusal("data", path, "--stream")
     assert "not an encoding" in refusal("data", path, "--encoding", "hex")
     assert "could not be loaded from the Hub" in refusal("data", "nobody/nothing")
-
-
-def test_chats_get_no_advice_that_would_fail(save, refusal):
-    path = save("a.jsonl", json.dumps({"messages": CHAT, "source": "a small mix"}))
-    for flags in ((), ("--text-field", "messages")):
-        assert "apply_chat_template" in (message := refusal("data", path, *flags))
-        assert "--text-field" not in message
 
 
 def test_a_flag_settles_a_field_beside_a_chat_and_quotes(save, read):

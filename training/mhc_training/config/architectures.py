@@ -4,14 +4,18 @@ import dataclasses
 from pathlib import Path
 
 from mhc_configuration import MHCDeepseekV3Config
+from mhc_configuration.hc_fields import ModelConfig
 from mhc_configuration.presets import PRESETS
 from mhc_configuration.upgraded import CONFIGS
 from modeling_mhc.io.loading import is_local, load_config, load_generation_config
+from modeling_mhc.io.sizes import language_model_class
 from modeling_mhc.io.weights import find_shards
+from modeling_mhc.upgrade.fused.families import MODEL_TYPES, is_released
 from modeling_mhc.upgrade.on_disk import read_config, with_connections
 
 from .settings import RunOptions, Settings
 
+_UPGRADED_TYPES = CONFIGS.keys() - {MHCDeepseekV3Config.model_type}
 _SHARED_SIZES = (
     *("vocab_size", "max_position_embeddings", "num_hidden_layers", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "initializer_range", "moe_intermediate_size", "num_experts_per_tok"),
@@ -38,7 +42,7 @@ def starting_fields(options: RunOptions, preset: str, overrides: Settings) -> Se
 
 def _with_own_balance_loss(fields: Settings) -> Settings:
     """Pretraining needs it, and a saved config has it off."""
-    has_one = "router_aux_loss_coef" in fields and fields["model_type"] != MHCDeepseekV3Config.model_type
+    has_one = "router_aux_loss_coef" in fields and fields["model_type"] in _UPGRADED_TYPES
     return fields | {"output_router_logits": True} if has_one else fields
 
 
@@ -49,13 +53,27 @@ def _of_trained_model(name: str) -> Settings:
             "--model-config starts fresh ones."
         )
     config = load_config(name)
-    if config.model_type not in CONFIGS:
+    if is_released(config.model_type):
+        _check_released(name, config)
+    elif config.model_type not in CONFIGS:
         advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
-        raise ValueError(f"--model must be of type {', '.join(CONFIGS)}; {name} is {config.model_type}. {advice}.")
+        known = ", ".join([*CONFIGS, *MODEL_TYPES])
+        raise ValueError(f"--model must be of type {known}; {name} is {config.model_type}. {advice}.")
     if is_local(name):  # So that a damaged file is named before the data is tokenised, which can take hours.
         find_shards(Path(name))
     _check_generation_config(name)
+    return trained_model_fields(config)
+
+
+def trained_model_fields(config: ModelConfig) -> Settings:
     return dict(config.to_dict()) | {"dtype": "float32"}
+
+
+def _check_released(name: str, config: ModelConfig) -> None:
+    if language_model_class(config) is None:
+        raise ValueError(f"{name} is a {config.model_type}, which has no language-model head to train.")
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name} is quantised, and cannot be trained. Use an unquantised copy.")
 
 
 def _check_generation_config(name: str) -> None:

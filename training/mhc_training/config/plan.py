@@ -21,6 +21,7 @@ from modeling_mhc.io.adapters import fields_that_differ
 from modeling_mhc.io.loading import load_tokenizer, pinned, repo_and_revision
 from modeling_mhc.layers.trial import states_between_layers
 from modeling_mhc.precision import check_float16
+from modeling_mhc.upgrade.fused.families import is_released
 
 from ..data.files import is_pattern
 from ..data.sampling.mixture import mixed_sources
@@ -32,6 +33,7 @@ from ..routing import check_router_can_learn, check_switch_loss_has_gradient
 from .architectures import starting_fields
 from .arguments import MUON, RunArguments
 from .idle_settings import IdleSettingError, idle_settings
+from .released import check_released_settings, released_config, text_fields
 from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
 from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, build_layout, implied_global_batch
 
@@ -76,20 +78,33 @@ class Plan:
     eval_source: Source | None
     tokenizer: PreTrainedTokenizerBase | None  # None if one is to be trained.
     stream_dtype: torch.dtype
+    mean_length: float | None = None  # Of the sequences, once the data is known to be conversations.
 
     def is_given(self, setting: str) -> bool:
         return setting in self.settings
 
     @property
+    def is_released(self) -> bool:
+        """Whether the model is one of Transformers' own with a residual design, and none of ours."""
+        return is_released(self.config.model_type)
+
+    @property
+    def text_config(self) -> ModelConfig:
+        """The config itself, unless the model is multimodal."""
+        return self.config.get_text_config()
+
+    @property
     def loss_options(self) -> Settings:
         """For the model's call. Trainer needs the logits to smooth labels, and fp16 to scale their gradient."""
+        if self.is_released:
+            return {}
         needs_logits = self.args.label_smoothing_factor or self.args.mixed_precision == "fp16"
         needs_logits = needs_logits or bool(getattr(self.config, "final_logit_softcapping", None))
         return {"skip_logits": True} if self.config.vocab_size >= _LARGE_VOCABULARY and not needs_logits else {}
 
     @property
     def trains_mtp(self) -> bool:
-        return bool(getattr(self.config, "num_mtp_layers", 0) and self.config.mtp_loss_weight)
+        return bool(not self.is_released and getattr(self.config, "num_mtp_layers", 0) and self.config.mtp_loss_weight)
 
     def fit_to_epochs(self, sequences: int) -> None:
         if self.is_given("num_train_epochs"):
@@ -105,10 +120,12 @@ def make_plan(
     has_tokenizer: bool = False,
     processes: int | None = None,
     preset_recipe: Recipe | None = None,
+    model_fields: Settings | None = None,
 ) -> Plan:
     """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset.
 
     `processes` stands in for the number that were launched, and `preset_recipe` for the preset's row of `RECIPES`.
+    `model_fields` stands in for the config of the --model, so that a run can be planned before its model is upgraded.
     """
     given = anchored(given)
     if set(given) >= _LENGTHS:
@@ -124,7 +141,9 @@ def make_plan(
         options = replace(options, model=f"{repo_and_revision(start)[0]}@{commit}" if commit else start)
     preset = _preset_of(options, earlier)
     overrides = among(settings, MODEL)
-    base = earlier["model"] if earlier else starting_fields(options, preset, overrides)
+    base = earlier["model"] if earlier else model_fields or starting_fields(options, preset, overrides)
+    if released := is_released(model_type := base.get("model_type", "")):
+        check_released_settings(settings, model_type)
     if preset == FINE_TUNING and not (earlier or settings.get("stream") or _LENGTHS & set(settings)):
         settings["num_train_epochs"] = 1.0
 
@@ -132,6 +151,8 @@ def make_plan(
     sources, shares = mixed_sources(open_source(reading, output_dir), options.data_weights)
     eval_source = None if options.eval_data is None else open_eval_source(options.eval_data, reading, output_dir)
     args = build_arguments(settings, output_dir)
+    if released and "ddp_find_unused_parameters" not in settings:  # A sparse attention's indexer gets no gradient.
+        args.ddp_find_unused_parameters = True
     layout = build_layout(options, args, processes or args.world_size)
     for key, reason in idle_settings(settings, args, base):
         if key in given:  # An inherited setting cannot be unset, as `fsdp_config` after `--fsdp false`.
@@ -143,7 +164,7 @@ def make_plan(
         if args.optimizer_groups_itself:
             recipe = replace(recipe, embedding_lr_scale=1.0, hc_lr_scale=1.0)
     changes = among(given, RECIPE) | implied_global_batch(given, layout)
-    context = overrides.get("max_position_embeddings", base["max_position_embeddings"])
+    context = overrides.get("max_position_embeddings", text_fields(base)["max_position_embeddings"])
     if not earlier and isinstance(context, int) and context > 1:
         changes.setdefault("sequence_length", min(recipe.sequence_length, context))
     recipe = recipe.overridden(**changes)
@@ -151,7 +172,7 @@ def make_plan(
 
     shards = next((each.name for each in (*sources, eval_source) if isinstance(each, TokenShards)), None)
     tokenizer = _find_tokenizer(options, shards, inherited.get("tokenizer"), output_dir if has_tokenizer else None)
-    if not earlier:
+    if not (earlier or released):
         fitted = {"max_position_embeddings": max(recipe.sequence_length, base["max_position_embeddings"])}
         if tokenizer is not None and not start:
             fitted["vocab_size"] = max(base["vocab_size"], len(tokenizer))
@@ -163,6 +184,9 @@ def make_plan(
         settings, options, preset, config, recipe, args, layout, sources, shares, eval_source, tokenizer, stream_dtype
     )
     _check_fit(plan)
+    if released:
+        return plan
+    _check_own_model(plan)
     options.check_mtp(
         plan.trains_mtp, is_new=bool(start) and getattr(config, "num_mtp_layers", 0) > base.get(STORED_COUNT, 0)
     )
@@ -174,10 +198,10 @@ def make_plan(
     return plan
 
 
-def idle_in_new_run(settings: Settings, output_dir: Path) -> dict[str, str]:
+def idle_in_new_run(settings: Settings, output_dir: Path, model_fields: Settings | None = None) -> dict[str, str]:
     """Finds the settings that `make_plan` would refuse for having no effect, each with the reason."""
     options = RunOptions(**among(settings, RUN))
-    base = starting_fields(options, _preset_of(options, earlier=None), among(settings, MODEL))
+    base = model_fields or starting_fields(options, _preset_of(options, earlier=None), among(settings, MODEL))
     return dict(idle_settings(settings, build_arguments(settings, output_dir), base))
 
 
@@ -199,11 +223,16 @@ def _preset_of(options: RunOptions, earlier: Record | None) -> str:
     return options.preset or (earlier["preset"] if earlier else FINE_TUNING if options.model else "tiny")
 
 
+def trains_all(settings: Settings) -> bool:
+    return not (settings.get("lora") or settings.get("connections_only") or settings.get("mtp_only"))
+
+
 def _recipe_of(preset: str, base: Settings, settings: Settings, layout: Layout) -> Recipe:
     if preset != FINE_TUNING:
         return RECIPES[preset]
-    trains_all = not (settings.get("lora") or settings.get("connections_only") or settings.get("mtp_only"))
-    recipe = fine_tuning_recipe(base["hidden_size"], trains_all, batch_multiple(settings, layout))
+    recipe = fine_tuning_recipe(
+        text_fields(base)["hidden_size"], trains_all(settings), batch_multiple(settings, layout)
+    )
     return replace(recipe, **{key: base[key] for key in BALANCING_FIELDS if key in base})
 
 
@@ -222,6 +251,8 @@ def _find_tokenizer(
 
 
 def build_config(base: Settings, overrides: Settings) -> ModelConfig:
+    if is_released(base.get("model_type", "")):
+        return released_config(base, overrides)
     fields = base | overrides
     config_class = CONFIGS[fields.pop("model_type", MHCDeepseekV3Config.model_type)]
     for key in overrides.keys() - model_settings(config_class).keys():
@@ -271,7 +302,7 @@ def _check_masking(plan: Plan) -> None:
 
 
 def _check_fit(plan: Plan) -> None:
-    config, recipe, args, tokenizer = plan.config, plan.recipe, plan.args, plan.tokenizer
+    config, recipe, args, tokenizer = plan.text_config, plan.recipe, plan.args, plan.tokenizer
     needed = MIN_VOCABULARY if tokenizer is None else len(tokenizer)
     if config.vocab_size < needed:
         raise ValueError(f"vocab_size is {config.vocab_size:,}, but the tokenizer needs {needed:,}.")
@@ -284,8 +315,13 @@ def _check_fit(plan: Plan) -> None:
         raise ValueError(
             f"eval_sequence_length must be from 2 to sequence_length ({recipe.sequence_length}); got {length}."
         )
-    plan.options.check_tuning(bool(plan.options.model), config.hc_kind, args.optim == MUON)
-    plan.layout.check_model(config)
+    has_connections = plan.is_released or config.hc_kind != "residual"
+    plan.options.check_tuning(bool(plan.options.model), has_connections, args.optim == MUON)
+    plan.layout.check_model(plan.config)
+
+
+def _check_own_model(plan: Plan) -> None:
+    config, args = plan.config, plan.args
     if isinstance(kind_of(config), OwnKind):  # So that wrong shapes are named before any run begins.
         states_between_layers(config)
     if plan.options.document_masking:

@@ -17,6 +17,9 @@ from modeling_mhc.io.special_tokens import opening_tokens
 from modeling_mhc.processes import of_the_first
 
 from . import cache
+from .chat_format import ChatFormat
+from .chats import ChatCounts, chat_sequences, count_chats
+from .readers.conversations import Conversation, conversations_in
 from .sequences import Tokens, pack
 from .shards import ShardRows, is_tokenizer_of, open_shards, repeated_token_notes, replaced_tokenizer
 from .sources import Source, TokenShards
@@ -34,6 +37,7 @@ class Sequences:
     opening: list[int]
     rows: Any  # To train on, each with its `input_ids`. Of a stream, only the start.
     held_out: list[Tokens]
+    chat_counts: ChatCounts | None = None  # Of the rows, if they are conversations.
 
 
 class Corpus:
@@ -73,6 +77,8 @@ class Corpus:
 
         Without `holds_out`, the text that would be held out comes after the rest.
         """
+        if self.source.holds_conversations:
+            return self._from_conversations(tokenizer, length, holds_out)
         opening = opening_tokens(tokenizer)
         make = self._from_shards if isinstance(self.source, TokenShards) else self._from_text
         rows, held_out = make(tokenizer, length, opening, holds_out)
@@ -129,14 +135,59 @@ class Corpus:
         held_out = _cached_rows(held_out_sequences, length, "held out", *inputs) if holds_out else []
         return rows, [row["input_ids"] for row in held_out]
 
+    def _from_conversations(self, tokenizer: PreTrainedTokenizerBase, length: int, holds_out: bool) -> Sequences:
+        chat_format, opening, name = ChatFormat(tokenizer, length), opening_tokens(tokenizer), self.source.name
+        inputs = self.survey.digest, tokenizer_digest(tokenizer), opening, chat_format.digest, self.source.is_streamed
+
+        def for_training() -> Iterator[Conversation]:
+            documents = progress(self.source.read(), "Tokenising", self.survey.characters)
+            if self.survey.is_partial:
+                documents = itertools.islice(documents, self.survey.documents)
+            return self.survey.training_conversations(documents) if holds_out else conversations_in(documents)
+
+        def held_out_sequences() -> Iterator[Tokens]:
+            return chat_sequences(self.survey.held_out_conversations(self.source.read()), chat_format)
+
+        rows, counts = _cached_chat_rows(for_training, chat_format, length, "train" if holds_out else "all", *inputs)
+        if not counts.sequences:
+            raise ValueError(f"In {name}, no reply starts within {length:,} tokens. Raise --sequence-length.")
+        held_out = _cached_rows(held_out_sequences, length, "held out", *inputs) if holds_out else []
+        if holds_out and not len(held_out):
+            raise ValueError(
+                f"{name} has too few conversations that fit in {length:,} tokens to hold any out. Add some, raise "
+                "--sequence-length, or pass --eval-data."
+            )
+        return Sequences(self, opening, rows, [row["input_ids"] for row in held_out], counts)
+
 
 def train_tokenizer(corpora: list[Corpus], vocab_size: int, max_length: int) -> Any:
+    for corpus in corpora:
+        if corpus.source.holds_conversations:
+            raise ValueError(f"{corpus.source.name} has conversations, which need a --model or a --tokenizer.")
+
     def train() -> str:
         text = (each for corpus in corpora for each in corpus.training_text("Training the tokenizer"))
         return train_bpe(text, sum(corpus.survey.characters for corpus in corpora), vocab_size)
 
     digests = [corpus.survey.digest for corpus in corpora]
     return bpe_tokenizer(cache.cached_json(train, "bpe", *digests, vocab_size), max_length)
+
+
+def _cached_chat_rows(
+    conversations: Callable[[], Iterator[Conversation]], chat_format: ChatFormat, length: int, *inputs: object
+) -> tuple[Any, ChatCounts]:
+    """Returns the rows and their counts, which one pass makes together."""
+
+    def rows(counts: ChatCounts | None = None) -> Any:
+        return _cached_rows(lambda: chat_sequences(conversations(), chat_format, counts), length, *inputs)
+
+    def count() -> object:
+        rows(counts := ChatCounts())
+        # Nothing has been counted if the rows were cached, and their counts were not.
+        return dataclasses.asdict(counts if counts.conversations else count_chats(conversations(), chat_format))
+
+    counts = ChatCounts(**cache.cached_json(count, "counts", length, *inputs))
+    return rows(), counts
 
 
 def _cached_rows(sequences: Callable[[], Iterator[Tokens]], length: int, *inputs: object) -> Any:

@@ -15,6 +15,7 @@ from fsspec.core import OpenFile
 from fsspec.implementations.local import LocalFileSystem
 from pyarrow import ArrowException
 
+from .readers.conversations import Document
 from .readers.prose import read_prose
 from .readers.reading import Opener, Reading
 from .readers.records import read_json, read_json_lines, read_parquet
@@ -25,7 +26,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports.zstd import ZstdError
 
-_READERS: dict[str, Callable[[Reading], Iterator[str]]] = {
+_READERS: dict[str, Callable[[Reading], Iterator[Document]]] = {
     ".txt": read_prose,
     ".text": read_prose,
     ".md": read_prose,
@@ -53,7 +54,7 @@ class DataFile:
         return str(self.path / self.member if self.member else self.path)
 
     @property
-    def reader(self) -> Callable[[Reading], Iterator[str]] | None:
+    def reader(self) -> Callable[[Reading], Iterator[Document]] | None:
         name = PurePath(str(self).lower())
         if name.suffix in _COMPRESSED and not self.member:
             name = name.with_suffix("")
@@ -72,7 +73,7 @@ def opened(files: Iterable[DataFile]) -> Iterator[tuple[DataFile, Opener]]:
             yield DataFile(path), partial(OpenFile, LocalFileSystem(), str(path), compression="infer")
 
 
-def read_documents(file: DataFile, reading: Reading) -> Iterator[str]:
+def read_documents(file: DataFile, reading: Reading) -> Iterator[Document]:
     assert file.reader is not None
     try:
         yield from file.reader(reading)

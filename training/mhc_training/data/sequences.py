@@ -1,23 +1,30 @@
-"""Packs documents into sequences of one length, and turns those into batches."""
+"""Packs documents into sequences of one length, and turns sequences into batches.
+
+In a conversation's sequence, a token that the loss leaves out is stored as `~id`, which is negative.
+"""
 
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase, default_data_collator
 
 from modeling_mhc.io.special_tokens import without_opening
+from modeling_mhc.loss import IGNORED
 
 from .boundaries import document_starts
+from .readers.conversations import Document, text_of
 
 Tokens = np.ndarray[Any, np.dtype[np.int32]]
 _Batch = list[str]  # Whole documents: a tokenizer gives other ids where a text is cut.
+_Document = TypeVar("_Document", bound=Document)
 _BATCH = 1 << 18  # Characters that are tokenised at once.
 
 
@@ -53,7 +60,7 @@ def pack(
         return np.fromiter(itertools.chain.from_iterable(map(framed, encoded.input_ids)), np.int32)
 
     encode([""])  # The first call changes the tokenizer's settings, which two threads cannot do at once.
-    rest, batches = np.empty(0, np.int32), _batches(documents)
+    rest, batches = np.empty(0, np.int32), batches_of(documents)
     for encoded in map(encode, batches) if workers == 1 else _map_in_threads(encode, batches, workers):
         tokens = np.concatenate([rest, encoded])
         whole = len(tokens) // length * length
@@ -74,21 +81,42 @@ def _map_in_threads(encode: Callable[[_Batch], Tokens], batches: Iterable[_Batch
         yield from (each.result() for each in waiting)
 
 
-def _batches(documents: Iterable[str]) -> Iterator[_Batch]:
-    batch: _Batch = []
+def batches_of(documents: Iterable[_Document]) -> Iterator[list[_Document]]:
+    batch: list[_Document] = []
     size = 0
     for document in documents:
         batch.append(document)
-        if (size := size + len(document)) >= _BATCH:
+        if (size := size + len(text_of(document))) >= _BATCH:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
 
 
+def token_ids(tokens: Tokens) -> Tokens:
+    """Returns the ids of all tokens, scored or not."""
+    return np.where(tokens < 0, ~tokens, tokens)
+
+
 def example(tokens: Tokens) -> dict[str, Tensor]:
-    ids = torch.tensor(tokens, dtype=torch.long)
-    return {"input_ids": ids, "labels": ids}
+    ids = torch.tensor(token_ids(tokens), dtype=torch.long)
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.tensor(tokens < 0), IGNORED)}
+
+
+def collate_padded(examples: list[dict[str, Tensor]], padding: int, multiple: int, limit: int) -> dict[str, Tensor]:
+    """Gives each sequence a row of its own, padded on the right to a `multiple` of tokens, or to the `limit`."""
+    lengths = torch.tensor([len(each["input_ids"]) for each in examples])
+    width = min(limit, -(-int(lengths.max()) // multiple) * multiple)
+
+    def padded(key: str, value: int) -> Tensor:
+        return torch.stack([pad(each[key], (0, width - len(each[key])), value=value) for each in examples])
+
+    is_token = torch.arange(width) < lengths[:, None]
+    return {
+        "input_ids": padded("input_ids", padding),
+        "labels": padded("labels", IGNORED),
+        "attention_mask": is_token.long(),
+    }
 
 
 def collate_documents(
@@ -117,8 +145,8 @@ class Streamed(IterableDataset[dict[str, Tensor]]):
 
     def __init__(
         self,
-        documents: Callable[[int], Iterable[str]],
-        packing: Callable[[Iterable[str]], Iterator[Tokens]],
+        documents: Callable[[int], Iterable[Any]],
+        packing: Callable[[Iterable[Any]], Iterator[Tokens]],
         count: int,
         seed: int,
     ) -> None:
@@ -137,6 +165,6 @@ def unigram_loss(train: Iterable[Tokens], held_out: list[Tokens], vocab_size: in
     """The held-out loss in nats of the training text's token frequencies, with add-one smoothing."""
     counts = np.ones(vocab_size)
     for tokens in train:
-        np.add.at(counts, tokens, 1)
-    predicted = np.stack(held_out)[:, 1:]  # Those that the model is scored on.
-    return float(-np.log(counts / counts.sum())[predicted].mean())
+        np.add.at(counts, tokens[tokens >= 0], 1)
+    predicted = np.concatenate([tokens[1:] for tokens in held_out])
+    return float(-np.log(counts / counts.sum())[predicted[predicted >= 0]].mean())

@@ -10,15 +10,19 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tqdm import tqdm
 
+from .readers.conversations import Conversation, Document, conversations_in, text_of
+from .readers.reading import ReadingError
 from .sources import Source
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 2_000_000  # Characters.
 STREAM_HEAD = 20_000_000  # The characters of a streamed dataset that stand for all of it.
 _CANDIDATES = 50_000
+_Document = TypeVar("_Document", bound=Document)
 _END_TOKEN = re.compile(r"<(\|(end_?of_?text|im_end|eot_id)\||/s|eos|\uff5cend\u2581of\u2581sentence\uff5c)>")
 
 
@@ -49,14 +53,26 @@ class Survey:
             if not waiting:
                 return
 
-    def describe(self) -> list[str]:
+    def training_conversations(self, documents: Iterable[Document]) -> Iterator[Conversation]:
+        return (each for each in conversations_in(documents) if _key(each.text) not in self.held_out)
+
+    def held_out_conversations(self, documents: Iterable[Document]) -> Iterator[Conversation]:
+        """Yields each once."""
+        waiting = dict(self.held_out)
+        for conversation in conversations_in(documents):
+            if waiting.pop(_key(conversation.text), None) is not None:
+                yield conversation
+            if not waiting:
+                return
+
+    def describe(self, source: Source) -> list[str]:
+        noun = "conversations" if source.holds_conversations else "documents"
         whole = sum(start == 0 for start in self.held_out.values())
         held_out = [f"{whole:,} whole"] * (whole > 0) + ["the end of one"] * (whole < len(self.held_out))
-        counts = (
-            f"{self.documents:,} documents, {self.characters:,} characters, {self.empty:,} empty documents skipped"
-            + (" (in the start of the stream)" if self.is_partial else "")
+        counts = f"{self.documents:,} {noun}, {self.characters:,} characters, {self.empty:,} empty {noun} skipped" + (
+            " (in the start of the stream)" if self.is_partial else ""
         )
-        return [counts, f"Documents held out: {' and '.join(held_out)}", *self.notes]
+        return [counts, f"{noun.capitalize()} held out: {' and '.join(held_out) or 'none'}", *self.notes]
 
 
 @dataclass
@@ -69,13 +85,13 @@ def _key(document: str) -> str:
     return hashlib.blake2b(document.encode(), digest_size=12).hexdigest()
 
 
-def progress(documents: Iterable[str], task: str, characters: int | None = None) -> Iterator[str]:
+def progress(documents: Iterable[_Document], task: str, characters: int | None = None) -> Iterator[_Document]:
     with tqdm(
         desc=task, total=characters, unit=" characters", unit_scale=True, leave=False, delay=0.5, disable=None
     ) as bar:
         for document in documents:
             yield document
-            bar.update(len(document))
+            bar.update(len(text_of(document)))
 
 
 def survey(source: Source) -> Survey:
@@ -83,15 +99,19 @@ def survey(source: Source) -> Survey:
     candidates: dict[str, _Candidate] = {}  # The documents with the lowest keys: a fair sample, of bounded size.
     highest_first: list[tuple[int, str]] = []
     spelled = Counter[str]()
-    for document in progress(source.documents(), "Reading"):
-        if not document.strip():
+    is_text: bool | None = None
+    for item in progress(source.read(), "Reading"):
+        if not (document := text_of(item)).strip():
             result.empty += 1
             continue
+        if is_text not in (None, isinstance(item, str)):
+            raise ReadingError(f"{source.name} has both text and conversations. A run trains on one of the two.")
+        is_text = isinstance(item, str)
         key = _key(document)
         digest.update(key.encode())
         result.documents += 1
         result.characters += len(document)
-        if not source.parses_special_tokens and (token := _END_TOKEN.search(document)):
+        if is_text and not source.parses_special_tokens and (token := _END_TOKEN.search(document)):
             spelled[token[0]] += 1
         if key in candidates:
             candidates[key].copies += 1
@@ -112,7 +132,8 @@ def survey(source: Source) -> Survey:
         "--special-tokens parse."
         for token, count in spelled.most_common(1)
     ]
-    result.held_out = _choose_held_out(candidates, min(MAX_HELD_OUT, int(HELD_OUT_SHARE * result.characters)))
+    budget = min(MAX_HELD_OUT, int(HELD_OUT_SHARE * result.characters))
+    result.held_out = (_choose_held_out if is_text else _choose_whole)(candidates, budget)
     return result
 
 
@@ -128,3 +149,10 @@ def _choose_held_out(candidates: dict[str, _Candidate], budget: int) -> dict[str
         candidate = candidates[too_long]
         chosen[too_long] = candidate.length - max(1, left // candidate.copies)
     return chosen
+
+
+def _choose_whole(candidates: dict[str, _Candidate], budget: int) -> dict[str, int]:
+    """A conversation is never split. If none fits the budget, one is still held out, unless it is the only one."""
+    chosen = _choose_held_out(candidates, budget)
+    whole: dict[str, int] = {key: start for key, start in chosen.items() if not start}
+    return whole or dict.fromkeys(chosen if len(candidates) > 1 else (), 0)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerBase, set_seed
+from transformers import GenerationConfig, PreTrainedTokenizerBase, set_seed
 
 from mhc_kernels.autograd import is_fused
 from modeling_mhc.connections.base import StreamConnection
@@ -24,14 +24,19 @@ from modeling_mhc.io.loading import (
     load_tokenizer,
     repo_and_revision,
 )
+from modeling_mhc.io.sizes import language_model_class
 from modeling_mhc.io.weights import has_weights, untie_if_stored_apart
 from modeling_mhc.layers.fusion import deferred_writes
 from modeling_mhc.precision import dtype_name
+from modeling_mhc.upgrade.fused.adapter import Adapter
 
 from ..balancing import make_biases_trainable
+from ..config.building import set_up_connections
 from ..config.cost.estimates import describe_batch
 from ..config.plan import Plan, Record
+from ..data.chat_format import ChatFormat
 from ..data.corpus import Corpus, train_tokenizer
+from ..data.readers.conversations import text_of
 from ..data.sampling.mixture import Mixture
 from ..data.sources import HubDataset, Source, TokenShards
 from ..data.tokenizer import opening_tokens, tokenizer_digest
@@ -60,7 +65,8 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
     if earlier:
         check_same_data(earlier, describe_data(corpora, plan.shares, evaluated))
 
-    config, length = plan.config, plan.recipe.sequence_length
+    _check_one_form([*corpora, *filter(None, [evaluated])])
+    config, length = plan.text_config, plan.recipe.sequence_length
     tokenizer = plan.tokenizer or train_tokenizer(corpora, config.vocab_size, config.max_position_embeddings)
 
     def in_sequences_of(length: int) -> Mixture:
@@ -74,9 +80,18 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
         mixture.for_evaluation = in_sequences_of(eval_length)
     if earlier:
         check_same_sequences(earlier, mixture.describe())
+    plan.mean_length = mixture.mean_length if mixture.chat_format else None
     plan.fit_to_epochs(mixture.rows)
-    _logger.info("\n".join(_describe_tokens(plan, mixture)))
+    _logger.info("\n".join([*_describe_tokens(plan, mixture), *_describe_conversations(mixture)]))
     return mixture
+
+
+def _check_one_form(corpora: list[Corpus]) -> None:
+    by_form = {corpus.source.holds_conversations: corpus.source.name for corpus in corpora}
+    if len(by_form) > 1:
+        raise ValueError(
+            f"{by_form[True]} has conversations and {by_form[False]} has text. A run takes one of the two."
+        )
 
 
 def survey_data(plan: Plan) -> tuple[list[Corpus], Corpus | None]:
@@ -101,6 +116,8 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
     opening = opening_tokens(plan.tokenizer) if plan.tokenizer else []
     if run["data"].get("sequences", {}).get("opening", opening) != opening:
         return "start of a document"
+    if template := run["data"].get("sequences", {}).get("chat_template"):
+        return None if template == ChatFormat(plan.tokenizer, plan.recipe.sequence_length).digest else "chat template"
     own = {*run["settings"], *plan.settings, "mhc_connection"}  # In these the arms may differ.
     is_alike = run["preset"] == plan.preset and run["settings"].get("model_config") == plan.options.model_config
     if plan.options.model_config and is_alike and set(changed_fields(run, plan)) - own:
@@ -109,7 +126,7 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
 
 
 def _report(corpus: Corpus, title: str, holds_out: bool) -> None:
-    counts, held_out, *notes = corpus.survey.describe()
+    counts, held_out, *notes = corpus.survey.describe(corpus.source)
     _logger.info("\n  ".join([f"{title}: {corpus.source.name}", counts, *[held_out] * holds_out, *notes]))
 
 
@@ -124,7 +141,7 @@ def _estimate_tokens(source: Source) -> float:
     if any(type(each) is HubDataset for each in source.parts):
         return math.inf
     characters = 0
-    for characters in itertools.accumulate(map(len, source.documents())):
+    for characters in itertools.accumulate(map(len, map(text_of, source.read()))):
         if characters > _SAMPLED_CHARACTERS:
             return math.inf
     return max(1, characters / _CHARACTERS_PER_TOKEN)
@@ -134,8 +151,8 @@ def _describe_tokens(plan: Plan, mixture: Mixture) -> Iterator[str]:
     held_out = f"{sum(map(len, mixture.held_out(plan.options.max_eval_sequences).sequences)):,} held out"
     sequences = plan.recipe.max_steps * plan.recipe.global_batch_size
     amounts = [
-        f"{len(part.rows) * mixture.length:,} to train on ({float(share * sequences / len(part.rows)):.3g} passes)"
-        for part, share in zip(mixture.parts, mixture.shares, strict=True)
+        f"{tokens:,} to train on ({float(share * sequences / len(part.rows)):.3g} passes)"
+        for part, share, tokens in zip(mixture.parts, mixture.shares, mixture.tokens_by_source(), strict=True)
     ]
     if len(amounts) == 1:
         yield f"  Tokens: {'streamed' if plan.sources[0].is_streamed else amounts[0]}, {held_out}"
@@ -145,36 +162,48 @@ def _describe_tokens(plan: Plan, mixture: Mixture) -> Iterator[str]:
         yield f"  {float(share):.1%} from {source.name}: {amount}"
 
 
-def build_model(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None) -> Any:
-    config, start, resuming = plan.config, plan.options.model, checkpoint is not None
+def _describe_conversations(mixture: Mixture) -> Iterator[str]:
+    parts = [*mixture.parts, *filter(None, [mixture.own_held_out])]
+    for part in parts:
+        name = f"{part.corpus.source.short_name}: " * (len(parts) > 1)
+        yield from (
+            f"  {name}{line}" for line in (part.chat_counts.describe(mixture.length) if part.chat_counts else ())
+        )
+
+
+def build_model(plan: Plan, data: Mixture, checkpoint: Path | None) -> Any:
+    config, start, resuming, tokenizer = plan.config, plan.options.model, checkpoint is not None, data.tokenizer
     if not start or _has_other_tokens(plan, tokenizer, resuming):
         for key in ("bos_token_id", "eos_token_id"):
             if not plan.is_given(key):
-                setattr(config, key, getattr(tokenizer, key))
-    if start and config.tie_word_embeddings:
+                setattr(plan.text_config, key, getattr(tokenizer, key))
+    if start and not plan.is_released and config.tie_word_embeddings:
         _keep_own_head(plan, checkpoint or fetch_weights(start))
     set_seed(plan.args.seed)
     is_split = plan.layout.is_split  # Its trainer then gives each process its part.
     if start and (not resuming or plan.options.lora):  # An adapter's checkpoint lacks its base.
         placing: dict[str, Any] = {"device_map": "meta", "use_kernels": False} if is_split else {}
-        model = load_model(start, config=config, dtype=torch.float32, **placing)
+        model = load_model(start, keeps_towers=True, config=config, dtype=torch.float32, **placing)
     else:
         with torch.device("meta") if is_split else nullcontext():
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.set_hc_stream_dtype(plan.stream_dtype)
-    if plan.options.stream_recompute:
-        model.enable_stream_recompute()
-    model.generation_config = _generation_config(plan, tokenizer, checkpoint)
+            model = language_model_class(config).from_config(config, dtype=torch.float32)
+    set_up_connections(model, plan)
+    model.generation_config = _generation_config(plan, data, checkpoint)
+    if plan.options.lora:
+        set_seed(plan.args.seed)  # So that LoRA starts alike in every arm of a study, whatever loading has drawn.
     model = plan.options.apply_tuning(model, repo_and_revision(start)[1] if start else None)
     make_biases_trainable(model)  # Before DDP or FSDP2 wraps the model. At a rate of 0 their gradient is still logged.
 
     total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
     counts = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
     precision = {"no": "float32"}.get(plan.args.mixed_precision, plan.args.mixed_precision)
-    _logger.info(
-        f"Model: {counts}, hc_kind={config.hc_kind}, {precision}, streams: {dtype_name(plan.stream_dtype)}, "
-        f"device: {plan.args.device}, backend: {_backend_in_use(model, plan)}"
-    )
+    if plan.is_released:
+        has_kernels = any(isinstance(module, Adapter) for module in model.modules())
+        design, backend = f"{config.model_type}, {precision}", "fused" if has_kernels else "Transformers' own"
+    else:
+        design = f"hc_kind={config.hc_kind}, {precision}, streams: {dtype_name(plan.stream_dtype)}"
+        backend = _backend_in_use(model, plan)
+    _logger.info(f"Model: {counts}, {design}, device: {plan.args.device}, backend: {backend}")
     _logger.info(f"Recipe: {plan.preset}, {describe_batch(plan)}")
     return model
 
@@ -198,9 +227,9 @@ def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: 
     return bool(own.eos_token_id != tokenizer.eos_token_id or own.get_vocab().items() - tokenizer.get_vocab().items())
 
 
-def _generation_config(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None) -> GenerationConfig:
-    """The one that the model brought, with all its end tokens, and the token that ends a document in this run."""
-    config, start = plan.config, plan.options.model
+def _generation_config(plan: Plan, data: Mixture, checkpoint: Path | None) -> GenerationConfig:
+    """The one that the model brought, with all its end tokens, and those that end a document or a reply in this run."""
+    config, start, tokenizer = plan.text_config, plan.options.model, data.tokenizer
     if checkpoint and (checkpoint / "generation_config.json").is_file():
         return load_generation_config(str(checkpoint))
     if checkpoint and start and is_local(start) and not Path(start).exists():  # Resuming does not need it.
@@ -209,6 +238,8 @@ def _generation_config(plan: Plan, tokenizer: PreTrainedTokenizerBase, checkpoin
     if not start or _has_other_tokens(plan, tokenizer, resuming=False):
         generation.bos_token_id, generation.eos_token_id, generation.pad_token_id = config.bos_token_id, None, None
     ends = end_tokens(config) if plan.is_given("eos_token_id") else end_tokens(generation, config, tokenizer)
+    if data.chat_format and not plan.is_given("eos_token_id"):
+        ends = list(dict.fromkeys([*ends, *data.chat_format.end_token_ids]))
     generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if generation.pad_token_id is None:  # Only generation pads with it. In the config it would zero its embedding.
         generation.pad_token_id = tokenizer.eos_token_id

@@ -136,8 +136,12 @@ class ShardedTrainer(RecipeTrainer):
         tensors = weights.gather(model, shapes, self.meshes.pipeline, self.args.device)
 
         def save(path: Path) -> None:
-            model.save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors} if is_adapter else {})
-            if not is_adapter:
+            if is_adapter:
+                model.save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors})
+            elif self.plan.is_released:  # Only Transformers knows their layout on disk, and FSDP2's classes mislead it.
+                skeleton(model.config).save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors})
+            else:
+                model.save_pretrained(path, state_dict={})
                 write_weights(path, self.plan.config.model_type, shapes, tensors)
 
         if self.args.should_save:
@@ -146,6 +150,11 @@ class ShardedTrainer(RecipeTrainer):
 
 
 class PipelineTrainer(ShardedTrainer):
+    @property
+    def padding_multiple(self) -> int:
+        """The schedule's buffers have one shape."""
+        return self.plan.recipe.sequence_length
+
     def _split(self, **options: Any) -> list[nn.Module]:
         plan, mesh = self.plan, self.meshes.pipeline
         stages = cut_into_stages(
@@ -159,18 +168,17 @@ class PipelineTrainer(ShardedTrainer):
         fully_shard(self.model, mesh=self.meshes.dense, ignored_params=set(self.model.parameters()))
         return [*stages.values()]
 
-    def run_micro_batch(self, model: nn.Module, inputs: Batch, *_: object) -> Tensor:
+    def run_micro_batch(self, model: nn.Module, inputs: Batch, *args: Any) -> Tensor:
         """It waits for enough others to fill a round."""
         self._waiting.append(inputs)
         if len(self._waiting) < round_size(self.args.gradient_accumulation_steps):
             return torch.zeros((), device=self.args.device)
         batches, self._waiting = self._waiting, []
-        losses = self.pipeline.train(
-            batches,
-            loss_scale=1 / (self._micro_batches * inputs["labels"][:, 1:].numel()),
-            balance_scale=1 / self._micro_batches,
-            mtp_loss_weight=self.mtp.weight if self.mtp else 0.0,
-        )
+        # Of the whole step, for each copy of the pipeline, since FSDP2 takes the mean over those.
+        targets: float = self._micro_batches * inputs["labels"][:, 1:].numel()
+        if self.data.chat_format:  # Trainer has counted the scored tokens of all processes.
+            targets = float(args[0]) / self.plan.layout.data_size
+        losses = self.pipeline.train(batches, 1 / targets, self.mtp.weight if self.mtp else 0.0)
         loss, mtp_loss = (each * self.plan.layout.pipeline_size for each in losses)  # Trainer averages the processes.
         return self.mtp.take_out(loss, mtp_loss) if self.mtp else loss
 

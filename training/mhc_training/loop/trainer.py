@@ -19,14 +19,15 @@ from transformers import (
     TrainerCallback,
     TrainerState,
     TrainingArguments,
-    default_data_collator,
 )
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.trainer_utils import EvalLoopOutput
 
 from modeling_mhc.balancing import ROUTING_BIAS, scaled_with
 from modeling_mhc.connections.gains import amax_gains
 from modeling_mhc.hf_compat import TrainerHooks
 from modeling_mhc.io.adapters import AdapterBase
+from modeling_mhc.loss import IGNORED
 
 from ..balancing import ExpertBalancer
 from ..config.arguments import MUON
@@ -45,6 +46,8 @@ from .mtp import MtpSchedule
 from .reporting import MetricsFile, ProgressBar
 from .saving import TakeOverFolder, WholeCheckpoints
 from .speed import Speedometer
+
+_PADDING_ON_A_GPU = 64  # Tokens. Attention and compiled kernels prepare anew for each length, so lengths are kept few.
 
 
 class _ApplyChangedSettings(TrainerCallback):
@@ -68,6 +71,17 @@ def _without_routing_biases(groups: list[Group], model: nn.Module) -> list[Group
     return [group | {"params": [weight for weight in group["params"] if weight not in biases]} for group in groups]
 
 
+def _is_token(batch: dict[str, Tensor]) -> Tensor:
+    """Only a batch of conversations has padding, and so a mask."""
+    return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+
+def _next_token_loss(output: Any, labels: Tensor, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+    """Some multimodal heads take each micro-batch's own mean, which would weigh short conversations more."""
+    loss: Tensor = ForCausalLMLoss(output.logits, labels, output.logits.shape[-1], num_items_in_batch)  # type: ignore[arg-type]
+    return loss
+
+
 class RecipeTrainer(TrainerHooks, Trainer):
     """For one process, or DDP."""
 
@@ -84,7 +98,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         signals: StopOnSignal,
     ) -> None:
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
-        self._has_maps = model.get_decoder().kind.has_maps
+        self._has_maps = not plan.is_released and model.get_decoder().kind.has_maps
         self._has_switch_loss = has_switch_loss(plan.config)
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
@@ -94,9 +108,10 @@ class RecipeTrainer(TrainerHooks, Trainer):
         super().__init__(
             model,
             args,
-            data_collator=data.masking_collator() if plan.options.document_masking else default_data_collator,
+            data_collator=data.collator(plan.options.document_masking, self.padding_multiple),
             train_dataset=data.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
             eval_dataset=self.held_out,
+            compute_loss_func=_next_token_loss if plan.is_released else None,
             # In this order: a signal asks for a save, which those after it must see.
             callbacks=[self.signals, self.divergence, take_over, metrics, self.checkpoints, self.speedometer],
         )
@@ -108,6 +123,11 @@ class RecipeTrainer(TrainerHooks, Trainer):
         if self.pop_callback(ProgressCallback):
             self.add_callback(self.progress_bar)
         self._groups = self._named_groups(model)  # Of the whole model, so that every layout has the same ones.
+
+    @property
+    def padding_multiple(self) -> int:
+        """A batch of conversations is padded to a multiple of this many tokens."""
+        return 1 if self.plan.args.device.type == "cpu" else _PADDING_ON_A_GPU
 
     @property
     def unwrapped_model(self) -> Any:
@@ -152,9 +172,12 @@ class RecipeTrainer(TrainerHooks, Trainer):
 
     def load_weights(self, checkpoint: str) -> bool:
         check_pickles(Path(checkpoint))  # Trainer loads nothing of a checkpoint before its weights.
-        if reshards := self._needs_resharding(checkpoint):
+        # Trainer would silently skip each weight that a released family stores under another name.
+        if is_ours_to_read := self._needs_resharding(checkpoint) or (
+            self.plan.is_released and not self.plan.options.lora
+        ):
             read_weights(Path(checkpoint), self.unwrapped_model)
-        return reshards
+        return is_ours_to_read
 
     def load_optimizer(self, checkpoint: str) -> bool:
         if by_name := self.args.optim == MUON or self._needs_resharding(checkpoint):
@@ -209,22 +232,25 @@ class RecipeTrainer(TrainerHooks, Trainer):
         if not self.mtp:
             return super().training_step(model, inputs | options, *args)
         loss = super().training_step(model, inputs | options | {"mtp_loss_weight": self.mtp.weight}, *args)
-        return self.mtp.take_out(loss, self._mtp_loss / self.args.gradient_accumulation_steps)
+        return self.mtp.take_out(loss, self._mtp_loss)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """Adds the balance loss of Mixtral and Qwen3-MoE, and keeps the micro-batch's mean MTP loss."""
+        """Adds the balance loss of Mixtral and Qwen3-MoE, and keeps the micro-batch's share of the MTP loss."""
+        if self.plan.is_released:
+            inputs = inputs | {"use_cache": False}
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
         if self._has_switch_loss:
             # Given the batch's size, the loss is already divided among the micro-batches.
             share = 1 if num_items_in_batch is None else 1 / self.args.gradient_accumulation_steps
-            term = mean_switch_loss(output.router_logits, self.plan.config.num_experts_per_tok, inputs["input_ids"])
+            term = mean_switch_loss(output.router_logits, self.plan.config.num_experts_per_tok, _is_token(inputs))
             loss = scaled_with(loss, term, share * self.plan.config.router_aux_loss_coef)
         if self.mtp:
-            targets = inputs["labels"][:, 1:].ne(-100).sum()
-            batches = 1 if num_items_in_batch is None else num_items_in_batch / targets
-            self._mtp_loss: Tensor = output.mtp_loss.detach() * batches
+            # Trainer scales the model's whole loss so, and the MTP loss is a part of that.
+            processes = self.args.world_size if self.args.average_tokens_across_devices else 1
+            scale = 1 / self.args.gradient_accumulation_steps if num_items_in_batch is None else processes
+            self._mtp_loss: Tensor = output.mtp_loss.detach() * scale
         return (loss, output) if return_outputs else loss
 
     def max_violation(self) -> float | None:
@@ -233,6 +259,9 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return None if violation is None else violation / self._balanced_at_scale
 
     def score(self, batch: dict[str, Tensor]) -> Score:
+        if self.plan.is_released:
+            output = self.model.eval()(**{key: batch[key] for key in batch.keys() - {"labels"}}, use_cache=False)
+            return Score(float(_next_token_loss(output, batch["labels"], num_items_in_batch=1)), 0.0, [])
         options = self.plan.loss_options | {"num_items_in_batch": 1, "output_router_logits": False}
         output = self.model.eval()(**batch, **options, output_mtp_loss=bool(self.mtp), output_hc_maps=self._has_maps)
         mtp_loss = float(output.mtp_loss) if self.mtp else 0.0
@@ -243,23 +272,27 @@ class RecipeTrainer(TrainerHooks, Trainer):
         """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
         count, (rank, processes) = len(self.held_out), (self.args.process_index, self.args.world_size)
         # Summed as it goes: small tensors kept between the large ones fragment the heap.
-        sums, seen = torch.zeros(2 + 2 * 2 * self.plan.config.num_hidden_layers, dtype=torch.float64), 0
+        sums, seen = torch.zeros(3 + 2 * 2 * self.plan.text_config.num_hidden_layers, dtype=torch.float64), 0
         # Iterating draws a random number, and training must not depend on when it was evaluated.
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
-                labels = batch["input_ids"].clone()
+                labels = batch["labels"].clone()
                 own = max(0, count - seen - rank * len(labels))  # The rest are copies.
-                labels[own:], seen = -100, seen + processes * len(labels)
+                labels[own:], seen = IGNORED, seen + processes * len(labels)
                 *losses, res = self.score(batch | {"labels": labels})
-                sums[:2] += sums.new_tensor(losses) / (labels.shape[1] - 1)
-                sums[2:] += amax_gains(res)[:own, :, -2:].mean(1).sum(0).flatten() if res else 0
-        means = self.accelerator.reduce(sums.float().to(self.args.device), "sum") / count
+                sums[:3] += sums.new_tensor([*losses, int(labels[:, 1:].ne(IGNORED).sum())])
+                if res:  # Each sequence's mean over its tokens.
+                    is_token = _is_token(batch)[:own, :, None, None].cpu()
+                    gains = amax_gains(res)[:own, :, -2:].where(is_token, 0).sum(1) / is_token.sum(1)
+                    sums[3:] += gains.sum(0).flatten()
+        sums = self.accelerator.reduce(sums.float().to(self.args.device), "sum")
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # No backward pass follows to do it.
-        forward, backward = means[2:].view(2, -1).amax(-1).tolist()
-        gains = {"gain_forward": forward, "gain_backward": backward} if self._has_maps else {}
-        metrics = {"eval_loss": float(means[0])} | ({"eval_mtp_loss": float(means[1])} if self.mtp else {}) | gains
+        loss, mtp_loss = (sums[:2] / sums[2]).tolist()
+        metrics = {"eval_loss": loss} | ({"eval_mtp_loss": mtp_loss} if self.mtp else {})
+        if self._has_maps:
+            metrics["gain_forward"], metrics["gain_backward"] = (sums[3:].view(2, -1).amax(-1) / count).tolist()
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -293,7 +326,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
     @contextmanager
     def as_for_inference(self) -> Iterator[None]:
         """What training has switched is not saved: it would generate with no cache, and fail on a padded batch."""
-        config = self.unwrapped_model.config
+        config = self.unwrapped_model.config.get_text_config()
         saved = {"use_cache": True, "output_router_logits": False}
         before = {key: getattr(config, key) for key in saved if hasattr(config, key)}
         config.update({key: saved[key] for key in before})

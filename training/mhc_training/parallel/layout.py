@@ -13,6 +13,7 @@ from typing import Any
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import ModelConfig
 from modeling_mhc.io.sizes import count_parameters
+from modeling_mhc.upgrade.fused.families import is_released
 
 _MOST_IN_A_ROUND = 8  # Micro-batches for each process. The schedule keeps buffers of streams for every one.
 
@@ -65,6 +66,8 @@ class Layout:
         return f"{self.processes} processes ({', '.join(part for part in parts if parts[part]) or 'DDP'})"
 
     def check_model(self, config: ModelConfig) -> None:
+        if self.is_model_parallel and is_released(config.model_type):
+            raise ValueError(f"A {config.model_type} has no expert or pipeline parallelism here. Shard it with FSDP2.")
         if self.expert_size > 1:
             experts = getattr(config, "num_local_experts", 0)
             if not experts or getattr(config, "first_k_dense_replace", 0) >= config.num_hidden_layers:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, ScheduleDualPipeV
 
+from modeling_mhc.balancing import token_mask
 from modeling_mhc.connections.protocol import State, as_state, shown
 from modeling_mhc.decoder import last_hidden_state
 from modeling_mhc.layers.attention_inputs import attention_inputs
 from modeling_mhc.layers.running import PassOptions, plan_layers, run_layers
 from modeling_mhc.layers.trial import states_between_layers
-from modeling_mhc.loss import next_labels, summed_loss
+from modeling_mhc.loss import IGNORED, next_labels, summed_loss
 from modeling_mhc.mtp.loss import summed_mtp_loss
 from modeling_mhc.outputs import MtpInputs
 
@@ -60,19 +61,25 @@ class Stage(nn.Module):
         input_ids: Tensor,
         labels: Tensor,
         position_ids: Tensor | None = None,
-        balance_scale: float = 1.0,
+        attention_mask: Tensor | None = None,
+        loss_scale: float = 1.0,
         mtp_loss_weight: float = 0.0,
     ) -> Tensor | State:
+        # The loss is on another process than most routers, so they are told this micro-batch's share of it.
+        targets = next_labels(labels)
+        count = labels[:, 1:].numel() if attention_mask is None else int(targets.ne(IGNORED).sum())
+        balance_scale = loss_scale * count
         if self.first_layer:
             embeddings, streams = state[-1], shown(state[: len(state) - self.predicts_ahead])
         else:
             embeddings = self.embed_tokens(input_ids)
             streams = shown(self.start_state(embeddings.to(self.stream_dtype or embeddings.dtype)))
         like_embeddings = input_ids.new_empty(*input_ids.shape, 0, dtype=self.weight_dtype)
-        inputs = attention_inputs(self.config, self.rotary_emb, like_embeddings, position_ids=position_ids)
+        inputs = attention_inputs(self.config, self.rotary_emb, like_embeddings, attention_mask, position_ids)
 
         layers, keeps_maps = list(self.layers), self.has_maps and not self.training
-        options = PassOptions(self.stream_dtype, self.block_size, balance_scale=balance_scale, keeps_maps=keeps_maps)
+        is_token = token_mask(attention_mask, labels.shape[1]) if self.training else None
+        options = PassOptions(self.stream_dtype, self.block_size, is_token, balance_scale, keeps_maps=keeps_maps)
         ran = run_layers(layers, plan_layers(layers, options), streams, [inputs] * len(layers), options)
         if ran.maps:
             self.kept_res.append(torch.stack([maps.res.float() for maps in ran.maps]))
@@ -81,7 +88,7 @@ class Stage(nn.Module):
             # The schedule cannot detach a view.
             return tuple(each.clone(memory_format=torch.contiguous_format) for each in state)
 
-        hidden, targets = last_hidden_state(self.hc_head, self.norm, ran.state), next_labels(labels)
+        hidden = last_hidden_state(self.hc_head, self.norm, ran.state)
         loss = summed_loss(self.lm_head, hidden, targets, self.loss_backend)
         if not self.predicts_ahead:
             return loss
@@ -93,6 +100,7 @@ class Stage(nn.Module):
             targets,
             self.loss_backend,
             input_ids,
+            attention_mask=attention_mask,
             position_ids=position_ids,
             balance_scale=balance_scale,
         )
@@ -128,19 +136,18 @@ class Pipeline:
     def __init__(self, stages: dict[int, Stage], mesh: DeviceMesh, device: torch.device) -> None:
         self.stages, self._mesh, self._device = stages, mesh, device
         self._schedule: ScheduleDualPipeV | None = None
+        self._loss_scale = 1.0  # Of the present step.
 
-    def train(
-        self, batches: Sequence[Batch], loss_scale: float, balance_scale: float, mtp_loss_weight: float
-    ) -> tuple[Tensor, Tensor]:
+    def train(self, batches: Sequence[Batch], loss_scale: float, mtp_loss_weight: float) -> tuple[Tensor, Tensor]:
         """Adds the gradients of `loss_scale` times the summed loss.
 
-        The process that has the head gets that loss back, and the MTP loss. The loss is on another process than most
-        routers, so they take their scale from `balance_scale`.
+        The process that has the head gets that loss back, and the MTP loss.
         """
+        self._loss_scale = loss_scale
         if self._schedule is None:
-            self._schedule = self._make_schedule(batches, PipelineStage, lambda loss, _: loss * loss_scale)
+            self._schedule = self._make_schedule(batches, PipelineStage, lambda loss, _: loss * self._loss_scale)
         losses: list[Tensor] = []
-        for_stages = {"balance_scale": balance_scale, "mtp_loss_weight": mtp_loss_weight}
+        for_stages = {"loss_scale": loss_scale, "mtp_loss_weight": mtp_loss_weight}
         self._run(self._schedule, batches, is_training=True, losses=losses, return_outputs=False, **for_stages)
         total = sum((loss.detach() for loss in losses), torch.zeros((), device=self._device))
         return total, loss_scale * self._mtp_loss()

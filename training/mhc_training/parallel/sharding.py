@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.fsdp import is_fsdp_enabled
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from modeling_mhc.connections.base import is_connection_weight
 from modeling_mhc.hf_compat import was_loaded_on_its_own
 from modeling_mhc.moe import AutocastExperts
 from modeling_mhc.precision import FullPrecisionModule
@@ -42,8 +43,8 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
     # They are small, and the root is needed again at once, so neither is gathered twice.
     gathered_once: dict[str, Any] = options | {"reshard_after_forward": False}
     within: set[nn.Module] = set()
-    for module in list(model.modules()):
-        if isinstance(module, FullPrecisionModule) and module not in within:
+    for name, module in list(model.named_modules()):
+        if _stays_in_float32(name, module) and module not in within:
             within.update(module.modules())
             fully_shard(module, mp_policy=unchanged, **gathered_once)
     for module in list(model.modules()):
@@ -53,9 +54,16 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
             fully_shard(module, mp_policy=replace(mixed, cast_forward_inputs=False), **options)
     fully_shard(model, mp_policy=mixed, **gathered_once)
     # A connection's carry holds views of the state, also within a pending write. Nothing changes those in place.
-    layers = [module for module in model.modules() if hasattr(module, "attn_hc")]
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if names := {type(each).__name__ for each in (*layers, *within)}:
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \(({'|'.join(sorted(names))})\) returned a view")
+
+
+def _stays_in_float32(name: str, module: nn.Module) -> bool:
+    """Transformers' own connections are known by name. Within PEFT's wrapper, each copy is a group of its own."""
+    is_stock = any(base.__module__.startswith("transformers.models.") for base in type(module).__mro__)
+    has_weights = next(module.parameters(), None) is not None
+    return isinstance(module, FullPrecisionModule) or (is_stock and has_weights and is_connection_weight(name))
 
 
 def _was_loaded_with_weights(module: nn.Module) -> bool:

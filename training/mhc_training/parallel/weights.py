@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from mhc_configuration.hc_fields import ModelConfig
+from modeling_mhc.hf_compat import initialise
+from modeling_mhc.io.loading import load_model
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.weights import Named, StoredWeights
+from modeling_mhc.processes import of_the_first
+from modeling_mhc.upgrade.fused.families import is_released
 
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.default\.|original_module\.")
 
@@ -51,7 +56,7 @@ def first_weights(config: ModelConfig) -> Named:
 
 def _initialised(model: Any, child: str) -> Named:
     for name, module in model.get_submodule(child).named_modules(prefix=child):
-        model.initialise(module.to_empty(device="cpu", recurse=False))
+        initialise(model, module.to_empty(device="cpu", recurse=False))
         yield from module.named_parameters(name, recurse=False)
         module.to_empty(device="meta", recurse=False)
 
@@ -63,7 +68,7 @@ def first_buffers(config: ModelConfig) -> Named:
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
-            model.initialise(module)
+            initialise(model, module)
             yield from module.named_buffers(prefix, recurse=False)
 
 
@@ -78,6 +83,9 @@ def first_adapters(config: ModelConfig, add_adapters: Callable[[Any], nn.Module]
 
 def fill_from_folder(model: Any, folder: Path) -> None:
     """Reads this process's part of each weight of a `save_pretrained` folder. Any adapters stay as they are."""
+    if is_released(model.config.model_type):
+        _fill_from_rank_0(model, folder)
+        return
     stored = StoredWeights(folder, model)
     blocks = range(getattr(model.config, "num_mtp_layers", 0))
     if new := tuple(f"mtp.{depth}." for depth in blocks if f"mtp.{depth}.enorm.weight" not in stored.headers):
@@ -86,6 +94,22 @@ def fill_from_folder(model: Any, folder: Path) -> None:
         part, box = own_part(target)
         if ".lora_" not in name and not name.startswith(new) and part.numel():
             stored.read_into(part, _PEFT_WRAPPERS.sub("", name), target, box)
+
+
+def _fill_from_rank_0(model: Any, folder: Path) -> None:
+    """Only Transformers knows how its own families are stored. So rank 0 loads the model, and sends each weight."""
+    loaded: dict[str, Tensor] = {}
+    of_the_first(lambda: loaded.update(load_model(str(folder), keeps_towers=True, dtype="auto").state_dict()))
+    for name, target in model.state_dict().items():
+        if ".lora_" in name:
+            continue
+        part, box = own_part(target)
+        whole = torch.empty(target.shape, dtype=target.dtype, device=PartialState().device)
+        if loaded:
+            whole.copy_(loaded[_PEFT_WRAPPERS.sub("", name)])
+        if dist.is_initialized():
+            dist.broadcast(whole, src=0)
+        part.copy_(whole[box])
 
 
 def gather(model: nn.Module, shapes: dict[str, Tensor], pipeline: DeviceMesh, device: torch.device) -> Named:

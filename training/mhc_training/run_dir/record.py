@@ -54,7 +54,7 @@ def describe_plan(plan: Plan) -> Record:
         "settings": plan.settings,
         "preset": plan.preset,
         "recipe": dataclasses.asdict(plan.recipe),
-        "model": plan.config.to_dict() | entries_to_store(plan.config),
+        "model": plan.config.to_dict() | ({} if plan.is_released else entries_to_store(plan.config)),
         "training_arguments": plan.args.to_dict(),
         "processes": plan.layout.processes,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper(),
@@ -130,5 +130,7 @@ def check_same_data(earlier: Record, now: Settings) -> None:
 def check_same_sequences(earlier: Record, now: Settings) -> None:
     what = {"opening": "tokens at the start of a document", "order": "order of the sequences"}
     for key, had in earlier["data"].get("sequences", {}).items():
+        if key == "chat_template" and had != now[key]:
+            raise NotTheSameRunError("the tokenizer's chat template is not the one that the run began with")
         if had != now[key]:
             raise NotTheSameRunError(f"it would lose its place in its data. The {what[key]}: {had}, and now {now[key]}")

@@ -23,7 +23,6 @@ REFUSED = {
     "preset": "use --presets",
     "seed": "use --seeds",
     "num_train_epochs": "use --max-steps",
-    "model": "every kind starts from the same random weights",
     "eval_strategy": "the report needs the held-out loss along each run",
     "logging_strategy": "the report needs the training loss along each run",
     "load_best_model_at_end": "the kinds are compared at the same step",
@@ -34,6 +33,7 @@ _OF_THE_TOKENS = (
 )
 _REFUSED_IN_AN_ARM = REFUSED | dict.fromkeys(_OF_THE_TOKENS, "the arms' losses must be of the same tokens")
 _REFUSED_IN_AN_ARM |= {"max_steps": "use --max-steps", "output_dir": "the study names its runs"}
+_REFUSED_IN_AN_ARM["model"] = "every arm starts from the same weights"
 _NAME = re.compile(r"[A-Za-z][\w.+=-]*", re.ASCII)  # It is part of a folder's name.
 
 

@@ -9,10 +9,11 @@ from modeling_mhc.io.formats import STUDY
 from modeling_mhc.io.formats.migrations import study_file
 
 from ..config.settings import Settings, check_stored_settings
-from ..recipe import RECIPES, Recipe
+from ..recipe import FINE_TUNING, RECIPES, Recipe
 from .arms import REFUSED, Arms, as_stored, check_arm, read_arms, read_sweeps, varied
 from .folders import RunFolders
 from .grid import Grid
+from .pretrained import Pretrained
 
 OF_READING = ("data", "eval_data", "text_field", "encoding", "quoting")  # The documents are compared, and not these.
 _NEW_STUDY = {"kinds": ["residual", "hc", "mhc"], "presets": ["tiny"], "seeds": 3}
@@ -29,6 +30,7 @@ class Definition:
     run_folders: RunFolders
     stored_arms: set[str]  # Those that `study.json` has already. A new study has none.
     notice: str | None  # For the user, from its migration.
+    pretrained: Pretrained | None  # The --model.
 
     def recipe(self, preset: str) -> Recipe:
         return self.recipes.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
@@ -37,7 +39,8 @@ class Definition:
         """Gives the content of `study.json`."""
         recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self.recipes.items()}
         rest = {"settings": self.settings, "recipes": recipes, "arms": self.arms, "runs": self.run_folders.stored()}
-        return STUDY.stamped(self.grid._asdict() | rest)
+        model = {"model_stamp": self.pretrained.stamp} if self.pretrained else {}
+        return STUDY.stamped(self.grid._asdict() | rest | model)
 
 
 def define(
@@ -66,10 +69,30 @@ def define(
     chosen = _choose_arms(earlier, given.get("kinds"), read_arms(arms) if arms else {}, read_sweeps(vary or []))
     fields: dict[str, Any] = {key: given.get(key) or earlier.get(key) for key in Grid._fields}
     grid = Grid(**fields)._replace(kinds=list(chosen))
+    pretrained = _pretrained(settings, earlier, folder)
+    if pretrained:
+        if given.get("presets"):
+            raise ValueError("Give --model or --presets, not both: each decides the architecture and the recipe.")
+        has_rate = grid.learning_rates or any("learning_rate" in each for each in (settings, *chosen.values()))
+        is_searched = not (has_rate or grid.tuning_seeds or "settings" in earlier)
+        grid = grid._replace(presets=[FINE_TUNING], tuning_seeds=1 if is_searched else grid.tuning_seeds)
     _check_arms(chosen, earlier["arms"], grid, folder)
     recipes, run_folders = _recipes(earlier["recipes"], path), RunFolders(path, earlier["runs"])
     every_arm, stored_arms = earlier["arms"] | chosen, set(earlier["arms"])
-    return Definition(folder, settings, grid, every_arm, recipes, run_folders, stored_arms, earlier.get("notice"))
+    notice = earlier.get("notice")
+    return Definition(folder, settings, grid, every_arm, recipes, run_folders, stored_arms, notice, pretrained)
+
+
+def _pretrained(settings: Settings, earlier: dict[str, Any], folder: Path) -> Pretrained | None:
+    if not settings.get("model"):
+        return None
+    pretrained = Pretrained(settings["model"], folder / "models")
+    if "model_stamp" in earlier and earlier["model_stamp"] != pretrained.stamp:
+        raise ValueError(
+            f"The study in {folder} began with other weights than {settings['model']} has now, so the runs could not "
+            "be compared. Name those with --model, which takes OWNER/NAME@COMMIT too, or choose another --output-dir."
+        )
+    return pretrained
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -84,8 +107,9 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _check_unchanged(settings: Settings, earlier: Settings, folder: Path) -> None:
+    """The model may have moved, since it is known by its weights."""
     for key, value in settings.items():
-        if earlier.get(key) != value and key not in OF_READING:
+        if earlier.get(key) != value and key not in OF_READING and not (key == "model" and key in earlier):
             had = f"{key} = {earlier[key]!r}" if key in earlier else f"the default {key}"
             raise ValueError(f"The study in {folder} has {had}, not {value!r}. Choose another --output-dir.")
 

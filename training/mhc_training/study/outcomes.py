@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from modeling_mhc.io.output_folder import CONFIG_FILES
+
 from ..config.plan import Plan
 from ..loop.guards import runaway_loss
 from ..run_dir.folder import RunFolder
@@ -17,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 def is_over(run: Path) -> bool:
-    return (run / "run.json").exists() and any((run / name).exists() for name in ("config.json", DIVERGED))
+    return (run / "run.json").exists() and any((run / name).exists() for name in (*CONFIG_FILES, DIVERGED))
 
 
 def read_outcome(run: Path, plan: Plan) -> Outcome:

@@ -9,12 +9,14 @@ from mhc_configuration.kinds import kind_of
 from mhc_kernels.autograd import is_fused
 from modeling_mhc.connections.base import StreamConnection
 from modeling_mhc.connections.protocol import KernelConnection
+from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.sizes import skeleton
 
 from ..config.cost.estimates import estimate, memory_shortage
-from ..config.plan import Plan, Record, idle_in_new_run, make_plan
+from ..config.plan import Plan, Record, idle_in_new_run, make_plan, trains_all
 from ..config.settings import Settings
-from ..recipe import Recipe
+from ..loop.preparation import prepare_data
+from ..recipe import FINE_TUNING, PARTIAL_TUNING_FACTOR, Recipe
 from .arms import Arms, is_of_the_connection
 from .baselines import choose_baselines
 from .definition import Definition
@@ -37,6 +39,8 @@ class Planner:
         self._plans: dict[Variant, Plan] = {}
         self._facts: dict[Variant, dict[str, Any]] = {}
         self._agreed: dict[tuple[str, str], Settings] = {}  # By preset and arm: what a run would choose otherwise.
+        if study.pretrained and FINE_TUNING not in study.recipes:
+            study.recipes[FINE_TUNING] = self._fine_tuning_recipe()
         alone = {variant: self.plan(variant) for variant in self.variants}
         for variant, plan in alone.items():
             agreed = self._agreed_precision(variant, plan)
@@ -46,10 +50,24 @@ class Planner:
                 del self._plans[variant]
         self._check_conditions()
 
+    def _fine_tuning_recipe(self) -> Recipe:
+        """Gives the one that `mhc train --model` would have under the shared settings, with one pass by default."""
+        settings = self._study.settings | {"hc_kind": "mhc"}
+        if budgets := self._study.grid.budgets:
+            settings["max_steps"] = max(budgets)
+        plan = make_plan(settings, self._study.folder, model_fields=self._model_fields(settings))
+        if plan.is_given("num_train_epochs"):
+            prepare_data(plan, earlier=None)
+        return plan.recipe
+
+    def _model_fields(self, settings: Settings) -> Settings | None:
+        return self._study.pretrained.fields_for(settings) if self._study.pretrained else None
+
     def plan(self, variant: Variant) -> Plan:
         if variant not in self._plans:
             self.idle[variant] = {}
-            idle = idle_in_new_run(self.settings_of(variant, seed=0), self._study.folder)
+            settings = self.settings_of(variant, seed=0)
+            idle = idle_in_new_run(settings, self._study.folder, self._model_fields(settings))
             self.idle[variant] = {key: why for key, why in idle.items() if key not in self._study.arms[variant.arm]}
             plan = self.plan_anew(variant)
             if shortage := memory_shortage(plan, estimate(plan)):
@@ -60,7 +78,8 @@ class Planner:
     def plan_anew(self, variant: Variant) -> Plan:
         """Reads the tokenizer and the config as they are now."""
         settings = self.settings_of(variant, seed=0)
-        return make_plan(settings, self._study.folder, preset_recipe=self.recipe_of(variant))
+        recipe, fields = self.recipe_of(variant), self._model_fields(settings)
+        return make_plan(settings, self._study.folder, preset_recipe=recipe, model_fields=fields)
 
     def settings_of(self, variant: Variant, seed: int) -> Settings:
         steps = self._own_steps(variant)
@@ -73,7 +92,11 @@ class Planner:
         shared = dict(self._study.settings)
         if steps != self.steps(variant):
             shared.pop("warmup_steps", None)  # `recipe_of` converts it to the arm's own steps.
-        own = self._study.arms[variant.arm] | {"preset": variant.preset, "seed": seed, "max_steps": steps}
+        own = self._study.arms[variant.arm] | {"seed": seed, "max_steps": steps}
+        if self._study.pretrained:
+            defaults["eval_on_start"] = True  # It shows that all arms start from the same function.
+        else:
+            own["preset"] = variant.preset
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
         settings = defaults | shared | self._agreed.get((variant.preset, variant.arm), {}) | own | rate
         return {key: value for key, value in settings.items() if key not in self.idle.get(variant, ())}
@@ -81,6 +104,10 @@ class Planner:
     def recipe_of(self, variant: Variant) -> Recipe:
         """Gives the preset's recipe. With another batch, it warms up over as many tokens as in the other arms."""
         recipe, steps, own_steps = self._study.recipe(variant.preset), self.steps(variant), self._own_steps(variant)
+        shared, own = self._study.settings, self._study.settings | self._study.arms[variant.arm]
+        if trains_all(own) != trains_all(shared):
+            factor = PARTIAL_TUNING_FACTOR if trains_all(shared) else 1 / PARTIAL_TUNING_FACTOR
+            recipe = dataclasses.replace(recipe, learning_rate=float(f"{factor * recipe.learning_rate:.6g}"))
         if own_steps == steps:
             return recipe
         given = {key: value for key, value in self._study.settings.items() if key == "warmup_steps"}
@@ -147,7 +174,8 @@ class Planner:
                 **{"learning_rate": plan.recipe.learning_rate, "is_swept": variant.learning_rate is not None},
                 **{"flops": cost.flops, "full_rate_share": _full_rate_share(plan), "held_out": _held_out(plan)},
                 **{"parameters": cost.parameters, "is_plain_pytorch": _is_plain_pytorch(plan)},
-                "context": plan.config.max_position_embeddings,
+                **{"trainable_parameters": cost.trainable_parameters, "context": plan.config.max_position_embeddings},
+                "model": short_name(self._study.settings.get("model") or "") or None,
             }
         return self._facts[variant]
 
@@ -161,6 +189,9 @@ class Planner:
 
     def _check_conditions(self) -> None:
         """Refuses a new arm that could not be compared. A stored one goes on, and the report sets it apart."""
+        plans = list(map(self.plan, self.variants))
+        if len({plan.recipe.sequence_length for plan in plans}) > 1 and plans[0].sources[0].holds_conversations:
+            raise ValueError("With conversations, all arms need one sequence_length: another would cut them elsewhere.")
         conditions = self._conditions()
         known = [name for name in conditions if name in self._study.stored_arms] or self._study.grid.kinds[:1]
         for name, own in conditions.items():

@@ -1,5 +1,6 @@
 """Trains several arms alike: a seed gives each the same data order, and the same weights wherever they share one."""
 
+import dataclasses
 import gc
 import logging
 import signal
@@ -16,11 +17,12 @@ from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import write_json
 from modeling_mhc.processes import of_the_first
 
+from ..config.cost.estimates import estimate
 from ..config.idle_settings import IdleSettingError
-from ..config.plan import build_config
+from ..config.plan import Plan, Record, build_config
 from ..config.settings import DATA, Settings
 from ..loop.guards import StopOnSignal
-from ..loop.preparation import changed_input
+from ..loop.preparation import changed_input, prepare_data
 from ..run import train
 from ..run_dir.record import read_record
 from .arms import shareable
@@ -35,7 +37,7 @@ from .tuning import Losses
 _logger = logging.getLogger("mhc_training")
 
 _WHILE_SEARCHING = "The grid may still widen, and the reported runs will take each arm's best learning rate."
-_CHECKED_OTHERWISE = (*DATA, "eval_data", "eval_steps", "learning_rate", "max_steps")
+_CHECKED_OTHERWISE = (*DATA, "eval_data", "eval_steps", "learning_rate", "max_steps", "model")
 
 
 class Study:
@@ -108,6 +110,11 @@ class Study:
             read_outcome(path, plan)
 
     def dry_run(self) -> str:
+        first = self._planner.plan(self._planner.variants[0])
+        if self._study.pretrained and first.sources[0].holds_conversations:
+            mean_length = prepare_data(first, earlier=None).mean_length
+            for run in self._runs:
+                self._planner.plan(run.variant).mean_length = mean_length
         runs = [
             (path, run.variant[:2], self._planner.plan(run.variant), is_over(path)) for run, path in self._runs.items()
         ]
@@ -190,6 +197,11 @@ class Study:
     def _train(self, run: Run, path: Path) -> signal.Signals | None:
         gc.collect()  # The last run's model.
         settings, signals = self._planner.settings_of(*run), StopOnSignal()
+        if pretrained := self._study.pretrained:
+            of_the_first(partial(pretrained.upgrade_for, settings))
+            settings["model"] = str(pretrained.folder_for(settings))
+            if of_the_first((path / "run.json").exists):  # It knows its model, also if the study has moved since.
+                del settings["model"]
         try:
             train(settings, path, resume=True, signals=signals, preset_recipe=self._planner.recipe_of(run.variant))
         except FloatingPointError as error:  # A result of the study, and no failure of it.
@@ -212,6 +224,7 @@ class Study:
                 rows = [row | {"step": row["step"] * steps / own_steps} for row in rows]
             results.append(
                 planner.facts(variant)
+                | _amounts_read(planner.plan(variant), record)
                 | {"baseline": baselines[variant.arm], "settings": settings[variant.arm]}
                 | {"seed": run.seed, "folder": self._runs[run], "rows": rows, "diverged": diverged}
                 | {"is_trial": grid.is_trial(run), "is_reported": run in reported}
@@ -219,6 +232,14 @@ class Study:
                 | ({"is_plain_pytorch": True} if record.get("is_plain_pytorch") else {})
             )
         return results
+
+
+def _amounts_read(plan: Plan, record: Record) -> dict[str, float]:
+    """Conversations are shorter than the sequence length, by as much as only the run has found out."""
+    if not (mean_length := record["data"].get("mean_length")):
+        return {}
+    cost = estimate(dataclasses.replace(plan, mean_length=mean_length))
+    return {"tokens": cost.tokens, "flops": cost.flops}
 
 
 def _hardware(record: Mapping[str, Any]) -> str:

@@ -159,16 +159,19 @@ def _describe_memory(plan: Plan, cluster: Cluster) -> dict[str, str]:
     state = f"{gib(estimates.state_bytes)} of weights, gradients and optimizer"
     is_here = not (cluster.processes or cluster.device_bytes)
     title, shortage = ("Fits here", memory_shortage(plan, estimates)) if is_here else ("Fits", None)
+
+    def lower_bound(cause: str) -> dict[str, str]:
+        verdict = f"not known, since this model cannot take a step without data ({cause})"
+        if shortage or estimates.least_bytes > device.room:
+            verdict = f"no. {shortage or f'{device.name} has room for {gib(device.room)}'}"
+        return {"Memory": f"at least {gib(estimates.least_bytes)} on each process, with {state}", title: verdict}
+
+    if plan.is_released:
+        return lower_bound("its attention and routing read their inputs' values")
     try:
         peak = device.peak(plan)
     except RuntimeError as error:  # A user's kind, or a dynamic RoPE, may read a tensor's values.
-        cause = str(error).partition("\n")[0]
-        return {
-            "Memory": f"at least {gib(estimates.least_bytes)} on each process, with {state}",
-            title: f"no. {shortage}"
-            if shortage
-            else f"not known, since this model cannot take a step without data ({cause})",
-        }
+        return lower_bound(str(error).partition("\n")[0])
     rows = {"Memory": f"about {gib(peak)} at the peak on each process, with {state}"}
     if peak < device.room:
         return rows | (
@@ -190,6 +193,8 @@ def describe(plan: Plan, cluster: Cluster, tokens_by_source: list[float]) -> str
         "GPU-hours": gpu_hours(estimates.flops, cluster.mfu),
         "Checkpoint": f"{gib(estimates.checkpoint_bytes)} on disk",
         "Disk": f"{gib(estimates.run_bytes)} for the model and the kept checkpoints, and one more while saving",
-        "Shards": f"{gib(estimates.tokens * (2 if plan.config.vocab_size <= 2**16 else 4))} would hold these tokens",
     }
+    if not plan.mean_length:
+        size = estimates.tokens * (2 if plan.text_config.vocab_size <= 2**16 else 4)
+        rows["Shards"] = f"{gib(size)} would hold these tokens"
     return "\n".join(f"{name + ':':12}{value}" for name, value in (rows | _describe_memory(plan, cluster)).items())

@@ -14,6 +14,7 @@ from mhc_configuration.kinds import kind_of
 from mhc_configuration.upgraded import expert_width_field
 from mhc_kernels.recompute import best_block_size
 from modeling_mhc.io.sizes import count_parameters, skeleton
+from modeling_mhc.upgrade.fused.families import is_released
 
 from ...parallel.layout import Layout
 from ..plan import Plan
@@ -29,6 +30,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 @dataclass(frozen=True)
 class Estimates:
     parameters: int
+    trainable_parameters: int
     active_parameters: int  # Those that one token is multiplied by, as Table 5 counts them.
     tokens: int
     flops: float
@@ -45,19 +47,20 @@ class Estimates:
 
 
 def estimate(plan: Plan) -> Estimates:
-    config, recipe, args = plan.config, plan.recipe, plan.args
-    total, active, _, in_mtp = count_parameters(skeleton(config))
+    config, recipe, args = plan.text_config, plan.recipe, plan.args
+    length = plan.mean_length or recipe.sequence_length
+    total, active, _, in_mtp = count_parameters(skeleton(plan.config))
     is_frozen, model = plan.options.lora or plan.options.connections_only, tuned_skeleton(plan)
     held = max(holdings(model, plan.layout, args.optim), key=lambda row: row.state_bytes)
     (whole,) = holdings(model, Layout(processes=1), args.optim)
 
     # Causal attention meets half of the sequence. The backward pass costs twice the forward one, or as much if frozen.
-    attention = config.num_attention_heads * _head_sizes(config) * recipe.sequence_length / 2
+    attention = config.num_attention_heads * _head_sizes(config) * length / 2
     own = (4 if is_frozen else 6) * active + 6 * config.num_hidden_layers * attention
     if plan.options.mtp_only:  # No gradient reaches the model.
         own /= 3
     ahead = (4 if is_frozen else 6) * in_mtp + 6 * config.num_mtp_layers * attention if plan.trains_mtp else 0
-    tokens = recipe.max_steps * recipe.global_batch_size * recipe.sequence_length
+    tokens = round(recipe.max_steps * recipe.global_batch_size * length)
 
     per_token = activation_bytes_per_token(
         config,
@@ -71,6 +74,7 @@ def estimate(plan: Plan) -> Estimates:
     saves = 0 if args.save_strategy == "no" else math.ceil(recipe.max_steps / every if every >= 1 else 1 / (every or 1))
     return Estimates(
         parameters=total,
+        trainable_parameters=model.num_parameters(only_trainable=True),
         active_parameters=active,
         tokens=tokens,
         flops=(own + ahead) * tokens,
@@ -97,14 +101,15 @@ def activation_bytes_per_token(
 ) -> int:
     """A lower bound: the large tensors that a forward pass keeps."""
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
-    # Of a kind that is not fused, only one hidden state is certain.
-    streams = config.hc_mult if kind_of(config).has_streams and kind_of(config).is_fused else 1
+    # Of a kind that is not fused, or one of Transformers' designs, only one hidden state is certain.
+    kind = None if is_released(config.model_type) else kind_of(config)
+    streams = config.hc_mult if kind and kind.has_streams and kind.is_fused else 1
     dense_layers = min(layers, getattr(config, "first_k_dense_replace", 0)) if top_k else layers
     experts = top_k and getattr(config, expert_width_field(config)) * (top_k + getattr(config, "n_shared_experts", 0))
     kept_streams = streams / best_block_size(2 * layers, streams) if stream_recompute else streams
     connection = 0 if streams == 1 else width * (kept_streams + 1)
     common = 2 * (3 * width + connection) + 2 * config.num_attention_heads * _head_sizes(config)
-    dense = common + 4 * config.intermediate_size
+    dense = common + 4 * getattr(config, "intermediate_size", 0)
     sparse = common + 4 * experts + 2 * top_k * width
     kept = dense_layers * dense + (layers - dense_layers) * sparse
     if checkpointing:
@@ -152,6 +157,6 @@ def gib(size: float) -> str:
 def describe_batch(plan: Plan) -> str:
     args, recipe = plan.args, plan.recipe
     return (
-        f"{recipe.global_batch_size} sequences of {recipe.sequence_length} tokens = {plan.layout} x "
-        f"{args.per_device_train_batch_size} at once x {args.gradient_accumulation_steps} accumulated"
+        f"{recipe.global_batch_size} sequences of {'up to ' * bool(plan.mean_length)}{recipe.sequence_length} tokens = "
+        f"{plan.layout} x {args.per_device_train_batch_size} at once x {args.gradient_accumulation_steps} accumulated"
     )

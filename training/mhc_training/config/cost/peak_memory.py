@@ -1,6 +1,5 @@
 """Finds a run's peak memory by taking one training step on tensors that have shapes and no data."""
 
-import copy
 import weakref
 from typing import Any, NamedTuple
 
@@ -9,13 +8,14 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 
 from mhc_configuration.upgraded import expert_width_field
 from modeling_mhc.connections.protocol import backend_or_default
 from modeling_mhc.hf_compat import enable_checkpointing
 
 from ...parallel.layout import round_size
+from ..building import fresh_model
 from ..plan import Plan
 from .holdings import Holding
 
@@ -80,13 +80,8 @@ def _model_for(plan: Plan, on_a_card: bool) -> Any:
     )
     experts = {"experts_implementation": "grouped_mm"} if expert_width_field(plan.config) else {}
     dtype = (plan.layout.is_split and args.autocast_dtype) or torch.float32
-    model = AutoModelForCausalLM.from_config(
-        copy.deepcopy(plan.config), dtype=dtype, attn_implementation=attention, **experts
-    )
+    model = fresh_model(plan, dtype, attn_implementation=attention, **experts)
     model.set_hc_backend("reference" if backend_or_default(None) == "reference" else "cpu")
-    model.set_hc_stream_dtype(plan.stream_dtype)
-    if options.stream_recompute:
-        model.enable_stream_recompute()
     if args.recomputes_layers or (args.fsdp_plugin_args or {}).get("activation_checkpointing"):
         enable_checkpointing(model)
     return options.apply_tuning(model).train()

@@ -1,7 +1,7 @@
 """What the readers of all formats share."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import IO
@@ -38,3 +38,12 @@ class Reading:
 
     def too_long(self, place: str) -> ReadingError:
         return self.error(place, f"this record is over the limit of {MAX_RECORD:,} characters. Split it up.")
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def listed(names: Iterable[str]) -> str:
+    """Cuts long names, since the first row of a table with no header holds whole documents."""
+    return ", ".join(repr(name[:60]) for name in names) or "none"

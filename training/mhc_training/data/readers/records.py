@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
+from .conversations import TEMPLATE_FIELDS, Document, has_turns
 from .decoding import numbered_lines, whole_lines
-from .fields import Record, listed, matching_fields, texts_of
-from .reading import MAX_RECORD, Reading
+from .fields import Record, chat_fields, content_fields, documents_of, matching_fields
+from .reading import MAX_RECORD, Reading, fold, listed
 
 MAX_JSON = 100_000_000  # Characters. Such a file is parsed whole, in memory.
 _PARQUET_BUFFER = 1 << 16  # Bytes.
 
 
-def read_json_lines(reading: Reading) -> Iterator[str]:
+def read_json_lines(reading: Reading) -> Iterator[Document]:
     def records() -> Iterator[Record]:
         for number, line in whole_lines(reading):
             if not line.strip():
@@ -32,27 +33,29 @@ def read_json_lines(reading: Reading) -> Iterator[str]:
                 raise reading.error(f"line {number}", _not_json(error)) from None
             yield f"line {number}", record
 
-    return texts_of(reading, records())
+    return documents_of(reading, records())
 
 
-def read_json(reading: Reading) -> Iterator[str]:
+def read_json(reading: Reading) -> Iterator[Document]:
     """Reads an array of records, an object that holds such an array, or one record."""
     if _is_json_lines(reading):  # C4, Spark and `datasets` all give JSON Lines this extension.
         return read_json_lines(reading)
     records = _records_in(reading, _load_json(reading))
-    return texts_of(reading, ((f"record {number}", record) for number, record in enumerate(records, start=1)))
+    return documents_of(reading, ((f"record {number}", record) for number, record in enumerate(records, start=1)))
 
 
-def read_parquet(reading: Reading) -> Iterator[str]:
+def read_parquet(reading: Reading) -> Iterator[Document]:
     def records() -> Iterator[Record]:
         with reading.open() as file:
             table = pq.ParquetFile(file, buffer_size=_PARQUET_BUFFER, pre_buffer=False)
-            columns = matching_fields(reading, table.schema_arrow.names) or None
+            names = table.schema_arrow.names
+            wanted = matching_fields(reading, names)
+            columns = [*wanted, *(name for name in names if fold(name) in TEMPLATE_FIELDS)] if wanted else None
             batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
                 yield f"row {number}", row
 
-    return texts_of(reading, records())
+    return documents_of(reading, records())
 
 
 def _not_json(error: Exception) -> str:
@@ -98,6 +101,8 @@ def _records_in(reading: Reading, value: object) -> list[object]:
     """In an object, the records are the array that has the text field, or is that field, or is all that it holds."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
+    if chat_fields(reading, value) or any(has_turns(value[name]) for name in matching_fields(reading, value)):
+        return [value]
     with_text = matching_fields(reading, value)
     for name, items in value.items():
         if name not in with_text and isinstance(items, list) and (len(value) == 1 or _has_text_field(reading, items)):
@@ -112,4 +117,4 @@ def _records_in(reading: Reading, value: object) -> list[object]:
 
 
 def _has_text_field(reading: Reading, items: list[object]) -> bool:
-    return any(isinstance(item, dict) and matching_fields(reading, item) for item in items)
+    return any(isinstance(item, dict) and content_fields(reading, item) for item in items)

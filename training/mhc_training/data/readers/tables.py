@@ -1,6 +1,7 @@
 """Reads CSV and TSV as spreadsheets save them. Every cell is text, so `NA` and `007` stay as they are.
 
-The header is the first row that has the text field, and the separator is the one under which that field appears.
+The header is the first row that has the text field, or a prompt and a completion. The separator is the one under which
+those fields appear.
 """
 
 import csv
@@ -10,9 +11,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from .conversations import Document, read_conversation
 from .decoding import Line, whole_lines
-from .fields import choose_field, describe_missing_field, listed, matching_fields
-from .reading import MAX_RECORD, Reading, ReadingError
+from .fields import chat_fields, choose_field, content_fields, describe_missing_field
+from .reading import MAX_RECORD, Reading, ReadingError, listed
 
 MAX_TITLE_ROWS = 10
 _SEPARATORS = ",;\t|"
@@ -45,7 +47,7 @@ class _Header(NamedTuple):
     skips_spaces: bool  # Whether the spaces after a separator belong to it, and not to the next cell.
 
 
-def read_table(reading: Reading, is_tsv: bool) -> Iterator[str]:
+def read_table(reading: Reading, is_tsv: bool) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     lines, start = itertools.tee(whole_lines(reading))
     header = _find_header(reading, start)
@@ -55,7 +57,8 @@ def read_table(reading: Reading, is_tsv: bool) -> Iterator[str]:
 
     rows = _rows(reading, itertools.dropwhile(lambda line: line[0] < header.line, lines), header, is_tsv)
     names = _trimmed(next(rows)[1])
-    column = names.index(choose_field(reading, f"line {header.line}", names))
+    fields = chat_fields(reading, names)
+    column = names.index(fields[0] if fields else choose_field(reading, f"line {header.line}", names))
     for number, cells in rows:
         if len(cells) != len(names) and (len(cells) < len(names) or _width(cells) > len(names)):
             raise reading.error(
@@ -64,7 +67,11 @@ def read_table(reading: Reading, is_tsv: bool) -> Iterator[str]:
                 "A cell that holds a separator or a line break needs double quotes.",
             )
         repeats_header = len(names) > 1 and cells[column].strip() == names[column] and _trimmed(cells) == names
-        if not repeats_header:  # Joined files have one at each joint.
+        if repeats_header:  # Joined files have one at each joint.
+            continue
+        if fields:
+            yield read_conversation(reading, f"line {number}", dict(zip(names, cells, strict=False)), fields)
+        else:
             yield cells[column]
 
 
@@ -91,7 +98,7 @@ def _find_header(reading: Reading, lines: Iterator[Line]) -> _Header | None:
     copies = itertools.tee(lines if declared else itertools.chain([first], lines), len(separators))
     starts = [_first_rows(reading, copy, separator) for copy, separator in zip(copies, separators, strict=True)]
 
-    found = [row for rows in starts for row in rows if matching_fields(reading, row.names)]
+    found = [row for rows in starts for row in rows if content_fields(reading, row.names)]
     # A line that holds the name alone may lie within a quoted cell, which only the right separator shows.
     row_starts = set.intersection(*({row.line for row in rows} for rows in starts))
     found = [row for row in found if len(row.cells) > 1 or row.line in row_starts]
@@ -129,7 +136,7 @@ def _earliest_then_widest(row: _Row) -> tuple[int, int]:
 
 def _check_titles(reading: Reading, titles: list[_Row], header: _Row) -> None:
     """Below a row that is as wide, a cell that reads "text" may be data, such as the value of a column `type`."""
-    if reading.text_fields or len(header.names) == 1:
+    if reading.text_fields or len(header.names) == 1 or len(chat_fields(reading, header.names)) > 1:
         return
     for title in titles:
         names_every_column = len(title.names) >= len(header.names) and all(title.names[1:])  # pandas names no index.

@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch.utils.data import Dataset
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, default_data_collator
 
 from ..boundaries import next_turn_tokens
+from ..chat_format import ChatFormat
+from ..chats import chat_sequences
 from ..corpus import Sequences
-from ..sequences import InOrder, Streamed, Tokens, collate_documents, unigram_loss
+from ..readers.conversations import Document
+from ..sequences import InOrder, Streamed, Tokens, collate_documents, collate_padded, unigram_loss
 from ..sources import HubDataset, Source, TokenShards
 from ..survey import Survey
 from . import order
@@ -46,9 +49,10 @@ def _at_most(limit: int | None, available: int) -> Iterator[int]:
     return _spaced(available, min(available, limit or available))
 
 
-def _shuffled_text(source: HubDataset, split: Survey, seed: int) -> Iterator[str]:
+def _shuffled_text(source: HubDataset, split: Survey, seed: int) -> Iterator[Document]:
     """No closure, since a worker that is spawned gets it as a pickle."""
-    return split.training_text(source.shuffled_documents(seed))
+    documents: Any = source.shuffled_documents(seed)
+    return split.training_conversations(documents) if source.holds_conversations else split.training_text(documents)
 
 
 @dataclass
@@ -68,26 +72,50 @@ class Mixture:
     def shares(self) -> list[Fraction]:
         return self.given_shares or [Fraction(len(part.rows), self.rows) for part in self.parts]
 
+    @cached_property
+    def chat_format(self) -> ChatFormat | None:
+        """It is None if the data is text."""
+        return ChatFormat(self.tokenizer, self.length) if self.parts[0].chat_counts else None
+
     def tokens_by_source(self) -> list[float]:
-        return [len(part.rows) * self.length for part in self.parts]
+        return [part.chat_counts.tokens if part.chat_counts else len(part.rows) * self.length for part in self.parts]
+
+    @property
+    def mean_length(self) -> float:
+        """The tokens in a sequence that the run reads, without padding."""
+        triples = zip(self.shares, self.tokens_by_source(), self.parts, strict=True)
+        return float(sum(share * Fraction(tokens) / len(part.rows) for share, tokens, part in triples))
 
     def describe(self) -> dict[str, object]:
         """What decides the sequence at each step, besides the text and the settings."""
         is_listed = all(len(part.rows) <= order.MOST_LISTED for part in self.parts)
-        return {"opening": self.parts[0].opening, "order": "listed" if is_listed else "computed"}
+        described: dict[str, object] = {
+            "opening": self.parts[0].opening,
+            "order": "listed" if is_listed else "computed",
+        }
+        if self.chat_format:
+            described["chat_template"] = self.chat_format.digest
+        return described
 
     def for_training(self, count: int, seed: int) -> Dataset[Any]:
         first = self.parts[0]
         if isinstance(source := first.corpus.source, HubDataset) and source.is_streamed:
             documents = partial(_shuffled_text, source, Survey() if self.own_held_out else first.corpus.survey)
+            if self.chat_format:
+                return Streamed(documents, partial(chat_sequences, chat_format=self.chat_format), count, seed)
             packing = partial(first.corpus.packing(self.tokenizer, first.opening), length=self.length)
             return Streamed(documents, packing, count, seed)
         passes = [Passes(part.rows, seed, number) for number, part in enumerate(self.parts)]
         return Shuffled(passes, self.shares, count)
 
-    def masking_collator(self) -> Callable[..., Any]:
-        """Returns what makes a batch in which attention stays within each document."""
-        end, next_turn = self.tokenizer.eos_token_id, next_turn_tokens(self.tokenizer)
+    def collator(self, masks_documents: bool, padding_multiple: int) -> Callable[..., Any]:
+        """Returns what makes a batch. Conversations are always apart, and documents are with `masks_documents`."""
+        end = self.tokenizer.eos_token_id
+        if self.chat_format:
+            return partial(collate_padded, padding=end, multiple=padding_multiple, limit=self.length)
+        if not masks_documents:
+            return default_data_collator
+        next_turn = next_turn_tokens(self.tokenizer)
         return partial(collate_documents, end=end, opening=self.parts[0].opening, next_turn=next_turn)
 
     def held_out(self, limit: int | None = None) -> InOrder:
@@ -105,7 +133,7 @@ class Mixture:
             for index in _spaced(len(part.held_out), math.ceil(share * total))
         ]
         shortest = min(chosen, key=len)
-        if len(self.parts) > 1 and len(shortest) < self.length:
+        if len(self.parts) > 1 and len(shortest) < self.length and not self.chat_format:
             name = next(part.corpus.source.name for part in self.parts if part.held_out[0] is shortest)
             raise ValueError(f"{name} is too short to hold a whole sequence out. Pass --eval-data, or add text.")
         return InOrder([chosen[index] for index in _at_most(limit, len(chosen))])
