@@ -10,6 +10,8 @@ from .memory import View, arrays, prefer_huge_pages, view
 from .running import run_kernel, split_tokens
 from .simd import LANES, Array, Edge, Vector, largest, load, maximum, padded_with, splat, store, total
 
+_SUMMED_AT_ONCE = 1024  # One long float32 sum would round away the many unlikely tokens of a large vocabulary.
+
 
 @inline_helper
 def _logits_from(logits: Array, token: int, c: int, edge: Edge) -> Vector:
@@ -25,8 +27,11 @@ def cross_entropy_of_tokens(start: int, stop: int, slots: Slots, edge: Edge, vie
         for c in range(0, vocabulary, LANES):
             peaks = maximum(peaks, _logits_from(logits, token, c, edge))
         peak = largest(peaks)
-        for c in range(0, vocabulary, LANES):
-            sums += exponential(_logits_from(logits, token, c, edge) - peak)
+        for first in range(0, vocabulary, _SUMMED_AT_ONCE):
+            part = splat(0)
+            for c in range(first, min(first + _SUMMED_AT_ONCE, vocabulary), LANES):
+                part += exponential(_logits_from(logits, token, c, edge) - peak)
+            sums += part
         log_sums[token] = peak + math.log(total(sums))
 
         factor = splat((target >= 0) / total(sums))
