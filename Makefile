@@ -29,7 +29,7 @@ WITH_VLLM = site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && unset PYTHONDON
 	$(VLLM_INSTALL) --no-index --no-build-isolation --target "$$site" . && \
 	PYTHONPATH="$$site" VLLM_CACHE_ROOT="$$site/cache" $(VLLM_ENV)/bin/python
 
-.PHONY: study study-rates study-kinds study-maps study-streams study-gains
+.PHONY: study study-rates study-kinds study-maps study-streams study-gains study-pretrained
 .PHONY: demo test test-quick test-slow test-oldest test-llama-cpp test-vllm test-vllm-slow test-transformers
 .PHONY: lint bench bench-export bench-vllm docs install llama-cpp cards
 
@@ -61,6 +61,10 @@ study-streams: install
 study-gains: install
 	$(BIN)/mhc compare --output-dir "$(STUDY_DIR)/deep" --presets deep --kinds mhc,hc,single_pass,identity --eval-steps 150
 	cp "$(STUDY_DIR)/deep/gains.png" docs/figures
+
+study-pretrained: install
+	$(BIN)/mhc compare --output-dir "$(STUDY_DIR)/pretrained" --model HuggingFaceTB/SmolLM2-135M --lora --kinds residual,mhc \
+		--max-steps 20 --eval-steps 20 --global-batch-size 4 --max-micro-batch-size 4 --sequence-length 256 --max-eval-sequences 32
 
 test: install
 	$(PYTEST)

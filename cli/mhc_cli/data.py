@@ -35,13 +35,13 @@ def run(args: argparse.Namespace) -> None:
     if args.sequence_length and not args.tokenizer:
         raise ValueError("--sequence-length does not apply: there is no --tokenizer.")
     source = options.data_source(vars(args) | {"data": args.data or None})
-    if args.tokenizer and not source.holds_conversations:
-        raise ValueError(f"--tokenizer does not apply: {source.name} has text, in which every token is scored.")
     found = survey(source)
-    print(*found.describe(source), sep="\n", file=sys.stderr)
+    if args.tokenizer and not found.has_conversations:
+        raise ValueError(f"--tokenizer does not apply: {source.name} has text, in which every token is scored.")
+    print(*found.describe(), sep="\n", file=sys.stderr)
     if args.tokenizer:
         _show_tokenised(source, found.documents, args)
-    elif source.holds_conversations:
+    elif found.has_conversations:
         _show((each.marked_messages() for each in conversations_in(source.read())), args.show)
     else:
         _show((text for text in source.documents() if text.strip()), args.show)

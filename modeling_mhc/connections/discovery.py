@@ -25,7 +25,8 @@ def has_maps(connection: nn.Module) -> bool:
 def mixes_streams(connection: nn.Module) -> bool:
     """Whether it has an H_res that can be other than the identity."""
     if isinstance(connection, StreamConnection):
-        return connection.settings.gate != IDENTITY and connection.modes[2] != "fixed"
+        settings = getattr(connection, "settings", None)  # A user's constraint has none.
+        return connection.modes[2] != "fixed" and (settings is None or settings.gate != IDENTITY)
     return (
         has_maps(connection) and design_of(connection) != "identity" and not isinstance(connection, ResidualConnection)
     )

@@ -19,7 +19,7 @@ def choose_device(name: str | None = None) -> torch.device:
     try:
         device = torch.device(name or accelerator or "cpu")
     except RuntimeError:
-        raise ValueError(f"--device must be auto or a device of torch's, such as cuda:0; got {name!r}.") from None
+        raise ValueError(f"--device must be auto or one of torch's, such as cpu or cuda:0; got {name!r}.") from None
     is_present = accelerator is not None and accelerator.type == device.type
     if device.type != "cpu" and not (is_present and (device.index or 0) < torch.accelerator.device_count()):
         raise ValueError(f"--device {name} is not on this machine.")

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 
 from mhc_cli.main import main
@@ -41,7 +42,7 @@ def dry_push(capsys, run, *flags):
 
 def test_it_has_the_runs_facts_and_no_path(run, capsys):
     files, card = dry_push(capsys, run)
-    parameters = ModelSource(str(run), None).load("cpu", "auto")[0].num_parameters()
+    parameters = ModelSource(str(run), None).load(torch.device("cpu"), "auto")[0].num_parameters()
     facts = f"| Parameters | {parameters:,} |", "local files: 100 documents", "6, each of 4 sequences of 16 tokens"
     for fact in (*facts, f"{rows(run)[-1]['eval_loss']:.3f} nats", "](stability.png)", "bits\\_per\\_byte"):
         assert fact in card.text

@@ -7,8 +7,9 @@ import pytest
 
 from mhc_cli.main import main
 from mhc_eval.benchmarks.results import Results
-from mhc_eval.reports.inspection import _sequences
 from mhc_hub.evidence import gather_evidence
+from mhc_training.data.samples import sample_sequences
+from mhc_training.data.sources import DataOptions, open_source
 from mhc_training.loop.trainer import RecipeTrainer
 from support.chats import CHATML, bare_ids, chat, chat_tokenizer
 from support.processes import ROOT
@@ -91,9 +92,10 @@ def test_scores_that_would_change_are_kept_but_in_no_table_or_card(tmp_path):
     assert ("45.6" in table, "12.3" in table) == (True, False)
 
 
-def test_an_inspected_text_has_one_bos_token():
-    tokenizer = chat_tokenizer(opening=["<s>"])
-    assert [ids.tolist() for ids in _sequences(["<s>We", "We"], tokenizer, 9, 9)] == [bare_ids(tokenizer, "<s>We")] * 2
+def test_an_inspected_text_has_one_bos_token(tmp_path):
+    tokenizer, path = chat_tokenizer(opening=["<s>"]), write_json_lines(tmp_path / "a.jsonl", ["<s>We", "We"])
+    source = open_source(DataOptions(str(path), special_tokens="parse"))
+    assert list(sample_sequences(source, tokenizer, 9, 9)) == [bare_ids(tokenizer, "<s>We")] * 2
 
 
 def test_a_masked_run_lets_a_reply_see_its_question(tmp_path, monkeypatch):

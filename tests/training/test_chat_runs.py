@@ -107,6 +107,19 @@ def test_two_processes_match_one(tmp_path, layout):
     assert_same_run(tmp_path / "run", tmp_path / "alone", ("layers.0.attn_hc.", "layers.3.ffn_hc.", "mtp.0."))
 
 
+def test_a_stream_and_a_mixture_read_the_same_conversations(tmp_path, llama, monkeypatch):
+    expected = pytest.approx(loss_by_hand(AutoModelForCausalLM.from_pretrained(llama), CHATS), rel=1e-5)
+    mixed = command(tmp_path, llama, "mixed", CHATS[:4], max_steps=1, data_weights="2,1")
+    assert main([*mixed, "--data", str(write_chats(tmp_path / "more.jsonl", CHATS[4:]))]) == 0
+    assert rows(tmp_path / "mixed")[0]["loss"] == expected
+
+    stream = datasets.Dataset.from_dict({"messages": CHATS}).to_iterable_dataset()
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: stream)
+    settings = {"stream": True, "eval_data": tmp_path / "held-out.jsonl", "max_steps": 1, "global_batch_size": 6}
+    assert main(tuning_command(llama, "owner/chats", tmp_path / "streamed", **settings)) == 0
+    assert rows(tmp_path / "streamed")[0]["loss"] == expected
+
+
 def test_refusals(tmp_path, llama, refusal):
     text = write_json_lines(tmp_path / "text.jsonl", sentences(50))
     assert "has conversations and" in refusal(*command(tmp_path, llama, eval_data=text))

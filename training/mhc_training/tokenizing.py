@@ -35,14 +35,14 @@ def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers:
     for each in source.parts:
         if isinstance(each, TokenShards):
             raise ValueError(f"{each.name} is tokenised already. Name the text that it was made from.")
-    if source.holds_conversations:
-        raise ValueError(f"{source.name} has conversations, and shards hold only text. Pass it to mhc train as it is.")
     if source.is_streamed:
         raise ValueError("--stream does not apply: tokenising reads the data twice, so let it download.")
     tokenizer, folder = load_training_tokenizer(tokenizer_name), OutputFolder(output_dir, "tokenize")
     folder.check_free([SHARDS_MANIFEST, *_TOKENIZER_FILES, *(path.name for path in output_dir.glob("[!.]*.tokens"))])
     corpus = Corpus(source)
-    _logger.info("\n  ".join([f"Data: {source.name}", *corpus.survey.describe(source)]))
+    if corpus.survey.has_conversations:
+        raise ValueError(f"{source.name} has conversations, and shards hold only text. Pass it to mhc train as it is.")
+    _logger.info("\n  ".join([f"Data: {source.name}", *corpus.survey.describe()]))
 
     # Each worker has a batch of its own, so the library's own threads would only compete with them.
     with folder.locked(), patch_environment(TOKENIZERS_PARALLELISM="false"):
@@ -79,6 +79,7 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
         "repeat_special_tokens": False,
         "survey": dataclasses.asdict(corpus.survey) | {"notes": []},  # Those name the files by their paths.
     }
+    del manifest["survey"]["has_conversations"]  # Shards never have.
     if not exists(output_dir / SHARDS_MANIFEST):
         return manifest
     earlier = read_manifest(output_dir)

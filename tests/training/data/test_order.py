@@ -18,7 +18,7 @@ class Numbers:
         return self.count
 
     def __getitem__(self, index):
-        return {"input_ids": [index]}
+        return {"input_ids": np.array([index])}
 
 
 @pytest.mark.parametrize("most_listed", [MOST_LISTED, 0])

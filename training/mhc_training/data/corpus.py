@@ -77,7 +77,7 @@ class Corpus:
 
         Without `holds_out`, the text that would be held out comes after the rest.
         """
-        if self.source.holds_conversations:
+        if self.survey.has_conversations:
             return self._from_conversations(tokenizer, length, holds_out)
         opening = opening_tokens(tokenizer)
         make = self._from_shards if isinstance(self.source, TokenShards) else self._from_text
@@ -162,7 +162,7 @@ class Corpus:
 
 def train_tokenizer(corpora: list[Corpus], vocab_size: int, max_length: int) -> Any:
     for corpus in corpora:
-        if corpus.source.holds_conversations:
+        if corpus.survey.has_conversations:
             raise ValueError(f"{corpus.source.name} has conversations, which need a --model or a --tokenizer.")
 
     def train() -> str:

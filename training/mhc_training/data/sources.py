@@ -94,7 +94,7 @@ class Source(ABC):
 
     @cached_property
     def holds_conversations(self) -> bool:
-        """Goes by the first document. The survey refuses a source whose others differ from that."""
+        """It reads only the first document, for the commands that make no survey."""
         return not isinstance(next((each for each in self.read() if text_of(each).strip()), ""), str)
 
     def fetch_together(self) -> None:  # noqa: B027

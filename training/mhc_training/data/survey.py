@@ -34,6 +34,7 @@ class Survey:
     digest: str = ""  # Of the documents in order, whatever format they were saved in.
     held_out: dict[str, int] = field(default_factory=dict)  # By document key: where its held-out part starts.
     is_partial: bool = False
+    has_conversations: bool = False
     notes: list[str] = field(default_factory=list)
 
     def split(self, document: str) -> tuple[str, str]:
@@ -65,8 +66,8 @@ class Survey:
             if not waiting:
                 return
 
-    def describe(self, source: Source) -> list[str]:
-        noun = "conversations" if source.holds_conversations else "documents"
+    def describe(self) -> list[str]:
+        noun = "conversations" if self.has_conversations else "documents"
         whole = sum(start == 0 for start in self.held_out.values())
         held_out = [f"{whole:,} whole"] * (whole > 0) + ["the end of one"] * (whole < len(self.held_out))
         counts = f"{self.documents:,} {noun}, {self.characters:,} characters, {self.empty:,} empty {noun} skipped" + (
@@ -99,19 +100,18 @@ def survey(source: Source) -> Survey:
     candidates: dict[str, _Candidate] = {}  # The documents with the lowest keys: a fair sample, of bounded size.
     highest_first: list[tuple[int, str]] = []
     spelled = Counter[str]()
-    is_text: bool | None = None
     for item in progress(source.read(), "Reading"):
         if not (document := text_of(item)).strip():
             result.empty += 1
             continue
-        if is_text not in (None, isinstance(item, str)):
+        if result.documents and result.has_conversations == isinstance(item, str):
             raise ReadingError(f"{source.name} has both text and conversations. A run trains on one of the two.")
-        is_text = isinstance(item, str)
+        result.has_conversations = not isinstance(item, str)
         key = _key(document)
         digest.update(key.encode())
         result.documents += 1
         result.characters += len(document)
-        if is_text and not source.parses_special_tokens and (token := _END_TOKEN.search(document)):
+        if not (result.has_conversations or source.parses_special_tokens) and (token := _END_TOKEN.search(document)):
             spelled[token[0]] += 1
         if key in candidates:
             candidates[key].copies += 1
@@ -133,7 +133,7 @@ def survey(source: Source) -> Survey:
         for token, count in spelled.most_common(1)
     ]
     budget = min(MAX_HELD_OUT, int(HELD_OUT_SHARE * result.characters))
-    result.held_out = (_choose_held_out if is_text else _choose_whole)(candidates, budget)
+    result.held_out = (_choose_whole if result.has_conversations else _choose_held_out)(candidates, budget)
     return result
 
 

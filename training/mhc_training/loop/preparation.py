@@ -87,7 +87,7 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
 
 
 def _check_one_form(corpora: list[Corpus]) -> None:
-    by_form = {corpus.source.holds_conversations: corpus.source.name for corpus in corpora}
+    by_form = {corpus.survey.has_conversations: corpus.source.name for corpus in corpora}
     if len(by_form) > 1:
         raise ValueError(
             f"{by_form[True]} has conversations and {by_form[False]} has text. A run takes one of the two."
@@ -126,7 +126,7 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
 
 
 def _report(corpus: Corpus, title: str, holds_out: bool) -> None:
-    counts, held_out, *notes = corpus.survey.describe(corpus.source)
+    counts, held_out, *notes = corpus.survey.describe()
     _logger.info("\n  ".join([f"{title}: {corpus.source.name}", counts, *[held_out] * holds_out, *notes]))
 
 

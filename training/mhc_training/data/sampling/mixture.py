@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any
@@ -52,7 +52,7 @@ def _at_most(limit: int | None, available: int) -> Iterator[int]:
 def _shuffled_text(source: HubDataset, split: Survey, seed: int) -> Iterator[Document]:
     """No closure, since a worker that is spawned gets it as a pickle."""
     documents: Any = source.shuffled_documents(seed)
-    return split.training_conversations(documents) if source.holds_conversations else split.training_text(documents)
+    return split.training_conversations(documents) if split.has_conversations else split.training_text(documents)
 
 
 @dataclass
@@ -100,7 +100,8 @@ class Mixture:
     def for_training(self, count: int, seed: int) -> Dataset[Any]:
         first = self.parts[0]
         if isinstance(source := first.corpus.source, HubDataset) and source.is_streamed:
-            documents = partial(_shuffled_text, source, Survey() if self.own_held_out else first.corpus.survey)
+            split = replace(first.corpus.survey, held_out={}) if self.own_held_out else first.corpus.survey
+            documents = partial(_shuffled_text, source, split)
             if self.chat_format:
                 return Streamed(documents, partial(chat_sequences, chat_format=self.chat_format), count, seed)
             packing = partial(first.corpus.packing(self.tokenizer, first.opening), length=self.length)
