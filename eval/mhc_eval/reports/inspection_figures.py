@@ -79,7 +79,7 @@ def _by_sublayer(report: Stability, title: str, y: str, unit: str, rows: list[li
     height, first = max(map(len, rows)), report["first_sublayer"]
     padded = np.array([row + [np.nan] * (height - len(row)) for row in rows])
     extent = first - 0.5, first + len(rows) - 0.5, height - 0.5, -0.5
-    image = axes.imshow(padded.T, cmap="cividis", vmin=min(0, np.nanmin(padded)), aspect="auto", extent=extent)
+    image = axes.imshow(padded.T, cmap="cividis", aspect="auto", extent=extent)
     axes.figure.colorbar(image, label=unit)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     label(axes, title.replace("$", r"\$"), "Sublayer", y)
