@@ -115,13 +115,14 @@ def _origin(name: str, if_local: str) -> str:
     return _text(name) if _hub_id(name) else if_local
 
 
-def _recipe_rows(recipe: Mapping[str, Any]) -> dict[str, str]:
+def _recipe_rows(recipe: Mapping[str, Any], mean_length: float | None = None) -> dict[str, str]:
+    """A run on conversations has a `mean_length`, since its sequences are not full."""
     steps, batch, length = (recipe[key] for key in ("max_steps", "global_batch_size", "sequence_length"))
     scaled = {"embedding_lr_scale": "embedding", "hc_lr_scale": "connections"}
     scales = [f"{recipe[key]:g} times that for the {name}" for key, name in scaled.items() if recipe[key] != 1]
     return {
-        "Steps": f"{steps:,}, each of {batch:,} sequences of {length:,} tokens",
-        "Tokens": f"{steps * batch * length:,}",
+        "Steps": f"{steps:,}, each of {batch:,} sequences of {'up to ' * bool(mean_length)}{length:,} tokens",
+        "Tokens": f"about {steps * batch * mean_length:,.0f}" if mean_length else f"{steps * batch * length:,}",
         "Peak learning rate": ", ".join([f"{recipe['learning_rate']:g}", *scales]),
         "Adam's betas and weight decay": f"{recipe['adam_beta1']}, {recipe['adam_beta2']} and {recipe['weight_decay']}",
     }
@@ -136,7 +137,8 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
     if not settings.get("data"):
         source += ", from The American Presidency Project"
     if not settings.get("stream"):
-        source += f": {data['documents']:,} documents, {data['characters']:,} characters"
+        noun = "conversations" if data.get("mean_length") else "documents"
+        source += f": {data['documents']:,} {noun}, {data['characters']:,} characters"
     trained = "LoRA, since merged" if settings.get("lora") else "all other weights"
     trained = "only " + trained if settings.get("freeze_connections") else f"the connections, and {trained}"
     if kind == "residual":
@@ -148,7 +150,7 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
         "Data": source,
         "Started from": _origin(settings["model"], "a local checkpoint") if settings.get("model") else "random weights",
         "Trained": "only the connections" if settings.get("connections_only") else trained,
-        **_recipe_rows(run["recipe"] | {"max_steps": outcome["step"]}),
+        **_recipe_rows(run["recipe"] | {"max_steps": outcome["step"]}, data.get("mean_length")),
         "Optimizer": _text(arguments["optim"]),
         "Schedule": _text(settings.get("lr_scheduler_type", schedule)),
         "Seed": str(arguments["seed"]),

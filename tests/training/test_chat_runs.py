@@ -120,6 +120,22 @@ def test_a_stream_and_a_mixture_read_the_same_conversations(tmp_path, llama, mon
     assert rows(tmp_path / "streamed")[0]["loss"] == expected
 
 
+def test_the_model_card_counts_no_padding(tmp_path, llama, capsys):
+    assert (
+        main(command(tmp_path, llama, max_steps=1)) == main(["push", str(tmp_path / "run"), "me/m", "--dry-run"]) == 0
+    )
+    tokens = sum(len(chat_tokenizer(CHATML).apply_chat_template(each).input_ids) for each in CHATS)
+    assert f"| Tokens | about {tokens} |" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("quick_reports")
+def test_a_conversation_whose_prompt_fills_the_context_is_still_inspected(tmp_path, llama):
+    data = write_chats(tmp_path / "long.jsonl", [messages := chat("Long" * 100, "Yes")])
+    assert main(["inspect", str(llama), "--data", str(data), "--output-dir", str(tmp_path / "report")]) == 0
+    report = json.loads((tmp_path / "report/stability.json").read_text())
+    assert report["tokens"] == len(chat_tokenizer(CHATML).apply_chat_template(messages).input_ids)
+
+
 def test_refusals(tmp_path, llama, refusal):
     text = write_json_lines(tmp_path / "text.jsonl", sentences(50))
     assert "has conversations and" in refusal(*command(tmp_path, llama, eval_data=text))

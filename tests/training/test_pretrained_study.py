@@ -7,6 +7,7 @@ import torch
 
 from mhc_cli.main import main
 from support.chats import CHATML, VOCABULARY, chat_tokenizer, loss_by_hand, some_chats, write_chats
+from support.hub import REPO, hub_with_client
 from support.runs import record, rows, sentences, snapshot, weights, write_json_lines
 from support.stock_models import stock
 
@@ -75,6 +76,19 @@ def test_arms_with_and_without_lora_on_text(tmp_path, original):
     torch.testing.assert_close(runs["residual+lora=False"], weights(tmp_path / "model"), rtol=0, atol=0)
     adapter = runs["residual+lora=True"]
     torch.testing.assert_close({key: runs["mhc+lora=True"][key] for key in adapter}, adapter, rtol=0, atol=0)
+
+
+def test_a_study_stays_on_the_commit_that_it_began_with(tmp_path, original, monkeypatch):
+    data, expected = write_json_lines(tmp_path / "text.jsonl", sentences(100)), weights(tmp_path / "model")
+    flags = "--data", data, "--seeds", 1, "--max-steps", 1, "--sequence-length", 16, "--learning-rate", 0
+    command = [*compare(tmp_path, *flags), "--model", REPO, "--kinds"]
+    with hub_with_client(monkeypatch, tmp_path) as hub:
+        hub.replace_files(tmp_path / "model")
+        assert main([*command, "hc,mhc"]) == 0
+        stock("llama", vocab_size=VOCABULARY).save_pretrained(tmp_path / "model")
+        hub.replace_files(tmp_path / "model")
+        assert main([*command, "residual,mhc"]) == 0
+    torch.testing.assert_close(weights(tmp_path / "study/runs/fine-tuning-residual-seed0"), expected, rtol=0, atol=0)
 
 
 def test_refusals_come_before_anything_is_written(tmp_path, original, refusal):

@@ -37,8 +37,8 @@ def write_comparison(runs: list[Run], sample: Sampler, folder: OutputFolder) -> 
 
     def inspect(run: Run) -> Stability:
         source = ModelSource.find(str(run["folder"].absolute()), adapter=None)
-        # The checkpoint's own float32, on a GPU too, since the gains of some kinds differ from 1 by very little.
-        return measure(source, sample, _INSPECTED_TOKENS, dtype="auto", context=context)
+        # In float32, as it was trained, since the gains of some kinds differ from 1 by very little.
+        return measure(source, sample, _INSPECTED_TOKENS, dtype="float32", context=context)
 
     summary = summarize_study(runs, inspect)
     verdicts, table = [*_start(summary), *_verdicts(summary), *_arms(summary), *_cautions(summary)], _table(summary)

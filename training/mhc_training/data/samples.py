@@ -11,13 +11,14 @@ from .readers.conversations import conversations_in
 from .sequences import token_ids
 from .sources import Source
 
+_LONGEST_CONVERSATION = 1 << 17  # Tokens. One is split as a text is, so that a long prompt does not leave it out.
 _CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document is not tokenised whole.
 
 
 def sample_sequences(source: Source, tokenizer: Any, length: int, tokens: int) -> Iterator[list[int]]:
     """Yields the first `tokens` tokens of any source, each document in sequences of its own, of at most `length`."""
     if source.holds_conversations:
-        sequences = chat_sequences(conversations_in(source.read()), ChatFormat(tokenizer, length))
+        sequences = chat_sequences(conversations_in(source.read()), ChatFormat(tokenizer, _LONGEST_CONVERSATION))
         documents = (token_ids(each).tolist() for each in sequences)
     else:
         tokenizer.split_special_tokens, opening = not source.parses_special_tokens, opening_tokens(tokenizer)

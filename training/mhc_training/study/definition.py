@@ -7,6 +7,7 @@ from typing import Any
 
 from modeling_mhc.io.formats import STUDY
 from modeling_mhc.io.formats.migrations import study_file
+from modeling_mhc.io.loading import repo_and_revision
 
 from ..config.settings import Settings, check_stored_settings
 from ..recipe import FINE_TUNING, RECIPES, Recipe
@@ -63,6 +64,8 @@ def define(
     elif max_steps:
         settings["max_steps"] = max_steps[0]
     if "settings" in earlier:
+        if settings.get("model") == repo_and_revision(earlier["settings"].get("model") or "")[0]:
+            del settings["model"]  # The study keeps the commit that it began with.
         _check_unchanged(settings, earlier["settings"], folder)
         settings = earlier["settings"] | settings
 
@@ -71,6 +74,7 @@ def define(
     grid = Grid(**fields)._replace(kinds=list(chosen))
     pretrained = _pretrained(settings, earlier, folder)
     if pretrained:
+        settings["model"] = pretrained.name
         if given.get("presets"):
             raise ValueError("Give --model or --presets, not both: each decides the architecture and the recipe.")
         has_rate = grid.learning_rates or any("learning_rate" in each for each in (settings, *chosen.values()))
@@ -90,7 +94,7 @@ def _pretrained(settings: Settings, earlier: dict[str, Any], folder: Path) -> Pr
     if "model_stamp" in earlier and earlier["model_stamp"] != pretrained.stamp:
         raise ValueError(
             f"The study in {folder} began with other weights than {settings['model']} has now, so the runs could not "
-            "be compared. Name those with --model, which takes OWNER/NAME@COMMIT too, or choose another --output-dir."
+            "be compared. Name those with --model, or choose another --output-dir."
         )
     return pretrained
 
