@@ -5,6 +5,7 @@ trained after the very prompt that the model will get when it is used. Most temp
 then one sequence. Where a template rewrites earlier turns, as Qwen3's drops their thoughts, a new sequence begins.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -59,7 +60,10 @@ class ChatFormat:
 
     @property
     def digest(self) -> str:
-        return fingerprint([], self._tokenizer.chat_template, self._tokenizer.special_tokens_map)
+        """Saving may reorder a tokenizer's named templates, so they are sorted."""
+        return fingerprint(
+            [], json.dumps([self._tokenizer.chat_template, self._tokenizer.special_tokens_map], sort_keys=True)
+        )
 
     @property
     def end_token_ids(self) -> list[int]:
@@ -145,11 +149,8 @@ class ChatFormat:
         return len(self._tokenizer(text, add_special_tokens=False, split_special_tokens=False, verbose=False).input_ids)
 
     def _prompt_and_reply(self, conversation: Conversation, index: int) -> tuple[str, str]:
-        history, message, options = (
-            conversation.messages[:index],
-            conversation.messages[index],
-            conversation.template_options,
-        )
+        *history, message = conversation.messages[: index + 1]
+        options = conversation.template_options
         if conversation.is_plain_pair and not self._tokenizer.chat_template:
             return history[0]["content"], message["content"] + self._tokenizer.eos_token
         if (parts := self._split_at_reply(history, message, options)) is None:
