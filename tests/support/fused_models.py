@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import CONFIG_MAPPING
 
 from modeling_mhc import use_fused_kernels
 from support.stock_models import stir_design, stock
 
+IS_OLD_TRANSFORMERS = Version(transformers.__version__) < Version("5.27")
 DESIGN_OF = {
     **dict.fromkeys(["deepseek_v4", "glm5_next", "hy_v4", "hy_v4_vl"], "mhc"),
     **dict.fromkeys(["qwen4", "qwen4_moe", "qwen4_exp"], "gated"),

@@ -17,6 +17,7 @@ def model():
 
 
 def launches_of(model, name):
+    gradients(model, random_ids())  # The first step in a process also launches the kernels' self-check.
     with mock.patch.object(launch, name, wraps=getattr(launch, name)) as fill:
         gradients(model, random_ids())
     return [inputs for (inputs, _), _ in fill.call_args_list]

@@ -29,7 +29,7 @@ def test_a_command_gets_the_model_of_from_pretrained_and_never_maps_its_file(tmp
     assert not any(mapped)
     expected, ids = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), random_ids()
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(model(ids).logits, expected(ids).logits, rtol=0, atol=0)
+    torch.testing.assert_close(model.float()(ids).logits, expected.float()(ids).logits, rtol=0, atol=0)
 
 
 def test_device_auto_is_accelerates_device_map(tmp_path, monkeypatch, capsys):

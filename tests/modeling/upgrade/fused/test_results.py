@@ -12,6 +12,7 @@ from mhc_eval import inspect_model
 from modeling_mhc import use_fused_kernels
 from support.fused_models import (
     DESIGN_OF,
+    IS_OLD_TRANSFORMERS,
     READS,
     assert_same_step,
     count_reads,
@@ -121,6 +122,8 @@ def test_copies_stay_fused(model_type):
 @for_types("deepseek_v4", "qwen4_exp", "inkling2")
 @pytest.mark.parametrize("way", ["weights", "autocast"])
 def test_in_bf16_it_is_as_close_to_float32_as_the_stock_model(model_type, way, tmp_path, launches):
+    if IS_OLD_TRANSFORMERS and (model_type, way) == ("deepseek_v4", "weights"):
+        pytest.skip("The stock model itself fails there: its float32 norms feed bf16 linear layers")
     (original, _), ids = stock_and_fused(model_type, **with_every_expert(model_type)), random_ids(length=20)
     exact = logits_and_gradients(original, ids)
     if way == "weights":  # Loading keeps some weights in float32.
