@@ -228,7 +228,7 @@ def _can_read_unmapped(name: str, config: Any, stored: dict[str, Any]) -> bool:
     is_foreign = isinstance(config, MHCDeepseekV3Config) and "mhc_format_version" not in stored
     if is_foreign or stored.get("quantization_config") or config.dtype is None:
         return False
-    return any(fetch(name, "model*.safetensors*").glob("model*.safetensors"))
+    return any(fetch_weights(name).glob("model*.safetensors"))
 
 
 def _read_unmapped(auto_class: Any, name: str, config: Any, **options: Any) -> Any:

@@ -109,10 +109,8 @@ class ModelSource:
         if placement == "auto" or placement.type != "cpu":
             options["device_map"] = placement
         options["keeps_towers"] = bool(self.adapter and is_for_multimodal_model(self.adapter))
-        tokenizer, model = (
-            self.tokenizer_for_prompts(),
-            load_model(self.base, needs_head, maps_files=False, dtype=dtype, **options),
-        )
+        tokenizer = self.tokenizer_for_prompts()
+        model = load_model(self.base, needs_head, maps_files=False, dtype=dtype, **options)
         if needs_head:
             saved = self.load_generation_config() if self.adapter else model.generation_config
             model.generation_config = _plain_generation(saved, tokenizer)

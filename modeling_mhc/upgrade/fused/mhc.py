@@ -78,9 +78,8 @@ class _Layer(_OnStreams, LayerAdapter):
     def read(self, name: str, last: Tensor | Deferred, norm_name: str) -> Any:
         """Finishes any deferred write, and gives the sublayer's normalised input, with the writer and its carry."""
         connection, norm = active_part(self, name), active_part(self, norm_name)
-        if has_hooks(
-            connection
-        ):  # It is observed, or sharded on its own. FSDP2 may cast whatever goes in or comes out.
+        if has_hooks(connection):
+            # It is observed, or sharded on its own. FSDP2 may cast whatever goes in or comes out.
             x, (mixed, maps), writer = connection(_written(last), is_fused=True)
             return norm(x), writer, (prepare(writer.backend, mixed.to(writer.dtype)), widen(maps))
         fused_norm = self.fusable_norm(norm, last.dtype if isinstance(last, Tensor) else last[0].dtype)

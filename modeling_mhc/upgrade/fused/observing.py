@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ...connections.protocol import Pending, State, settled
+from ...connections.protocol import State, settled
 
 OBSERVING_HOOKS = __name__
 
@@ -21,7 +21,7 @@ def observe_state(connection: nn.Module, see: Callable[[nn.Module, State], None]
     """
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        state = settled(args[0]) if isinstance(args[0], tuple | Pending) else args
+        state = settled(args[0]) if isinstance(args[0], tuple) else args
         if (output := kwargs.get("output")) is not None:  # A fused read of attention residuals adds it itself.
             state = *state[:-1], state[-1].float() + output
         see(module, state)

@@ -46,23 +46,20 @@ class Survey:
         return (part for document in documents if (part := self.split(document)[0]).strip())
 
     def held_out_text(self, documents: Iterable[str]) -> Iterator[str]:
-        """Each document once."""
-        waiting = dict(self.held_out)
-        for document in documents:
-            if (start := waiting.pop(_key(document), None)) is not None:
-                yield document[start:]
-            if not waiting:
-                return
+        return (document[start:] for document, start in self._held_out_among(documents))
 
     def training_conversations(self, documents: Iterable[Document]) -> Iterator[Conversation]:
         return (each for each in conversations_in(documents) if _key(each.text) not in self.held_out)
 
     def held_out_conversations(self, documents: Iterable[Document]) -> Iterator[Conversation]:
-        """Yields each once."""
+        return (conversation for conversation, _ in self._held_out_among(conversations_in(documents)))
+
+    def _held_out_among(self, documents: Iterable[_Document]) -> Iterator[tuple[_Document, int]]:
+        """Yields each held-out document once, with the place where its held-out part starts."""
         waiting = dict(self.held_out)
-        for conversation in conversations_in(documents):
-            if waiting.pop(_key(conversation.text), None) is not None:
-                yield conversation
+        for document in documents:
+            if (start := waiting.pop(_key(text_of(document)), None)) is not None:
+                yield document, start
             if not waiting:
                 return
 

@@ -173,9 +173,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
     def load_weights(self, checkpoint: str) -> bool:
         check_pickles(Path(checkpoint))  # Trainer loads nothing of a checkpoint before its weights.
         # Trainer would silently skip each weight that a released family stores under another name.
-        if is_ours_to_read := self._needs_resharding(checkpoint) or (
-            self.plan.is_released and not self.plan.options.lora
-        ):
+        has_other_names = self.plan.is_released and not self.plan.options.lora
+        if is_ours_to_read := has_other_names or self._needs_resharding(checkpoint):
             read_weights(Path(checkpoint), self.unwrapped_model)
         return is_ours_to_read
 
