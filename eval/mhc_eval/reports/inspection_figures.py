@@ -74,12 +74,14 @@ def _lines(report: Stability, title: str, y: str, names: dict[str, str], axes: A
     label(axes, title, "Sublayer", y)
 
 
-def _by_sublayer(report: Stability, title: str, y: str, unit: str, rows: list[list[float]], axes: Axes) -> None:
+def _by_sublayer(
+    report: Stability, title: str, y: str, unit: str, rows: list[list[float]], axes: Axes, lowest: float | None = None
+) -> None:
     """Draws a column for each sublayer. The columns may differ in height, as the sources of attention residuals do."""
     height, first = max(map(len, rows)), report["first_sublayer"]
     padded = np.array([row + [np.nan] * (height - len(row)) for row in rows])
     extent = first - 0.5, first + len(rows) - 0.5, height - 0.5, -0.5
-    image = axes.imshow(padded.T, cmap="cividis", aspect="auto", extent=extent)
+    image = axes.imshow(padded.T, cmap="cividis", vmin=lowest, aspect="auto", extent=extent)
     axes.figure.colorbar(image, label=unit)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     label(axes, title.replace("$", r"\$"), "Sublayer", y)
@@ -118,7 +120,7 @@ def _streams(report: Stability) -> Figure:
     names = {"sinkhorn_error": "mean token", "worst_sinkhorn_error": "worst token"}
     error = partial(_lines, report, title, "Largest |sum - 1|", names)
     shares = [
-        partial(_by_sublayer, report, title, "Stream", "Share", report[key])
+        partial(_by_sublayer, report, title, "Stream", "Share", report[key], lowest=0)
         for key, title in {"read_share": "Reading", "write_share": "Writing"}.items()
     ]
     return _figure_of([_likeness(report), error if report["mixes_streams"] else _size(report), *shares])

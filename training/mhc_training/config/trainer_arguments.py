@@ -129,7 +129,6 @@ def find_conflict(layout: Layout, options: RunOptions, args: RunArguments) -> st
     if layout.expert_size > 1 and Version(transformers.__version__) < Version("5.27"):
         return f"expert_parallel_size needs Transformers 5.27 or later; this is {transformers.__version__}."
     with_stages = {name: getattr(args, name) for name in ("label_smoothing_factor", "neftune_noise_alpha", "use_cache")}
-    with_stages["average_tokens_across_devices set to false"] = not args.average_tokens_across_devices
     with_stages["--mtp-only. Use FSDP2"] = options.mtp_only
     for name, size, others in (
         ("expert_parallel_size", layout.expert_size, with_either),

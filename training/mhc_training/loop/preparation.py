@@ -66,6 +66,9 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
         check_same_data(earlier, describe_data(corpora, plan.shares, evaluated))
 
     _check_one_form([*corpora, *filter(None, [evaluated])])
+    counts_tokens_alone = plan.layout.pipeline_size > 1 and not plan.args.average_tokens_across_devices
+    if counts_tokens_alone and corpora[0].survey.has_conversations:
+        raise ValueError("With conversations, pipeline_parallel_size needs average_tokens_across_devices to be true.")
     config, length = plan.text_config, plan.recipe.sequence_length
     tokenizer = plan.tokenizer or train_tokenizer(corpora, config.vocab_size, config.max_position_embeddings)
 
@@ -116,8 +119,9 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
     opening = opening_tokens(plan.tokenizer) if plan.tokenizer else []
     if run["data"].get("sequences", {}).get("opening", opening) != opening:
         return "start of a document"
-    if template := run["data"].get("sequences", {}).get("chat_template"):
-        return None if template == ChatFormat(plan.tokenizer, plan.recipe.sequence_length).digest else "chat template"
+    template = run["data"].get("sequences", {}).get("chat_template")
+    if template and template != ChatFormat(plan.tokenizer, plan.recipe.sequence_length).digest:
+        return "chat template"
     own = {*run["settings"], *plan.settings, "mhc_connection"}  # In these the arms may differ.
     is_alike = run["preset"] == plan.preset and run["settings"].get("model_config") == plan.options.model_config
     if plan.options.model_config and is_alike and set(changed_fields(run, plan)) - own:
