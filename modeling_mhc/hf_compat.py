@@ -178,6 +178,9 @@ class TrainerHooks:
         """Returns their norm."""
         return None
 
+    def on_gradient_norm(self, norm: Tensor | float) -> None:
+        """Gets each step's gradient norm before clipping, which Trainer gives to no callback."""
+
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
         if not self.load_weights(resume_from_checkpoint):
             _past_hooks(self)._load_from_checkpoint(resume_from_checkpoint, model)
@@ -196,7 +199,9 @@ class TrainerHooks:
 
     def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
         norm = self.clip_gradients(math.inf) if grad_norm is None else grad_norm
-        return _past_hooks(self)._get_grad_norm(model, norm)
+        if (norm := _past_hooks(self)._get_grad_norm(model, norm)) is not None:
+            self.on_gradient_norm(norm)
+        return norm
 
 
 def _past_hooks(trainer: TrainerHooks) -> Any:

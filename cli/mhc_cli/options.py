@@ -143,13 +143,13 @@ def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dic
     """Those of --config, overridden by every flag that is not among the command's own `actions`."""
     other_flags = [*_pairs(args.other_flags), *[("debug", args.debug)] * isinstance(args.debug, str)]
 
-    from mhc_training.config.settings import parse_setting, read_settings
+    from mhc_training.config.settings import one_by_one, parse_setting, read_settings
 
     settings = read_settings(args.config) if args.config else {}
     if getattr(args, "learning_rates", None):
         settings.pop("learning_rate", None)
-    typed = [parse_setting(name, text) for name, text in other_flags]
+    typed = list(one_by_one(parse_setting(name, text) for name, text in other_flags))
     _check_repeats([*(key for key, _ in typed), *(key for key, value in vars(args).items() if value is not None)])
     settings |= dict(typed)
-    skipped = ("command", "run", "plugin", "later_plugin", "debug", "other_flags", "config", *actions)
+    skipped = ("command", "run", "plugin", "later_plugin", "plugins", "debug", "other_flags", "config", *actions)
     return settings | {key: value for key, value in vars(args).items() if key not in skipped and value is not None}

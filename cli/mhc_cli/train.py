@@ -5,7 +5,7 @@ from pathlib import Path
 
 from . import options
 
-_OTHER_KINDS = "hc, lite, identity, kronecker, single_pass, gated, depth_attention"
+_OTHER_KINDS = "hc, lite, identity, kronecker, single_pass, gated, depth_attention, embedding_skip"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

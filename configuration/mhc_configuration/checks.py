@@ -72,7 +72,7 @@ def check_common_fields(config: Any) -> None:
         if not kind.has_three_maps:
             require(field, f"dynamic for {config.hc_kind}, which has no such map", lambda mode: mode == "dynamic")
     if not kind.has_three_maps or config.hc_kind == "single_pass":
-        require("hc_collapse", f"mean for {config.hc_kind}, which has a head of its own", lambda way: way == "mean")
+        require("hc_collapse", f"mean for {config.hc_kind}, which takes no other head", lambda way: way == "mean")
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_sinkhorn_order", "columns_first or rows_first", lambda order: order in ("columns_first", "rows_first"))

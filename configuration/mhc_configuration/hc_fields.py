@@ -12,7 +12,8 @@ from huggingface_hub.dataclasses import strict
 from huggingface_hub.errors import StrictDataclassError
 
 from .checks import FORMAT_VERSION, check_common_fields, check_format_version, check_limits
-from .kinds import bind_kind, entries_to_store, marked_model_type
+from .hc_options import options_after, resolve_options
+from .kinds import bind_kind, check_not_replaced, entries_to_store, marked_model_type
 from .migrations import migrate_connection
 from .remote_code.saving import auto_map, save_code
 from .xing import XING, from_xing
@@ -46,8 +47,11 @@ class ConnectionFields:
     """Comes before a stock config among the bases. The class is then named MHC + the stock name.
 
     Args:
-        hc_kind: "mhc", "hc", "lite", "identity", "single_pass", "kronecker", "gated", "depth_attention", a registered
-            name, or "residual" for the stock model's single stream, which ignores the other `hc_` fields.
+        hc_kind: "mhc", "hc", "lite", "identity", "single_pass", "kronecker", "gated", "depth_attention",
+            "embedding_skip", a registered name, or "residual" for the stock model's single stream, which ignores the
+            other `hc_` fields.
+        hc_options: The values of the `options` with which a kind of your own was registered, by name. Those that you
+            leave out get their defaults.
         hc_pre, hc_post, hc_res: Whether each map is "dynamic", "static" (learned, but the same for every token) or
             "fixed" (1/n, ones and I).
         hc_mult: The number of streams, from 1 to 8.
@@ -76,6 +80,7 @@ class ConnectionFields:
     hc_pre: str = "dynamic"
     hc_post: str = "dynamic"
     hc_res: str = "dynamic"
+    hc_options: dict[str, Any] | None = None
     mhc_format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -86,6 +91,7 @@ class ConnectionFields:
         """`strict` runs this after construction and before saving."""
         migrate_connection(self)
         check_common_fields(self)
+        resolve_options(self)
         bind_kind(self)
 
     def to_json_file(self, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
@@ -123,6 +129,7 @@ class ConnectionFields:
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # First, because a newer format may also hold values that this release would call mistakes.
         check_format_version(config_dict.get("mhc_format_version"))
+        check_not_replaced(config_dict)
         if "model_type" in config_dict:
             config_dict = config_dict | {"model_type": plain_model_type(config_dict)}
         if "model_type" in config_dict and not describes(config_dict, cls):
@@ -131,6 +138,8 @@ class ConnectionFields:
         if config_dict.get("model_type") == XING:
             config_dict = from_xing(config_dict)
         own = {key: value for key, value in config_dict.items() if key != "model_type"}
+        if kwargs.keys() & {"hc_kind", "hc_options"}:
+            kwargs["hc_options"] = options_after(own, kwargs)
         result: Any = super().from_dict(own, **kwargs)  # type: ignore[misc]
         # Transformers sets `from_pretrained`'s overrides after it has validated.
         (result[0] if isinstance(result, tuple) else result).validate()

@@ -9,7 +9,7 @@ A config of a user's own kind has the field `mhc_connection`. Beside the kind's 
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ class Kind:
     is_fused: bool = True  # Or its time is that of plain PyTorch.
     has_three_maps: bool = True
     has_streams: bool = True  # Whether its state is `hc_mult` streams.
+    options: dict[str, Any] = field(default_factory=dict)  # The names and defaults of `config.hc_options`.
 
 
 @dataclass(kw_only=True)
@@ -48,7 +49,10 @@ KINDS = {
     "kronecker": Kind(streams=(1, 2, 4, 8), why_fewer="its H_res is a product of 2 x 2 matrices"),
     "gated": Kind(has_three_maps=False),
     "depth_attention": Kind(has_three_maps=False, has_streams=False),
+    "embedding_skip": Kind(is_fused=False, has_three_maps=False, has_streams=False),
 }
+# Stored models may have a user's class of such a name, from before it was built in. So a user may still register it.
+REPLACEABLE = ("embedding_skip",)
 OWN_KINDS: dict[tuple[str, str], OwnKind] = {}  # By name and registration.
 
 
@@ -70,7 +74,7 @@ def kind_of(config: Any) -> Kind:
     name, entry = config.hc_kind, _entry_of(config)
     if own := OWN_KINDS.get((name, entry.get("registration") or entry.get("source", ""))):
         return own
-    if name in KINDS:
+    if name in KINDS and (isinstance(KINDS[name], OwnKind) or not entry):
         return KINDS[name]
     if not entry:
         raise UnregisteredKindError(f"hc_kind must be one of {', '.join(KINDS)}, or registered; got {name!r}.")
@@ -91,6 +95,14 @@ def _entry_of(config: Any) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise ValueError(f"The config's mhc_connection is damaged: it must be a dict; got {entry!r}.")
     return entry if entry.get("name") == config.hc_kind else {}
+
+
+def check_not_replaced(stored: dict[str, Any]) -> None:
+    """Refuses a saved config of a built-in kind, if a user's class has taken that kind's name."""
+    name = stored.get("hc_kind")
+    was_built_in = name in REPLACEABLE and "mhc_connection" not in stored
+    if was_built_in and stored.get("mhc_format_version", 0) >= 4 and isinstance(KINDS[str(name)], OwnKind):
+        raise ValueError(f"This model has the built-in {name}, but a class of yours has taken that name.")
 
 
 def bind_kind(config: Any) -> None:

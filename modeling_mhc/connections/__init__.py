@@ -18,9 +18,11 @@ from .base import StreamConnection
 from .collapse import LearnedCollapse, PlainCollapse
 from .constraints import LiteConnection
 from .mhc import HyperConnection
+from .optimizer_hints import check_optimizer_hints
 from .protocol import Connection
 from .residual import ResidualConnection
 from .rivals.depth_attention import DepthAttentionConnection
+from .rivals.embedding_skip import EmbeddingSkipConnection
 from .rivals.gated import GatedConnection
 from .rivals.kronecker import KroneckerConnection
 from .rivals.single_pass import SinglePassConnection
@@ -28,6 +30,7 @@ from .unconstrained import UnconstrainedConnection
 
 __all__ = [
     "DepthAttentionConnection",
+    "EmbeddingSkipConnection",
     "GatedConnection",
     "HyperConnection",
     "KroneckerConnection",
@@ -58,6 +61,7 @@ def _built(build: Callable[[], Any], seed: int) -> Any:
     """The module keeps its constructor's initialisation, though Transformers may build it with no memory."""
     module = _with_own_random_numbers(build, seed)
     if not isinstance(module, StreamConnection):
+        check_optimizer_hints(module)
         for path, part in module.named_modules():
             part.first_values = partial(_first_values, build, seed, path)
     return module

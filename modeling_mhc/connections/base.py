@@ -1,6 +1,7 @@
 """What the kinds with streams share: parameters, initial biases and the way to the kernels."""
 
 import math
+from collections.abc import Collection
 from typing import Any, cast
 
 import torch
@@ -86,6 +87,11 @@ class StreamConnection(Connection):
         self.fn = full_precision_parameter(*fn_shape)
         self.base = full_precision_parameter(base_size)
         self.scale = full_precision_parameter(3)
+
+    @property
+    def no_weight_decay(self) -> Collection[str]:  # type: ignore[override]
+        """Decay would pull the maps away from their start, which is a plain residual connection."""
+        return ("scale",) if self.base is None else ("base", "scale")
 
     def _initial_base(self, exact: bool) -> Tensor:
         raise NotImplementedError

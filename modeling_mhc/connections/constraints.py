@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.hc_options import Option
 from mhc_configuration.kinds import builds
 from mhc_kernels.reference import (
     IDENTITY,
@@ -26,11 +27,12 @@ from .base import StreamConnection, exact_gate_biases, gate_biases
 class Constraint:
     """Turns each token's logits into H_res. Subclass it, and name it with `register_constraint`.
 
-    It has no weights of its own: the connection learns the logits. `self.n` is the number of streams.
+    It has no weights of its own: the connection learns the logits. `self.n` is the number of streams, and
+    `self.options` is the config's `hc_options`.
     """
 
-    def __init__(self, n: int) -> None:
-        self.n = n
+    def __init__(self, n: int, **options: Option) -> None:
+        self.n, self.options = n, options
 
     def initial_logits(self) -> Tensor:
         """One token's logits at the start of training, in any shape. They should give H_res = I, or nearly."""
@@ -62,7 +64,7 @@ class ConstrainedConnection(StreamConnection):
     def __init__(self, config: ModelConfig, sublayer_index: int, constraint: type[Constraint]) -> None:
         n, width = config.hc_mult, config.hidden_size
         with plain_tensors():
-            instance = constraint(n)
+            instance = constraint(n, **config.hc_options)
             initial_logits = instance.initial_logits()
         rows = 2 * n + initial_logits.numel()
         super().__init__(width, sublayer_index, n, config.hc_scale_init, None, (rows, n * width), rows)

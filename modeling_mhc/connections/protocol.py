@@ -8,7 +8,7 @@ A write has no parameters, so it can be deferred, even into the next layer, and 
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -125,11 +125,17 @@ class Connection(BackendModule):
     Its parameters stay in float32, and keep the initialisation that its constructor gives them. With
     `has_own_norm = True`, the sublayer has no pre-norm. `head` may be a module's class, which is built from the config
     and turns the last state into the final norm's input. By default `hidden` does that.
+
+    `lr_scales` multiplies the learning rate of the parameters that it names, as in `{"gate": 10.0}`. Those named in
+    `no_weight_decay` get none, and nor does any vector. A head may have both attributes too. They take effect in
+    `mhc train`, `mhc compare` and `parameter_groups`.
     """
 
     has_own_norm = False
     has_maps = False  # Whether `maps` gives the paper's three.
     head: Any = None
+    lr_scales: Mapping[str, float] = {}
+    no_weight_decay: Collection[str] = ()
     products_in = staticmethod(_products_in)  # An engine whose compiler takes no autocast sets another.
 
     def __init__(self, config: Any = None, index: int = 0) -> None:

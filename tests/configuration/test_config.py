@@ -105,6 +105,7 @@ def test_defaults_are_deepseek_v3s_and_the_papers():
         **dict.fromkeys(["hc_pre", "hc_post", "hc_res"], "dynamic"),
         "hc_kind": "mhc",
         "hc_mult": 4,
+        "hc_options": {},
         "hc_sinkhorn_iters": 20,
         "hc_eps": 1e-6,
         "hc_scale_init": 0.01,

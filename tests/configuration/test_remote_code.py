@@ -20,7 +20,8 @@ def contents(folder):
 
 def test_every_auto_class_loads_it_and_it_saves_the_same_again(tmp_path):
     models = {kind: stirred_model(hc_kind=kind, hc_collapse="learned") for kind in ("mhc", "hc", "lite")}
-    models |= {kind: stirred_model(hc_kind=kind) for kind in ("gated", "depth_attention", "single_pass", "kronecker")}
+    kinds = "gated", "depth_attention", "single_pass", "kronecker", "embedding_skip"
+    models |= {kind: stirred_model(hc_kind=kind) for kind in kinds}
     models["mtp"] = stirred_model(num_mtp_layers=1)
     models["upgrade"], ids = stir(add_hyper_connections(stock("qwen3_moe"))), random_ids()
     for name, model in models.items():

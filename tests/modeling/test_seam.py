@@ -17,6 +17,7 @@ from support.small_models import assert_same, gradients, random_ids, stirred_mod
 from support.stock_models import stir, stock
 
 BUILT_IN = ["mhc", "hc", "lite", "identity", "residual", "single_pass", "kronecker", "gated", "depth_attention"]
+BUILT_IN += ["embedding_skip"]
 MODELS = {
     "deepseek_v3": stirred_model,
     **{name: lambda name=name: stir(add_hyper_connections(stock(name))) for name in ("llama", "gemma3_text")},

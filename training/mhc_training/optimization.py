@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from modeling_mhc.connections.base import is_connection_weight
 from modeling_mhc.connections.discovery import is_connection
+from modeling_mhc.connections.optimizer_hints import declared_lr_scales, exempt_from_decay
 
 Group = dict[str, Any]
 
@@ -22,10 +23,17 @@ def parameter_groups(
     embedding_lr_scale: float = 1.0,
     hc_lr_scale: float = 1.0,
 ) -> list[Group]:
-    """An optimizer's groups. Matrices decay. Vectors do not: the norms, and the connections' `base` and `scale`.
+    """Returns the parameter groups for an optimizer, as a list of dicts.
 
-    The scales multiply `learning_rate` for the input embedding, with any head that is tied to it, and for the
-    connections. The first two groups are at the plain rate, even if they are empty.
+    Matrices get weight decay, except those in a connection's `no_weight_decay`. Vectors, such as the norms' weights,
+    get none. The first two groups have the plain learning rate, with and without decay, even if they are empty.
+
+    Args:
+        model: Any module. Its frozen parameters are left out.
+        weight_decay: The weight decay of the matrices.
+        learning_rate: The optimizer's learning rate. It is needed if any parameter has a scale other than 1.
+        embedding_lr_scale: Multiplies the learning rate of the input embedding, and of a head that is tied to it.
+        hc_lr_scale: Multiplies the learning rate of the connections, on top of their own `lr_scales`.
     """
     given = {"learning_rate": learning_rate or 0, "embedding_lr_scale": embedding_lr_scale, "hc_lr_scale": hc_lr_scale}
     for name, value in given.items():
@@ -33,20 +41,37 @@ def parameter_groups(
             raise ValueError(f"{name} must be at least 0 and finite; got {value}.")
     if learning_rate is None and (embedding_lr_scale, hc_lr_scale) != (1, 1):
         raise ValueError("embedding_lr_scale and hc_lr_scale need the learning_rate that they multiply.")
+    if learning_rate is None and (scaled := scaled_by_connections(model)):
+        raise ValueError(f"{scaled[0]} has a learning-rate scale of its own, so pass the learning_rate to multiply.")
 
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    connections = {weight for module in filter(is_connection, model.modules()) for weight in module.parameters()}
+    parts = _connection_parts(model)
+    connections = {weight for part in parts for weight in part.parameters(recurse=False)}
+    own_scales, exempt = declared_lr_scales(parts), exempt_from_decay(parts)
     members: dict[tuple[bool, float], list[nn.Parameter]] = {(True, 1): [], (False, 1): []}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             connects = weight in connections or is_connection_weight(name)
             scale = embedding_lr_scale if weight in embeddings else hc_lr_scale if connects else 1
-            members.setdefault((weight.ndim > 1, scale), []).append(weight)
+            decays = weight.ndim > 1 and weight not in exempt
+            members.setdefault((decays, scale * own_scales.get(weight, 1)), []).append(weight)
     return [
         {"params": weights, "weight_decay": weight_decay if decays else 0.0}
         | ({"lr": scale * learning_rate, "lr_scale": scale} if learning_rate is not None and scale != 1 else {})
         for (decays, scale), weights in members.items()
     ]
+
+
+def scaled_by_connections(model: nn.Module) -> list[str]:
+    """Returns the names of the trained parameters to which a connection gives a learning-rate scale other than 1."""
+    scales = declared_lr_scales(_connection_parts(model))
+    return [name for name, weight in model.named_parameters() if weight.requires_grad and scales.get(weight, 1) != 1]
+
+
+def _connection_parts(model: nn.Module) -> list[nn.Module]:
+    """Lists the connections, the head that collapses their state, and the modules within those."""
+    roots = [module for name, module in model.named_modules() if is_connection(module) or name.endswith("hc_head")]
+    return [part for root in roots for part in root.modules()]
 
 
 def step_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: int, *, decay_share: float = 0.0) -> LambdaLR:

@@ -20,6 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from mhc_configuration.kinds import kind_of
+
 from .. import build_connection, build_head
 from ..constraints import plain_tensors
 from ..protocol import BackendModule, Connection, State, checked_state, shown
@@ -58,6 +60,7 @@ def find_difference(config: Any, probe: dict[str, Any]) -> str | None:
     try:
         saved = copy.copy(config)
         vars(saved).update(probe["fields"])  # The caller may have overridden them.
+        saved.hc_options = kind_of(config).options | probe["fields"].get("hc_options", {})  # The class may have more.
         stored, now = _table_of(probe["sums"]), _table_of(_sums(saved, probe["width"]))
         differs = (now - stored).abs() > _TOLERANCE
         if differs.any():  # A class that rounds, sorts or works in 16 bits is more sensitive, so measure that.

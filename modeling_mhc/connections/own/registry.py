@@ -2,13 +2,14 @@
 
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 from transformers import CONFIG_MAPPING
 
-from mhc_configuration.kinds import KINDS, OWN_KINDS, OwnKind, marked_model_type
+from mhc_configuration.hc_options import Option, check_declared_options
+from mhc_configuration.kinds import KINDS, OWN_KINDS, REPLACEABLE, OwnKind, marked_model_type
 from mhc_configuration.upgraded import CONFIGS
 
 from ..constraints import ConstrainedConnection, Constraint
@@ -19,40 +20,53 @@ from .source import digest_if_from_a_model, source_to_include
 _Class = TypeVar("_Class", bound=type)
 
 
-def register_connection(name: str, *, include_source: bool = False) -> Callable[[_Class], _Class]:
-    """A decorator for a subclass of `Connection`, after which `hc_kind=name` uses it.
+def register_connection(
+    name: str, *, include_source: bool = False, options: Mapping[str, Option] | None = None
+) -> Callable[[_Class], _Class]:
+    """Returns a decorator for a subclass of `Connection`, after which `hc_kind=name` uses that class.
 
-    A saved model holds none of your code, and loads once the class is registered. With `include_source`, it holds the
-    class's whole file, and `trust_remote_code=True` loads it too.
+    Args:
+        name: The new kind's name, of lower-case letters, digits and `_`.
+        include_source: Whether a saved model holds the class's whole file, so that `trust_remote_code=True` loads it.
+            By default it holds none of your code, and loads once the class is registered.
+        options: The kind's own settings, each with its default, as in `{"rank": 4}`. The class reads them from
+            `config.hc_options`. A value is a number, a string or a bool, of the same type as its default. With a
+            default of None it may be any of those.
     """
-    return _registering(name, include_source, Connection, lambda own_class: own_class)
+    return _registering(name, include_source, options, Connection, lambda own_class: own_class)
 
 
-def register_constraint(name: str, *, include_source: bool = False) -> Callable[[_Class], _Class]:
-    """A decorator for a subclass of `Constraint`. In all else it is like `register_connection`."""
-    return _registering(
-        name, include_source, Constraint, lambda own_class: partial(ConstrainedConnection, constraint=own_class)
-    )
+def register_constraint(
+    name: str, *, include_source: bool = False, options: Mapping[str, Option] | None = None
+) -> Callable[[_Class], _Class]:
+    """Returns a decorator for a subclass of `Constraint`. It takes the same arguments as `register_connection`."""
+
+    def builder(own_class: type[Constraint]) -> Callable[..., Connection]:
+        return partial(ConstrainedConnection, constraint=own_class)
+
+    return _registering(name, include_source, options, Constraint, builder)
 
 
 def _registering(
-    name: str, include_source: bool, base: type, builder: Callable[[Any], Any]
+    name: str, include_source: bool, options: Mapping[str, Option] | None, base: type, builder: Callable[[Any], Any]
 ) -> Callable[[_Class], _Class]:
     # It names folders too, and is an item of --kinds.
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"A kind's name must be of a-z, 0-9 and _, and start with a letter; got {name!r}.")
     if not isinstance(include_source, bool):
         raise TypeError(f"include_source must be True or False; got {include_source!r}.")
+    defaults = {} if options is None else check_declared_options(options)
 
     def register(own_class: _Class) -> _Class:
         if not (isinstance(own_class, type) and issubclass(own_class, base)):
             raise TypeError(f"register_{base.__name__.lower()} takes a subclass of {base.__name__}; got {own_class!r}.")
-        if name in KINDS and not isinstance(KINDS[name], OwnKind):
+        if name in KINDS and name not in REPLACEABLE and not isinstance(KINDS[name], OwnKind):
             raise ValueError(f"There is already an hc_kind {name!r}.")
         digest = digest_if_from_a_model(own_class)
         kind = OwnKind(
             build=builder(own_class),
             is_fused=False,
+            options=defaults,
             registration=digest or uuid.uuid4().hex,
             came_with_a_model=digest is not None,
             source=source_to_include(own_class) if include_source else None,

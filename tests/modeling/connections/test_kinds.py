@@ -54,7 +54,7 @@ def test_a_connection_follows_its_formula(kind):
     assert_same(new[0].double(), res @ x + torch.outer(post, torch.tanh(pre @ x)))
 
 
-@pytest.mark.parametrize("kind", ["mhc", *KINDS, "single_pass", "depth_attention"])
+@pytest.mark.parametrize("kind", ["mhc", *KINDS, "single_pass", "depth_attention", "embedding_skip"])
 def test_a_seed_gives_every_kind_the_baselines_weights_and_logits(kind):
     models = [(torch.manual_seed(3), fresh_model(hc_kind=name))[1] for name in ("residual", kind)]
     shared = {name: value for name, value in models[1].state_dict().items() if not is_connection(name)}
@@ -76,7 +76,7 @@ def test_gradients_are_the_same_fused_and_recomputed(kind):
     assert_same(gradients(model, ids), expected)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "single_pass", "gated", "depth_attention", "orthogonal"])
+@pytest.mark.parametrize("kind", [*KINDS, "single_pass", "gated", "depth_attention", "embedding_skip", "orthogonal"])
 def test_trains_saves_loads_and_generates(tmp_path, kind):
     runpy.run_path(str(ROOT / "examples/orthogonal.py"))
     run = train(tmp_path, hc_kind=kind, max_steps=8)

@@ -82,6 +82,16 @@ def test_single_pass_reads_with_the_pre_before_it():
     assert_same(actual, decoder.norm((pre.unsqueeze(-1) * streams).sum(-2)))
 
 
+def test_embedding_skip_follows_its_definition():
+    actual, decoder, embeddings = by_definition("embedding_skip")
+    x = embeddings
+    for connection, branch in branches(decoder, x):
+        a, b = (weight.item() for weight in connection.parameters())
+        x = a * x + b * embeddings
+        x = x + branch(x)
+    assert_same(actual, decoder.norm(x))
+
+
 @pytest.mark.parametrize("kind", list(KINDS))
 def test_our_kinds_pass_the_check_that_users_get(kind):
     check_connection(kind)
@@ -102,7 +112,11 @@ def test_in_other_families(tmp_path, kind, family):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"hc_kind": "single_pass"}, {"hc_kind": "kronecker"}, {"hc_kind": "hc", "hc_pre": "fixed"}, {"hc_res": "fixed"}],
+    [
+        *({"hc_kind": kind} for kind in ("single_pass", "kronecker", "embedding_skip")),
+        {"hc_kind": "hc", "hc_pre": "fixed"},
+        {"hc_res": "fixed"},
+    ],
 )
 def test_an_upgrade_keeps_the_logits(fields):
     model, ids = stock("olmo2"), random_ids()
@@ -162,7 +176,7 @@ def test_h_res_alone_tells_the_streams_apart():
         ({"hc_pre": "frozen"}, "hc_pre must be dynamic, static or fixed"),
         ({"hc_kind": "gated", "hc_res": "fixed"}, "which has no such map"),
         ({"hc_kind": "kronecker", "hc_mult": 3}, "one of 1, 2, 4, 8 for kronecker"),
-        ({"hc_kind": "single_pass", "hc_collapse": "learned"}, "a head of its own"),
+        ({"hc_kind": "single_pass", "hc_collapse": "learned"}, "takes no other head"),
     ],
 )
 def test_what_a_kind_lacks_is_refused(fields, message):

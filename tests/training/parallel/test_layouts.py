@@ -187,20 +187,21 @@ def test_format_1s_fsdp2_checkpoints_resume(tmp_path, monkeypatch, saved_as, lay
 
 
 @pytest.mark.parametrize(
-    "kind", ["hc", "lite", "identity", "residual", "kronecker", "single_pass", "gated", "depth_attention"]
+    "kind",
+    ["hc", "lite", "identity", "residual", "kronecker", "single_pass", "gated", "depth_attention", "embedding_skip"],
 )
 @pytest.mark.slow
 def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     torch.manual_seed(2)
-    # Stirred, these two would amplify rounding a thousandfold.
-    model = (fresh_model if kind in ("hc", "depth_attention") else stirred_model)(
+    # With random connections, these would amplify rounding a thousandfold.
+    model = (fresh_model if kind in ("hc", "depth_attention", "embedding_skip") else stirred_model)(
         vocab_size=290, num_hidden_layers=LAYERS, hc_kind=kind
     )
     start = saved(model, tmp_path / "start")
     # Or Adam would take a whole step on each gradient that is rightly zero, in the direction of its rounding.
     settings = settings | {"model": str(start), "max_steps": 2, "adam_epsilon": 1e-4}
     log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
-    assert ("backend: cpu, fused across layers" in log) == (kind != "residual")
+    assert ("backend: cpu, fused across layers" in log) == (kind not in ("residual", "embedding_skip"))
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)
 
 

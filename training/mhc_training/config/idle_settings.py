@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mhc_configuration.mtp import STORED_COUNT
 
 from .arguments import MUON, RunArguments
-from .settings import Settings
+from .settings import Settings, lacks_option
 
 # Why each of these does nothing, and the values that only say what happens anyway.
 _ALWAYS: dict[str, Settings] = {
@@ -47,6 +47,8 @@ def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Ite
         yield from ((key, reason) for key in values if settings.get(key, values[key]) != values[key])
     for reason, keys in _in_this_run(settings, args, base).items():
         yield from ((key, reason) for key in keys if settings.get(key) and settings[key] != (_NEUTRAL | base).get(key))
+    kind = settings.get("hc_kind") or base.get("hc_kind", "mhc")
+    yield from ((key, f"the kind {kind} has no such option") for key in settings if lacks_option(kind, key))
 
 
 def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.checks import BALANCING_FIELDS
 from mhc_configuration.hc_fields import ModelConfig
+from mhc_configuration.hc_options import options_after
 from mhc_configuration.kinds import OwnKind, kind_of
 from mhc_configuration.mtp import STORED_COUNT
 from mhc_configuration.presets import PRESETS
@@ -34,7 +35,7 @@ from .architectures import starting_fields
 from .arguments import MUON, RunArguments
 from .idle_settings import IdleSettingError, idle_settings
 from .released import check_released_settings, released_config, text_fields
-from .settings import DATA, MODEL, RECIPE, RUN, RunOptions, Settings, among, model_settings
+from .settings import DATA, RECIPE, RUN, RunOptions, Settings, among, model_overrides, model_settings
 from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, build_layout, implied_global_batch
 
 _PATHS = ("data", "eval_data", "model", "model_config", "tokenizer")
@@ -140,7 +141,7 @@ def make_plan(
         commit = earlier["model_commit"] if earlier else repo_and_revision(pinned(start))[1]
         options = replace(options, model=f"{repo_and_revision(start)[0]}@{commit}" if commit else start)
     preset = _preset_of(options, earlier)
-    overrides = among(settings, MODEL)
+    overrides = model_overrides(settings)
     base = earlier["model"] if earlier else model_fields or starting_fields(options, preset, overrides)
     if released := is_released(model_type := base.get("model_type", "")):
         check_released_settings(settings, model_type)
@@ -201,7 +202,7 @@ def make_plan(
 def idle_in_new_run(settings: Settings, output_dir: Path, model_fields: Settings | None = None) -> dict[str, str]:
     """Finds the settings that `make_plan` would refuse for having no effect, each with the reason."""
     options = RunOptions(**among(settings, RUN))
-    base = model_fields or starting_fields(options, _preset_of(options, earlier=None), among(settings, MODEL))
+    base = model_fields or starting_fields(options, _preset_of(options, earlier=None), model_overrides(settings))
     return dict(idle_settings(settings, build_arguments(settings, output_dir), base))
 
 
@@ -254,6 +255,7 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
     if is_released(base.get("model_type", "")):
         return released_config(base, overrides)
     fields = base | overrides
+    fields["hc_options"] = options_after(base, overrides)
     config_class = CONFIGS[fields.pop("model_type", MHCDeepseekV3Config.model_type)]
     for key in overrides.keys() - model_settings(config_class).keys():
         raise ValueError(f"{key} is not a field of {config_class.__name__}.")

@@ -6,7 +6,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +15,8 @@ import yaml
 from huggingface_hub.dataclasses import type_validator
 from transformers import TrainingArguments
 
+from mhc_configuration.hc_options import Option
+from mhc_configuration.kinds import KINDS
 from mhc_configuration.upgraded import CONFIGS
 
 from ..data.sources import DataOptions
@@ -80,6 +82,7 @@ _REFUSED = {
     "enable_jit_checkpoint": "SIGTERM always saves",
 }
 _UNSET = ("", "null", "~")
+OPTION = "hc_options."  # Each of a kind's options is a setting of its own, so that it can be varied alone.
 
 
 class _Loader(yaml.SafeLoader):
@@ -93,21 +96,52 @@ def among(settings: Settings, group: Mapping[str, object]) -> Settings:
     return {key: value for key, value in settings.items() if key in group}
 
 
-def _check_name(key: str) -> None:
+def model_overrides(settings: Settings) -> Settings:
+    """Returns the config fields that the settings give, with the kind's options as one dict."""
+    options = {key.removeprefix(OPTION): value for key, value in settings.items() if key.startswith(OPTION)}
+    return among(settings, MODEL) | ({"hc_options": options} if options else {})
+
+
+def lacks_option(kind: str, key: str) -> bool:
+    """Tells whether the setting is an option, and one that this kind does not have."""
+    return key.startswith(OPTION) and kind in KINDS and key.removeprefix(OPTION) not in KINDS[kind].options
+
+
+def one_by_one(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Turns `hc_options: {rank: 4}` into `hc_options.rank: 4`, and passes other settings on."""
+    for key, value in pairs:
+        if key != "hc_options":
+            yield key, value
+            continue
+        for name, each in (value or {}).items():
+            _type_of(option := f"{OPTION}{name}")
+            yield option, each
+
+
+def _type_of(key: str) -> Any:
+    """Refuses a name that is no setting's. An option has the type of its default in the kinds that declare it."""
+    if key.startswith(OPTION):
+        declared = [(OPTION + name, default) for kind in KINDS.values() for name, default in kind.options.items()]
+        if not (types := {Option if default is None else type(default) for name, default in declared if name == key}):
+            known = ", ".join(dict(declared))
+            advice = f"The registered kinds have {known}" if known else "A kind of your own needs --plugin"
+            raise ValueError(f"{key} is not an option of any kind. {advice}.")
+        return types.pop() if len(types) == 1 else Option
     if key in _REFUSED:
         raise ValueError(f"{key} cannot be set: {_REFUSED[key]}.")
     if key not in _TYPES:
         nearest = difflib.get_close_matches(key.lower(), set(_TYPES) - set(_REFUSED), n=1, cutoff=0)[0]
         raise ValueError(f"{key} is not a setting. The nearest is {nearest}.")
+    return _TYPES[key]
 
 
 def check_stored_settings(settings: Settings, path: Path) -> None:
     """Those of a run's or a study's file meet the same refusals as typed ones."""
     try:
         for key, value in settings.items():
-            _check_name(key)
-            if not (type(value) is int and float in (_TYPES[key], *get_args(_TYPES[key]))):
-                type_validator(key, value, _TYPES[key])
+            kind = Option if key.startswith(OPTION) else _type_of(key)  # The config checks an option.
+            if not (type(value) is int and float in (kind, *get_args(kind))):
+                type_validator(key, value, kind)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -116,7 +150,7 @@ def parse_setting(name: str, text: str) -> tuple[str, object]:
     """The setting's own type decides: `no` is False for `bf16`, and text for `save_strategy`."""
     # Transformers has two names for one setting.
     key = name.strip().replace("-", "_").replace("gradient_checkpointing", "activation_checkpointing")
-    _check_name(key)
+    kind = _type_of(key)
     readings: list[object] = [text] if text.strip() not in _UNSET else []
     with suppress(yaml.YAMLError, ValueError):
         value = yaml.load(text, _Loader)
@@ -130,10 +164,9 @@ def parse_setting(name: str, text: str) -> tuple[str, object]:
             readings = [value, *readings]
     for value in readings:
         with suppress(TypeError):
-            type_validator(key, value, _TYPES[key])
+            type_validator(key, value, kind)
             return key, value
-    kind = getattr(_TYPES[key], "__name__", None) or str(_TYPES[key])
-    raise ValueError(f"{key} must be of type {kind}; got {text!r}.")
+    raise ValueError(f"{key} must be of type {getattr(kind, '__name__', None) or kind}; got {text!r}.")
 
 
 def read_settings(path: Path) -> Settings:
@@ -161,12 +194,12 @@ def settings_in(entries: list[tuple[yaml.Node, yaml.Node]], path: Path) -> Setti
     settings: Settings = {}
     for name, node in entries:
         try:
-            key, value = _parse_entry(str(name.value), node)
-            if key in settings:
-                raise ValueError(f"{key} is set twice.")
+            for key, value in one_by_one([_parse_entry(str(name.value), node)]):
+                if key in settings:
+                    raise ValueError(f"{key} is set twice.")
+                settings[key] = value
         except ValueError as error:
             raise ValueError(f"{path}, line {name.start_mark.line + 1}: {error}") from None
-        settings[key] = value
     return settings
 
 

@@ -44,6 +44,11 @@ class StopOnSignal(TrainerCallback):
         self._received = number
         os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what the signal interrupted.
 
+    @property
+    def received(self) -> signal.Signals | None:
+        """The last signal that this process got."""
+        return signal.Signals(self._received) if self._received else None
+
     def received_by_any(self, device: torch.device) -> signal.Signals | None:
         """All processes call it. One that came too late to stop this run counts too."""
         flags = torch.tensor([self._received == number for number in _SIGNALS], device=device)

@@ -20,6 +20,7 @@ _COLUMNS = (
     "mtp_loss",
     "eval_mtp_loss",
     "grad_norm",
+    "peak_grad_norm",
     "learning_rate",
     "tokens_per_second",
     "flops_per_second",

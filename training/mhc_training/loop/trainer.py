@@ -1,6 +1,7 @@
 """Transformers' `Trainer`, set up with a plan's recipe, expert balancing, whole checkpoints and guards."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,7 +36,7 @@ from ..config.plan import Plan
 from ..data.sampling.mixture import Mixture
 from ..data.sampling.order import Shuffled
 from ..muon import Muon, hidden_matrices, with_muon_groups
-from ..optimization import Group, parameter_groups, step_schedule
+from ..optimization import Group, parameter_groups, scaled_by_connections, step_schedule
 from ..parallel.pipeline import Score
 from ..routing import has_switch_loss, mean_switch_loss
 from ..run_dir.folder import RunFolder
@@ -100,6 +101,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
         self._has_maps = not plan.is_released and model.get_decoder().kind.has_maps
         self._has_switch_loss = has_switch_loss(plan.config)
+        self._gradient_norms: list[Tensor] = []  # Of the steps since the last row.
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
@@ -144,6 +146,11 @@ class RecipeTrainer(TrainerHooks, Trainer):
 
     def _named_groups(self, model: nn.Module) -> list[Group]:
         recipe, names = self.plan.recipe, {weight: name for name, weight in model.named_parameters()}
+        if self.plan.args.optimizer_groups_itself and (scaled := scaled_by_connections(model)):
+            raise ValueError(
+                f"This optim makes its own parameter groups, so {scaled[0]} would not get its learning-rate scale. "
+                "Choose another."
+            )
         rates = {key: getattr(recipe, key) for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale")}
         groups = _without_routing_biases(parameter_groups(model, recipe.weight_decay, **rates), model)
         if self.args.optim == MUON:
@@ -252,6 +259,9 @@ class RecipeTrainer(TrainerHooks, Trainer):
             self._mtp_loss: Tensor = output.mtp_loss.detach() * scale
         return (loss, output) if return_outputs else loss
 
+    def on_gradient_norm(self, norm: Tensor | float) -> None:
+        self._gradient_norms.append(torch.as_tensor(norm))
+
     def max_violation(self) -> float | None:
         """Returns the last step's `expert_max_violation`. Every process calls it."""
         violation = self.balancer.max_violation
@@ -298,6 +308,10 @@ class RecipeTrainer(TrainerHooks, Trainer):
         """Here, and not in a callback, so that the trackers get these as well."""
         if "loss" in logs:
             logs |= self.speedometer.take_reading()
+            # Trainer logs only the last step's, which would miss most spikes. In fp16 some overflow on purpose.
+            if norms := list(filter(math.isfinite, map(torch.Tensor.item, self._gradient_norms))):
+                logs["peak_grad_norm"] = max(norms)
+            self._gradient_norms.clear()
             if self.mtp:
                 total = self.accelerator.reduce(self.mtp.take_mean().to(self.args.device), "sum")
                 logs["mtp_loss"] = float(total) / self.args.world_size

@@ -14,7 +14,7 @@ from modeling_mhc.io.loading import short_name
 from modeling_mhc.io.storage import fingerprint
 
 from ..config.plan import anchored
-from ..config.settings import DATA, Settings, parse_setting, read_mapping, settings_in
+from ..config.settings import DATA, OPTION, Settings, lacks_option, parse_setting, read_mapping, settings_in
 from .grid import check_size
 
 Arms = dict[str, Settings]
@@ -40,6 +40,11 @@ _NAME = re.compile(r"[A-Za-z][\w.+=-]*", re.ASCII)  # It is part of a folder's n
 def is_of_the_connection(key: str) -> bool:
     """A plain residual ignores these settings, apart from `hc_kind`. It has a stream, and so a stream's dtype."""
     return key.startswith("hc_") and key != "hc_stream_dtype"
+
+
+def is_ignored_by(kind: str, key: str) -> bool:
+    """Tells whether a kind is the same with any value of the setting."""
+    return (kind == "residual" and is_of_the_connection(key)) or lacks_option(kind, key)
 
 
 def as_stored(settings: Settings) -> Settings:
@@ -97,21 +102,22 @@ def read_sweeps(texts: list[str]) -> dict[str, list[object]]:
         name, _, listed = text.partition("=")
         if not (pairs := [parse_setting(name, each) for each in listed.replace(",", " ").split()]):
             raise ValueError(f"--vary must be of the form SETTING=A,B; got {text!r}.")
-        if (key := pairs[0][0]) in sweeps:
+        if (key := pairs[0][0]) == "hc_options":
+            raise ValueError(f"--vary takes one option at a time, as in {OPTION}rank=4,16; got {text!r}.")
+        if key in sweeps:
             raise ValueError(f"--vary has {key} twice.")
         sweeps[key] = [value for _, value in pairs]
     return sweeps
 
 
 def varied(arms: Arms, sweeps: dict[str, list[object]], stored: Arms) -> Arms:
-    """Gives each arm with each combination. `residual` is not repeated for the settings that it ignores."""
+    """Gives each arm with each combination. An arm is not repeated for a setting that its kind ignores."""
     check_size(math.prod(map(len, sweeps.values())))
     result: Arms = {}
     for (name, settings), values in itertools.product(arms.items(), itertools.product(*sweeps.values())):
         changes = dict(zip(sweeps, values, strict=True))
         kind = str(changes.pop("hc_kind", settings["hc_kind"]))
-        if kind == "residual":
-            changes = {key: value for key, value in changes.items() if not is_of_the_connection(key)}
+        changes = {key: value for key, value in changes.items() if not is_ignored_by(kind, key)}
         own = as_stored(settings | {"hc_kind": kind} | changes)
         if own in result.values():
             continue
@@ -123,6 +129,9 @@ def varied(arms: Arms, sweeps: dict[str, list[object]], stored: Arms) -> Arms:
             label += f"-{fingerprint([], own)[:6]}"
         result[earlier[0] if earlier else label] = own
         check_size(len(result))
+    for key in sweeps:
+        if key.startswith(OPTION) and not any(key in settings for settings in result.values()):
+            raise ValueError(f"--vary has {key}, which is an option of none of the study's kinds. Add one to --kinds.")
     return result
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mhc_configuration.kinds import KINDS
 from modeling_mhc.io.formats import STUDY
 from modeling_mhc.io.formats.migrations import study_file
 from modeling_mhc.io.loading import repo_and_revision
 
-from ..config.settings import Settings, check_stored_settings
+from ..config.settings import OPTION, Settings, check_stored_settings
 from ..recipe import FINE_TUNING, RECIPES, Recipe
 from .arms import REFUSED, Arms, as_stored, check_arm, read_arms, read_sweeps, varied
 from .folders import RunFolders
@@ -123,10 +124,15 @@ def _choose_arms(earlier: dict[str, Any], kinds: list[str] | None, named: Arms, 
     names = kinds or ([] if named else earlier["kinds"])
     chosen = {name: stored.get(name, {"hc_kind": name}) for name in names} | named
     if sweeps and not (kinds or named):
-        bases = [arm["hc_kind"] for arm in chosen.values()] if stored else ["residual", "mhc"]
+        bases = [arm["hc_kind"] for arm in chosen.values()] if stored else ["residual", *_kinds_to_vary(sweeps)]
         chosen = {kind: {"hc_kind": kind} for kind in bases}
     chosen = {name: as_stored(settings) for name, settings in chosen.items()}
     return varied(chosen, sweeps, stored) if sweeps else chosen
+
+
+def _kinds_to_vary(sweeps: Settings) -> list[str]:
+    """Returns the kinds that have one of the varied options, or else mhc."""
+    return [name for name, kind in KINDS.items() if any(OPTION + each in sweeps for each in kind.options)] or ["mhc"]
 
 
 def _check_arms(chosen: Arms, stored: Arms, grid: Grid, folder: Path) -> None:

@@ -12,7 +12,7 @@ from modeling_mhc.io.storage import fingerprint
 from modeling_mhc.upgrade.on_disk import upgrade_checkpoint, upgraded_config
 
 from ..config.architectures import trained_model_fields
-from ..config.settings import Settings
+from ..config.settings import Settings, lacks_option, model_overrides
 
 _CONNECTION_FIELDS = {field.name for field in dataclasses.fields(ConnectionFields)}
 
@@ -46,4 +46,5 @@ class Pretrained:
 
 
 def _connection_of(settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if key in _CONNECTION_FIELDS}
+    used = {key: value for key, value in settings.items() if not lacks_option(settings["hc_kind"], key)}
+    return {key: value for key, value in model_overrides(used).items() if key in _CONNECTION_FIELDS}
