@@ -3,8 +3,13 @@
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import options
+from .running import run_job_of_study
+
+if TYPE_CHECKING:
+    from mhc_training.study.launchers.base import Launcher
 
 _GRID = ("kinds", "presets", "seeds", "learning_rates", "tuning_seeds", "max_steps", "arms", "vary")
 
@@ -13,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The settings of mhc train are flags here too, and reach every run: --optim muon"
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
-    add("--output-dir", metavar="O", help="for the runs, summary.json and report.html")
+    add("--output-dir", metavar="O", help="for the runs, report.html, summary.json, results.csv and results.tex")
     kinds = "the connections to compare; the baseline is residual, or else the first (default: residual,hc,mhc)"
     add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help=kinds)
     add("--model", metavar="M", help="fine-tune this stock model with each kind, in place of training from scratch")
@@ -34,6 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "several make a ladder of budgets (default: 150 for tiny and deep, one pass with --model, else the preset's)"
     )
     add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
+    jobs = "train this many runs at once, each in its own process, on one GPU or on a share of the CPU's cores"
+    add("--jobs", type=options.count, metavar="N", help=jobs)
+    slurm = "submit the runs as a SLURM job array, with these options of sbatch, as in partition=gpu,time=4:00:00"
+    add("--slurm", action=options.Once, metavar="KEY=VALUE,...", help=slurm)
     add("--dry-run", action="store_true", help="list the runs with their time and disk, and train nothing")
     add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
@@ -41,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = options.training_settings(args, actions=(*_GRID, "dry_run"))
+    settings = options.training_settings(args, actions=(*_GRID, "dry_run", "jobs", "slurm"))
     if not (settings.get("output_dir") or args.dry_run):
         raise ValueError("--output-dir is required.")
     folder = Path(settings.pop("output_dir", None) or "no study").expanduser()
@@ -51,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     from mhc_training.study.running import Study
 
     report = comparison_folder(folder)
-    study = Study(folder, settings, **{key: getattr(args, key) for key in _GRID})
+    study = Study(folder, settings, _launcher(args), **{key: getattr(args, key) for key in _GRID})
     if args.dry_run:
         print(study.dry_run())
         return 0
@@ -61,3 +70,15 @@ def run(args: argparse.Namespace) -> int:
         source = options.data_source(study.settings, folder)
         print(write_comparison(study.results(), partial(sample_sequences, source), report))
     return 0
+
+
+def _launcher(args: argparse.Namespace) -> "Launcher":
+    from mhc_training.study.launchers.base import InThisProcess
+    from mhc_training.study.launchers.local import LocalProcesses
+
+    as_command = partial(run_job_of_study, args.plugins, args.debug is True)
+    if args.slurm is not None:
+        from mhc_training.study.launchers.slurm import SlurmArrays
+
+        return SlurmArrays(args.slurm, args.jobs, as_command)
+    return LocalProcesses(args.jobs, as_command) if args.jobs else InThisProcess()

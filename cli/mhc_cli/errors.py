@@ -13,6 +13,7 @@ _EXTRAS = {  # By the module that is missing.
     **dict.fromkeys(["sentencepiece", "google"], "xing"),
     "gguf": "export",
     "lz4": "lz4",
+    "submitit": "slurm",
     "vllm": "vllm",
 }
 

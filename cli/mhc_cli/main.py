@@ -1,18 +1,13 @@
 """Parses the command line, and runs the command."""
 
 import argparse
-import logging
-import os
-import sys
-import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from . import compare, data, evaluate, export, generate, inspect, push, serve, tokenize, train, upgrade
-from .errors import report_error
-from .out_of_memory import explaining_out_of_memory
 from .plugins import run_plugins
+from .running import run_command
 
 _DEBUG_HELP = "show the traceback of a refusal too, as of any other error"
 _COMMANDS = {
@@ -59,33 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown and "other_flags" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.other_flags = unknown
-    for progress in map(logging.getLogger, ("mhc_training", "mhc_eval", "mhc_hub", "mhc_serving")):
-        progress.setLevel(logging.INFO)
-        progress.handlers, progress.propagate = [logging.StreamHandler()], False
-    if args.command not in ("data", "upgrade"):
-        from transformers.utils.logging import disable_progress_bar
 
-        disable_progress_bar()  # That of loading and saving. Training keeps its own.
-    try:
-        run_plugins([*args.plugin, *args.later_plugin])
-        with explaining_out_of_memory(args.command):
-            status: int = args.run(args) or 0
-    except BrokenPipeError:  # The reader left, as `head` does. Python would fail again when it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except Exception as error:
-        report_error(args.command, error, with_traceback=args.debug is True)
-        return 1
-    except KeyboardInterrupt:
-        if args.debug is True:
-            traceback.print_exc()
-        print(f"\nmhc {args.command}: interrupted", file=sys.stderr)
-        return 130
-    _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.
-    return status
+    def with_plugins() -> int | None:
+        args.plugins = run_plugins([*args.plugin, *args.later_plugin])
+        status: int | None = args.run(args)
+        return status
 
-
-def _leave_process_group() -> None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        distributed.destroy_process_group()
+    return run_command(args.command, args.debug is True, with_plugins)

@@ -2,15 +2,31 @@
 
 import importlib.util
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 
-def run_plugins(names: list[str]) -> None:
-    for path in map(Path, names):
+class Plugin(NamedTuple):
+    """A file as it was when the command began. A study's other processes run this text, whatever is edited later."""
+
+    path: Path
+    source: bytes
+
+    def run(self) -> None:
         # As a module, so that `include_source` can find its file, and pickle its classes.
-        spec = importlib.util.spec_from_file_location(f"mhc_plugin_{len(sys.modules)}", path)
-        if spec is None or spec.loader is None or not path.is_file():
-            raise FileNotFoundError(f"--plugin must be a .py file; got {path}.")
+        spec = importlib.util.spec_from_file_location(f"mhc_plugin_{len(sys.modules)}", self.path)
+        assert spec is not None
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        # Not through the loader, whose cached bytecode could hide an edit made within the same second.
-        exec(compile(path.read_bytes(), str(path.resolve()), "exec"), vars(sys.modules[spec.name]))
+        exec(compile(self.source, str(self.path), "exec"), vars(sys.modules[spec.name]))
+
+
+def run_plugins(names: Iterable[str]) -> list[Plugin]:
+    """Reads and runs each file in turn, and returns them."""
+    plugins = []
+    for path in map(Path, names):
+        if path.suffix != ".py" or not path.is_file():
+            raise FileNotFoundError(f"--plugin must be a .py file; got {path}.")
+        plugins.append(Plugin(path.absolute(), path.read_bytes()))
+        plugins[-1].run()
+    return plugins

@@ -57,7 +57,7 @@ def test_a_study_of_format_1_keeps_the_recipe_of_its_runs(tmp_path, monkeypatch)
         assert (plan.config.hc_sinkhorn_order, plan.settings["special_tokens"]) == ("columns_first", "parse")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("mhc_training.study.running.train", plan_only)
+    monkeypatch.setattr("mhc_training.study.job.train", plan_only)
     folder = shutil.copytree(ROOT / "tests/data/study_format_1", tmp_path / "study")
     shutil.copytree(ROOT / "tests/data/run_format_1/run", begun := folder / "runs/tiny-lite-seed0")
     edit(folder / "study.json", data=str(ROOT / "tests/data/run_format_1/corpus.jsonl"), pretraining_tp=2)

@@ -16,15 +16,7 @@ from support.processes import ROOT
 from support.reports import make_reports_quick
 from support.runs import byte_tokenizer, in_children, record, rows, sentences, snapshot, train_command, write_json_lines
 from support.small_models import small_config
-
-
-def compare_command(folder, *flags, **settings):
-    command = train_command(folder, "study", **{"max_steps": 4, "num_hidden_layers": 2} | settings)
-    return ["compare", *command[1:], *map(str, flags)]
-
-
-def summary_of(folder):
-    return json.loads((folder / "study/summary.json").read_text())
+from support.studies import compare_command, summary_of
 
 
 @pytest.mark.usefixtures("quick_reports")
@@ -55,7 +47,7 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
     entry = summary_of(tmp_path)["presets"]["tiny"]["kinds"]["mhc"]
     assert entry["gap_at_equal_tokens"]["by_seed"]["1"] == mhc[-1]["eval_loss"] - residual[-1]["eval_loss"]
     assert "tiny, mhc against residual" in capsys.readouterr().out
-    assert (tmp_path / "study/report.html").read_text().count("<img") == len(list(runs.parent.glob("*.png"))) == 7
+    assert (tmp_path / "study/report.html").read_text().count("<img") == len(list(runs.parent.glob("*.png"))) == 8
     assert "has max_steps = 4, not 5" in refusal(*command, "--max-steps", 5)
 
 
@@ -75,7 +67,7 @@ def test_each_kind_is_compared_at_its_best_rate_on_each_budget_across_a_kill(tmp
         entry = budget["kinds"]["mhc"]
         assert (mhc["step"], entry["learning_rate"], len(entry["by_learning_rate"])) == (steps, 0.01, 2)
         assert entry["gap_at_equal_tokens"]["mean"] == mhc["eval_loss"] - residual["eval_loss"]
-    said = "tiny at 256 tokens, mhc: its best rate, 0.01, is at the edge of the grid. Add higher"
+    said = "tiny at 256 tokens, mhc: its best learning rate, 0.01, is at the edge of the grid. Add higher"
     assert said in capsys.readouterr().out
     for name in ("ladder", "rates", "gains"):
         assert b"<svg" in (runs.parent / f"{name}.svg").read_bytes()

@@ -28,6 +28,7 @@ class RunFolders:
             raise ValueError(f"{study_file} has a damaged list of runs: {error!r}") from None
         if outside:
             raise ValueError(f"{study_file} is damaged: it lists {outside[0]!r}, which is no folder in {self._parent}.")
+        self._shared = {row["folder"] for row in stored if row.get("shared_hardware")}
         self._taken = {name.casefold() for name in self._names.values()}  # Some file systems ignore case.
 
     def assign(self, key: RunKey, name: str) -> Path:
@@ -38,10 +39,23 @@ class RunFolders:
             self._taken.add(self._names[key].casefold())
         return self._parent / str(self._names[key])
 
+    def note_start(self, run: Path, shares_hardware: bool) -> None:
+        """Notes how a run is about to be trained. Once a part of it has shared hardware, it is never timed."""
+        if shares_hardware:
+            self._shared.add(run.name)
+        elif not (run / "run.json").exists():
+            self._shared.discard(run.name)
+
+    def shared_hardware(self, run: Path) -> bool:
+        return run.name in self._shared
+
     def begun(self) -> dict[RunKey, Record]:
         """Reads the records of the listed runs that have begun, whether or not the grid still has them."""
         paths = {key: self._parent / name / "run.json" for key, name in self._names.items()}
         return {key: read_record(path) for key, path in paths.items() if path.exists()}
 
     def stored(self) -> list[dict[str, Any]]:
-        return [key._asdict() | {"folder": name} for key, name in self._names.items()]
+        return [
+            key._asdict() | {"folder": name} | ({"shared_hardware": True} if name in self._shared else {})
+            for key, name in self._names.items()
+        ]

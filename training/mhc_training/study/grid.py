@@ -57,33 +57,35 @@ class Grid(NamedTuple):
         check_size(math.prod(map(len, axes)), self.seeds + (self.tuning_seeds or 0))
         return [Variant(preset, arm, steps, rate) for preset, steps, rate, arm in itertools.product(*axes)]
 
-    def runs(self, usual_rate: Callable[[Variant], float], losses_of: Callable[[list[Run]], Losses]) -> list[Run]:
-        """Lists the runs as far as the finished ones tell. A later call changes none before the first unfinished.
+    def runs(self, usual_rate: Callable[[Variant], float], losses_of: Callable[[list[Run]], Losses]) -> dict[Run, bool]:
+        """Lists the runs as far as the finished ones tell, each with whether it is ready to be trained.
 
+        A run is not ready while its arm's learning rate is being searched, and is listed at the first one until then.
         `usual_rate` gives the recipe's learning rate. `losses_of` gives final losses, or none until all are known.
         """
         trials: list[Run] = []
-        variants = self.variants()
+        variants = dict.fromkeys(self.variants(), True)
         if self.tuning_seeds:
-            searches = [
-                self._search(variant, self.learning_rates or [usual_rate(variant)], losses_of)
-                for variant in dict.fromkeys(each.at(None) for each in variants)
-            ]
-            trials, variants = [run for runs, _ in searches for run in runs], [best for _, best in searches]
+            searched, variants = dict.fromkeys(each.at(None) for each in variants), {}
+            for variant in searched:
+                runs, best = self._search(variant, self.learning_rates or [usual_rate(variant)], losses_of)
+                trials += runs
+                variants[variant.at(best) if best else runs[0].variant] = best is not None
         # Arms take turns, so that a drift in the machine's speed reaches them alike.
-        return trials + [Run(variant, seed) for seed in range(self.seeds) for variant in variants]
+        reported = {Run(each, seed): is_ready for seed in range(self.seeds) for each, is_ready in variants.items()}
+        return dict.fromkeys(trials, True) | reported
 
     def _search(
         self, variant: Variant, rates: list[float], losses_of: Callable[[list[Run]], Losses]
-    ) -> tuple[list[Run], Variant]:
-        """Gives its runs on the tuning seeds, and itself at its best learning rate, or at the first until then."""
+    ) -> tuple[list[Run], float | None]:
+        """Returns its runs on the tuning seeds, and its best learning rate once that is known."""
         first = max(FIRST_TUNING_SEED, self.seeds)
 
         def runs_at(rate: float) -> list[Run]:
             return [Run(variant.at(rate), first + number) for number in range(self.tuning_seeds or 0)]
 
         tried, best = search(rates, lambda rate: losses_of(runs_at(rate)))
-        return [run for rate in tried for run in runs_at(rate)], variant.at(best or tried[0])
+        return [run for rate in tried for run in runs_at(rate)], best
 
     def is_on_a_tuning_seed(self, run: Run) -> bool:
         return run.seed >= self.seeds

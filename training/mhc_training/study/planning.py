@@ -14,10 +14,10 @@ from modeling_mhc.io.sizes import skeleton
 
 from ..config.cost.estimates import estimate, memory_shortage
 from ..config.plan import Plan, Record, idle_in_new_run, make_plan, trains_all
-from ..config.settings import Settings
+from ..config.settings import OPTION, Settings
 from ..loop.preparation import prepare_data
 from ..recipe import FINE_TUNING, PARTIAL_TUNING_FACTOR, Recipe
-from .arms import Arms, is_of_the_connection
+from .arms import Arms, is_ignored_by
 from .baselines import choose_baselines
 from .definition import Definition
 from .folders import RunKey
@@ -30,10 +30,13 @@ _IMPLIED = ("sequence_length", "global_batch_size", "bf16")  # Other settings ca
 
 
 class Planner:
-    """`begun` has the records of the study's runs so far, which further runs must be comparable with."""
+    """`begun` has the records of the study's runs so far, which further runs must be comparable with.
 
-    def __init__(self, study: Definition, begun: dict[RunKey, Record]) -> None:
-        self._study, self._begun = study, begun
+    Without `runs_here` the runs go to a cluster, so this machine's memory and device say nothing about them.
+    """
+
+    def __init__(self, study: Definition, begun: dict[RunKey, Record], runs_here: bool) -> None:
+        self._study, self._begun, self._runs_here = study, begun, runs_here
         self.variants = study.grid.variants()
         self.idle: dict[Variant, dict[str, str]] = {}  # The shared settings that it cannot use, and why.
         self._plans: dict[Variant, Plan] = {}
@@ -52,7 +55,8 @@ class Planner:
 
     def _fine_tuning_recipe(self) -> Recipe:
         """Gives the one that `mhc train --model` would have under the shared settings, with one pass by default."""
-        settings = self._study.settings | {"hc_kind": "mhc"}
+        shared = {key: value for key, value in self._study.settings.items() if not key.startswith(OPTION)}
+        settings = shared | {"hc_kind": "mhc"}
         if budgets := self._study.grid.budgets:
             settings["max_steps"] = max(budgets)
         plan = make_plan(settings, self._study.folder, model_fields=self._model_fields(settings))
@@ -70,7 +74,7 @@ class Planner:
             idle = idle_in_new_run(settings, self._study.folder, self._model_fields(settings))
             self.idle[variant] = {key: why for key, why in idle.items() if key not in self._study.arms[variant.arm]}
             plan = self.plan_anew(variant)
-            if shortage := memory_shortage(plan, estimate(plan)):
+            if self._runs_here and (shortage := memory_shortage(plan, estimate(plan))):
                 raise MemoryError(shortage)
             self._plans[variant] = plan
         return self._plans[variant]
@@ -142,12 +146,10 @@ class Planner:
             return bool(_OF_PRECISION & (self._study.settings | self._study.arms.get(arm, {})).keys())
 
         earlier = next((record for key, record in self._begun.items() if not is_chosen(key.arm)), None)
-        if earlier is None or is_chosen(variant.arm):
+        if is_chosen(variant.arm) or (earlier is None and self._runs_here):
             return {}
-        # A launcher's choice of bf16 shows only in the streams' dtype.
-        by_launcher = earlier["hc_stream_dtype"] == "bfloat16" and "hc_stream_dtype" not in earlier["settings"]
-        was_bf16 = bool(earlier["training_arguments"].get("bf16") or by_launcher)
-        return {} if was_bf16 == (plan.args.mixed_precision == "bf16") else {"bf16": was_bf16}
+        in_bf16 = earlier is None or _was_in_bf16(earlier)  # A cluster's runs are on GPUs, where that is the default.
+        return {} if in_bf16 == (plan.args.mixed_precision == "bf16") else {"bf16": in_bf16}
 
     def _agreed_held_out(self, plan: Plan, plans: list[Plan]) -> Settings:
         """Runs with one tokenizer are all scored on sequences of one length, which is the shortest of theirs."""
@@ -218,16 +220,18 @@ class Planner:
         keys = dict.fromkeys([*(key for arm in arms.values() for key in arm), *implied])
         return {
             name: {"hc_kind": arm["hc_kind"]}
-            | {
-                key: _common_value(plans[name], key)
-                for key in keys
-                if arm["hc_kind"] != "residual" or not is_of_the_connection(key)
-            }
+            | {key: _common_value(plans[name], key) for key in keys if not is_ignored_by(arm["hc_kind"], key)}
             for name, arm in arms.items()
         }
 
     def baselines(self) -> dict[str, str | None]:
         return choose_baselines(self.arm_settings(), self._conditions())
+
+
+def _was_in_bf16(record: Record) -> bool:
+    # Accelerate's choice of bf16 shows only in the streams' dtype.
+    by_accelerate = record["hc_stream_dtype"] == "bfloat16" and "hc_stream_dtype" not in record["settings"]
+    return bool(record["training_arguments"].get("bf16") or by_accelerate)
 
 
 def _common_value(plans: list[Plan], key: str) -> Any:
@@ -239,6 +243,8 @@ def _common_value(plans: list[Plan], key: str) -> Any:
 def _value(plan: Plan, key: str) -> Any:
     if plan.is_given(key):
         return plan.settings[key]
+    if key.startswith(OPTION):
+        return plan.config.hc_options[key.removeprefix(OPTION)]
     owner = next((each for each in (plan.recipe, plan.options, plan.args, plan.config) if hasattr(each, key)), None)
     value = getattr(owner, key, None)
     value = value.value if isinstance(value, Enum) else value

@@ -1,12 +1,11 @@
 """Trains several arms alike: a seed gives each the same data order, and the same weights wherever they share one."""
 
-import dataclasses
-import gc
 import logging
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,34 +16,37 @@ from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import write_json
 from modeling_mhc.processes import of_the_first
 
-from ..config.cost.estimates import estimate
 from ..config.idle_settings import IdleSettingError
-from ..config.plan import Plan, Record, build_config
+from ..config.plan import build_config
 from ..config.settings import DATA, Settings
-from ..loop.guards import StopOnSignal
 from ..loop.preparation import changed_input, prepare_data
-from ..run import train
 from ..run_dir.record import read_record
-from .arms import shareable
 from .definition import define
 from .folders import RunKey
 from .grid import Run, Variant
-from .outcomes import DIVERGED, is_over, read_outcome
+from .job import Job
+from .launchers.base import InThisProcess, Launcher
+from .outcomes import is_over, read_outcome
 from .planning import Planner
 from .preview import preview
+from .results import gather_results
 from .tuning import Losses
 
 _logger = logging.getLogger("mhc_training")
 
+Inputs = tuple[str, str | None]  # A preset, and the name of a config file.
+
 _WHILE_SEARCHING = "The grid may still widen, and the reported runs will take each arm's best learning rate."
-_CHECKED_OTHERWISE = (*DATA, "eval_data", "eval_steps", "learning_rate", "max_steps", "model")
+_CHECKED_OTHERWISE = (*DATA, "eval_data", "eval_steps", "learning_rate", "max_steps", "model", "run_name")
 
 
 class Study:
     """Takes the arguments of `define`. It changes nothing in the folder until it trains."""
 
-    def __init__(self, folder: Path, settings: Settings, **grid: Any) -> None:
+    def __init__(self, folder: Path, settings: Settings, launcher: Launcher | None = None, **grid: Any) -> None:
         self.folder, self._output = folder, OutputFolder(folder, "study")
+        self._launcher = launcher or InThisProcess()
+        self._finished: dict[Inputs, Path] = {}
         self._define = partial(define, folder, settings, **grid)
         self._open()
         variants, idle = self._planner.variants, self._planner.idle
@@ -55,13 +57,11 @@ class Study:
     def _open(self) -> None:
         self._seen = self._look()
         self._study = self._define()
-        self._planner = Planner(self._study, self._study.run_folders.begun())
+        self._planner = Planner(self._study, self._study.run_folders.begun(), self._launcher.runs_here)
         args = self._planner.plan(self._planner.variants[-1]).args
         self.settings, self.is_main_process, self._device = self._study.settings, args.should_save, args.device
-        self._runs = self._list_runs()
-        for run, path in self._runs.items():
-            if (path / "run.json").exists():
-                self._check_run(run, path)
+        self._list_runs()
+        self._check_runs()
 
     def _look(self) -> tuple[bytes | None, dict[Path, bool]]:
         """Gives what opening the study depends on, so that another job's changes are noticed."""
@@ -71,13 +71,13 @@ class Study:
     def _begun_folders(self) -> list[Path]:
         return [path.parent for path in sorted(self.folder.glob("runs/*-*-seed*/run.json"))]
 
-    def _list_runs(self) -> dict[Run, Path]:
+    def _list_runs(self) -> None:
         # Only rank 0 is sure to see the files that it has just written.
-        runs = self._study.grid.runs(
+        self._is_ready = self._study.grid.runs(
             lambda variant: self._planner.plan(variant).recipe.learning_rate,
             lambda trials: of_the_first(partial(self._losses, {run: self._folder_of(run) for run in trials})),
         )
-        return {run: self._folder_of(run) for run in runs}
+        self._runs = {run: self._folder_of(run) for run in self._is_ready}
 
     def _folder_of(self, run: Run) -> Path:
         variant, recipe = run.variant, self._planner.plan(run.variant).recipe
@@ -92,10 +92,20 @@ class Study:
             return []
         return [read_outcome(path, self._planner.plan(run.variant)).final_loss for run, path in runs.items()]
 
+    def _check_runs(self) -> None:
+        for run, path in self._runs.items():
+            if (path / "run.json").exists():
+                self._check_run(run, path)
+
     def _check_run(self, run: Run, path: Path) -> None:
         """Refuses a folder that holds another run than the study would train there, or a damaged one."""
         record, plan = read_record(path / "run.json"), self._planner.plan(run.variant)
-        build_config(record["model"], {})  # It refuses a user's kind that has been edited since.
+        config = build_config(record["model"], {})  # It refuses a user's kind that has been edited since.
+        if config.hc_options != plan.config.hc_options:
+            raise ValueError(
+                f"{path} has the options {config.hc_options}, but their defaults now give {plan.config.hc_options}. "
+                "Put the earlier defaults back, and compare other values with --vary."
+            )
         if any(record["recipe"][key] != getattr(plan.recipe, key) for key in ("max_steps", "learning_rate")):
             raise ValueError(f"{path} has another length or learning rate than its study. Move it out of there.")
         had, wanted = record["settings"], self._planner.settings_of(*run)
@@ -125,6 +135,7 @@ class Study:
 
     def train(self) -> signal.Signals | None:
         """Takes each run to its end, or to where it diverges. Returns the signal that stopped it early."""
+        self._launcher.prepare(self.folder, self._device, use_cpu=bool(self.settings.get("use_cpu")))
         self._check_every_input()
         with ExitStack() as stack:
             of_the_first(lambda: stack.enter_context(self._output.locked()))
@@ -135,23 +146,69 @@ class Study:
             self._save_study()
             if self.is_main_process:
                 self._log_notices()
-            return self._train_runs()
-
-    def _train_runs(self) -> signal.Signals | None:
-        number = 0
-        while number < len(self._runs):
-            (run, path), number = list(self._runs.items())[number], number + 1
-            is_kept = of_the_first(partial(is_over, path))
-            _logger.info(f"Run {number} of {len(self._runs)}: {path.name}" + ", kept from before" * is_kept)
-            if is_kept:
-                continue
-            self._check_inputs(run.variant)  # Again, since a study takes hours.
-            if stopped_by := self._train(run, path):
-                return stopped_by
-            if self._study.grid.is_on_a_tuning_seed(run):
-                self._runs = self._list_runs()
-                self._save_study()
+            with self._launcher.working():
+                failed = self._train_runs()
+        if self._launcher.stopped_by:
+            return self._launcher.stopped_by
+        if failed:
+            raise ChildProcessError(
+                f"{len(failed)} of the runs did not finish, so there is no report yet. The others are kept, and the "
+                f"same command tries these again: {', '.join(failed)}."
+            )
+        if not isinstance(self._launcher, InThisProcess):  # A job reads its inputs later, once it has left the queue.
+            self._check_every_input()
+            self._check_runs()
         return None
+
+    def _train_runs(self) -> list[str]:
+        """Returns the names of the runs that failed. Only the runs that wait for their results are held back."""
+        launcher = self._launcher
+        failed: list[str] = []
+        taken: dict[Path, Run] = {}
+        while True:
+            if not launcher.stopped_by and (runs := list(islice(self._take_runs(taken), launcher.room))):
+                self._start(runs)
+            if not launcher.is_busy:
+                return failed
+            ended = launcher.wait()
+            for path, cause in ended.items():
+                if not (self._note_if_over(taken[path]) or launcher.stopped_by):
+                    _logger.error(f"{path.name} did not finish. {cause}")
+                    failed.append(path.name)
+            if any(self._study.grid.is_on_a_tuning_seed(taken[path]) for path in ended):
+                self._list_runs()
+
+    def _take_runs(self, taken: dict[Path, Run]) -> Iterator[Run]:
+        """Yields the runs that are ready and unfinished. It adds each that it has looked at to `taken`."""
+        for run, path in self._runs.items():
+            if self._is_ready[run] and path.absolute() not in taken:
+                taken[path.absolute()] = run
+                is_kept = self._note_if_over(run)
+                _logger.info(f"Run {len(taken)} of {len(self._runs)}: {path.name}" + ", kept from before" * is_kept)
+                if not is_kept:
+                    yield run
+
+    def _note_if_over(self, run: Run) -> bool:
+        if is_finished := of_the_first(partial(is_over, self._runs[run])):
+            self._finished[self._inputs_of(run.variant)] = self._runs[run]
+        return is_finished
+
+    def _start(self, runs: list[Run]) -> None:
+        # Again, since a study takes hours. One finished run stands for all that have the same inputs.
+        self._check_inputs((run.variant for run in runs), list(self._finished.values()))
+        for run in runs:
+            self._study.run_folders.note_start(self._runs[run], self._launcher.shares_hardware)
+        self._save_study()
+        self._launcher.start(list(map(self._job, runs)))
+
+    def _job(self, run: Run) -> Job:
+        path, settings = self._runs[run].absolute(), self._planner.settings_of(*run)
+        if pretrained := self._study.pretrained:
+            of_the_first(partial(pretrained.upgrade_for, settings))
+            settings["model"] = str(pretrained.folder_for(settings))
+            if of_the_first((path / "run.json").exists):  # It knows its model, also if the study has moved since.
+                del settings["model"]
+        return Job(self.folder.resolve(), path, run.variant.arm, settings, self._planner.recipe_of(run.variant))
 
     def _save_study(self) -> None:
         """Writes `study.json`, which must have a run's folder before the run begins.
@@ -178,69 +235,23 @@ class Study:
             if baseline is None:
                 yield f"The arm {arm} will have no gap. Add one that differs from it in the connection alone."
 
+    def _inputs_of(self, variant: Variant) -> Inputs:
+        return variant.preset, self._planner.plan(variant).options.model_config
+
     def _check_every_input(self) -> None:
-        variants = self._planner.variants
-        by_config = {(each.preset, self._planner.plan(each).options.model_config): each for each in variants}
-        for variant in by_config.values():
-            self._check_inputs(variant)
+        self._check_inputs(self._planner.variants, of_the_first(self._begun_folders))
 
-    def _check_inputs(self, variant: Variant) -> None:
+    def _check_inputs(self, variants: Iterable[Variant], earlier_runs: list[Path]) -> None:
         """Refuses data, a tokenizer or a config that has changed, since the settings hold only their names."""
-        plan = self._planner.plan_anew(variant)
-        for path in of_the_first(self._begun_folders):
-            if changed := changed_input(path, read_record(path / "run.json"), plan):
-                raise ValueError(
-                    f"The {changed} has changed since {path} was trained, so the runs could not be compared. "
-                    "Put it back, or choose another --output-dir."
-                )
-
-    def _train(self, run: Run, path: Path) -> signal.Signals | None:
-        gc.collect()  # The last run's model.
-        settings, signals = self._planner.settings_of(*run), StopOnSignal()
-        if pretrained := self._study.pretrained:
-            of_the_first(partial(pretrained.upgrade_for, settings))
-            settings["model"] = str(pretrained.folder_for(settings))
-            if of_the_first((path / "run.json").exists):  # It knows its model, also if the study has moved since.
-                del settings["model"]
-        try:
-            train(settings, path, resume=True, signals=signals, preset_recipe=self._planner.recipe_of(run.variant))
-        except FloatingPointError as error:  # A result of the study, and no failure of it.
-            _logger.warning(cause := str(error.__cause__ or error))
-            if self.is_main_process:
-                OutputFolder(path, "study").write(DIVERGED, cause)
-        return signals.received_by_any(self._device)
+        for variant in {self._inputs_of(each): each for each in variants}.values():
+            plan = self._planner.plan_anew(variant)
+            for path in earlier_runs:
+                if changed := changed_input(path, read_record(path / "run.json"), plan):
+                    raise ValueError(
+                        f"The {changed} has changed since {path} was trained, so the runs could not be compared. "
+                        "Put it back, or choose another --output-dir."
+                    )
 
     def results(self) -> list[dict[str, Any]]:
-        """A run helps to choose its arm's learning rate (`is_trial`), gives its figures (`is_reported`), or both."""
-        grid, planner = self._study.grid, self._planner
-        outcomes = {run: read_outcome(path, planner.plan(run.variant)) for run, path in self._runs.items()}
-        reported = grid.reported({run: outcome.final_loss for run, outcome in outcomes.items()})
-        baselines, settings = planner.baselines(), shareable(planner.arm_settings())
-        results = []
-        for run, (rows, diverged, _) in outcomes.items():
-            variant, record = run.variant, read_record(self._runs[run] / "run.json")
-            steps, own_steps = planner.steps(variant), planner.plan(variant).recipe.max_steps
-            if own_steps != steps:  # An arm with another batch is shown by the study's steps that hold as many tokens.
-                rows = [row | {"step": row["step"] * steps / own_steps} for row in rows]
-            results.append(
-                planner.facts(variant)
-                | _amounts_read(planner.plan(variant), record)
-                | {"baseline": baselines[variant.arm], "settings": settings[variant.arm]}
-                | {"seed": run.seed, "folder": self._runs[run], "rows": rows, "diverged": diverged}
-                | {"is_trial": grid.is_trial(run), "is_reported": run in reported}
-                | {"hardware": _hardware(record)}
-                | ({"is_plain_pytorch": True} if record.get("is_plain_pytorch") else {})
-            )
-        return results
-
-
-def _amounts_read(plan: Plan, record: Record) -> dict[str, float]:
-    """Conversations are shorter than the sequence length, by as much as only the run has found out."""
-    if not (mean_length := record["data"].get("mean_length")):
-        return {}
-    cost = estimate(dataclasses.replace(plan, mean_length=mean_length))
-    return {"tokens": cost.tokens, "flops": cost.flops}
-
-
-def _hardware(record: Mapping[str, Any]) -> str:
-    return f"{record['processes']} x {record['device']}"
+        """Returns what the report needs to know about each run, once all are over."""
+        return gather_results(self._study, self._planner, self._runs)
