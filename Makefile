@@ -8,7 +8,9 @@ SEED ?= 0
 MODEL ?= runs/tiny
 
 STUDY_DIR ?= runs/results
-STUDY_KINDS := residual,hc,mhc,identity,single_pass,gated,depth_attention
+# How many runs `make stability` trains at once.
+JOBS ?= 2
+STUDY_KINDS := residual,embedding_skip,hc,mhc,identity,single_pass,gated,depth_attention
 COMPARE := $(BIN)/mhc compare --output-dir "$(STUDY_DIR)/tiny" --learning-rates 4e-3,8e-3 --tuning-seeds 1 \
 	--eval-steps 150 --max-eval-sequences 128
 # The next part writes its own report in the same place.
@@ -29,7 +31,7 @@ WITH_VLLM = site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && unset PYTHONDON
 	$(VLLM_INSTALL) --no-index --no-build-isolation --target "$$site" . && \
 	PYTHONPATH="$$site" VLLM_CACHE_ROOT="$$site/cache" $(VLLM_ENV)/bin/python
 
-.PHONY: study study-rates study-kinds study-maps study-streams study-gains study-pretrained
+.PHONY: study study-rates study-kinds study-maps study-streams study-pretrained stability
 .PHONY: demo test test-quick test-slow test-oldest test-llama-cpp test-vllm test-vllm-slow test-transformers
 .PHONY: lint bench bench-export bench-vllm docs install llama-cpp cards
 
@@ -39,16 +41,15 @@ demo: install
 
 # The parts share their runs and need a quiet machine, so they go one by one.
 .NOTPARALLEL:
-study: study-rates study-kinds study-maps study-streams study-gains
+study: study-rates study-kinds study-maps study-streams
 
 study-rates: install
 	$(COMPARE) --kinds $(STUDY_KINDS) --max-steps 75,150 --seeds 1
-	cp "$(STUDY_DIR)/tiny/rates.png" docs/figures
 
 study-kinds: install
 	$(COMPARE) --kinds $(STUDY_KINDS) --max-steps 75,150 --seeds 3
 	$(KEEP_REPORT)
-	cp "$(STUDY_DIR)/tiny/cost.png" docs/figures
+	cp "$(STUDY_DIR)/tiny/cost.png" "$(STUDY_DIR)/tiny/rates.png" docs/figures
 
 study-maps: install
 	$(COMPARE) --arms examples/ablation.yaml --max-steps 150 --seeds 3
@@ -58,9 +59,10 @@ study-streams: install
 	$(COMPARE) --kinds residual,mhc --vary hc_mult=2,8 --max-steps 150 --seeds 3
 	$(KEEP_REPORT)
 
-study-gains: install
-	$(BIN)/mhc compare --output-dir "$(STUDY_DIR)/deep" --presets deep --kinds mhc,hc,single_pass,identity --eval-steps 150
-	cp "$(STUDY_DIR)/deep/gains.png" docs/figures
+stability: install
+	$(BIN)/mhc compare --output-dir "$(STUDY_DIR)/stability" --presets deep --config examples/stability.yaml --use-cpu \
+		--kinds residual,embedding_skip,hc,mhc --learning-rates 3e-3,1e-2,3e-2,1e-1 --seeds 3 --eval-steps 30 --jobs $(JOBS)
+	for name in rates training gains small_gains; do cp "$(STUDY_DIR)/stability/$$name.png" "docs/figures/stability_$$name.png"; done
 
 study-pretrained: install
 	$(BIN)/mhc compare --output-dir "$(STUDY_DIR)/pretrained" --model HuggingFaceTB/SmolLM2-135M --lora --kinds residual,mhc \

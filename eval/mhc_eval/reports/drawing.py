@@ -12,7 +12,8 @@ from matplotlib.ticker import FormatStrFormatter, LogFormatter, MaxNLocator
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _DASHES = (":", "--", "-", "-.")
-_MARKERS = "xsoD^vP*"
+_MARKERS = "xsoD^vP*<>p"
+LARGE_GAIN = 10
 
 
 def style(index: int) -> dict[str, Any]:
@@ -20,15 +21,15 @@ def style(index: int) -> dict[str, Any]:
     return lines | {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4, "linewidth": 1.5}
 
 
-def panels(rows: int, columns: int, height: float = 3.1) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(10, rows * height + 0.3), layout="constrained")
+def panels(rows: int, columns: int, height: float = 3.1, width: float = 10) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, rows * height + 0.3), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
     """Comes after the drawing, since a plot also gets its grid and its legend."""
     axes.set(xlabel=x, ylabel=y)
-    axes.set_title(textwrap.fill(title, 48), fontsize=10)
+    axes.set_title("\n".join(textwrap.fill(line, 48) for line in title.splitlines()), fontsize=10)
     if axes.get_xscale() == "linear" and x.lower().startswith(("step", "sublayer")):
         axes.xaxis.set_major_locator(MaxNLocator(nbins=7, integer=True))
     if not axes.images:
@@ -51,12 +52,23 @@ def with_one_legend(figure: Figure) -> Figure:
 def scale_for_gains(axes: Axes) -> None:
     """A gain of 1.000001 is shown as the flat line that it is, and one of 3000 on a log axis."""
     low, high = axes.dataLim.intervaly
-    if high > 10:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(1.5, 0.4)))
+    if high > LARGE_GAIN:
+        _log_scale(axes)
     elif np.isfinite(low):
         axes.set_ylim(min(low - 0.05, 0.9), max(high * 1.05, 1.1))
+
+
+def log_scale_if_wide(axes: Axes) -> None:
+    """Keeps one spike, or one run that diverged, from flattening all the other lines."""
+    low, high = axes.dataLim.intervaly
+    if low > 0 and high > 10 * low:
+        _log_scale(axes)
+
+
+def _log_scale(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(1.5, 0.4)))
 
 
 def heat_maps(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:

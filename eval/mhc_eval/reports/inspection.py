@@ -43,7 +43,7 @@ def write_inspection(
     model: str, sample: Sampler, data_name: str, max_tokens: int, folder: Path, device: str | None, dtype: str | None
 ) -> str:
     """Returns the findings."""
-    output = report_folder(folder, "inspect", "stability.json", FIGURES)
+    output = report_folder(folder, "inspect", ["stability.json"], FIGURES)
     source = ModelSource.find(model, adapter=None)
     report = measure(source, sample, max_tokens, device, dtype)
     model = short_name(model)

@@ -25,10 +25,10 @@ class Section(NamedTuple):
     figure: Figure
 
 
-def report_folder(path: Path, owner: str, numbers: str, figures: Sequence[str]) -> OutputFolder:
-    """`numbers` is the report's JSON file. It refuses at once if a file of the user's is in the way."""
+def report_folder(path: Path, owner: str, files: Sequence[str], figures: Sequence[str]) -> OutputFolder:
+    """`files` hold the report's numbers. It refuses at once if a file of the user's is in the way."""
     folder = OutputFolder(path, owner)
-    folder.check_free([numbers, "report.html", *(f"{name}.{form}" for name in figures for form in _METADATA)])
+    folder.check_free([*files, "report.html", *(f"{name}.{form}" for name in figures for form in _METADATA)])
     return folder
 
 

@@ -11,6 +11,8 @@ Run = dict[str, Any]  # One of `Study.results`: what the run was, whether it div
 Spread = dict[str, Any]
 Ladder = dict[int, list[Run]]  # By steps, in rising order: one run for each seed.
 
+_LOGGED_CURVES = ("loss", "eval_loss", "grad_norm", "gain_forward", "gain_backward")
+
 
 def spread(by_seed: dict[int, float]) -> Spread | None:
     """The mean, with its 95% interval by Student's t."""
@@ -33,24 +35,28 @@ def _gap(by_seed: dict[int, float]) -> Spread | None:
     return gap
 
 
-def _series(run: Run, key: str) -> dict[int, float]:
+def series(run: Run, key: str) -> dict[int, float]:
     return {row["step"]: row[key] for row in run["rows"] if key in row}
 
 
-def _final_loss(run: Run) -> float:
-    return _series(run, "eval_loss")[run["steps"]]
+def final_loss(run: Run) -> float:
+    return series(run, "eval_loss")[run["steps"]]
+
+
+def step_times(run: Run) -> list[float]:
+    """Returns the seconds for a step in each logged row. A run that shared its hardware with others has none."""
+    speeds = [] if run["shared_hardware"] else list(series(run, "tokens_per_second").values())
+    return [run["tokens"] / run["steps"] / each for each in speeds[1:] or speeds]  # Kernels compile in the first.
 
 
 def with_step_times(runs: list[Run], hardware: str) -> list[Run]:
-    """Of one kind. A step costs the same at any rate and budget, so a seed's runs share one median.
+    """Adds `seconds_per_step` to the runs of one arm. Only those on this `hardware` count.
 
-    Only runs on this `hardware` count. A seed that has none gets NaN.
+    A step costs the same at any learning rate and budget, so a seed's runs share one median, or NaN if it has none.
     """
     times: dict[int, list[float]] = {}
     for run in runs:
-        speeds = list(_series(run, "tokens_per_second").values()) if run["hardware"] == hardware else []
-        # In the first row the kernels compile.
-        times.setdefault(run["seed"], []).extend(run["tokens"] / run["steps"] / each for each in speeds[1:] or speeds)
+        times.setdefault(run["seed"], []).extend(step_times(run) if run["hardware"] == hardware else [])
     return [run | {"seconds_per_step": statistics.median(times[run["seed"]] or [math.nan])} for run in runs]
 
 
@@ -71,12 +77,12 @@ def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) ->
         return None
     seed, (faster, slower) = pair[0]["seed"], sorted(run["steps"] * run["seconds_per_step"] for run in pair)
     if len(ladders[0]) == 1:
-        curves = [{step: loss for step, loss in _series(run, "eval_loss").items() if step} for run in pair]
+        curves = [{step: loss for step, loss in series(run, "eval_loss").items() if step} for run in pair]
         before_decay = min(run["full_rate_share"] * run["steps"] * run["seconds_per_step"] for run in pair)
         return _gap_at(before_decay, pair, curves)
     curves = [
         {
-            steps: _final_loss(run)
+            steps: final_loss(run)
             for steps, runs in ladder.items()
             for run in runs
             if run["seed"] == seed and not run["diverged"]
@@ -89,7 +95,7 @@ def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) ->
 
 def _training_gap(run: Run, baseline: Run) -> dict[int, float]:
     """A row is the mean since the one before, and a run that was stopped has one more. So means are taken anew."""
-    curves = [_series(each, "loss") for each in (run, baseline)]
+    curves = [series(each, "loss") for each in (run, baseline)]
     steps, sums = sorted(curves[0].keys() & curves[1].keys()), []
     for curve in curves:
         totals = dict(zip(curve, np.cumsum(np.diff([0, *curve]) * list(curve.values())), strict=True))
@@ -114,7 +120,7 @@ def summarize_tuning(runs: list[Run]) -> dict[str, Any]:
         {
             "learning_rate": rate,
             "diverged": sum(bool(run["diverged"]) for run in own),
-            "eval_loss": spread({run["seed"]: _final_loss(run) for run in own if not run["diverged"]}),
+            "eval_loss": spread({run["seed"]: final_loss(run) for run in own if not run["diverged"]}),
         }
         for rate, own in by_rate.items()
     ]
@@ -131,9 +137,9 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
     whole = {run["seed"]: (run, base) for run, base in pairs if not (run["diverged"] or base["diverged"])}
     timed = {seed: _gap_at_equal_time(pair, (ladder, baselines)) for seed, pair in whole.items()}
     times = {seed: run["seconds_per_step"] for seed, run in finished.items()}
-    held_out = [(_series(run, "eval_loss"), _series(base, "eval_loss")) for run, base in pairs]
+    held_out = [(series(run, "eval_loss"), series(base, "eval_loss")) for run, base in pairs]
     shared = [[(step, own[step], base[step]) for step in own if step in base] for own, base in held_out]
-    curves = {key: [_series(run, key) for run in runs] for key in ("grad_norm", "gain_forward", "gain_backward")} | {
+    curves = {key: [series(run, key) for run in runs] for key in _LOGGED_CURVES} | {
         "loss_gap": [_training_gap(*pair) for pair in pairs],
         "eval_loss_gap": [{step: own - base for step, own, base in points} for points in shared],
         "eval_loss_ratio": [{step: own / base for step, own, base in points} for points in shared],
@@ -142,13 +148,11 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
         **{key: runs[0][key] for key in ("flops", "parameters", "trainable_parameters")},
         "is_plain_pytorch": any(run["is_plain_pytorch"] for run in runs),
         "diverged": {str(run["seed"]): run["diverged"] for run in runs if run["diverged"]},
-        "first_eval_loss": spread({run["seed"]: loss for run in runs if (loss := _series(run, "eval_loss").get(0))}),
-        "eval_loss": spread({seed: _final_loss(run) for seed, run in finished.items()}),
-        "gap_at_equal_tokens": _gap(
-            {seed: _final_loss(run) - _final_loss(base) for seed, (run, base) in whole.items()}
-        ),
+        "first_eval_loss": spread({run["seed"]: loss for run in runs if (loss := series(run, "eval_loss").get(0))}),
+        "eval_loss": spread({seed: final_loss(run) for seed, run in finished.items()}),
+        "gap_at_equal_tokens": _gap({seed: final_loss(run) - final_loss(base) for seed, (run, base) in whole.items()}),
         "gap_at_equal_time": _gap({seed: gap for seed, gap in timed.items() if gap is not None}),
-        "loss_ratio": spread({seed: _final_loss(run) / _final_loss(base) for seed, (run, base) in whole.items()}),
+        "loss_ratio": spread({seed: final_loss(run) / final_loss(base) for seed, (run, base) in whole.items()}),
         "seconds_per_step": spread({seed: time for seed, time in times.items() if not math.isnan(time)}),
         **{
             key: spread({seed: run["rows"][-1][key] for seed, run in finished.items() if key in run["rows"][-1]})

@@ -27,6 +27,7 @@ def run(seed, offset=0.0, speed=100.0, diverged=None, steps=100, rate=1.0, hardw
                 "rows": rows,
                 "diverged": diverged,
                 "hardware": hardware,
+                "shared_hardware": hardware == "shared",
             }
         ],
         "here",
@@ -84,6 +85,11 @@ def test_a_run_on_other_hardware_is_not_timed():
     assert summary["gap_at_equal_tokens"]["by_seed"] == pytest.approx({"0": -0.1, "1": -0.1})
     assert summary["gap_at_equal_time"]["by_seed"] == pytest.approx({"0": -0.1})
     assert summary["seconds_per_step"]["by_seed"] == {"0": 0.1}
+
+
+def test_a_run_that_shared_its_hardware_is_not_timed():
+    assert gaps.step_times(run(0)) == [0.1] * 9
+    assert gaps.step_times(run(0, hardware="shared")) == []
 
 
 def test_equal_time_comes_before_either_schedule_decays():
