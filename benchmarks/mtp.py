@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from mhc_training.config.cost.peak_memory import rehearse
+from mhc_training.config.cost.peak_memory import step_on_fake_tensors
 from mhc_training.config.plan import make_plan
 from mhc_training.loop.preparation import prepare_data
 from mhc_training.run_dir.record import read_record
@@ -85,7 +85,8 @@ def training(batch: int = 8, length: int = 256) -> None:
     print_times(f"A step of {batch} x {length} tokens", times)
     plain, block, deeper, head = map(statistics.median, times.values())
     peaks = [
-        rehearse(make_plan(fields, Path()), DEVICE.type == "cuda").peak_bytes / 2**20 for fields in variants.values()
+        step_on_fake_tensors(make_plan(fields, Path()), DEVICE.type == "cuda").peak_bytes / 2**20
+        for fields in variants.values()
     ]
     logits = 2 * 4 * tokens.numel() * model.vocab_size / 2**20  # With their softmax.
     rows = [

@@ -89,7 +89,7 @@ def compare_at(design: str, points: Iterable[Point], seconds: float = 1.5) -> No
     """Prints Transformers' time over ours at each point, and names the worst."""
     rows, against_compiled = [], {}
     for point in points:
-        torch.compiler.reset()  # Or it would reach its limit on recompilations.
+        torch.compiler.reset()  # Otherwise it would reach its limit on recompilations.
         steps = DESIGNS[design](point)
         times = time_interleaved(steps, rounds_within(steps, seconds), CPU, warmup=1)
         ratios, milliseconds = ratios_to_first(times), 1e3 * statistics.median(times["ours"])

@@ -49,7 +49,7 @@ register_with_liger()
 
 
 def __getattr__(name: str) -> object:
-    """The classes of upgraded models, such as MHCLlamaForCausalLM, which their checkpoints' code asks for."""
+    """Returns the classes of upgraded models, such as MHCLlamaForCausalLM, which their checkpoints' code asks for."""
     classes = {config.__name__: config for config in CONFIGS.values()} | vars(families)
     if not (name.startswith("MHC") and name in classes):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -74,7 +74,7 @@ def scaled_with(loss: Tensor, term: Tensor, weight: Tensor | float) -> Tensor:
 
 
 def sum_of_terms(terms: list[Tensor | None]) -> Tensor | None:
-    """Adds up those that are not None, on the first one's device."""
+    """Adds up the terms that are not None, on the first one's device."""
     present = [term for term in terms if term is not None]
     return torch.stack([term.to(present[0].device) for term in present]).sum() if present else None
 

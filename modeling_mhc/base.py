@@ -1,4 +1,4 @@
-"""What every model of ours has: loading, initialisation, dtypes, the backend and recomputation."""
+"""Defines what every model of ours has: loading, initialisation, dtypes, the backend and recomputation."""
 
 import copy
 import logging
@@ -30,7 +30,7 @@ _is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
 
 
 class StreamModel(ModelHooks):
-    """Comes before a stock model among the bases."""
+    """The mixin that all our models share. It comes before a stock model among the base classes."""
 
     config: Any
     base_model: Any
@@ -57,7 +57,11 @@ class StreamModel(ModelHooks):
         return embedding
 
     def set_hc_backend(self, backend: str) -> None:
-        """Chooses "auto", "reference", "cpu" or "triton" for every connection and `skip_logits`. It is not saved."""
+        """Chooses the kernels for every connection and for `skip_logits`. The choice is not saved.
+
+        Args:
+            backend: "auto", "reference" (plain PyTorch), "cpu" or "triton".
+        """
         check_backend(backend)
         for module in self.modules():
             if isinstance(module, BackendModule):
@@ -66,9 +70,11 @@ class StreamModel(ModelHooks):
                 module.loss_backend = backend
 
     def set_hc_stream_dtype(self, dtype: torch.dtype | None) -> None:
-        """Keeps the streams in this dtype, whatever the weights'. With None they follow the embeddings.
+        """Sets the dtype of the residual streams, whatever that of the weights. The choice is not saved.
 
-        Under autocast the embeddings are float32, so pass `torch.bfloat16` there. The choice is not saved.
+        Args:
+            dtype: A floating-point dtype, or None to follow the embeddings. Under autocast the embeddings are float32,
+                so pass `torch.bfloat16` there.
         """
         if dtype is not None and dtype not in _STREAM_DTYPES:
             raise ValueError(f"dtype must be None or one of {', '.join(map(str, _STREAM_DTYPES))}; got {dtype!r}.")
@@ -76,10 +82,13 @@ class StreamModel(ModelHooks):
         self.base_model.stream_dtype = dtype
 
     def enable_stream_recompute(self, block_size: int | None = None) -> None:
-        """Keeps the streams only once in `block_size` sublayers, and rebuilds the rest in the backward pass.
+        """Saves activation memory by recomputing the streams in the backward pass.
 
-        Gradients do not change, and no attention or MLP runs twice. The default size is the paper's, which needs
-        the least memory.
+        The gradients do not change, and no attention or MLP runs twice.
+
+        Args:
+            block_size: The streams are kept once in this many sublayers. The default is the paper's, which needs the
+                least memory.
         """
         if block_size is None:
             block_size = best_block_size(2 * self.config.num_hidden_layers, self.config.hc_mult)
@@ -88,7 +97,7 @@ class StreamModel(ModelHooks):
         self.base_model.recompute_block_size = block_size
 
     def disable_stream_recompute(self) -> None:
-        """Keeps the streams of every sublayer again, which is the default."""
+        """Turns stream recomputation off, which is the default. The streams of every sublayer are then kept."""
         self.base_model.recompute_block_size = None
 
     @classmethod
@@ -122,7 +131,9 @@ class StreamModel(ModelHooks):
         return (model, report) if wants_report else model
 
     def forget_source(self) -> None:
-        """Or an adapter would name the stock model as its base, and load onto it without its connections.
+        """Clears the model's name.
+
+        Otherwise an adapter would name the stock model as its base, which has no connections.
 
         The config keeps the name. From it TRL loads the tokenizer, and a reference model, which has the same function.
         """
@@ -133,9 +144,9 @@ class StreamModel(ModelHooks):
         """Does nothing, as in the config, which saves the checkpoint's code."""
 
     def init_own_weights(self, module: Any) -> bool:
-        for name, value in (values := first_values(module, exact=_is_loading.get()) or {}).items():
+        for name, value in (values := initial_values_of(module, exact=_is_loading.get()) or {}).items():
             initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
-        return bool(values) or "first_values" in vars(module)
+        return bool(values) or "make_initial_values" in vars(module)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
         """Saves as in Transformers, but refuses a model that its config does not describe, as it would load as another.
@@ -160,13 +171,13 @@ class StreamModel(ModelHooks):
         return super()._apply(fn, recurse)
 
 
-def first_values(module: Any, exact: bool) -> dict[str, Tensor] | None:
+def initial_values_of(module: Any, exact: bool) -> dict[str, Tensor] | None:
     """Returns the initial values of a module's own tensors, if it is a connection or a part of one.
 
     With `exact`, they are those that keep a trained model's function, if the kind has any.
     """
     if not isinstance(module, StreamConnection | LearnedCollapse):
-        return module.first_values() if "first_values" in vars(module) else None
+        return module.make_initial_values() if "make_initial_values" in vars(module) else None
     try:
         return module.initial_values(exact)
     except InexactError:

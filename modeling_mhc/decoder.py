@@ -51,13 +51,20 @@ class StreamDecoder(StreamModel):
         balance_scale: float = 1.0,
         **kwargs: Any,
     ) -> MHCModelOutput:
-        """Takes the arguments of the stock decoder, and these.
+        """Runs the decoder.
 
         Args:
-            output_hc_streams: Also return `hc_streams`, the streams before the first layer and after each one.
-            output_hc_maps: Also return `hc_maps`, which has `pre`, `post` and `res` for each sublayer.
-            balance_scale: The factor on the gradient that balances the experts, under a loss of your own. Pass what
-                you multiply that loss by, in gradient accumulation or fp16's loss scaling.
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, kwargs: As in the stock decoder.
+                The first three are `[batch, seq]`, and `inputs_embeds` is `[batch, seq, C]`.
+            output_hc_streams: Whether to return `hc_streams`: the streams `[batch, seq, n, C]` before the first layer
+                and after each one.
+            output_hc_maps: Whether to return `hc_maps`: for each sublayer, `pre` and `post` `[batch, seq, n]`, and
+                `res` `[batch, seq, n, n]`.
+            balance_scale: The factor on the gradient that balances the experts, under a loss of your own. Pass what you
+                multiply that loss by, in gradient accumulation or fp16's loss scaling.
+
+        Returns:
+            The stock output, whose `last_hidden_state` is `[batch, seq, C]`, with the fields that were asked for.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")

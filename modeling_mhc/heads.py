@@ -47,13 +47,19 @@ class StreamCausalLM(StreamModel):
         router_aux_loss_coef: float | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Takes the arguments of the stock head, those of our decoder, and these.
+        """Runs the decoder and the language-model head, and computes the loss if there are labels.
 
         Args:
-            skip_logits: Return the loss and no logits, in a fraction of the memory.
-            output_mtp_loss: Return `mtp_loss`, the loss of multi-token prediction, in evaluation too.
-            mtp_loss_weight: The weight with which `loss` includes it in training. The default is the config's.
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache, logits_to_keep: As in the
+                stock model.
+            skip_logits: Whether to return the loss and no logits, which takes far less memory.
+            output_mtp_loss: Whether to return `mtp_loss`, the loss of multi-token prediction, in evaluation too.
+            mtp_loss_weight: The weight with which `loss` includes `mtp_loss` in training. The default is the config's.
             router_aux_loss_coef: The same for the `aux_loss` of Mixtral and Qwen3-MoE.
+            kwargs: Further arguments of our decoder, such as `output_hc_maps`.
+
+        Returns:
+            The stock output, with `loss` and `logits` `[batch, seq, vocab_size]`, and our decoder's extra fields.
         """
         sequence: Any = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
         cache = kwargs.pop("past_key_values", cache)
@@ -108,7 +114,9 @@ class StreamCausalLM(StreamModel):
         return MHCCausalLMOutput(loss=loss, logits=logits, **fields)
 
     def add_model_tags(self, tags: list[str] | str) -> None:
-        """As in Transformers. TRL's trainers tag a model "trl", and that freezes any multi-token prediction block.
+        """Adds tags as in Transformers.
+
+        TRL's trainers tag a model "trl", which freezes any multi-token prediction block.
 
         Their losses go around `forward`, so the block would get no gradient, on which DDP fails.
         """
@@ -151,7 +159,7 @@ def _warn_of_untrained_blocks(blocks: nn.Module) -> None:
 
 
 def _share_of_batch(loss: Tensor, targets: Tensor, num_items_in_batch: Tensor | float | None) -> Tensor | float:
-    """Under gradient accumulation, a pass's loss is this share of the whole batch's. So must its balance loss be."""
+    """Returns this micro-batch's fraction of the accumulated batch, by which its balance loss must be scaled too."""
     if num_items_in_batch is None:
         return 1.0
     return per_target(targets.ne(IGNORED).sum().to(loss.device), targets, num_items_in_batch)
@@ -179,5 +187,10 @@ def with_stream_outputs(stock_forward: Callable[..., Any], output_class: type) -
             output.loss = scaled_with(output.loss, decoded.balance_term, 1.0)
         return output_class(**output, hc_streams=decoded.hc_streams, hc_maps=decoded.hc_maps)
 
-    forward.__doc__ = "Takes the arguments of the stock head, and those of our decoder."
+    forward.__doc__ = """Runs the decoder and the task's head, and returns the stock output with our decoder's fields.
+
+    Args:
+        input_ids, attention_mask, position_ids, cache, inputs_embeds, labels, use_cache: As in the stock model.
+        kwargs: Further arguments of our decoder, such as `output_hc_maps`.
+    """
     return forward

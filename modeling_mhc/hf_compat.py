@@ -46,7 +46,7 @@ def names_cache_as_transformers_does(forward: _Function) -> _Function:
 
 
 def with_cache_argument(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Gives a layer's keywords with the cache under `cache`, whichever name it came under."""
+    """Returns a layer's keywords with the cache under `cache`, whichever name it came under."""
     if "past_key_values" not in kwargs:
         return kwargs
     others = {name: value for name, value in kwargs.items() if name != "past_key_values"}
@@ -54,7 +54,7 @@ def with_cache_argument(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_ple(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Gives those of a Qwen4 layer's other keywords that its per-layer embedding takes, which in 5.17 are none."""
+    """Returns the keywords of a Qwen4 layer that its per-layer embedding takes, which in 5.17 are none."""
     return kwargs if CACHE == "cache" else {}
 
 
@@ -84,7 +84,7 @@ def use_eager_attention(config: Any) -> None:
 
 
 def was_loaded_on_its_own(model: PreTrainedModel) -> bool:
-    """Whether `from_pretrained` returned this very model, and not a head that holds it."""
+    """Returns whether `from_pretrained` returned this very model, and not a head that holds it."""
     return "_weight_conversions" in vars(model)
 
 
@@ -93,7 +93,7 @@ def enable_checkpointing(model: Any, *args: Any) -> None:
 
 
 def norm_eps(norm: Any) -> float:
-    """Of one of Transformers' RMSNorms."""
+    """Returns the epsilon of one of Transformers' RMSNorms."""
     return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
 
 
@@ -109,10 +109,10 @@ def initialise(model: PreTrainedModel, module: nn.Module) -> None:
 
 
 class ModelHooks(PreTrainedModel):
-    """Comes before a stock model among the bases."""
+    """Gives public names to the model's private hooks. It comes before a stock model among the base classes."""
 
     def init_own_weights(self, module: nn.Module) -> bool:
-        """Called for each module. If it returns False, the stock model initialises that one."""
+        """Initialises one module. If it returns False, the stock model does that."""
         return False
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -126,7 +126,7 @@ class ModelHooks(PreTrainedModel):
         return bool(stock._can_set_experts_implementation())
 
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
-        """Whatever drafts, Transformers feeds the whole prompt first, also the part that the cache already holds."""
+        """Refuses a cache that is not empty, since assisted decoding feeds the whole prompt again."""
         if (cache := kwargs.get(CACHE)) is not None and (held := int(cache.get_seq_length())):
             raise ValueError(
                 f"Drafting (use_mtp, assistant_model or prompt_lookup_num_tokens) needs an empty cache, and this one "
@@ -141,7 +141,7 @@ class DraftingHooks:
     _drafter_class: Any
 
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Only here are the stopping criteria at hand. The config is this call's own copy."""
+        """Passes the stopping criteria on, which only this method gets. The config is this call's own copy."""
         if (config := kwargs["generation_config"]).use_mtp:
             if kwargs.get("inputs_embeds") is not None:  # Transformers 5.17 would cut its mask, and give other tokens.
                 raise ValueError("use_mtp needs the prompt as input_ids, and not as inputs_embeds.")
@@ -157,7 +157,7 @@ class DraftingHooks:
 
 
 def keep_new_names(model: Any, targets: set[str]) -> None:
-    """Saving would undo the renamings to these, which `key_mapping` made."""
+    """Keeps the names that `key_mapping` gave, which saving would otherwise undo."""
     if targets:
         model._weight_conversions = [
             each for each in model._weight_conversions if not targets & {*each.target_patterns}
@@ -165,17 +165,17 @@ def keep_new_names(model: Any, targets: set[str]) -> None:
 
 
 class TrainerHooks:
-    """Comes before Trainer among the bases. A hook that returns False or None leaves its step to Trainer."""
+    """Gives public names to Trainer's private hooks. One that returns False or None leaves its step to Trainer."""
 
     def load_weights(self, checkpoint: str) -> bool:
         return False
 
     def load_optimizer(self, checkpoint: str) -> bool:
-        """And the schedule."""
+        """Loads the state of the optimizer and of the learning-rate schedule."""
         return False
 
     def clip_gradients(self, limit: float) -> Tensor | None:
-        """Returns their norm."""
+        """Clips the gradients, and returns their norm from before that."""
         return None
 
     def on_gradient_norm(self, norm: Tensor | float) -> None:
@@ -218,7 +218,10 @@ def declare_modules(model: PreTrainedModel, layers: set[str], in_float32: set[st
 
 
 def change_class(module: Any, new_class: type) -> None:
-    """Of this one module. With a `device_map`, Accelerate's wrapper holds on to the old class's forward."""
+    """Changes the class of one module.
+
+    With a `device_map`, Accelerate's wrapper holds on to the old class's forward.
+    """
     module.__class__ = new_class
     if hasattr(module, "_old_forward"):
         module._old_forward = module.__class__.forward.__get__(module)
@@ -227,13 +230,13 @@ def change_class(module: Any, new_class: type) -> None:
 
 
 def has_foreign_forward(module: Any) -> bool:
-    """Whether another library has given this module a forward of its own, which a new class would not replace."""
+    """Returns whether another library has replaced this module's forward, which a new class would not undo."""
     forward = getattr(module, "_old_forward", module.forward)
     return getattr(forward, "__func__", None) is not type(module).forward
 
 
 def is_only_placed(module: Any) -> bool:
-    """Whether it runs its class's forward pass, with nothing around it but the moves that a `device_map` needs."""
+    """Returns whether it runs its class's forward pass, with nothing around it but a `device_map`'s moves."""
     hook = getattr(module, "_hf_hook", None)
     return not has_foreign_forward(module) and (hook is None or _only_moves_tensors(hook))
 
@@ -246,7 +249,7 @@ def _only_moves_tensors(hook: Any) -> bool:
 
 
 def placed_weight(module: Any) -> Tensor:
-    """Gives the weight of a module that will not be called. If `device_map` has offloaded it, it is fetched."""
+    """Returns the weight of a module that will not be called. If `device_map` has offloaded it, it is fetched."""
     weight: Tensor = module.weight
     if "_hf_hook" in module.__dict__ and weight.is_meta:
         module._hf_hook.pre_forward(module)
@@ -256,13 +259,13 @@ def placed_weight(module: Any) -> Tensor:
 
 
 def load_experts_as(stock_type: str, *names: str, also: Sequence[Any] = ()) -> None:
-    """Checkpoints hold one tensor for each expert, which this mapping stacks. Without it they would stay random."""
+    """Registers the mapping that stacks a checkpoint's per-expert tensors. Without it the experts would stay random."""
     if mapping := get_checkpoint_conversion_mapping(stock_type):
         for name in (f"mhc_{stock_type}", *names):
             register_checkpoint_conversion_mapping(name, [*mapping, *also], overwrite=True)
 
 
 def register_model(auto_name: str, config: Any, model_class: type) -> None:
-    """Trainer knows a model's task only by the lists of names, to which `register` does not add."""
+    """Registers a model, also in the lists of names from which Trainer learns its task, as `register` does not."""
     getattr(transformers, auto_name).register(config, model_class)
     CLASS_NAMES[auto_name][config.model_type] = model_class.__name__

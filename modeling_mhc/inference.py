@@ -21,7 +21,10 @@ def load_for_inference(
 
 
 def fuse_if_released(model: Any) -> None:
-    """A model that `use_fused_kernels` refuses, as it may under a later Transformers, still runs on its own code."""
+    """Fuses a released design.
+
+    If `use_fused_kernels` refuses it, as under a later Transformers, it runs its own code.
+    """
     if not is_released(model.config.model_type):
         return
     try:

@@ -99,7 +99,7 @@ def _summed_in_chunks(head: Any, hidden_states: Tensor, targets: Tensor, backend
 
 
 def summed_loss(head: nn.Module, hidden_states: Tensor, targets: Tensor, backend: str) -> Tensor:
-    """Of any head. It makes the logits only if it must: a hook may be what gathers the head's weight."""
+    """Returns the summed loss for any head. It makes the logits only if it must, as when a hook gathers the weight."""
     if not (is_hooked(head) or _why_logits_are_needed(head, hidden_states)):
         return _summed_in_chunks(head, hidden_states, targets, backend)
     logits = widen(head(hidden_states)).flatten(0, -2)
@@ -115,7 +115,7 @@ def loss_without_logits(
     num_items_in_batch: Tensor | float | None = None,
     **_: object,
 ) -> Tensor:
-    """Transformers' causal loss of `head(hidden_states)`, with its arguments."""
+    """Returns Transformers' causal loss of `head(hidden_states)`, with its arguments."""
     if reason := _why_logits_are_needed(head, hidden_states):
         raise ValueError(f"skip_logits {reason}.")
     targets = targets_of(labels, shift_labels)

@@ -122,7 +122,7 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, StreamCausalLM, MHCDeepseekV3PreTr
         return load_with_blocks(load, MHCDeepseekV3Config, pretrained_model_name_or_path, *args, **kwargs)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Transformers, with any copies that a multi-token prediction block has."""
+        """Resizes the embeddings as in Transformers, with any copies that a multi-token prediction block has."""
         embedding = super().resize_token_embeddings(*args, **kwargs)
         block: Any
         for block in self.mtp or ():

@@ -24,7 +24,7 @@ _MIXTRAL_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 class FullPrecisionRouter(FullPrecisionModule):
-    """In bf16 its product would send some tokens to other experts, and its bias would lose its steps of 0.001."""
+    """A router that stays in float32. In bf16 it would pick other experts, and its bias would lose steps of 0.001."""
 
     weight: Any
 
@@ -46,7 +46,10 @@ class _LoweredExperts:
 
 
 class AutocastExperts(nn.Module):
-    """Autocast does not cover `grouped_mm`, which on a GPU is a single kernel only in bf16."""
+    """Experts that cast their own weights.
+
+    Autocast does not cover `grouped_mm`, which is a single kernel only in bf16.
+    """
 
     stock_class: Any
     down_proj: Any
@@ -69,7 +72,7 @@ class AutocastExperts(nn.Module):
 
 
 class MHCDeepseekV3TopkRouter(FullPrecisionRouter, DeepseekV3TopkRouter):
-    """In training, it attaches the gradient that balances the experts. `balancing.py` explains it."""
+    """A router that attaches the balancing gradient in training. `balancing.py` explains it."""
 
     config: Any
     e_score_correction_bias: Any
@@ -114,7 +117,7 @@ class MHCDeepseekV3TopkRouter(FullPrecisionRouter, DeepseekV3TopkRouter):
 
 
 class MHCDeepseekV3MoE(DeepseekV3MoE):
-    """In training, it tells its router which tokens are padding."""
+    """An MoE that tells its router, in training, which tokens are padding."""
 
     def forward(self, hidden_states: Tensor, balancing: Balancing | None = None) -> Any:
         if balancing is None:
@@ -165,7 +168,7 @@ def adopt_moe(moe: Any) -> None:
 
 
 def saved_keys(model_type: str, name: str, weight: Tensor) -> list[str]:
-    """Those of a checkpoint that make up one of the model's tensors, in its order. Each expert has three of its own."""
+    """Returns the checkpoint's keys that make up one of the model's tensors, in order. Each expert has three."""
     parts = _PARTS
     if model_type == "mhc_mixtral":
         name, parts = re.sub(r"\bmlp\.", "block_sparse_moe.", name), _MIXTRAL_PARTS
@@ -176,7 +179,7 @@ def saved_keys(model_type: str, name: str, weight: Tensor) -> list[str]:
 
 
 def saved_pieces(weight: Tensor, count: int) -> tuple[Tensor, ...]:
-    """Views, one for each of its `saved_keys`."""
+    """Returns views of a tensor, one for each of its `saved_keys`."""
     return weight.flatten(0, 1).chunk(count) if weight.ndim == 3 else (weight,)
 
 

@@ -22,7 +22,7 @@ from .connections.protocol import State, StreamMaps
 
 
 class MtpInputs(NamedTuple):
-    """What the multi-token prediction blocks take from a pass of the decoder."""
+    """The tensors that the multi-token prediction blocks take from a pass of the decoder."""
 
     embeddings: Tensor
     state: State  # After the last layer.

@@ -1,4 +1,4 @@
-"""What must stay in float32 when the rest of a model is in 16 bits, and where two dtypes meet."""
+"""Keeps certain weights in float32 when the rest of a model is in 16 bits, and casts where two dtypes meet."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ class FullPrecisionModule(nn.Module):
         return super()._apply(convert, recurse)
 
     def check_precision(self) -> None:
-        """Refuses to train with weights in 16 bits. FSDP's mixed precision gathers them so, without calling `.to()`."""
+        """Raises a `ValueError` if the weights are 16-bit in training, as FSDP's mixed precision would make them."""
         weight = next(self.parameters(), None) if self.training else None
         if weight is not None and weight.dtype in (torch.float16, torch.bfloat16):
             raise ValueError(
@@ -32,13 +32,13 @@ class FullPrecisionModule(nn.Module):
 
 
 def full_precision_parameter(*shape: int) -> nn.Parameter:
-    """Uninitialised, and float32 even where the default dtype is narrower, as it is inside `from_config`."""
+    """Returns an uninitialised parameter of at least float32, even inside `from_config` with a narrower dtype."""
     return nn.Parameter(torch.empty(shape, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32)))
 
 
 @contextmanager
 def in_float32() -> Iterator[None]:
-    """New tensors have at least that, even within `from_config`."""
+    """Makes the default dtype at least float32, even within `from_config`."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.promote_types(dtype, torch.float32))
     try:
@@ -52,19 +52,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """What autocast would lower the tensor to, if it is on."""
+    """Returns the dtype to which autocast would cast the tensor, if it is on."""
     device = tensor.device.type
     is_on = device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else None
 
 
 def as_input_of(norm: Any, hidden_states: Tensor) -> Tensor:
-    """The streams' dtype need not be the weights', and only autocast lets a product take two."""
+    """Casts to the norm's dtype, unless autocast is on. The streams' dtype need not be that of the weights."""
     return hidden_states if autocast_dtype(hidden_states) else hidden_states.to(norm.weight.dtype)
 
 
 def check_float16(dtype: torch.dtype | None, rms_norm_eps: float) -> None:
-    """A norm's gradient reaches 1 / sqrt(eps), which must fit in the dtype."""
+    """Refuses float16 if a norm's gradient, which reaches 1 / sqrt(eps), would overflow it."""
     if dtype == torch.float16 and rms_norm_eps**-0.5 > torch.finfo(torch.float16).max:
         raise ValueError(
             f"rms_norm_eps={rms_norm_eps} overflows float16. Use bfloat16, or set rms_norm_eps to 1e-9 or more."

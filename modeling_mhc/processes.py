@@ -22,7 +22,10 @@ _turns = itertools.count()
 
 
 def join_processes(on_cpu: bool, timeout: timedelta, cpu_flag: str, backend: str | None = None) -> PartialState:
-    """All of them, each on a device of its own, or else none goes on. `cpu_flag` is the command's way to say CPU."""
+    """Joins all processes, each on its own device, or fails on all.
+
+    `cpu_flag` is the command's way to ask for the CPU.
+    """
     processes = PartialState(cpu=on_cpu, backend=backend, timeout=timeout)
     if (launched := int(os.environ.get("WORLD_SIZE", 1))) > processes.num_processes:
         lacking = "" if "LOCAL_RANK" in os.environ else " unless LOCAL_RANK is set"
@@ -31,10 +34,10 @@ def join_processes(on_cpu: bool, timeout: timedelta, cpu_flag: str, backend: str
             f"{processes.device.type}{lacking}. Start one, or pass {cpu_flag}."
         )
     if processes.num_processes > 1 and processes.device.type != "cpu":
-        cards = _cards_of_all(processes.device)
-        if len(set(cards)) < len(cards):
+        gpus = _gpus_of_all(processes.device)
+        if len(set(gpus)) < len(gpus):
             raise ValueError(
-                f"Each process needs a GPU of its own, and these {len(cards)} have {len(set(cards))}. "
+                f"Each process needs a GPU of its own, and these {len(gpus)} have {len(set(gpus))}. "
                 f"Start one for each GPU, or pass {cpu_flag}."
             )
     return processes
@@ -44,16 +47,16 @@ def _store() -> Any:
     return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
 
 
-def _cards_of_all(device: torch.device) -> list[bytes]:
-    """Not by index, since a scheduler may show each process one card. Not by NCCL, which fails on a shared one."""
+def _gpus_of_all(device: torch.device) -> list[bytes]:
+    """Identifies each rank's GPU. Indices may all be 0 under a scheduler, and NCCL fails on a GPU that is shared."""
     properties = torch.get_device_module(device).get_device_properties(device)  # Its text has the UUID and the bus.
     store = _store()
-    store.set(f"mhc/card/{dist.get_rank()}", f"{socket.gethostname()} {properties}")
-    return list(store.multi_get([f"mhc/card/{rank}" for rank in range(dist.get_world_size())]))
+    store.set(f"mhc/gpu/{dist.get_rank()}", f"{socket.gethostname()} {properties}")
+    return list(store.multi_get([f"mhc/gpu/{rank}" for rank in range(dist.get_world_size())]))
 
 
-def of_the_first(find: Callable[[], _Result]) -> _Result:
-    """The first process calls it. All get its result, or its error."""
+def on_rank_0(find: Callable[[], _Result]) -> _Result:
+    """Calls the function on rank 0 only. All ranks get its result, or its error."""
     if not dist.is_initialized():
         return find()
     outcome: list[Any] = [None, None]
@@ -76,12 +79,15 @@ def of_the_first(find: Callable[[], _Result]) -> _Result:
     return result  # type: ignore[no-any-return]
 
 
-def fetched_by_the_first(load: Callable[[], _Result]) -> _Result:
-    """For what `datasets` loads. The others take it from their cache, and ask the Hub only if that is not shared."""
+def fetched_on_rank_0(load: Callable[[], _Result]) -> _Result:
+    """Loads a dataset on rank 0 first.
+
+    The others take it from the cache, and ask the Hub only if that is not shared.
+    """
     if not dist.is_initialized():
         return load()
     loaded: list[_Result] = []
-    of_the_first(lambda: loaded.append(load()))
+    on_rank_0(lambda: loaded.append(load()))
     if not loaded:  # `load_dataset` has no argument that keeps it offline.
         with suppress(OSError, ValueError), mock.patch("datasets.config.HF_HUB_OFFLINE", True):
             loaded.append(load())
@@ -89,12 +95,12 @@ def fetched_by_the_first(load: Callable[[], _Result]) -> _Result:
 
 
 def check_shared(folder: Path) -> None:
-    """That every process sees a file that the first one makes there. The folder need not exist yet."""
+    """Checks that every rank sees a file that rank 0 makes there. The folder need not exist yet."""
     if not dist.is_initialized():
         return
     place = next(each for each in (folder, *folder.parents) if each.is_dir())
     with NamedTemporaryFile(dir=place, prefix=".mhc-") if dist.get_rank() == 0 else nullcontext() as mark:
-        path = of_the_first(lambda: place / Path(mark.name if mark else "").name)
-        blind = gather_object([] if path.exists() else [f"Process {dist.get_rank()}, on {socket.gethostname()},"])
+        path = on_rank_0(lambda: place / Path(mark.name if mark else "").name)
+        blind = gather_object([] if path.exists() else [f"Rank {dist.get_rank()}, on {socket.gethostname()},"])
     if blind:
-        raise OSError(f"{blind[0]} does not see what the first writes to {folder}. Choose a folder that all share.")
+        raise OSError(f"{blind[0]} does not see what rank 0 writes to {folder}. Choose a folder that all share.")

@@ -16,7 +16,10 @@ def xing_key(key: str) -> str:
 
 
 def swap_layout(key: str, weight: Tensor) -> Tensor:
-    """From either layout to the other. The last n^2 of the n (n + 2) rows are a matrix, which is transposed."""
+    """Converts from either layout to the other.
+
+    The last n^2 of the n (n + 2) rows are a matrix, which is transposed.
+    """
     if not re.search(r"_hc\.(hc_)?(fn|base)$", key):
         return weight
     n = math.isqrt(len(weight) + 1) - 1

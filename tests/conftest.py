@@ -17,7 +17,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("MHC_BACKEND", None)
 # For the processes that tests start.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-# Exact comparisons and counts of processes assume a CPU. `make test` runs the tests that suit a card a second time.
+# Exact comparisons and counts of processes assume a CPU. `make test` runs the tests that suit a GPU a second time.
 if not os.environ.get("MHC_TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.

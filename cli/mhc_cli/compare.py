@@ -18,33 +18,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The settings of mhc train are flags here too, and reach every run: --optim muon"
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
-    add("--output-dir", metavar="O", help="for the runs, report.html, summary.json, results.csv and results.tex")
+    add("--output-dir", metavar="O", help="the folder for the runs, report.html, results.csv and the figures")
     kinds = "the connections to compare; the baseline is residual, or else the first (default: residual,hc,mhc)"
     add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help=kinds)
     add("--model", metavar="M", help="fine-tune this stock model with each kind, in place of training from scratch")
     add("--lora", action="store_const", const=True, help="with --model: train LoRA and the connections")
-    vary = "an arm for each value of any setting, and for each of --kinds (default: residual,mhc); it may be repeated"
+    vary = "sweep a setting for each of --kinds (default: residual,mhc); repeat it for every combination"
     add("--vary", action="append", metavar="SETTING=A,B", help=vary)
-    add("--arms", type=Path, action=options.Once, metavar="F.yaml", help="arms by name, each with its own settings")
-    add("--presets", type=options.names, action=options.Repeatable, metavar="P,...", help="sizes (default: tiny)")
-    add("--seeds", type=options.count, metavar="N", help="how many, from 0 up (default: 3)")
-    rates = "run each kind at each, and compare them each at its best (default: the recipe's)"
+    add(
+        "--arms",
+        type=Path,
+        action=options.Once,
+        metavar="F.yaml",
+        help="a YAML file of named sets of settings to compare",
+    )
+    add(
+        "--presets",
+        type=options.names,
+        action=options.Repeatable,
+        metavar="P,...",
+        help="the model sizes (default: tiny)",
+    )
+    add("--seeds", type=options.count, metavar="N", help="the number of seeds, from 0 up (default: 3)")
+    rates = "try each of these, and compare the kinds each at its best (default: the recipe's)"
     add("--learning-rates", type=options.several(options.positive), action=options.Once, metavar="R,...", help=rates)
     tuning = (
-        "choose each rate on this many seeds that are not reported, widening the grid while the best is at its edge "
+        "choose the learning rates on this many separate seeds, and widen the grid while the best is at its edge "
         "(default: 1 with --model, unless a learning rate is given)"
     )
     add("--tuning-seeds", type=options.count, metavar="N", help=tuning)
-    steps = (
-        "several make a ladder of budgets (default: 150 for tiny and deep, one pass with --model, else the preset's)"
-    )
+    steps = "one or more run lengths (default: 150 for tiny and deep, one epoch with --model, else the preset's)"
     add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
     jobs = "train this many runs at once, each in its own process, on one GPU or on a share of the CPU's cores"
     add("--jobs", type=options.count, metavar="N", help=jobs)
     slurm = "submit the runs as a SLURM job array, with these options of sbatch, as in partition=gpu,time=4:00:00"
     add("--slurm", action=options.Once, metavar="KEY=VALUE,...", help=slurm)
     add("--dry-run", action="store_true", help="list the runs with their time and disk, and train nothing")
-    add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
+    add("--config", type=Path, metavar="F.yaml", help="a YAML file of settings, which the flags override")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     options.add_reading_flags(parser)
 

@@ -19,7 +19,7 @@ _FINE_TUNING_LENGTH = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="*", metavar="D", help=options.DATA_HELP)
-    show = "print the first N documents as JSON. In a conversation, what the loss is on is marked as scored"
+    show = "print the first N documents as JSON. In a conversation, the text that is trained on is marked as scored"
     add("--show", type=options.whole, default=0, metavar="N", help=show)
     tokenizer = "for conversations: render and check them with this folder's or Hub id's chat template"
     add("--tokenizer", "--model", metavar="T", help=tokenizer)
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _show_tokenised(source: "Source", surveyed: int, args: argparse.Namespace) -> None:
-    """A stream is checked as far as it was surveyed."""
+    """Prints the tokenised conversations. For a stream, only the part that was surveyed is checked."""
     from mhc_training.data.chat_format import ChatFormat
     from mhc_training.data.chats import count_chats, marked_pieces
     from mhc_training.data.readers.conversations import conversations_in

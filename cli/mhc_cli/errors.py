@@ -38,7 +38,7 @@ def report_error(command: str, error: Exception, with_traceback: bool) -> None:
 
 
 def _is_our_refusal(error: Exception) -> bool:
-    """Whether a `raise` in one of our packages made it. Libraries raise the same types, also from compiled code."""
+    """Returns whether a `raise` in one of our packages made the error. Libraries raise the same types."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     statement = traceback.extract_tb(error.__traceback__, limit=-1)[0].line or ""
     is_ours = frame.f_globals.get("__name__", "").startswith(_OUR_PACKAGES) and statement.startswith("raise ")

@@ -33,7 +33,7 @@ def _json_object(text: str) -> dict[str, Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="a folder or a Hub id, of any causal language model")
-    add("--output-dir", type=Path, required=True, metavar="O", help="for results.json, results.md and samples/")
+    add("--output-dir", type=Path, required=True, metavar="O", help="the folder for the results and samples")
     add(
         "--tasks",
         type=options.names,
@@ -45,12 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--text",
         action=options.Repeatable,
         metavar="FILE",
-        help="perplexity and bits per byte on this text; alone, unless --tasks is given",
+        help="measure perplexity and bits per byte on this text; no task then runs, unless --tasks is given",
     )
     add("--data-dir", type=Path, metavar="D", help="read each dataset from D/OWNER/NAME, and not from the Hub")
     add("--limit", type=options.count, metavar="N", help="only the first N samples of each subtask")
     add("--batch-size", type=_batch_size, metavar="B", help="a number, or auto (default: 1)")
-    add("--max-length", type=options.length, metavar="N", help="tokens of context (default: the model's)")
+    add("--max-length", type=options.length, metavar="N", help="the context length (default: the model's)")
     options.add_device_flags(parser)
     add(
         "--engine",
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
     if args.engine == "vllm" and args.batch_size is not None:
         raise ValueError("--batch-size does not apply: vLLM makes its own batches.")
     if args.engine == "vllm" and args.device is not None:
-        raise ValueError("--device does not apply: vLLM uses the cards that CUDA_VISIBLE_DEVICES shows it.")
+        raise ValueError("--device does not apply: vLLM uses the GPUs that CUDA_VISIBLE_DEVICES shows it.")
 
     from mhc_eval.benchmarks.run import Request, run_evaluation
 

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=str.lower,
         choices=("gguf", "xing4_0"),
-        help="one file, or a Transformers folder",
+        help="gguf writes one file, and xing4_0 a Transformers folder",
     )
     add(
         "--dtype",
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="connections and routers stay float32; q8_0 is for gguf (default: the checkpoint's)",
     )
     add("--allow-drift", action="store_true", help="export even if the logits or the token ids would differ")
-    add("--output-dir", type=Path, required=True, metavar="O", help="for gguf, it may be MODEL itself")
+    add("--output-dir", type=Path, required=True, metavar="O", help="the folder to write to; for gguf, it may be MODEL")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -42,7 +42,7 @@ DATA_HELP = "a file, folder, glob or Hub dataset; several are read in turn (defa
 
 
 class Repeatable(argparse.Action):
-    """A second use adds to the first, where argparse would drop that. One value stays as it is."""
+    """Collects a repeated flag into a list, where argparse would keep only the last. One value stays as it is."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, *_: object) -> None:
         if (earlier := getattr(namespace, self.dest)) is not None:
@@ -60,7 +60,7 @@ class Once(argparse.Action):
 
 
 def several(convert: Callable[[str], _Number]) -> Callable[[str], list[_Number]]:
-    """Numbers between commas, in rising order."""
+    """Returns a parser for comma-separated numbers, which it sorts in rising order."""
 
     def convert_all(text: str) -> list[_Number]:
         values = sorted(map(convert, text.replace(",", " ").split() or [text]))
@@ -80,15 +80,15 @@ def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train
         metavar="F",
         help="the field or column with the text or the messages; repeat it for files that differ (default: text)",
     )
-    add("--encoding", metavar="E", help="of files with no byte-order mark, such as cp1252 (default: UTF-8)")
+    add("--encoding", metavar="E", help="the encoding of files with no byte-order mark (default: UTF-8)")
     add("--quoting", choices=("standard", "none"), help="whether a table's double quotes enclose cells, or are text")
     add(
         "--special-tokens",
         choices=("text", "parse"),
         help="whether <|endoftext|> and its like in a document are text (default), or become those tokens",
     )
-    add("--split", metavar="NAME", help=f"of a dataset or a folder, or all (default: {usual_split})")
-    add("--subset", metavar="NAME", help="of a Hub dataset")
+    add("--split", metavar="NAME", help=f"the split of a dataset or a folder, or all (default: {usual_split})")
+    add("--subset", metavar="NAME", help="the subset (config name) of a Hub dataset")
     if usual_split == "train":
         add("--stream", action="store_const", const=True, help="read a Hub dataset without downloading it")
 
@@ -121,7 +121,7 @@ def names(text: str) -> list[str]:
 
 
 def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
-    """`--name value`, `--name=value`, or `--name` alone for true."""
+    """Yields a name and a value for each `--name value`, `--name=value`, or `--name` alone, which means true."""
     while flags:
         flag, *flags = flags
         if not (match := re.fullmatch(r"--([^=]+)(=(.*))?", flag, re.DOTALL)):
@@ -140,7 +140,7 @@ def _check_repeats(keys: list[str]) -> None:
 
 
 def training_settings(args: argparse.Namespace, actions: tuple[str, ...]) -> dict[str, Any]:
-    """Those of --config, overridden by every flag that is not among the command's own `actions`."""
+    """Returns the settings of --config, overridden by every flag that is not among the command's own `actions`."""
     other_flags = [*_pairs(args.other_flags), *[("debug", args.debug)] * isinstance(args.debug, str)]
 
     from mhc_training.config.settings import one_by_one, parse_setting, read_settings

@@ -24,5 +24,6 @@ def explaining_out_of_memory(command: str) -> Iterator[None]:
 
         advice = LESS_MEMORY if command in ("train", "compare") else _ADVICE.get(command, "")
         request = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(error))
-        size = f" when {request[1]} more were needed" if request else ""
-        raise MemoryError(f"Memory ran out{size}. {advice}".strip()) from error
+        size = f": tried to allocate {request[1]}" if request else ""
+        cause = "CUDA out of memory" if "CUDA" in str(error) else "Out of memory"
+        raise MemoryError(f"{cause}{size}. {advice}".strip()) from error

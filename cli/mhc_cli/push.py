@@ -1,4 +1,4 @@
-"""Publish a model on the Hub in one commit, with its tokenizer, its code and a card."""
+"""Publish a model on the Hub in one commit, with its tokenizer, its code and a model card."""
 
 import argparse
 from pathlib import Path
@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--private", action="store_true", help="make a private repository, and refuse a public one")
     add("--dtype", choices=options.DTYPES, help="connections and routers stay float32 (default: the checkpoint's)")
     add("--revision", metavar="BRANCH", help="the branch to push to, which is made if it is new (default: main)")
-    add("--dry-run", action="store_true", help="print the files and the card, and contact no one")
+    add("--dry-run", action="store_true", help="print the files and the model card, and upload nothing")
     add("--results", type=Path, metavar="O", help="mhc eval's folder (default: any in MODEL)")
     add("--stability", type=Path, metavar="O", help="mhc inspect's folder (default: any in MODEL)")
-    add("--new-card", action="store_true", help="generate the card even if a README of yours exists")
+    add("--new-card", action="store_true", help="generate the model card even if you have a README")
 
 
 def _find_exports(folder: Path, fingerprint: str, chat_template: Any) -> dict[str, Path]:

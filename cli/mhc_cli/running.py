@@ -1,4 +1,4 @@
-"""What surrounds every command: its logging, and the way from an error to an exit status."""
+"""Sets up a command's logging, and turns its errors into an exit status."""
 
 import logging
 import os

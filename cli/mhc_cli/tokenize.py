@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="*", metavar="D", help=options.DATA_HELP)
     add("--tokenizer", required=True, metavar="T", help="a folder or a Hub id")
-    add("--output-dir", type=Path, required=True, metavar="O", help="for the shards and their tokenizer")
+    add("--output-dir", type=Path, required=True, metavar="O", help="the folder for the shards and their tokenizer")
     add("--workers", type=options.count, metavar="N", help="threads that tokenise (default: one for each core)")
     options.add_reading_flags(parser)
 

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
-    add("--output-dir", metavar="O", help="for the model, its checkpoints and metrics.jsonl")
-    add("--config", type=Path, metavar="F.yaml", help="settings, which the flags override")
+    add("--output-dir", metavar="O", help="the folder for the model, its checkpoints and metrics.jsonl")
+    add("--config", type=Path, metavar="F.yaml", help="a YAML file of settings, which the flags override")
     add("--preset", metavar="P", help="model and recipe: tiny (default), deep, small, 3b, 9b, 27b or 3b-1t")
     add("--hc-kind", metavar="K", help=f"mhc (default), residual (the baseline), {_OTHER_KINDS} or your own")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
@@ -24,33 +24,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--eval-data", action=options.Once, metavar="D", help="the held-out text (default: a part of --data)")
     add("--document-masking", action="store_const", const=True, help="stop attention at the documents' boundaries")
     add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's or the shards', or a new one)")
-    add("--model", metavar="M", help="fine-tune ours, an upgraded one or a released design such as DeepSeek-V4")
+    add("--model", metavar="M", help="fine-tune this model: ours, an upgraded one, or one such as DeepSeek-V4")
     add("--model-type", metavar="T", help="another family at the preset's size, such as llama (default: deepseek_v3)")
-    add("--model-config", metavar="C", help="fresh weights for this config: a config.json, a folder or a Hub id")
+    add("--model-config", metavar="C", help="train this config from scratch: a config.json, a folder or a Hub id")
     add(
         "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
     )
     add("--save-steps", type=options.count, metavar="N", help="steps between checkpoints (default: preset's)")
-    add("--seed", type=options.seed, metavar="S", help="of weights and data order (default: 0)")
+    add("--seed", type=options.seed, metavar="S", help="the seed of the initialisation and the data order (default: 0)")
     add("--optim", metavar="O", help="muon, or one of Trainer's optimizers (default: AdamW)")
     for flag, weights in (("--embedding-lr-scale", "embedding"), ("--hc-lr-scale", "connections")):
         about = f"multiplies the learning rate of the {weights} (default: the recipe's)"
         add(flag, type=options.non_negative, action=options.Once, metavar="X", help=about)
-    add("--num-mtp-layers", type=int, metavar="N", help="1 adds a block of multi-token prediction")
-    add("--mtp-loss-weight", type=options.non_negative, metavar="W", help="of its loss (default: 0.3, then 0.1)")
+    add("--num-mtp-layers", type=int, metavar="N", help="1 adds a multi-token prediction (MTP) block")
+    add(
+        "--mtp-loss-weight",
+        type=options.non_negative,
+        metavar="W",
+        help="the weight of the MTP loss (default: 0.3, then 0.1)",
+    )
     add("--hc-stream-dtype", metavar="T", help="bfloat16 (default with --bf16), float32 (default otherwise) or float16")
-    add("--stream-recompute", action="store_const", const=True, help="rebuild the streams in the backward pass")
+    add("--stream-recompute", action="store_const", const=True, help="recompute the streams, to save memory")
     add("--dry-run", action="store_true", help="print parameters, tokens, FLOPs and memory, and train nothing")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run in O from its last whole checkpoint")
     existing.add_argument("--overwrite", action="store_true", help="replace the run in O")
-    spread = parser.add_argument_group("many processes").add_argument
-    spread("--expert-parallel-size", type=options.count, metavar="N", help="share out the experts among N processes")
-    spread("--pipeline-parallel-size", type=options.count, metavar="N", help="share out the layers among N processes")
+    spread = parser.add_argument_group("distributed training").add_argument
+    spread("--expert-parallel-size", type=options.count, metavar="N", help="split the experts over N processes")
+    spread("--pipeline-parallel-size", type=options.count, metavar="N", help="split the layers over N processes")
     spread("--num-processes", type=options.count, metavar="N", help="with --dry-run: plan for N processes")
-    spread("--device-memory", type=options.positive, metavar="GB", help="with --dry-run: plan for cards of this size")
-    spread("--mfu", type=options.share, metavar="X", help="with --dry-run: for the GPU-hours (default: 0.3)")
-    tune = parser.add_argument_group("tuning a --model").add_argument
+    spread("--device-memory", type=options.positive, metavar="GB", help="with --dry-run: plan for GPUs of this size")
+    spread("--mfu", type=options.share, metavar="X", help="with --dry-run: the assumed MFU (default: 0.3)")
+    tune = parser.add_argument_group("fine-tuning a --model").add_argument
     tune("--lora", action="store_const", const=True, help="train LoRA and the connections, and save an adapter")
     tune("--lora-rank", type=options.count, metavar="R", help="the rank of --lora (default: 16)")
     tune("--connections-only", action="store_const", const=True, help="train the connections and nothing else")

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a folder or a Hub id; it is only read")
     add("--output-dir", type=Path, required=True, metavar="O", help="a new or empty folder")
     add("--hc-kind", default="mhc", metavar="K", help="mhc (default), or any kind that starts as a plain residual")
-    add("--hc-mult", type=options.count, default=4, metavar="N", help="streams (default: 4)")
+    add("--hc-mult", type=options.count, default=4, metavar="N", help="the number of streams (default: 4)")
 
 
 def run(args: argparse.Namespace) -> None:

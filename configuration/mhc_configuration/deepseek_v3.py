@@ -1,4 +1,4 @@
-"""`MHCDeepseekV3Config`."""
+"""Defines `MHCDeepseekV3Config`."""
 
 import dataclasses
 import difflib
@@ -25,7 +25,7 @@ _KEYWORDS = (
 
 @checked
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
-    """`DeepseekV3Config`'s fields, and those of the connection around each attention and each MLP or MoE.
+    """The config of our DeepSeek-V3. It has the fields of `DeepseekV3Config`, and those below.
 
     In training, the model balances its experts by itself. A stored config that lacks `bias_update_rate` and
     `sequence_loss_weight` has 0 for both.
@@ -36,10 +36,10 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
         bias_update_rate: How far `ExpertBalancer` moves each expert's routing bias in one step. At any value above 0
             the biases are parameters, which the optimizer moves if there is no balancer. At 0 they are frozen.
         sequence_loss_weight: The weight of the sequence-wise balance loss, which enters only the gradient.
-        num_mtp_layers: Blocks of multi-token prediction. The first predicts the token after the next one.
+        num_mtp_layers: The number of multi-token prediction (MTP) blocks. The first predicts two tokens ahead.
         mtp_loss_weight: The weight of their loss, which `loss` includes in training.
         mtp_form: "streams", DeepSeek-V4's block and the default, or "plain", that of DeepSeek-V3 and Xing4.0.
-        mtp_copies: Of "embed_tokens" and "shared_head.head", those that a plain block has in place of the model's.
+        mtp_copies: Which of "embed_tokens" and "shared_head.head" a plain MTP block has its own copy of.
     """
 
     model_type = "mhc_deepseek_v3"
@@ -58,7 +58,7 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
             self.n_group = self.topk_group = 1
         if self.norm_topk_prob is None:
             self.norm_topk_prob = self.num_experts_per_tok != 1
-        if self.num_mtp_layers:  # Or its stored name would overrule it.
+        if self.num_mtp_layers:  # Otherwise its stored name would overrule it.
             kwargs.pop(STORED_COUNT, None)
         super().__post_init__(**kwargs)
 
@@ -71,7 +71,7 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     @classmethod
     def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
-        if stored.get("model_type") == XING:  # Or Transformers would warn of another type.
+        if stored.get("model_type") == XING:  # Otherwise Transformers would warn of another type.
             stored = from_xing(stored) | {"model_type": cls.model_type}
         return as_its_weights_are(stored, pretrained_model_name_or_path, kwargs), unused
 
@@ -84,7 +84,12 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
 
     @classmethod
     def from_preset(cls, name: str, /, **overrides: Any) -> Self:
-        """The preset "tiny", "deep", "small", "3b", "9b", "27b" or "3b-1t", with any fields overridden."""
+        """Returns the config of a named size.
+
+        Args:
+            name: "tiny", "deep", "small", "3b", "9b", "27b" or "3b-1t".
+            overrides: Any config fields to change, such as `num_hidden_layers=2`.
+        """
         if name not in PRESETS:
             raise ValueError(f"preset must be one of {', '.join(PRESETS)}; got {name!r}.")
         known = [field.name for field in dataclasses.fields(cls)] + list(_KEYWORDS)

@@ -1,4 +1,4 @@
-"""What every config with connections has, whatever its architecture."""
+"""Defines the config fields that every model with connections has, whatever its architecture."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def checked(cls: _Class) -> _Class:
-    """`strict`, which alone would wrap each refusal in an exception of its own that is no `ValueError`."""
+    """Applies `strict`, and unwraps its exceptions so that each refusal is a `ValueError`."""
 
     def unwrapping(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
@@ -44,7 +44,7 @@ def checked(cls: _Class) -> _Class:
 
 @dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True)
 class ConnectionFields:
-    """Comes before a stock config among the bases. The class is then named MHC + the stock name.
+    """Mixes the connections' fields into a stock config. The resulting class is named MHC + the stock name.
 
     Args:
         hc_kind: "mhc", "hc", "lite", "identity", "single_pass", "kronecker", "gated", "depth_attention",
@@ -60,7 +60,7 @@ class ConnectionFields:
         hc_sinkhorn_order: Whether each round normalises H_res "columns_first" or, as Xing4.0 does, "rows_first".
         hc_eps_placement: "everywhere", or "divisors" to add `hc_eps` to Sinkhorn's divisors alone.
         hc_clamp_min, hc_clamp_max: Bounds on the logits of H_res.
-        hc_scale_init: The first value of each connection's `scale`.
+        hc_scale_init: The initial value of each connection's `scale`.
         hc_collapse: How the streams become one before the final norm: "mean", or DeepSeek-V4's "learned" head.
         mhc_format_version: The layout of the checkpoint. One newer than this release's is refused.
     """
@@ -95,13 +95,13 @@ class ConnectionFields:
         bind_kind(self)
 
     def to_json_file(self, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
-        """As in Transformers. For a kind of your own, it also stores what the class computes."""
+        """Writes the config as Transformers does. For a kind of your own, it also stores what the class computes."""
         stored = copy.copy(self)
         vars(stored).update(entries_to_store(self))
         super(ConnectionFields, stored).to_json_file(json_file_path, use_diff)  # type: ignore[misc]
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """What is saved."""
+        """Returns the fields that are saved."""
         fields: dict[str, Any] = super().to_diff_dict()  # type: ignore[misc]
         if "source" in fields.get("mhc_connection", ()):
             fields["model_type"] = marked_model_type(self.model_type, self.hc_kind)
@@ -117,7 +117,10 @@ class ConnectionFields:
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
-        """Loading as remote code calls this, and saving would then copy single files out of the package."""
+        """Does nothing.
+
+        Loading as remote code calls this, and saving would then copy single files out of the package.
+        """
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -147,12 +150,12 @@ class ConnectionFields:
 
 
 def plain_model_type(config_dict: dict[str, Any]) -> str:
-    """The model type, without the mark of a model that was saved with its source."""
+    """Returns the model type, without the mark of a model that was saved with its source."""
     return str(config_dict.get("model_type")).partition("+")[0]
 
 
 def describes(config_dict: dict[str, Any], config_class: type[ConnectionFields]) -> bool:
-    """Whether it is of this architecture, with or without connections. Kimi K2 is DeepSeek-V3 by another name."""
+    """Returns whether a config is of this architecture, with or without connections. Kimi K2 counts as DeepSeek-V3."""
     types = {vars(cls).get("model_type") for cls in config_class.__mro__} - {None, ""}
     model_type, classes = plain_model_type(config_dict), config_dict.get("architectures") or ()
     return model_type in types or (

@@ -14,6 +14,6 @@ CLASS_NAMES: dict[str, Any] = {
 
 
 def stock_class_names(model_type: str) -> dict[str, str]:
-    """By the name of the Auto class."""
+    """Returns the names of the stock task heads, keyed by the name of the Auto class."""
     stock_type = model_type.removeprefix("mhc_")
     return {auto: str(names[stock_type]) for auto, names in CLASS_NAMES.items() if stock_type in names}

@@ -30,7 +30,10 @@ class Kind:
 
 @dataclass(kw_only=True)
 class OwnKind(Kind):
-    """One registration of a user's class. The functions that run it lie above this package, so it brings them."""
+    """One registration of a user's class.
+
+    It carries the functions that run the class, which this package cannot import.
+    """
 
     registration: str  # Unique to it. For a class that came with a model, this is the digest of that code.
     came_with_a_model: bool
@@ -61,7 +64,7 @@ class UnregisteredKindError(ValueError):
 
 
 def builds(name: str) -> Callable[[_Builder], _Builder]:
-    """A decorator. The builders lie above this package, so they come to the table."""
+    """Returns a decorator that sets a kind's builder. This package cannot import the builders itself."""
 
     def attach(builder: _Builder) -> _Builder:
         KINDS[name].build = builder
@@ -90,7 +93,7 @@ def kind_of(config: Any) -> Kind:
 
 
 def _entry_of(config: Any) -> dict[str, Any]:
-    """The config's `mhc_connection`. It is empty if there is none, or if `hc_kind` has been changed since."""
+    """Returns the config's `mhc_connection`. It is empty if there is none, or if `hc_kind` has been changed since."""
     entry = getattr(config, "mhc_connection", None) or {}
     if not isinstance(entry, dict):
         raise ValueError(f"The config's mhc_connection is damaged: it must be a dict; got {entry!r}.")
@@ -131,7 +134,7 @@ def _warn_of_no_probe(name: str, registration: str) -> None:
 
 
 def entries_to_store(config: Any) -> dict[str, Any]:
-    """The fields that replace the config's own in a file. For a user's kind, this runs the class."""
+    """Returns the fields that replace the config's own in a file. For a user's kind, this runs the class."""
     if not isinstance(kind := kind_of(config), OwnKind):
         return {}
     entry: dict[str, Any] = {"name": config.hc_kind}
@@ -148,7 +151,7 @@ def entries_to_store(config: Any) -> dict[str, Any]:
 
 
 def source_of(config: Any) -> str | None:
-    """The text of the user's file, if it is to be saved with the model."""
+    """Returns the text of the user's file, if it is to be saved with the model."""
     return kind.source if isinstance(kind := kind_of(config), OwnKind) else None
 
 
@@ -157,5 +160,5 @@ def source_digest(source: str) -> str:
 
 
 def marked_model_type(model_type: str, name: str) -> str:
-    """The type of a model that is saved with its source. Transformers runs no code for a type that it knows."""
+    """Returns the model type of a model that is saved with its source. Transformers runs no code for a known type."""
     return f"{model_type}+{name}"

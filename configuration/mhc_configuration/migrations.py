@@ -1,4 +1,4 @@
-"""All that is known of how earlier releases stored a user's own kind.
+"""Migrates the ways in which earlier releases stored a user's own kind.
 
 They cut its class out of the user's file, and put that code at the end of the model's `modeling_MODEL_TYPE.py`.
 Format 3 also put it in `mhc_connection`, and ended the model type with a hash of it. None of them stored a probe.
@@ -13,7 +13,7 @@ _CODE_MARK = "# ---- The model's own connection ----\n"
 
 
 def migrate_connection(config: Any) -> None:
-    """Gives the config today's `mhc_connection`, which holds no code."""
+    """Updates the config's `mhc_connection` to today's form, which holds no code."""
     entry = getattr(config, "mhc_connection", None)
     if isinstance(entry, dict) and "code" in entry:
         config.mhc_connection = {"name": entry["name"], "source": source_digest(entry["code"])}
@@ -24,7 +24,7 @@ def migrate_connection(config: Any) -> None:
 
 
 def _check_choice_of_class(config: Any) -> None:
-    """With no probe to go by, the model must not get another model's class, nor one of two that disagree."""
+    """Checks a model that has no probe: it must not get another model's class, or one of two that disagree."""
     name, entry = config.hc_kind, config.mhc_connection
     extracted, registered = OWN_KINDS.get((name, entry["source"])), KINDS.get(name)
     if not isinstance(registered, OwnKind):
@@ -46,10 +46,10 @@ def _check_choice_of_class(config: Any) -> None:
 
 
 def own_code_in(text: str) -> str:
-    """The part of a model's file that its config has the digest of. Today that is the whole file."""
+    """Returns the part of a model's file whose digest is in its config. In today's format that is the whole file."""
     return text.rpartition(_CODE_MARK)[2]
 
 
 def holds_extracted_code(entry_text: str) -> bool:
-    """Whether a model's `modeling_MODEL_TYPE.py` itself registers the user's class."""
+    """Returns whether a model's `modeling_MODEL_TYPE.py` itself registers the user's class."""
     return "register_connection(" in entry_text or "register_constraint(" in entry_text

@@ -1,4 +1,4 @@
-"""Which blocks of multi-token prediction a checkpoint has. A stock config names one, whatever its weights hold."""
+"""Finds which multi-token prediction (MTP) blocks a checkpoint has. A stock config names one even if it has none."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ def is_mtp_weight(name: str) -> bool:
 
 
 def foreign_prefixes(layers: int, blocks: int) -> dict[str, str]:
-    """DeepSeek-V3 and Xing4.0 store the blocks as further layers. Each of their prefixes, with ours."""
+    """Maps the prefixes of DeepSeek-V3's and Xing4.0's MTP blocks, which they store as extra layers, to ours."""
     return {f"model.layers.{layers + depth}.": f"mtp.{depth}." for depth in range(blocks)}
 
 
@@ -40,7 +40,7 @@ def named_blocks(stored: dict[str, Any]) -> int:
 
 
 def with_blocks_among(keys: Collection[str], stored: dict[str, Any]) -> dict[str, Any]:
-    """The config's fields, with those of the named blocks that these weights hold."""
+    """Returns the config's fields, updated to describe the MTP blocks that these weights really hold."""
     prefixes = foreign_prefixes(stored.get("num_hidden_layers", 0), named_blocks(stored))
     names = {with_prefix_swapped(key, prefixes) for key in keys}
     count = sum(f"{prefix}enorm.weight" in names for prefix in prefixes.values())
@@ -56,7 +56,7 @@ def with_blocks_among(keys: Collection[str], stored: dict[str, Any]) -> dict[str
 
 
 def as_its_weights_are(stored: dict[str, Any], name: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """`name` is a folder or a Hub id. A config with no weights beside it is taken at its word."""
+    """Corrects a config's MTP fields from the weights in `name`, a folder or a Hub id. With no weights, they stay."""
     # On the Hub, a look at a model in one file would download it. Ours say in `mtp_form` that they have a block.
     is_known = "mhc_format_version" in stored and not Path(name).is_dir()
     if not named_blocks(stored) or is_known or Path(name).is_file():

@@ -20,7 +20,7 @@ from .hc_fields import ConnectionFields, ModelConfig, checked
 
 
 def expert_width_field(config: ModelConfig) -> str:
-    """Empty for a dense model."""
+    """Returns the name of the field that holds an expert's width, or "" for a dense model."""
     if not hasattr(config, "num_experts_per_tok"):
         return ""
     return "moe_intermediate_size" if hasattr(config, "moe_intermediate_size") else "intermediate_size"
@@ -88,5 +88,5 @@ CONFIGS: dict[str, ModelConfig] = {each.model_type: each for each in (MHCDeepsee
 
 
 def like_stock(table: dict[str, Any]) -> None:
-    """Gives each of our model types the entry that its stock one has in another library's table."""
+    """Maps each of our model types to the entry that its stock type has in another library's table."""
     table |= {ours: table[stock] for ours in CONFIGS if (stock := ours.removeprefix("mhc_")) in table}

@@ -23,7 +23,7 @@ def from_xing(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_xing(config: Any) -> dict[str, Any]:
-    """With the rotary fields in their older form, which the published config has and the engines read."""
+    """Returns Xing4.0's config. Its rotary fields have the older form, which the inference engines read."""
     rope = dict(config.rope_parameters)
     theta, rope_type = rope.pop("rope_theta"), rope.pop("rope_type")
     return {

@@ -1,4 +1,4 @@
-"""Model cards. Whatever a user named goes through `_text`, and a local path goes nowhere."""
+"""Writes model cards. Every name that a user chose is escaped by `_text`, and no local path is included."""
 
 import hashlib
 import re
@@ -67,7 +67,7 @@ def preset_card(preset: str, recipe: Mapping[str, Any]) -> str:
 
 
 def is_generated(readme: str) -> bool:
-    """And not edited since."""
+    """Returns whether the README is a model card that we generated and nobody has edited."""
     return _signed(readme.rpartition("\n<!-- mhc card ")[0]) == readme
 
 
@@ -97,12 +97,12 @@ def _render(data: ModelCardData, model: Any, **fields: Any) -> str:
 
 
 def _text(value: object) -> str:
-    """One line of Markdown that shows as it is."""
+    """Escapes a value as one line of Markdown that shows literally."""
     return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", " ".join(str(value).split()))
 
 
 def _hub_id(name: str | None) -> str | None:
-    """A run keeps its local paths absolute, so none has this form."""
+    """Returns the Hub id in a name, or None. A run stores local paths as absolute ones, which never match."""
     match = re.fullmatch(r"(\w[\w.-]*(/\w[\w.-]*)?)(@.+)?", name or "")
     return match[1] if match else None
 
@@ -116,7 +116,7 @@ def _origin(name: str, if_local: str) -> str:
 
 
 def _recipe_rows(recipe: Mapping[str, Any], mean_length: float | None = None) -> dict[str, str]:
-    """A run on conversations has a `mean_length`, since its sequences are not full."""
+    """Returns the rows that describe a recipe. A run on conversations has a `mean_length` below the sequence length."""
     steps, batch, length = (recipe[key] for key in ("max_steps", "global_batch_size", "sequence_length"))
     scaled = {"embedding_lr_scale": "embedding", "hc_lr_scale": "connections"}
     scales = [f"{recipe[key]:g} times that for the {name}" for key, name in scaled.items() if recipe[key] != 1]
@@ -143,7 +143,7 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
     trained = "only " + trained if settings.get("freeze_connections") else f"the connections, and {trained}"
     if kind == "residual":
         trained = "LoRA, since merged" if settings.get("lora") else "all weights"
-    schedule = "a warm-up, then 0.316 of the rate from 80% of the steps and 0.1 from 90%"
+    schedule = "a warm-up, then 0.316 of the learning rate from 80% of the steps and 0.1 from 90%"
     if share := run["recipe"]["decay_share"]:
         schedule = f"a warm-up, then a linear fall to 0 over the last {share:.0%} of the steps"
     rows = {
@@ -159,7 +159,7 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
 
 
 def _is_benchmark(task: str, entry: Mapping[str, Any], benchmarks: Benchmarks) -> bool:
-    """A local copy of a dataset may be a part of it, unless its size says otherwise."""
+    """Returns whether a score is on a whole benchmark. A local copy counts only if it has the full size."""
     is_whole = not entry["local"] or (task in benchmarks and entry["samples"] == benchmarks[task].samples)
     return task != "text" and is_whole and not entry["limited"]
 

@@ -1,4 +1,4 @@
-"""What has been measured for one checkpoint. A file counts only if it bears the fingerprint of these weights."""
+"""Collects what has been measured for one checkpoint. A file counts only if it has the fingerprint of these weights."""
 
 import filecmp
 import logging
@@ -65,12 +65,12 @@ def _completeness(entry: dict[str, Any]) -> tuple[int, int]:
 
 
 def _template_stamp(folder: Path) -> str:
-    """A model's own fingerprint leaves out its chat template."""
+    """Returns a hash of the chat template, which a model's own fingerprint leaves out."""
     return storage.fingerprint([], ModelSource.find(str(folder), adapter=None).load_tokenizer().chat_template)
 
 
 def _has_same_weights(folder: Path, checkpoint: Path) -> bool:
-    """For a run with no fingerprint, or whose tokenizer or config has been edited since."""
+    """Compares the weights alone, for a run with no fingerprint, or whose tokenizer or config has been edited."""
     files = list(find_shards(folder)) if (folder / "config.json").is_file() else []
     return bool(files) and all(
         (twin := checkpoint / file.name).is_file() and filecmp.cmp(file, twin, shallow=False) for file in files

@@ -1,4 +1,4 @@
-"""One whole push. Every refusal that needs no Hub comes before the first request."""
+"""Pushes a model to the Hub. Every check that needs no Hub comes before the first request."""
 
 import json
 import logging
@@ -121,7 +121,7 @@ def _preview(repo_id: str, files: dict[str, Path], readme: bytes) -> str:
 
 
 def _open_repo(api: HfApi, request: Request) -> tuple[str, set[str]]:
-    """Its id, with its owner, and its files."""
+    """Returns the repository's id, with its owner, and its files."""
     repo_id = api.create_repo(request.repo_id, private=request.private or None, exist_ok=True).repo_id
     remote = api.model_info(repo_id)
     if request.private and remote.private is False:
@@ -160,7 +160,7 @@ def _is_replaceable(readme: Path) -> bool:
 
 @contextmanager
 def _explaining_failures(repo_id: str, token: str) -> Iterator[None]:
-    """No cause is chained, and the token is struck out: a server or a client may quote it."""
+    """Rewrites the Hub's errors with the token removed and no cause chained, since a server or client may quote it."""
 
     def quoted(text: object) -> str:
         return " ".join(str(text).replace(token, "***").replace(repr(token)[1:-1], "***").split())[:300]

@@ -36,7 +36,7 @@ class Staged(NamedTuple):
 
 
 def stage(source: ModelSource, scratch: Path, dtype: str | None) -> Staged:
-    """The config, the code and the tokenizer are written anew, by this release. The weights only if they must be."""
+    """Stages the files to upload. The config, code and tokenizer are written again, and the weights only if needed."""
     config, repo = source.load_config(), scratch / "repo"
     if not issubclass(type(config), ConnectionFields):
         raise ValueError(f"{source.base} is a {config.model_type} model, not one of ours. See mhc upgrade.")
@@ -82,7 +82,7 @@ def _weights_to_write(name: str, config: Any, is_cast: bool) -> Weights | None:
 
 
 def check_links(paths: Iterable[Path]) -> None:
-    """A link could bring any file of this machine onto the Hub. Those within the Hub's own cache are its layout."""
+    """Refuses a symbolic link that could upload any file of this machine. Links within the Hub's cache are allowed."""
     for path in filter(Path.is_symlink, paths):
         folder, target = path.parent.resolve(), path.resolve()
         caches = [parent.parent.parent for parent in folder.parents if parent.name == "snapshots"]

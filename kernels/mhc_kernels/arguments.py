@@ -1,4 +1,4 @@
-"""What each launch of a fused backend takes and gives.
+"""Defines the inputs and outputs of each launch of a fused backend.
 
 There are n streams of width C. The maps are pre, post and comb side by side, m = 2n + n^2 numbers for each token, and
 `fn` has `count_rows(n, gate)` rows. The maps, the projection, `fn`, `base`, `scale` and their gradients are float32.
@@ -39,7 +39,7 @@ class StepOutputs(NamedTuple):
 
 
 class StepBackwardInputs(NamedTuple):
-    """The gradients of a step's outputs, and what it took and gave."""
+    """The gradients of a step's outputs, with the inputs and outputs that it saved."""
 
     grad: Tensor  # [..., n, C], the gradient of the streams that the following write gives.
     d_input: Tensor  # [..., C]
@@ -59,7 +59,7 @@ class StepBackwardInputs(NamedTuple):
 
 
 def saved_for_backward(inputs: StepInputs, outputs: StepOutputs) -> dict[str, Any]:
-    """Gives the tensors of a step that its backward pass needs, under their names in `StepBackwardInputs`."""
+    """Returns the tensors of a step that its backward pass needs, under their names in `StepBackwardInputs`."""
     writes = inputs.branch_output is not None
     return {
         "streams": outputs.new_streams if writes else inputs.streams,
@@ -77,7 +77,7 @@ def saved_for_backward(inputs: StepInputs, outputs: StepOutputs) -> dict[str, An
 
 
 class StepGradients(NamedTuple):
-    """Each has the shape of its input."""
+    """The gradients of a step's inputs, each in the shape of its input."""
 
     d_streams: Tensor
     d_output: Tensor

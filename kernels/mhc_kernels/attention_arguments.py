@@ -1,4 +1,4 @@
-"""What the two launches of attention residuals take and give.
+"""Defines the inputs and outputs of the two launches of attention residuals.
 
 There are L sources of width C, and Q queries. The sources are those in the stack, then the blocks, and last the running
 sum. An input that does not apply is None or an empty list, and an output that does not apply is empty.
@@ -67,7 +67,7 @@ class AttendBackwardInputs(NamedTuple):
 
 
 class AttendGradients(NamedTuple):
-    """Each has the shape and the dtype of its input."""
+    """The gradients of the inputs, each in the shape and dtype of its input."""
 
     d_running: Tensor
     d_output: Tensor  # Empty unless its dtype differs from that of `d_running`, whose values it has.
@@ -82,7 +82,7 @@ def count_sources(inputs: AttendInputs | AttendBackwardInputs) -> int:
 
 
 def like_finished(inputs: AttendInputs | AttendBackwardInputs, stand_in: Tensor) -> Tensor:
-    """Gives a tensor in the dtype of the finished sources, which is `stand_in` if there are none."""
+    """Returns a tensor in the dtype of the finished sources, which is `stand_in` if there are none."""
     return inputs.blocks[0] if inputs.blocks else stand_in if inputs.stack is None else inputs.stack
 
 
@@ -91,7 +91,7 @@ def count_queries(queries: Tensor) -> int:
 
 
 def count_block_slots(blocks: int, has_stack: bool) -> int:
-    """Gives the number of blocks that a GPU kernel is built to take. One build serves all up to the paper's eight."""
+    """Returns the number of blocks that a GPU kernel is built to take. One build serves all up to the paper's eight."""
     slots = 1 if has_stack and blocks <= 1 else _USUAL_BLOCK_SLOTS
     while slots < blocks:
         slots *= 4

@@ -29,7 +29,7 @@ _MOST_FUSED_PERMUTED = 4  # Streams. The n! rows of more would not fit on the ch
 
 
 class Read(NamedTuple):
-    """What a step gives."""
+    """The outputs of a step."""
 
     mixed: Tensor  # [..., n, C]. Only a `Write` may use it.
     branch_input: Tensor  # [..., C]
@@ -117,7 +117,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Project(torch.autograd.Function):
-    """`reference.project`, which keeps no float32 copy of the streams and writes their gradient once."""
+    """Computes `reference.project` with no float32 copy of the streams, and writes their gradient once."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
@@ -141,7 +141,7 @@ class _Project(torch.autograd.Function):
 
 
 def prepare(backend: str, streams: Tensor) -> Tensor:
-    """Gives the streams in the form that the backend saves them in."""
+    """Returns the streams in the form that the backend saves them in."""
     return reference.widen(streams) if backend == "reference" else streams.contiguous()
 
 
@@ -150,7 +150,7 @@ def has_fused_gate(settings: Settings, n: int) -> bool:
 
 
 def is_fused(backend: str, source: MapSource, n: int) -> bool:
-    """Tells whether a step with these maps is one operation, into which the write before it can be fused."""
+    """Returns whether a step with these maps is one operation, into which the write before it can be fused."""
     return backend != "reference" and isinstance(source, Weights) and has_fused_gate(source.settings, n)
 
 
@@ -172,7 +172,7 @@ def step(
             fn=_as_one_projection(fn, n) if weights.settings.gate == FREE else fn,
             base=weights.base.float(),
             scale=weights.scale.float(),
-            norm_weight=None if norm is None else norm.gain,
+            norm_weight=None if norm is None else norm.weight,
             input_norm_eps=0.0 if norm is None else norm.eps,
             input_dtype=streams.dtype if norm is None else norm.dtype,
             settings=weights.settings,
@@ -193,17 +193,17 @@ def step(
 
 
 def _as_one_projection(fn: Tensor, n: int) -> Tensor:
-    """Gives the free gate's `[n + 2, C]` as `[2n + n^2, nC]`, in which each row is zero outside its own stream."""
+    """Returns the free gate's `[n + 2, C]` as `[2n + n^2, nC]`, in which each row is zero outside its own stream."""
     by_stream = (torch.eye(n, device=fn.device)[:, None, :, None] * fn[:, None]).flatten(-2)
     return torch.cat([by_stream[:, 0], by_stream[:, 1], by_stream[:, 2:].flatten(0, 1)])
 
 
 def normalise(backend: str, hidden: Tensor, norm: Norm) -> Tensor:
     if backend != "reference" and hidden.is_cuda:  # Torch's own is one kernel there.
-        return torch.rms_norm(hidden.to(norm.gain.dtype), hidden.shape[-1:], norm.gain, norm.eps).to(norm.dtype)
+        return torch.rms_norm(hidden.to(norm.weight.dtype), hidden.shape[-1:], norm.weight, norm.eps).to(norm.dtype)
     if backend != "cpu":
         return reference.rms_norm(hidden, norm)
-    inputs = NormInputs(hidden.unsqueeze(-2), norm_weight=norm.gain, input_norm_eps=norm.eps, input_dtype=norm.dtype)
+    inputs = NormInputs(hidden.unsqueeze(-2), norm_weight=norm.weight, input_norm_eps=norm.eps, input_dtype=norm.dtype)
     if torch.is_grad_enabled():
         return cast(Tensor, _Normalise.apply(*inputs))
     return ops.normalise.suited_to(hidden)(backend, inputs).branch_input

@@ -45,7 +45,7 @@ def choose_backend(
     norm_dtype: torch.dtype | None = None,
     has_backward: bool = False,
 ) -> str:
-    """Gives the backend for the step with these fields of `StepVariant`. Only `auto` falls back: the others raise."""
+    """Returns the backend for the step with these fields of `StepVariant`. Only `auto` falls back: the others raise."""
     return _whatever_the_variant(requested, device) or _choose_for_step(
         requested, device, dtype, n, width, settings, output_dtype, norm_weight_dtype, norm_dtype, has_backward
     )
@@ -53,12 +53,12 @@ def choose_backend(
 
 @torch.compiler.assume_constant_result
 def choose_for_variant(requested: str, variant_type: Any, device: torch.device, *fields: Any) -> str:
-    """Gives the backend for the kernels of `variant_type(device, *fields)`, which is a `comparison.Variant`."""
+    """Returns the backend for the kernels of `variant_type(device, *fields)`, which is a `comparison.Variant`."""
     return _whatever_the_variant(requested, device) or _choose_for_variant(requested, variant_type, device, *fields)
 
 
 def _whatever_the_variant(requested: str, device: torch.device) -> str | None:
-    """Gives `reference` where the way in which the model is run rules the kernels out."""
+    """Returns `reference` where the way in which the model is run rules the kernels out."""
     # An exported program must run without our kernels. Ask in here, where nothing is traced: while torch 2.11 traces
     # for torch.compile, it answers yes.
     if requested == "auto" and torch.compiler.is_exporting():
@@ -69,7 +69,7 @@ def _whatever_the_variant(requested: str, device: torch.device) -> str | None:
 
 
 def usable_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
-    """Gives the backend for such streams before any step is known. It checks only the write, which builds quickly."""
+    """Returns the backend for such streams before any step is known. It checks only the write, which builds quickly."""
     return _choose(requested, WriteVariant(device, dtype, n, width, output_dtype=dtype))
 
 
@@ -112,7 +112,7 @@ def _fault_in_write(backend: str, *fields: Any) -> str | None:
 
 
 def _likely_write(step: StepVariant) -> WriteVariant:
-    """Gives the write that is expected after a step, so that it is checked while `auto` can still fall back."""
+    """Returns the write that is expected after a step, so that it is checked while `auto` can still fall back."""
     kind = step.device.type
     autocast_dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
     output_dtype = step.output_dtype or autocast_dtype or step.norm_dtype or step.dtype
@@ -169,7 +169,7 @@ def _fault(backend: str, variant: Any) -> str | None:
 
 
 def _find_fault(backend: str, variant: Variant) -> str | None:
-    """A CPU runs the code that the tests ran. A GPU runs what its compiler and its driver make of it."""
+    """Returns why a variant cannot be used, if so. A GPU's compiler and driver may break code that passed our tests."""
     if backend == "cpu" and not getattr(launcher(backend), "IS_TESTED", True):
         fault = find_disagreement(backend, variant, elements=1)
         return fault and f"this Numba is older than 0.68, and {fault.splitlines()[0]}"

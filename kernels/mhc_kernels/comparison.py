@@ -21,7 +21,7 @@ class Variant(Protocol):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the streams."""
+        """The dtype of the streams."""
 
     @property
     def has_backward(self) -> bool: ...
@@ -32,26 +32,26 @@ class Variant(Protocol):
 
     @property
     def weight_names(self) -> Collection[str]:
-        """The inputs that have no row for each token."""
+        """The names of the inputs that have no row for each token."""
 
     def obstacle(self) -> str | None:
         """Says why no fused backend takes these sizes, if there is a reason."""
 
     def random_inputs(self, random: Random) -> Named:
-        """Gives the inputs for `TOKENS` tokens, which are their first axis."""
+        """Returns the inputs for `TOKENS` tokens, which are their first axis."""
 
     def random_upstream(self, outputs: Named, copies: int, random: Random) -> Named:
-        """Gives gradients for the float64 outputs, in the dtypes of the fused ones."""
+        """Returns gradients for the float64 outputs, in the dtypes of the fused ones."""
 
     def fused(self, backend: str, inputs: Named) -> Named:
         """Launches this variant's kernels and no others. It must use no product that TF32 would lower."""
 
     def in_float64(self, backend: str, inputs: Named) -> Named:
-        """Gives what `fused` must."""
+        """Returns the results that `fused` must match."""
 
 
 class _Case(NamedTuple):
-    """The backend takes many copies of a few tokens, so that it meets a training size and float64 stays quick."""
+    """Many copies of a few tokens, so that the backend meets a training size while float64 stays quick."""
 
     variant: Variant
     copies: int
@@ -61,7 +61,7 @@ class _Case(NamedTuple):
 
 
 def relative_errors(backend: str, variant: Variant, elements: int) -> dict[str, float]:
-    """Gives the error of each result, on streams of about that many elements."""
+    """Returns the error of each result, on streams of about that many elements."""
     case = _make_case(backend, variant, elements, seed=0)
     actual, expected = _fused_results(backend, case), dict(case.expected)
     first_token = {name: each if name in variant.weight_names else each[:1] for name, each in case.inputs.items()}
@@ -78,7 +78,7 @@ def launch_variant(backend: str, variant: Variant, elements: int) -> None:
 
 
 def _worst_error(copies: Tensor, expected: Tensor) -> float:
-    """Goes by the worst copy, so that a fault in a few tokens is not lost among the others."""
+    """Returns the error of the worst copy, so that a fault in a few tokens is not averaged away."""
     return float((copies - expected).reshape(-1, expected.numel()).norm(dim=1).max() / expected.norm())
 
 

@@ -54,7 +54,7 @@ def hyper_connect(
 
 
 def connect(streams: Tensor, branch: Branch, source: MapSource, backend: str) -> tuple[Tensor, Tensor]:
-    """The new streams, and the maps `[..., 2n + n^2]` that made them."""
+    """Returns the new streams, and the maps `[..., 2n + n^2]` that made them."""
     branch_input, carry, writer = read(streams, source, backend)
     _, maps = carry
     return writer(carry, branch(branch_input))[0], maps
@@ -92,7 +92,7 @@ def read(
     recomputation: RecomputationState | None = None,
     read_maps: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...], Writer]:
-    """Gives the branch's input `[..., C]`, the carry, and the writer that takes the carry and the branch's output.
+    """Returns the branch's input `[..., C]`, the carry, and the writer that takes the carry and the branch's output.
 
     Args:
         streams: `[..., n, C]`, or a deferred write: the last read's writer and carry, and its branch's output.
@@ -112,8 +112,8 @@ def read(
         settings = _as_constants(source.settings) if torch.compiler.is_dynamo_compiling() else source.settings
     else:
         source, settings = _checked_maps(source, like), None
-    if norm is not None and (norm.gain.shape != (width,) or norm.gain.device != device):
-        raise ValueError(f"The norm's weight must be [{width}] on {device}; got {list(norm.gain.shape)}.")
+    if norm is not None and (norm.weight.shape != (width,) or norm.weight.device != device):
+        raise ValueError(f"The norm's weight must be [{width}] on {device}; got {list(norm.weight.shape)}.")
 
     last: Tensor | Write
     if isinstance(streams, Tensor):
@@ -130,7 +130,7 @@ def read(
         width,
         settings=settings,
         output_dtype=output_dtype,
-        norm_weight_dtype=None if norm is None else norm.gain.dtype,
+        norm_weight_dtype=None if norm is None else norm.weight.dtype,
         norm_dtype=None if norm is None else norm.dtype,
         has_backward=torch.is_grad_enabled() and _needs_gradient(last, source, norm, read_maps),
     )
@@ -153,7 +153,7 @@ def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:
             hidden.dtype,
             1,
             operator.index(hidden.shape[-1]),
-            norm_weight_dtype=norm.gain.dtype,
+            norm_weight_dtype=norm.weight.dtype,
             norm_dtype=norm.dtype,
             has_backward=torch.is_grad_enabled(),
         )
@@ -161,16 +161,16 @@ def rms_norm(hidden: Tensor, norm: Norm, backend: str) -> Tensor:
 
 
 def _as_constants(settings: Settings) -> tuple[Any, ...]:
-    """While torch.compile traces, `choose_backend` would get a named tuple without its values, and takes no symbols."""
+    """Makes the values constants, since under torch.compile `choose_backend` can take no named tuple and no symbols."""
     return tuple(guard_scalar(each) for each in settings)
 
 
 def _needs_gradient(last: Tensor | Write, source: MapSource, norm: Norm | None, read_maps: Tensor | None) -> bool:
-    """Tells whether a step takes any tensor that requires a gradient. A function for the maps may hold one."""
+    """Returns whether a step takes any tensor that requires a gradient. A function for the maps may hold one."""
     if (last.mixed if isinstance(last, Write) else last).requires_grad or not isinstance(source, Weights):
         return True
     written = (last.output, last.maps) if isinstance(last, Write) else ()
-    others = (*written, source.fn, source.base, source.scale, None if norm is None else norm.gain, read_maps)
+    others = (*written, source.fn, source.base, source.scale, None if norm is None else norm.weight, read_maps)
     return any(each is not None and each.requires_grad for each in others)
 
 
@@ -207,7 +207,7 @@ def checked_settings(
 
 
 def checked_sizes(streams: Tensor) -> tuple[int, int]:
-    """Gives n and C. `index` makes torch.compile treat both as constants."""
+    """Returns n and C. `index` makes torch.compile treat both as constants."""
     shape = streams.shape
     if len(shape) < 2 or shape[-2] == 0 or shape[-1] == 0:
         raise ValueError(f"streams must have shape [..., n, C] with n and C at least 1; got {list(shape)}.")

@@ -14,7 +14,7 @@ from .reference import widen
 
 
 def loss_and_gradient(logits: Tensor, targets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
-    """Gives the summed cross-entropy, and its gradient in the shape and dtype of `logits`. Autograd follows neither.
+    """Returns the summed cross-entropy, and its gradient in the shape and dtype of `logits`. Autograd follows neither.
 
     Args:
         logits: `[tokens, V]`.

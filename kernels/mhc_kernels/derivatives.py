@@ -1,4 +1,4 @@
-"""What every fused backward pass shares: tensors saved by name, and no derivatives but the first, in reverse mode."""
+"""Saves tensors by name for the fused backward passes, and limits those to first derivatives in reverse mode."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def is_under_torch_func() -> bool:
-    """Tells whether a transform of `torch.func`, such as `vmap` or `grad`, is active."""
+    """Returns whether a transform of `torch.func`, such as `vmap` or `grad`, is active."""
     return bool(torch._C._are_functorch_transforms_active())
 
 

@@ -1,4 +1,4 @@
-"""What each launch of the gated residual takes and gives.
+"""Defines the inputs and outputs of each launch of the gated residual.
 
 There are n streams of width C, and z is their norm. The first input of every launch has the shape of the streams. An
 input that does not apply is None, and an output that does not apply is empty.
@@ -17,12 +17,12 @@ _THIN_RANK = 64
 
 
 def joined_rows(rank: int, n: int) -> int:
-    """Gives the rows of `down` and `inject` together, with zeros after them."""
+    """Returns the rows of `down` and `inject` together, with zeros after them."""
     return -(-(rank + n) // _ALIGNMENT) * _ALIGNMENT
 
 
 def is_thin(rank: int) -> bool:
-    """Tells whether the product with `up` costs so little that the backward pass repeats it, and keeps no logits."""
+    """Returns whether the product with `up` costs so little that the backward pass repeats it, and keeps no logits."""
     return rank <= _THIN_RANK
 
 
@@ -49,7 +49,7 @@ class GatedStepOutputs(NamedTuple):
 
 
 class GatedKept(NamedTuple):
-    """What a step keeps for its backward pass, if it has one."""
+    """The tensors that a step saves for its backward pass, if it has one."""
 
     inverse_rms: Tensor | None = None  # [tokens, n], in float32.
     hidden: Tensor | None = (
@@ -95,7 +95,7 @@ class GatedNormInputs(NamedTuple):
 
 
 def before_projections(inputs: GatedStepInputs | GatedStepBackwardInputs | GatedNormInputs) -> dict[str, Tensor | None]:
-    """Gives the tensors that the write and the norm take, by name."""
+    """Returns the tensors that the write and the norm take, by name."""
     return {
         "streams": inputs.streams,
         "last_post": inputs.last_post,
@@ -175,7 +175,7 @@ class GatedWriteGradients(NamedTuple):
 
 
 class GatedActivation(NamedTuple):
-    """What lies between the two products of a step."""
+    """The activation between the two matrix products of a step."""
 
     hidden: Tensor  # [tokens, joined rows]
     activations: Tensor  # [tokens, rank], which becomes silu(down(z) / n).

@@ -28,7 +28,7 @@ from .gated_arguments import (
 
 
 def product_into(result: Tensor, left: Tensor, right: Tensor) -> None:
-    """result = left @ right, where the result may have another dtype."""
+    """Computes result = left @ right, where the result may have another dtype."""
     if result.dtype == left.dtype:
         torch.mm(left, right, out=result)
     else:
@@ -36,7 +36,7 @@ def product_into(result: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class GatedKernels(NamedTuple):
-    """A backend's fills for the parts of a step. The activation's also take n."""
+    """A backend's kernels for the parts of a step. Those for the activation also take n."""
 
     normalise: Callable[[GatedNormInputs, GatedNormOutputs], None]
     activate: Callable[[GatedActivation, int], None]
@@ -117,7 +117,7 @@ def step_backward_around_blas(
 def _row_blocks(
     kernels: GatedKernels, inputs: GatedStepInputs | GatedStepBackwardInputs, n: int, tokens: int, dtype: torch.dtype
 ) -> list[tuple[slice, Tensor]]:
-    """Gives `down` and `inject` in the products' dtype, each with its columns of `hidden`.
+    """Returns `down` and `inject` in the products' dtype, each with its columns of `hidden`.
 
     They are joined into one if they must be cast anyway, or if a copy of them is less than a second pass over z.
     """

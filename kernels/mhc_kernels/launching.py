@@ -55,7 +55,10 @@ class Launch(NamedTuple, Generic[Inputs, Outputs]):
     operator: Callable[..., Any]  # It takes the backend's name and `operator_arguments(inputs)`.
 
     def suited_to(self, tensor: Tensor) -> Callable[[str, Inputs], Outputs]:
-        """The dispatcher costs more than a small kernel, so it is used only when something traces or wraps the call."""
+        """Picks the plain function, unless something traces or wraps the call.
+
+        The dispatcher costs more than a small kernel.
+        """
         is_traced = (
             torch.compiler.is_compiling()
             or type(tensor) is not Tensor
@@ -67,7 +70,7 @@ class Launch(NamedTuple, Generic[Inputs, Outputs]):
 
 
 def operator_arguments(inputs: Any) -> tuple[Any, ...]:
-    """An operator takes no tuple of mixed types, so any settings, which come last, are passed one by one."""
+    """Flattens the inputs. An operator takes no tuple of mixed types, so any settings are passed one by one, last."""
     *others, last = inputs
     return (*others, *last) if inputs._fields[-1] == "settings" else (*others, last)
 
@@ -126,7 +129,7 @@ def _launch(fill: Callable[[Any], Fill[Any, Any]], sizes: Sizes, allocate: Calla
 
 
 def _schema(inputs_type: Any, outputs_type: Any) -> str:
-    """Gives an operator's signature, such as `(str backend, Tensor streams, Tensor maps) -> Tensor`."""
+    """Returns an operator's signature, such as `(str backend, Tensor streams, Tensor maps) -> Tensor`."""
     fields = get_type_hints(inputs_type)
     if settings_type := fields.pop("settings", None):
         fields |= get_type_hints(settings_type)
@@ -176,5 +179,5 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 
 def empty_like_if_given(tensor: Tensor | None, other: Tensor) -> Tensor:
-    """An operator cannot return None, so an output that does not apply is empty."""
+    """Allocates an output, which is empty if it does not apply, since an operator cannot return None."""
     return other.new_empty(0) if tensor is None else empty_like(tensor)

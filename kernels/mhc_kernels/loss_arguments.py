@@ -1,4 +1,4 @@
-"""What the launch of the cross-entropy takes and gives. V is the size of the vocabulary."""
+"""Defines the inputs and outputs of the cross-entropy's launch. V is the size of the vocabulary."""
 
 from typing import NamedTuple
 

@@ -36,7 +36,7 @@ def _sizes(inputs: Any) -> dict[str, int]:
 
 @lru_cache(maxsize=64)
 def _sizes_for(streams_shape: torch.Size, gate: int) -> dict[str, int]:
-    """Gives the number of elements that a launch touches of each input."""
+    """Returns the number of elements that a launch touches of each input."""
     *_, n, width = streams_shape
     tokens, rows = streams_shape.numel() // (n * width), count_rows(n, gate)
     return {

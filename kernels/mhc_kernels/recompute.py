@@ -21,17 +21,17 @@ _outside_compiled_graphs = torch.compiler.disable(reason="mHC stream recomputati
 
 
 def best_block_size(sublayers: int, n: int) -> int:
-    """Minimises n L / size, the block starts kept, plus (n + 2) size, the one block being rebuilt."""
+    """Returns the size that minimises n L / size, for the streams kept, plus (n + 2) size, for the block rebuilt."""
     return max(1, round(math.sqrt(n * sublayers / (n + 2))))
 
 
 def can_recompute() -> bool:
-    """Tells whether autograd is saving tensors, and takes hooks for them. Under torch.func it takes none."""
+    """Returns whether autograd is saving tensors, and takes hooks for them. Under torch.func it takes none."""
     return torch.is_grad_enabled() and not is_under_torch_func()
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:
-    """What `is_set_to` compares, which tensors with no data lack."""
+    """Returns what `is_set_to` compares, in a way that also works for fake tensors."""
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
@@ -45,7 +45,10 @@ class _Streams:
 
     @property
     def value(self) -> Tensor:
-        """Makes those before it first, in a loop: a long block would pass Python's limit on recursion."""
+        """Rebuilds the streams.
+
+        Earlier ones come first, in a loop, since a long block would pass the recursion limit.
+        """
         missing: list[_Streams] = []
         streams: _Streams | None = self
         while streams is not None and streams._value is None:
@@ -59,10 +62,10 @@ class _Streams:
 
 
 class _Saved:
-    """What autograd keeps in place of one tensor."""
+    """The object that autograd keeps in place of one tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor: Tensor | None = tensor.detach()  # Or an output would keep its own graph alive.
+        self._tensor: Tensor | None = tensor.detach()  # Otherwise an output would keep its own graph alive.
         self.get: Callable[[], Tensor] = self._tensor.detach
 
     def give_up(self, x: Tensor, stand_in: _Streams) -> None:
@@ -140,7 +143,7 @@ class RecomputationState:
         return streams
 
     def _replay(self, backend: str, write: Write, dtype: torch.dtype, replacements: list[_Replacement]) -> _Streams:
-        """Gives the stand-in for the result of `write`, which writes again on the streams that were read last."""
+        """Returns the stand-in for the result of `write`, which writes again on the streams that were read last."""
         source, self._last_read, self._last_written = self._last_read, None, None
         assert source is not None
         replacements.append(_Replacement(write.mixed, source))
@@ -152,7 +155,7 @@ class RecomputationState:
         return _Streams(write_again, source)
 
     def _replay_of(self, streams: Tensor) -> _Streams | None:
-        """Gives the last write's stand-in, or None if a hook, a checkpointed layer or a move has come in between."""
+        """Returns the last write's stand-in, or None if a hook, a checkpointed layer or a move has come in between."""
         if (written := self._last_written) is None:
             return None
         is_unchanged = _place(streams) == _place(written.streams) and written.streams._version == written.version

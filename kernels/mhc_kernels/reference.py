@@ -58,13 +58,13 @@ MapSource = Weights | MapMaker
 class Norm(NamedTuple):
     """A sublayer's RMSNorm. As in Transformers, its input is rounded, and so is what its weight multiplies."""
 
-    gain: Tensor  # The norm weight, [C].
+    weight: Tensor  # [C]
     eps: float
     dtype: torch.dtype  # Of its result.
 
 
 def count_rows(n: int, gate: int) -> int:
-    """Gives the length of `base`, which is the number of logits for each token."""
+    """Returns the length of `base`, which is the number of logits for each token."""
     if gate in (IDENTITY, EXCHANGES):
         return 2 * n if gate == IDENTITY else 3 * n
     return 2 * n + (math.factorial(n) if gate == PERMUTATIONS else n * n)
@@ -85,16 +85,16 @@ def step(
 def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
     x = widen(hidden)
     normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
-    return (norm.gain * normalised.to(norm.gain.dtype)).to(norm.dtype)
+    return (norm.weight * normalised.to(norm.weight.dtype)).to(norm.dtype)
 
 
 def sigmoid(logits: Tensor) -> Tensor:
-    """`torch.sigmoid`'s gradient, y (1 - y), loses its digits where a gate is nearly open."""
+    """Computes the sigmoid. The gradient of `torch.sigmoid`, y (1 - y), loses precision where a gate is nearly open."""
     return torch.nn.functional.logsigmoid(logits).exp()
 
 
 def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: Settings) -> Tensor:
-    """Each token's pre, post and comb, side by side."""
+    """Returns each token's pre, post and comb, side by side."""
     n, base, scale = x.shape[-2], base.to(x.dtype), scale.to(x.dtype)
     if settings.gate == FREE:  # Each stream is projected on its own: to its pre, its post and its row of comb.
         parts = project(x.unsqueeze(-2), fn, settings.norm_eps).tanh().split([1, 1, n], dim=-1)
@@ -116,13 +116,16 @@ def compute_maps(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor, settings: S
 
 
 def gate_logits(z: Tensor, base: Tensor, scale: Tensor, n: int) -> list[Tensor]:
-    """Those of pre, of post, and of whatever gives comb."""
+    """Returns the logits of pre, of post, and of whatever gives comb."""
     sizes = [n, n, len(base) - 2 * n]
     return [a * part + b for a, part, b in zip(scale, z.split(sizes, dim=-1), base.split(sizes), strict=True)]
 
 
 def permutations(n: int, device: torch.device) -> Tensor:
-    """`[n!, n, n]`, in lexicographic order. They are made on the device, since a copy from the host would wait."""
+    """Returns `[n!, n, n]`, in lexicographic order.
+
+    They are made on the device, since a host copy would synchronise.
+    """
     number, order = torch.arange(math.factorial(n), device=device), list[Tensor]()
     for left in range(1, n + 1):  # From the last place on: each takes its rank among those that are left.
         rank = number // math.factorial(left - 1) % left
@@ -131,7 +134,7 @@ def permutations(n: int, device: torch.device) -> Tensor:
 
 
 def project(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
-    """z = fn vec(x) / rms(vec(x))"""
+    """Returns z = fn vec(x) / rms(vec(x))."""
     flat = widen(x).flatten(-2)
     with without_autocast(x.device):
         return (flat @ fn.to(flat.dtype).T) / torch.sqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
@@ -155,12 +158,12 @@ def sinkhorn(logits: Tensor, settings: Settings) -> Tensor:
 
 
 def read(x: Tensor, pre: Tensor) -> Tensor:
-    """sum_i pre[i] x[i]"""
+    """Returns sum_i pre[i] x[i]."""
     return (pre.unsqueeze(-1) * x).sum(-2)
 
 
 def write(x: Tensor, branch_output: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    """x'[j] = sum_i comb[i, j] x[i] + post[j] F"""
+    """Returns x'[j] = sum_i comb[i, j] x[i] + post[j] F."""
     with without_autocast(x.device):
         return comb.mT @ x + post.unsqueeze(-1) * branch_output.to(x.dtype).unsqueeze(-2)
 
@@ -172,7 +175,7 @@ def split_maps(values: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def widen(streams: Tensor) -> Tensor:
-    """All arithmetic is in float32 or better, so that each output is rounded once."""
+    """Casts to float32 or better. All arithmetic is done so, and each output is rounded once."""
     return streams.to(torch.promote_types(streams.dtype, torch.float32)).contiguous()
 
 

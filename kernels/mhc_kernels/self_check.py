@@ -60,7 +60,7 @@ def tune(variant: Variant, elements: int) -> None:
 
 
 def _despite_the_disk(measure: Callable[[], Errors]) -> Errors:
-    """A compiler's cache on a network disk fails now and then, when many processes write to it."""
+    """Retries after an I/O error. A compiler's cache on a network disk can fail when many processes write to it."""
     for pause in _PAUSES:
         with suppress(OSError):
             return measure()

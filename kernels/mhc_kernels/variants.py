@@ -135,7 +135,7 @@ class WriteVariant(NamedTuple):
 
 
 def _random_streams(variant: StepVariant | WriteVariant, random: Random) -> Named:
-    """Gives the streams, and what is to be written on them."""
+    """Returns the streams, and what is to be written on them."""
     n, width = variant.n, variant.width
     maps = random(TOKENS, n * (n + 2))
     inputs = {
@@ -156,5 +156,5 @@ def _written_in_float64(variant: StepVariant | WriteVariant, backend: str, input
 
 
 def _with_gradient_of(source: Tensor, values: Tensor) -> Tensor:
-    """Gives `values`, whose gradient goes to `source`."""
+    """Returns `values`, whose gradient goes to `source`."""
     return values.detach() + (source - source.detach())

@@ -1,4 +1,4 @@
-"""`check_connection`: what a kind must get right, tried in a very small model."""
+"""Defines `check_connection`, which tests a kind in a very small model."""
 
 import tempfile
 from typing import Any
@@ -18,9 +18,13 @@ _LENGTH = 7
 
 
 def check_connection(kind: str, **fields: Any) -> None:
-    """Tries a kind's shapes, causality, cached decoding, gradients, bfloat16, and a save and load.
+    """Tests a kind's shapes, causality, cached decoding, gradients, bfloat16, and saving and loading.
 
-    A fault raises a `ValueError` that names it. `fields` go to the config, such as `hc_mult=2`.
+    It returns nothing if all is well, and otherwise raises a `ValueError` that names the fault.
+
+    Args:
+        kind: The name of a built-in or registered kind.
+        fields: Any config fields, such as `hc_mult=2` or `hc_options={"rank": 8}`.
     """
     dense = {"first_k_dense_replace": 99, "bias_update_rate": 0.0, "initializer_range": 0.1}
     config = MHCDeepseekV3Config.from_preset("tiny", **_SIZES | dense | fields, hc_kind=kind)
@@ -68,14 +72,19 @@ def _cached_decoding(model: Any, ids: Tensor) -> str | None:
 def _save_and_load(model: Any, ids: Tensor) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        torch.default_generator.manual_seed(1)  # Or a random tensor that is not saved would be drawn the same again.
+        torch.default_generator.manual_seed(
+            1
+        )  # Otherwise a random tensor that is not saved would be drawn the same again.
         if _differ(type(model).from_pretrained(folder)(ids).logits, model(ids).logits):
             return "gives other logits after a save and load. Keep each of its tensors as a parameter or a buffer"
     return None
 
 
 def _gradients(model: Any, ids: Tensor) -> str | None:
-    """Against finite differences, in float64. Transformers' layers round to float32, so they are left out."""
+    """Checks gradients against finite differences in float64.
+
+    Transformers' layers round to float32, so are left out.
+    """
     decoder, weights = model.double().model, {k: each for k, each in _own_weights(model).items() if each.requires_grad}
     model.set_hc_backend("reference")
 

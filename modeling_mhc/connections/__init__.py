@@ -49,7 +49,7 @@ def build_connection(config: ModelConfig, index: int) -> Connection:
 
 
 def build_head(config: ModelConfig, connection: Connection) -> nn.Module:
-    """What turns the last state into the final norm's input."""
+    """Builds the module that turns the last state into the final norm's input."""
     if connection.head is not None:
         return _built(partial(connection.head, config), seed=-1)  # type: ignore[no-any-return]
     # A single stream leaves nothing to learn: the final norm would undo any weight.
@@ -58,17 +58,17 @@ def build_head(config: ModelConfig, connection: Connection) -> nn.Module:
 
 
 def _built(build: Callable[[], Any], seed: int) -> Any:
-    """The module keeps its constructor's initialisation, though Transformers may build it with no memory."""
+    """Builds a module that keeps its constructor's initialisation, even if it is first built on the meta device."""
     module = _with_own_random_numbers(build, seed)
     if not isinstance(module, StreamConnection):
         check_optimizer_hints(module)
         for path, part in module.named_modules():
-            part.first_values = partial(_first_values, build, seed, path)
+            part.make_initial_values = partial(_initial_values, build, seed, path)
     return module
 
 
 def _with_own_random_numbers(build: Callable[[], Any], seed: int) -> Any:
-    """A seed then gives the model's other weights whatever its kind."""
+    """Builds a module with its own random numbers, so that a seed gives the other weights whatever the kind."""
     with in_float32(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hash((torch.initial_seed(), seed)))
         module = build()
@@ -78,7 +78,7 @@ def _with_own_random_numbers(build: Callable[[], Any], seed: int) -> Any:
     return module
 
 
-def _first_values(build: Callable[[], Any], seed: int, path: str) -> dict[str, Tensor]:
+def _initial_values(build: Callable[[], Any], seed: int, path: str) -> dict[str, Tensor]:
     with torch.device("cpu"):
         part = _with_own_random_numbers(build, seed).get_submodule(path)
     return dict(part.named_parameters(recurse=False)) | dict(part.named_buffers(recurse=False))

@@ -1,4 +1,4 @@
-"""What the kinds with streams share: parameters, initial biases and the way to the kernels."""
+"""Defines what the kinds with streams share: parameters, initial biases and the call into the kernels."""
 
 import math
 from collections.abc import Collection
@@ -40,13 +40,13 @@ def unpack_maps(maps: Tensor, n: int) -> StreamMaps:
 
 
 def gate_biases(n: int, sublayer_index: int) -> Tensor:
-    """The first biases of mHC's pre and post."""
+    """Returns the initial biases of mHC's pre and post."""
     pre = 6 * torch.eye(n, device="cpu", dtype=torch.float64)[sublayer_index % n] - 3
     return torch.cat([pre, torch.zeros_like(pre)])
 
 
 def exact_gate_biases(sublayer_index: int, res: Tensor, eps: float) -> Tensor:
-    """Those with which equal streams follow a plain residual network, whatever its norms' eps.
+    """Returns biases with which equal streams follow a plain residual network exactly, whatever its norms' eps.
 
     Pre keeps its shares. Sinkhorn's eps shrinks the streams a little each time: pre undoes that, and post keeps pace.
     """
@@ -97,7 +97,10 @@ class StreamConnection(Connection):
         raise NotImplementedError
 
     def restrict(self, *modes: str) -> None:
-        """Only a dynamic map keeps its rows of `fn`, and a fixed one loses those of `base` too."""
+        """Sets each map's mode.
+
+        Only a dynamic map keeps its rows of `fn`, and a fixed one loses those of `base` too.
+        """
         if modes == self.modes:
             return
         self.modes = modes
@@ -119,13 +122,13 @@ class StreamConnection(Connection):
         return hasattr(self, "settings") and self.settings.gate == FREE
 
     def _rows(self) -> tuple[list[int], list[int]]:
-        """Each map's, in a whole `fn` and in a whole `base`."""
+        """Returns each map's number of rows, in a whole `fn` and in a whole `base`."""
         n = self.num_streams
         of_base = [n, n, self._base_size - 2 * n]
         return [1, 1, n] if self._is_free else of_base, of_base
 
     def _fixed_base(self, like: Tensor) -> list[Tensor]:
-        """That gives 1/n, ones and I."""
+        """Returns the biases that give the fixed maps: 1/n, ones and I."""
         n = self.num_streams
         if self._is_free:
             return [like.new_full([n], 1 / n), like.new_ones(n), like.new_ones(n).diag().flatten()]
@@ -133,7 +136,10 @@ class StreamConnection(Connection):
         return [like.new_full([n], math.log(share / max(1 - share, 1e-12))), like.new_zeros(n), like.new_zeros(0)]
 
     def source(self, fn: Any = None, base: Any = None, scale: Any = None) -> MapSource:
-        """Of the maps, if its parameters had these values. The kernels take the rows that it lacks as constants."""
+        """Returns the source of the maps for these parameters.
+
+        Rows that the connection lacks are filled with constants.
+        """
         if self.modes == StreamConnection.modes:
             return self._source(fn, base, scale)
         fns, bases, fn_at, base_at = [], self._fixed_base(scale), 0, 0
@@ -150,7 +156,7 @@ class StreamConnection(Connection):
         return Weights(fn, base, scale, self.settings)
 
     def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
-        """The paper's, or with `exact` those for a model that was trained without connections."""
+        """Returns the paper's initialisation, or with `exact` the one for a model trained without connections."""
         parts = self._initial_base(exact)[: self._base_size].split(self._rows()[1])
         learned = [part for part, mode in zip(parts, self.modes, strict=True) if mode != "fixed"]
         values = {"scale": torch.full_like(self.scale, self.scale_init)}
@@ -162,7 +168,7 @@ class StreamConnection(Connection):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Gives the parameters their initial values again."""
+        """Resets the parameters to their initial values."""
         for name, value in self.initial_values().items():
             getattr(self, name).copy_(value)
 
@@ -190,7 +196,7 @@ class StreamConnection(Connection):
     def forward(
         self, state: State | Pending, norm: Norm | None = None, recomputation: RecomputationState | None = None
     ) -> Reading:
-        """The last write, the read and the norm, as one step of the kernels."""
+        """Runs the last write, the read and the norm, as one step of the kernels."""
         self.check_precision()
         is_fusable = isinstance(state, Pending) and isinstance(state.write, connect.Writer)
         given: Any = state if is_fusable else settled(state)
@@ -200,7 +206,7 @@ class StreamConnection(Connection):
         return cast(Reading, reading)
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
-        """Gives the backend that can run on such streams. Each step is still checked before its first launch."""
+        """Returns the backend that can run on such streams. Each step is still checked before its first launch."""
         return usable_backend(self.backend, device, dtype, self.num_streams, self.hidden_size)
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""How one hidden state `[..., C]` becomes streams `[..., n, C]`, and how they become one after the last layer."""
+"""Expands one hidden state `[..., C]` to streams `[..., n, C]`, and collapses them after the last layer."""
 
 import math
 
@@ -13,14 +13,29 @@ from .protocol import Connection, Shown, State, as_state
 
 
 def expand_streams(hidden_states: Tensor, num_streams: int = 4) -> Tensor:
-    """Starts the streams `[..., n, C]`, each as the hidden state `[..., C]`. It copies nothing."""
+    """Turns one hidden state into n equal streams, before the first connection.
+
+    Args:
+        hidden_states: A tensor `[..., C]`, such as the embeddings.
+        num_streams: n, the number of streams.
+
+    Returns:
+        A view `[..., n, C]`. Nothing is copied.
+    """
     if num_streams < 1:
         raise ValueError(f"num_streams must be at least 1; got {num_streams}.")
     return hidden_states.unsqueeze(-2).expand(*hidden_states.shape[:-1], num_streams, -1)
 
 
 def collapse_streams(streams: Tensor) -> Tensor:
-    """Turns the streams `[..., n, C]` into one hidden state `[..., C]`, which is their mean."""
+    """Turns the streams into one hidden state, after the last connection.
+
+    Args:
+        streams: The residual streams, `[..., n, C]`.
+
+    Returns:
+        Their mean, `[..., C]`.
+    """
     if (n := streams.shape[-2]) == 1:
         return streams.squeeze(-2)
     # The gradient of `mean` would divide each stream's copy.
@@ -32,7 +47,7 @@ def mean_of_streams(state: State) -> Tensor:
 
 
 class PlainCollapse(nn.Module):
-    """The kind's own hidden state, which for streams is their mean."""
+    """Returns the kind's own hidden state, which for streams is their mean."""
 
     def __init__(self, kind: type[Connection]) -> None:
         super().__init__()

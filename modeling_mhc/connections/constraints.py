@@ -25,21 +25,25 @@ from .base import StreamConnection, exact_gate_biases, gate_biases
 
 
 class Constraint:
-    """Turns each token's logits into H_res. Subclass it, and name it with `register_constraint`.
+    """The base class of a constraint on mHC's mixing matrix. Subclass it, and name it with `register_constraint`.
 
-    It has no weights of its own: the connection learns the logits. `self.n` is the number of streams, and
-    `self.options` is the config's `hc_options`.
+    It has no weights of its own: the connection learns the logits. Calling it must turn logits `[..., *shape]`, where
+    `shape` is that of `initial_logits()`, into H_res `[..., n, n]`.
+
+    Args:
+        n: The number of streams. It is kept as `self.n`.
+        options: The config's `hc_options`. They are kept as `self.options`.
     """
 
     def __init__(self, n: int, **options: Option) -> None:
         self.n, self.options = n, options
 
     def initial_logits(self) -> Tensor:
-        """One token's logits at the start of training, in any shape. They should give H_res = I, or nearly."""
+        """Returns one token's logits at initialisation, in any shape. They should give H_res = I, or nearly."""
         raise NotImplementedError
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """From `[..., *that shape]` to H_res `[..., n, n]`, whose entry [j, i] is old stream i's share of new j."""
+        """Returns H_res `[..., n, n]`, whose entry [j, i] is the weight of old stream i in new stream j."""
         raise NotImplementedError
 
 

@@ -18,12 +18,12 @@ def is_connection(module: nn.Module) -> bool:
 
 
 def has_maps(connection: nn.Module) -> bool:
-    """Whether it has the paper's three."""
+    """Returns whether the connection has the paper's three maps."""
     return connection.has_maps if isinstance(connection, Connection) else design_of(connection) in ("mhc", "identity")
 
 
 def mixes_streams(connection: nn.Module) -> bool:
-    """Whether it has an H_res that can be other than the identity."""
+    """Returns whether it has an H_res that can be other than the identity."""
     if isinstance(connection, StreamConnection):
         settings = getattr(connection, "settings", None)  # A user's constraint has none.
         return connection.modes[2] != "fixed" and (settings is None or settings.gate != IDENTITY)
@@ -38,7 +38,7 @@ def uses_sinkhorn(connection: nn.Module) -> bool:
 
 
 def maps_for(connection: Any, state: State) -> StreamMaps:
-    """The maps that it makes from this state. No hook runs."""
+    """Returns the maps that the connection makes from this state. No hook runs."""
     if design := design_of(connection):  # It does not return pre.
         weights = (mhc_weights if design == "mhc" else identity_weights)(connection)
         return unpack_maps(compute_maps(widen(state[0]), *weights), connection.hc_mult)

@@ -9,7 +9,7 @@ GAINS = ("single_gain_forward", "single_gain_backward", "composite_gain_forward"
 
 
 def amax_gains(res: Sequence[Tensor]) -> Tensor:
-    """From each sublayer's H_res `[..., n, n]` to each token's gains `[..., 4, sublayers]`, in the order of GAINS.
+    """Turns each sublayer's H_res `[..., n, n]` into each token's gains `[..., 4, sublayers]`, in the order of GAINS.
 
     At sublayer l the composite map is H_l ... H_1 forward, and H_L ... H_l backward. It is all in float64 on the CPU,
     where a runaway gain still fits.

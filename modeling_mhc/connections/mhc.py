@@ -63,18 +63,24 @@ class HyperConnection(SinkhornConnection):
         hidden_size: C, the width of a stream.
         sublayer_index: Its place among the model's connections, from 0. Connection k starts by reading mostly
             stream k mod n, which is what lets the streams grow apart.
-        num_streams: n.
+        num_streams: n, the number of streams.
         iters, eps, norm_eps, sinkhorn_order, eps_placement, clamp_min, clamp_max: As in `mhc_kernels.hyper_connect`.
-        scale_init: The first value of `scale`.
+        scale_init: The initial value of `scale`.
         backend: As in `hyper_connect`. The default is `$MHC_BACKEND`, or else "auto".
     """
 
     def forward(  # type: ignore[override]
         self, streams: Tensor, branch: Branch, *, return_maps: bool = False
     ) -> Tensor | tuple[Tensor, StreamMaps]:
-        """Takes streams `[..., n, C]` through `branch`, which maps `[..., C]` to `[..., C]` and has its own norm.
+        """Runs a sublayer inside this connection, in place of `x + branch(x)`.
 
-        With `return_maps` the result is the pair (streams, maps).
+        Args:
+            streams: The residual streams, `[..., n, C]`.
+            branch: The sublayer with its pre-norm, from `[..., C]` to `[..., C]`.
+            return_maps: Whether to return the maps too: `pre` and `post`, each `[..., n]`, and `res`, `[..., n, n]`.
+
+        Returns:
+            The new streams `[..., n, C]`, or with `return_maps` the pair (streams, maps).
         """
         if streams.shape[-2:] != (self.num_streams, self.hidden_size):
             expected = f"[..., {self.num_streams}, {self.hidden_size}]"

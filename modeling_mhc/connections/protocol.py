@@ -1,4 +1,4 @@
-"""The seam between a layer and its connections. The layer calls the branch:
+"""Defines the interface between a layer and its connections. The layer calls the sublayer itself:
 
     x, carry = connection.read(state)
     output = sublayer(norm(x))
@@ -106,7 +106,15 @@ class _CheckedWrite:
 
 
 def _products_in(dtype: torch.dtype, like: Tensor) -> AbstractContextManager[object]:
-    """The parameters are float32, and only autocast lets a product take a 16-bit state with them."""
+    """Provides the autocast in which `read` and `write` run, so that they can multiply 16-bit and float32 tensors.
+
+    Args:
+        dtype: The dtype of the state.
+        like: A tensor on the state's device.
+
+    Returns:
+        A context manager. It does nothing for a float32 state, or if autocast is already on.
+    """
     is_needed = dtype.itemsize == 2 and not like.is_meta and not autocast_dtype(like)
     return torch.autocast(like.device.type, dtype) if is_needed else nullcontext()
 
@@ -120,15 +128,22 @@ class BackendModule(FullPrecisionModule):
 
 
 class Connection(BackendModule):
-    """What lies around one sublayer. A kind defines `read` and `write`. `index` counts the sublayers from 0.
+    """The base class of a residual design. One instance wraps one sublayer, and a subclass defines `read` and `write`.
 
-    Its parameters stay in float32, and keep the initialisation that its constructor gives them. With
-    `has_own_norm = True`, the sublayer has no pre-norm. `head` may be a module's class, which is built from the config
-    and turns the last state into the final norm's input. By default `hidden` does that.
+    A *state* is what passes from one sublayer to the next: a tuple of tensors, each `[batch, seq, ...]`. The parameters
+    stay in float32, and keep the initialisation that your constructor gives them.
 
-    `lr_scales` multiplies the learning rate of the parameters that it names, as in `{"gate": 10.0}`. Those named in
-    `no_weight_decay` get none, and nor does any vector. A head may have both attributes too. They take effect in
-    `mhc train`, `mhc compare` and `parameter_groups`.
+    Args:
+        config: The model's config.
+        index: The sublayer's number, from 0. Layer l's attention is 2l, and its MLP is 2l + 1.
+
+    Attributes:
+        has_own_norm: Set it to True if `read` normalises its result. The sublayer then has no pre-norm.
+        has_maps: Set it to True if you define `maps`.
+        head: A module class that turns the last state into `[batch, seq, C]`, for the final norm. The model builds one
+            instance, as `head(config)`. By default there is none, and `hidden` is used.
+        lr_scales: A dict from parameter names to factors on the learning rate, as in `{"gate": 10.0}`.
+        no_weight_decay: The names of the parameters that get no weight decay. Vectors never get any.
     """
 
     has_own_norm = False
@@ -144,35 +159,82 @@ class Connection(BackendModule):
 
     @staticmethod
     def start(embeddings: Tensor, config: Any) -> State:
-        """The first state."""
+        """Builds the state that enters the first sublayer.
+
+        Args:
+            embeddings: The token embeddings, `[batch, seq, C]`.
+            config: The model's config.
+
+        Returns:
+            The state. By default it is `(embeddings,)`.
+        """
         return (embeddings,)
 
     def read(self, state: State) -> tuple[Tensor, State]:
-        """The sublayer's input `[batch, seq, C]`, and the carry, which is for `write` alone."""
+        """Computes the sublayer's input from the state.
+
+        Args:
+            state: The result of the previous `write`, or of `start`.
+
+        Returns:
+            The input `[batch, seq, C]`, and the *carry*: a tuple of the tensors that `write` will need.
+        """
         raise NotImplementedError
 
     def write(self, carry: State, output: Tensor) -> State:
-        """The next state. It must use no parameter, since under FSDP2 they may be gone by then."""
+        """Combines the sublayer's output with the carry. It must use no parameter, since FSDP2 may have freed them.
+
+        Args:
+            carry: The second result of `read`.
+            output: The sublayer's output, `[batch, seq, C]`.
+
+        Returns:
+            The next state.
+        """
         raise NotImplementedError
 
     @staticmethod
     def hidden(state: State) -> Tensor:
-        """`[batch, seq, C]`, for `hidden_states` and the final norm."""
+        """Reduces a state to one hidden state, for `hidden_states` and, if there is no `head`, for the final norm.
+
+        Args:
+            state: Any state.
+
+        Returns:
+            A tensor `[batch, seq, C]`. By default it is the state's first.
+        """
         return state[0]
 
     @staticmethod
     def maps(carry: State) -> StreamMaps:
-        """For `output_hc_maps`, and the gains."""
+        """Reports the paper's three maps, for `output_hc_maps` and for the gains. Set `has_maps` if you define it.
+
+        Args:
+            carry: The second result of `read`.
+
+        Returns:
+            A named tuple of `pre` and `post`, each `[batch, seq, n]`, and `res`, `[batch, seq, n, n]`.
+        """
         raise ValueError("This kind of connection has no maps to output.")
 
     def weights_of(self, state: State) -> dict[str, Tensor]:
-        """For `mhc inspect` to draw, if it has no maps: by title, any weights `[batch, seq, k]` that it makes."""
+        """Reports any weights that `mhc inspect` should draw, for a connection that has no maps.
+
+        Args:
+            state: The state that enters this sublayer.
+
+        Returns:
+            A dict from a figure's title to a tensor `[batch, seq, k]`.
+        """
         return {}
 
     def forward(
         self, state: State | Pending, norm: Norm | None = None, recomputation: RecomputationState | None = None
     ) -> Reading:
-        """All between two branches. A layer calls this, and not `read`, so that FSDP2's and PEFT's wrappers run."""
+        """Runs all that lies between two sublayers.
+
+        A layer calls this, not `read`, so that FSDP2's and PEFT's wrappers run.
+        """
         self.check_precision()
         state, kind = settled(state), type(self).__name__
         dtype = state[0].dtype
@@ -189,7 +251,7 @@ class KernelConnection(Connection):
     """A kind that runs on kernels of its own, and not on mHC's."""
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
-        """Gives the backend that can run on such a state. Each launch is still checked before its first use."""
+        """Returns the backend that can run on such a state. Each launch is still checked before its first use."""
         raise NotImplementedError
 
     def prepare_inference(self, dtype: torch.dtype, norm: Norm | None) -> set[str]:

@@ -23,7 +23,7 @@ _DESIGNS: dict[str, Design] = {
 
 
 def design_of(module: nn.Module) -> Design | None:
-    """Returns None for any module but one of Transformers' own connections, be it fused, sharded or neither."""
+    """Returns the design of one of Transformers' own connections, even if fused or sharded, or else None."""
     for base in type(module).__mro__:
         if base.__module__.startswith("transformers.models."):
             return next((design for ending, design in _DESIGNS.items() if base.__name__.endswith(ending)), None)

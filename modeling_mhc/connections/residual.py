@@ -1,4 +1,4 @@
-"""The baseline."""
+"""The baseline, a plain residual connection."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from .protocol import Connection, Pending, Reading, State, StreamMaps, settled
 
 @builds("residual")
 class ResidualConnection(Connection):
-    """x + F(x) on a single stream."""
+    """Computes x + F(x) on a single stream."""
 
     num_streams, has_maps, hidden = 1, True, staticmethod(mean_of_streams)
 
@@ -31,7 +31,7 @@ class ResidualConnection(Connection):
         return ((carry[0] + output).to(carry[0].dtype).unsqueeze(-2),)
 
     def forward(self, state: State | Pending, norm: Norm | None = None, recomputation: object = None) -> Reading:
-        """With none of the checks that a user's kind needs, which would slow the baseline."""
+        """Reads the stream, with none of the checks that a user's kind needs, which would slow the baseline."""
         x, carry = self.read(settled(state))
         return x if norm is None else rms_norm(x, norm, self.backend), carry, self.write
 

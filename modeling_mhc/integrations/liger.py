@@ -29,7 +29,7 @@ def register_with_liger() -> None:
 
 
 def _keeping_mtp_loss(apply_liger: Callable[..., None]) -> Callable[..., None]:
-    """Liger's fused loss replaces the head's forward pass, which is where the MTP loss is added."""
+    """Keeps Liger's fused loss off a model with MTP, since it replaces the forward pass that adds the MTP loss."""
 
     @wraps(apply_liger)  # Liger reads its signature.
     def apply(model: Any = None, **options: Any) -> None:

@@ -8,7 +8,7 @@ _QUERIES_AND_VALUES = ["q_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"]
 
 
 def register_with_peft() -> None:
-    """Gives each of our model types what PEFT knows of its stock one."""
+    """Copies what PEFT knows of each stock model type to ours."""
     for name, table in vars(constants).items():
         if name.startswith("TRANSFORMERS_MODELS_TO_"):  # Each method's default targets.
             like_stock(table)

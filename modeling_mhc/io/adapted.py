@@ -47,7 +47,7 @@ def with_adapter(model: Any, adapter: str, base: str) -> Any:
 
 
 def is_for_multimodal_model(adapter: str) -> bool:
-    """Tells whether it was trained on a base that had its vision tower, and so names its weights as that one does."""
+    """Returns whether it was trained on a base that had its vision tower, and so names its weights as that one does."""
     return any(".language_model." in key for key in _stored_shapes(Path(adapter)))
 
 
@@ -59,7 +59,10 @@ def _stored_shapes(adapter: Path) -> dict[str, Tensor]:
 
 
 def _resize_to_fit(model: Any, stored: dict[str, Tensor], is_tied: bool, misfit: str) -> None:
-    """Gives the model the adapter's vocabulary. If that was resized, PEFT has stored the whole embedding and head."""
+    """Resizes the model to the adapter's vocabulary.
+
+    If that was resized, PEFT has stored the whole embedding and head.
+    """
     tables = model.get_input_embeddings(), model.get_output_embeddings()
     names = [name for name, module in model.named_modules() if module in tables]
     rows = {

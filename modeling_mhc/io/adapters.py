@@ -1,4 +1,4 @@
-"""An adapter's base, known by its weights. PEFT knows only its path, where other weights may lie by now."""
+"""Identifies an adapter's base by its weights. PEFT knows only its path, which may hold other weights by now."""
 
 import os
 from contextlib import suppress
@@ -44,7 +44,7 @@ def fields_that_differ(trained: dict[str, Any], base: dict[str, Any]) -> list[st
 
 
 def is_base_of(adapter: Path, name: str) -> bool:
-    """True if the adapter does not say."""
+    """Returns whether the adapter was trained on this base. It is True if the adapter does not say."""
     if not (path := adapter / BASE_FILE).is_file():
         return True
     if is_local(name) and not (Path(name) / "config.json").is_file():
@@ -53,7 +53,7 @@ def is_base_of(adapter: Path, name: str) -> bool:
 
 
 def find_base(adapter: Path, named: str) -> str:
-    """Where it was, or where it is if both have moved."""
+    """Returns the base's original path, or its new one if it has moved along with the adapter."""
     if not (adapter / BASE_FILE).is_file():
         return named
     stored = ADAPTER_BASE.read(adapter / BASE_FILE)

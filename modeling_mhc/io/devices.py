@@ -1,4 +1,4 @@
-"""Where a command runs a model, and in what precision."""
+"""Chooses the device on which a command runs a model, and its dtype."""
 
 from contextlib import AbstractContextManager
 from typing import Literal
@@ -14,7 +14,7 @@ def choose_placement(name: str | None) -> Placement:
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The one that is named, or else the best there is."""
+    """Returns the device that is named, or else the best there is."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name or accelerator or "cpu")
@@ -27,7 +27,10 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def default_dtype(placement: Placement) -> str:
-    """16-bit floats are slow on a CPU, and their rounding varies with the batch. "auto" is the checkpoint's."""
+    """Returns the default dtype, where "auto" is the checkpoint's.
+
+    On a CPU 16 bits are slow, and vary with the batch.
+    """
     device = choose_device() if placement == "auto" else placement
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return "bfloat16"
@@ -35,7 +38,7 @@ def default_dtype(placement: Placement) -> str:
 
 
 def attention_for_any_length() -> AbstractContextManager[object]:
-    """cuDNN's attention builds a plan for each new length, and in generation every step has one."""
+    """Turns off cuDNN's attention, which builds a plan for each new length, and so for each step of generation."""
     return sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
     )

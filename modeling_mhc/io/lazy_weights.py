@@ -45,7 +45,7 @@ def weights_in_memory(model: Any) -> Weights:
 
 
 def stays_float32(name: str) -> bool:
-    """The connections and the router. Rounding them would change the mixing, and send tokens to other experts."""
+    """Returns True for connections and routers. Rounding them would change the mixing and the choice of experts."""
     return is_connection_weight(name) or bool(re.search(r"\.gate\.(weight|e_score_correction_bias)$", name))
 
 

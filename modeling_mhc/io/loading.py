@@ -47,20 +47,20 @@ _HUB_ANSWERS = {
 
 
 def is_local(name: str) -> bool:
-    """A Hub id has at most one slash, and its owner is no folder here."""
+    """Returns whether a name is a local path. A Hub id has at most one slash, and its owner is no folder here."""
     path = Path(name)
     in_local_folder = len(path.parts) == 2 and path.parent.is_dir()
     return path.exists() or len(path.parts) > 2 or name.startswith((".", "/", "~")) or in_local_folder
 
 
 def repo_and_revision(name: str) -> tuple[str, str | None]:
-    """`owner/name@revision` names one version of a Hub model."""
+    """Splits `owner/name@revision`, which names one version of a Hub model."""
     repo, _, revision = (name, "", "") if is_local(name) else name.partition("@")
     return repo, revision or None
 
 
 def pinned(name: str, file: str = "config.json") -> str:
-    """A Hub id with the commit that it means now. Offline, that is the one that was last fetched."""
+    """Returns a Hub id with the commit that it means now. Offline, that is the one that was last fetched."""
     if is_local(name):
         return name
     repo, revision = repo_and_revision(name)
@@ -69,12 +69,12 @@ def pinned(name: str, file: str = "config.json") -> str:
 
 
 def place_of(name: str) -> str:
-    """Tells folders apart, without telling where they are."""
+    """Returns a hash that tells folders apart without revealing their paths."""
     return hashlib.sha256(os.fsencode(Path(name).resolve())).hexdigest()[:6]
 
 
 def short_name(name: str) -> str:
-    """For files that are made to be shared: without the folders that lead to the user's own."""
+    """Returns a name without its parent folders, for files that are made to be shared."""
     path = Path(name)
     if not (path.anchor or name.startswith("~") or ".." in path.parts):
         return name
@@ -89,7 +89,7 @@ def _read(read: Callable[..., Any], name: str, file: str | None = None, /, **opt
 
 
 def hub_refusal(error: BaseException | None) -> str | None:
-    """What the Hub's answer means, if the error came of one that the user can act on."""
+    """Returns what the Hub's answer means, if the error came of one that the user can act on."""
     while error is not None:
         if isinstance(error, HfHubHTTPError) and error.response.status_code in _HUB_ANSWERS:
             return f"The Hub answered {error.response.status_code}: {_HUB_ANSWERS[error.response.status_code]}"
@@ -130,7 +130,7 @@ def _folder_so_far(name: str) -> Path | None:
 
 
 def fetch(name: str, *patterns: str) -> Path:
-    """The folder itself, or the cache's copy of those files of a Hub id that match."""
+    """Returns the folder itself, or the cache's copy of those files of a Hub id that match."""
     if is_local(name):
         return Path(name)
     return Path(_read(snapshot_download, name, allow_patterns=list(patterns)))
@@ -159,7 +159,7 @@ def check_is_model(folder: Path) -> None:
 
 
 def load_config(name: str) -> Any:
-    """The Auto classes do not know Xing4.0: registering it would keep its own code from those who ask for that."""
+    """Loads a config, also Xing4.0's. We do not register that type, so that users can still ask for its remote code."""
     stored = _stored_config(name)
     model_type = plain_model_type(stored)
     reader: Any = MHCDeepseekV3Config if model_type == XING else CONFIGS.get(model_type, AutoConfig)
@@ -174,7 +174,7 @@ def load_config(name: str) -> Any:
 
 
 def _saved_code(name: str, model_type: str) -> Path | None:
-    """The model's file that registers its kind, if it has one."""
+    """Returns the model's file that registers its kind, if it has one."""
     folder = fetch(name, SOURCE_FILE, entry_file(model_type))
     source, entry = folder / SOURCE_FILE, folder / entry_file(model_type)
     if source.is_file():
@@ -185,7 +185,7 @@ def _saved_code(name: str, model_type: str) -> Path | None:
 def load_model(
     name: str, needs_head: bool = True, keeps_towers: bool = False, maps_files: bool = True, **options: Any
 ) -> Any:
-    """A causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do.
+    """Loads a causal language model, with every weight from the checkpoint. Without `needs_head`, any model will do.
 
     `keeps_towers` is as in `language_model_class`. Without `maps_files`, the files are read one weight at a time.
     """
@@ -224,7 +224,7 @@ def load_model(
 
 
 def _can_read_unmapped(name: str, config: Any, stored: dict[str, Any]) -> bool:
-    """Quantisers and Xing4.0's layout need the files themselves, and so does a dtype that only they can tell."""
+    """Returns False where the files themselves are needed: for quantisers, Xing4.0's layout, or an unknown dtype."""
     is_foreign = isinstance(config, MHCDeepseekV3Config) and "mhc_format_version" not in stored
     if is_foreign or stored.get("quantization_config") or config.dtype is None:
         return False
@@ -232,7 +232,7 @@ def _can_read_unmapped(name: str, config: Any, stored: dict[str, Any]) -> bool:
 
 
 def _read_unmapped(auto_class: Any, name: str, config: Any, **options: Any) -> Any:
-    """Transformers maps the files. All that it casts or stacks is then in memory twice, until the last weight is in."""
+    """Reads weights without mmap. Transformers maps the files, so all that it casts or stacks is in memory twice."""
     shell = skeleton(config, auto_class)
     # Its threads would read all experts ahead of their stacking.
     with unmapped_slices(fetch_weights(name)) as slices, patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
@@ -250,7 +250,7 @@ def load_generation_config(name: str) -> GenerationConfig:
 
 
 def end_tokens(*owners: Any) -> list[int]:
-    """Of configs and tokenizers, each of which may have none, one or several."""
+    """Returns the end tokens of configs and tokenizers, each of which may have none, one or several."""
     given = [owner.eos_token_id for owner in owners]
     ends = [end for each in given for end in (each if isinstance(each, list) else [each]) if end is not None]
     return list(dict.fromkeys(ends))

@@ -23,7 +23,7 @@ _WEIGHTS = (".safetensors", ".gguf")
 
 
 def read_record(path: Path) -> dict[str, Files]:
-    """By owner: "model" for a run or an upgrade, or else the command."""
+    """Returns the recorded files by owner: "model" for a run or an upgrade, or else the command."""
     owners: dict[str, Files] = FILE_LIST.read(path)["files"] if exists(path) else {}
     if not (isinstance(owners, dict) and all(isinstance(files, dict) for files in owners.values())):
         raise ValueError(f"{path} is damaged: it does not list the files by command.")
@@ -86,7 +86,7 @@ class OutputFolder:
                 )
 
     def claim(self, *names: str) -> None:
-        """Comes before the writing, so that what a killed job leaves is still known as ours."""
+        """Records files as ours before they are written, so that what a killed job leaves is still known as ours."""
         self.check_free(names)
         self._record(dict.fromkeys(names) | self.files)
 
@@ -94,7 +94,7 @@ class OutputFolder:
         self._record({name: digest for name, digest in self.files.items() if name not in names})
 
     def remove(self, *names: str) -> None:
-        """Removes those that are ours, in order. One that the user has edited only gets another name."""
+        """Removes the named files that are ours, in order. One that the user has edited is renamed instead."""
         files = self.files
         ours = [name for name in names if name in files]
         present = self._digests(name for name in ours if files[name])
@@ -106,7 +106,7 @@ class OutputFolder:
         self.release(*names)
 
     def write(self, name: str, content: str | bytes) -> None:
-        """At every moment the file is there, and is either the old one or the new."""
+        """Writes a file atomically: at every moment it is either the old one or the new."""
         self.check_free([name])
         path, files = self.path / name, self.files
         content = content.encode() if isinstance(content, str) else content
@@ -150,7 +150,7 @@ class OutputFolder:
                 shutil.rmtree(drafts, ignore_errors=True)
 
     def _move_in(self, drafts: Path, new: dict[str, str], replacing: Iterable[str]) -> None:
-        """The config makes a folder a model. It goes first and comes last, so two models' files never pass for one."""
+        """Moves the drafts in. The config is removed first and added last, so two models' files never pass for one."""
         self.claim(*new)
         files, present = self.files, self._digests(new)
         stale = [name for name in replacing if name in files and name not in new]
@@ -170,7 +170,7 @@ class OutputFolder:
         return _digests(self.path, [name for name in names if is_file(self.path / name)])
 
     def _keep_edited(self, name: str, digest: str, keep: Callable[[Path, Path], object]) -> None:
-        """`keep` copies or moves the file to its new name."""
+        """Sets an edited file aside. `keep` copies or moves it to its new name."""
         path, mark = self.path / name, f".edited-{digest[:8]}"
         # vLLM would load weights under any name that ends as theirs does.
         start, end = (path.name, "") if path.suffix in _WEIGHTS else (path.stem, path.suffix)

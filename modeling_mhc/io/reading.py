@@ -41,7 +41,7 @@ def _status(path: Path, follows_links: bool) -> os.stat_result | None:
 
 
 def exists(path: Path) -> bool:
-    """A link exists even if it leads nowhere."""
+    """Returns whether a path exists. A symbolic link does even if it leads nowhere."""
     return _status(path, follows_links=False) is not None
 
 
@@ -51,7 +51,7 @@ def is_link(path: Path) -> bool:
 
 
 def file_size(path: Path) -> int | None:
-    """Returns None for a folder, or if nothing is there."""
+    """Returns a file's size, or None for a folder or a missing file."""
     status = _status(path, follows_links=True)
     return status.st_size if status and stat.S_ISREG(status.st_mode) else None
 
@@ -81,7 +81,7 @@ def descendants(folder: Path) -> list[Path]:
 
 
 def sha256_of(paths: Iterable[Path]) -> list[str]:
-    """Reads several files at once."""
+    """Returns each file's SHA-256. It reads several at once."""
 
     def digest(path: Path) -> str:
         with path.open("rb") as file:

@@ -40,7 +40,7 @@ def language_model_class(config: ModelConfig, keeps_towers: bool = True) -> Any:
 
 
 def skeleton(config: ModelConfig, auto_class: Any = None) -> Any:
-    """The model, with no memory behind its weights. By default it has a language-model head."""
+    """Returns the model on the meta device. By default it has a language-model head."""
     with torch.device("meta"):
         return (auto_class or language_model_class(config)).from_config(copy.deepcopy(config))
 

@@ -45,7 +45,7 @@ class ModelSource:
 
     @classmethod
     def find(cls, name: str, adapter: str | None) -> "ModelSource":
-        """`name` may itself be an adapter, in a folder or on the Hub. It loads no weights."""
+        """Finds a model without loading its weights. `name` may itself be an adapter, in a folder or on the Hub."""
         if _is_adapter(name):
             folder = _fetch_adapter(name)
             with naming(folder, ADAPTER_CONFIG):
@@ -64,7 +64,7 @@ class ModelSource:
         return cls(name, adapter)
 
     def fingerprint(self) -> str:
-        """Changes when the model does."""
+        """Returns a hash that changes when the model does."""
         folders = [Path(name) for name in (self.base, self.adapter) if name and is_local(name)]
         files = [path for folder in folders for pattern in _FILES for path in folder.glob(pattern)]
         hub_ids = [name for name in (self.base, self.adapter) if name and not is_local(name)]
@@ -104,7 +104,10 @@ class ModelSource:
         return tokenizer
 
     def load(self, placement: Placement, dtype: str, needs_head: bool = True) -> tuple[Any, PreTrainedTokenizerBase]:
-        """The model and its tokenizer. Each weight goes from its file to its device, with no copy of the whole."""
+        """Loads the model and its tokenizer.
+
+        Each weight goes from its file to its device, with no copy of the whole.
+        """
         options: dict[str, Any] = {"config": self.load_config()} if self._config_changes() else {}
         if placement == "auto" or placement.type != "cpu":
             options["device_map"] = placement
@@ -132,7 +135,7 @@ class ModelSource:
 
 
 def _is_adapter(name: str) -> bool:
-    """Some trainers save the base's config beside an adapter, so that file does not make a folder a model."""
+    """Returns whether a folder is an adapter. Some trainers save the base's config beside one."""
     if is_local(name):
         return Path(name, ADAPTER_CONFIG).is_file() and not has_weights(Path(name))
     repo, revision = repo_and_revision(name)
@@ -141,7 +144,7 @@ def _is_adapter(name: str) -> bool:
 
 
 def _fetch_adapter(name: str) -> str:
-    """Returns its folder."""
+    """Downloads an adapter if need be, and returns its folder."""
     return name if is_local(name) else str(fetch(pinned(name, ADAPTER_CONFIG), *_ADAPTER_FILES))
 
 
@@ -154,7 +157,10 @@ def _adapter_for(base: str, adapter: str) -> str:
 
 
 def _plain_generation(saved: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:
-    """Only the special tokens. A saved penalty or length would overrule a task's protocol and a command's flags."""
+    """Keeps only the special tokens.
+
+    A saved penalty or length would overrule a task's protocol and a command's flags.
+    """
     # With the tokenizer's end too, or an answer would run on past it while the rest of its batch is not done.
     return GenerationConfig(
         bos_token_id=saved.bos_token_id,

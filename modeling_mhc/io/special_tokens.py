@@ -1,4 +1,4 @@
-"""How a text begins and how a thought is marked, so that training, evaluation and serving all agree."""
+"""Defines how a text begins and how thinking is marked, so that training, evaluation and serving all agree."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Reading, writing and locking one file. A write is whole or absent, even if the process or the machine dies."""
+"""Reads, writes and locks one file. A write is atomic, even if the process or the machine dies."""
 
 import errno
 import hashlib
@@ -63,12 +63,12 @@ def write_json(path: Path, content: object) -> None:
 
 
 def is_versioned(path: Path) -> bool:
-    """Whether it starts as our JSON files do. Other tools write files of the same names."""
+    """Returns whether a file starts as our JSON files do. Other tools write files of the same names."""
     return is_file(path) and b'"format_version"' in retrying(Path.read_bytes, path)[:100]
 
 
 def fingerprint(files: Iterable[Path], *values: object) -> str:
-    """By content, so that a copy is the same and a retrained model is not."""
+    """Returns a hash of the content, so that a copy is the same and a retrained model is not."""
     digest = hashlib.sha256(json.dumps(values).encode())
     for path in sorted(files):
         with path.open("rb") as file:
@@ -78,7 +78,7 @@ def fingerprint(files: Iterable[Path], *values: object) -> str:
 
 @contextmanager
 def file_lock(path: Path, waits: bool) -> Iterator[None]:
-    """The system releases it when the process ends, however it does."""
+    """Holds a lock, which the system releases when the process ends, however it does."""
     with ExitStack() as stack:
         try:
             # A marker file in place of flock could outlive a killed job, and would then keep its successor out.

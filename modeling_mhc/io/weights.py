@@ -64,7 +64,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
 
 @contextmanager
 def unmapped_slices(folder: Path) -> Iterator[dict[str, Any]]:
-    """Gives a lazy slice of each weight in a folder's safetensors files. Indexing one reads it into new memory."""
+    """Returns a lazy slice of each weight in a folder's safetensors files. Indexing one reads it into new memory."""
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt", backend="pread")) for path in find_shards(folder)]
         yield {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
@@ -88,7 +88,7 @@ def untie_if_stored_apart(config: Any, folder: Path) -> None:
 
 
 def check_weights(name: str, found: dict[str, Tensor], model: PreTrainedModel, skip: Callable[[str], bool]) -> set[str]:
-    """That every weight of the model is there, in its shape. Returns the keys of those that it uses."""
+    """Checks that every weight of the model is there, in its shape. Returns the keys of those that it uses."""
     expected = {key: shape for key, shape in _expected_shapes(model, found) if not skip(key)}
     tied = model.all_tied_weights_keys
     tied = tied | {source: target for target, source in tied.items()}  # A checkpoint may hold either of the two.
@@ -113,7 +113,7 @@ def saved_shapes(model: Any) -> dict[str, Tensor]:
 
 
 def own_key(config: Any, key: str) -> str:
-    """Ours for a checkpoint's key, which differs if that is of a block that is stored as a further layer."""
+    """Returns our name for a checkpoint's key. It differs for an MTP block that is stored as an extra layer."""
     return with_prefix_swapped(key, foreign_prefixes(config.num_hidden_layers, getattr(config, "num_mtp_layers", 0)))
 
 
@@ -130,7 +130,7 @@ class StoredWeights:
         self.renamed = swapped + [name for name, (_, key) in self._files.items() if name != key]
 
     def read(self, name: str) -> Tensor:
-        """In the dtype in which it is stored."""
+        """Reads a weight in the dtype in which it is stored."""
         like = self._shapes[name]
         tensor = torch.empty(like.shape, dtype=self.dtype(name))
         self.read_into(tensor, name, like, (slice(None),))
@@ -140,7 +140,7 @@ class StoredWeights:
         return self.headers[self._keys(name, self._shapes[name])[0]].dtype
 
     def read_into(self, part: Tensor, name: str, like: Tensor, box: tuple[slice, ...]) -> None:
-        """Only `box` is read from the disk."""
+        """Reads only the slice `box` from the disk."""
         if len(keys := self._keys(name, like)) == 1:
             part.copy_(self._slice(keys[0], box))
             return
@@ -166,7 +166,7 @@ class StoredWeights:
 
 
 def write_weights(folder: Path, model_type: str, shapes: dict[str, Tensor], tensors: Named) -> None:
-    """As `save_pretrained` would, which needs them all at once. This holds one file's worth."""
+    """Writes weights as `save_pretrained` would, but holds only one file's worth in memory."""
     split = split_state_dict_into_shards_factory(
         shapes,
         get_storage_size=lambda tensor: tensor.nbytes,

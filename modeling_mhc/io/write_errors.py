@@ -23,12 +23,12 @@ _TRIAL_BYTES = 2**20
 
 
 class WriteError(OSError):
-    """Its message has the file, the cause and the free space."""
+    """A failed write. Its message has the file, the cause and the free space."""
 
 
 @contextmanager
 def naming_failed_writes(target: Path) -> Iterator[None]:
-    """`target` is the file that the block writes, or a folder that holds only what it writes."""
+    """Explains a failed write to `target`, which is the file being written, or a folder that holds only such files."""
     try:
         yield
     except Exception as error:

@@ -14,7 +14,7 @@ _FSDP2_HOOKS = "torch.distributed.fsdp."
 
 
 def is_hooked(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
-    """Whether it has a hook, or another forward pass, as Liger and `device_map` give it.
+    """Returns whether it has a hook, or another forward pass, as Liger and `device_map` give it.
 
     Forward hooks that come from the Python modules in `except_by` do not count.
     """
@@ -22,7 +22,7 @@ def is_hooked(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
 
 
 def has_hooks(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
-    """Whether torch runs a hook when it is called, other than forward hooks from the Python modules in `except_by`."""
+    """Returns whether a module has hooks, other than forward hooks from the Python modules in `except_by`."""
     shared = nn.modules.module
     if module._backward_hooks or module._backward_pre_hooks:
         return True
@@ -35,7 +35,7 @@ def has_hooks(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
 
 
 def is_fusable_norm(norm: Any) -> bool:
-    """Whether it is Transformers' own RMSNorm, unchanged and with no hook."""
+    """Returns whether it is Transformers' own RMSNorm, unchanged and with no hook."""
     kind = type(norm)
     is_stock = kind.__name__.endswith("RMSNorm") and kind.forward.__module__.startswith("transformers.models.")
     return is_stock and not is_hooked(norm)
@@ -57,7 +57,7 @@ def is_checkpointed(layer: Any) -> bool:
 
 
 def has_checkpoint_wrapper(outer: nn.Module) -> bool:
-    """Whether torch's `apply_activation_checkpointing` has wrapped the layer that is, or is within, this module."""
+    """Returns whether torch's `apply_activation_checkpointing` has wrapped this layer, or the one within it."""
     for module in outer.modules():  # The wrappers come first.
         if hasattr(type(module), "pre_norms"):
             return False
@@ -67,7 +67,7 @@ def has_checkpoint_wrapper(outer: nn.Module) -> bool:
 
 
 def is_bare_layer(layer: Any) -> bool:
-    """Whether it is a layer of ours whose input and output no hook or wrapper can see."""
+    """Returns whether it is a layer of ours whose input and output no hook or wrapper can see."""
     if not hasattr(type(layer), "pre_norms"):
         return False
     return not is_hooked(layer, (CAPTURING_HOOKS, _FSDP2_HOOKS) if layer.is_sharded_plainly else (CAPTURING_HOOKS,))

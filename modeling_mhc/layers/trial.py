@@ -22,7 +22,7 @@ class Sublayer(NamedTuple):
 
 @torch.no_grad()
 def _trial(config: Any, dtype: torch.dtype) -> Iterator[Sublayer]:
-    """The head comes last."""
+    """Yields each sublayer's state and input, and last the head's."""
     generator, sublayers = torch.Generator().manual_seed(0), 2 * config.num_hidden_layers
     shape = sublayers + 1, *TRIAL_TOKENS, config.hidden_size
     residual, *outputs = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
@@ -48,7 +48,7 @@ def _trial(config: Any, dtype: torch.dtype) -> Iterator[Sublayer]:
 
 
 def states_between_layers(config: Any, dtype: torch.dtype = torch.float32) -> list[State]:
-    """Of `TRIAL_TOKENS`, before each layer and after the last. A kind whose shapes are wrong is refused."""
+    """Returns the state of `TRIAL_TOKENS` before each layer and after the last. Wrong shapes are refused."""
     return [sublayer.state for sublayer in _trial(config, dtype)][::2]
 
 

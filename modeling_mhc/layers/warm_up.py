@@ -35,7 +35,7 @@ def prepare_inference(layer: Any, dtype: torch.dtype) -> str:
         connection.num_streams,
         connection.hidden_size,
         settings=source.settings if isinstance(source, Weights) else None,
-        norm_weight_dtype=None if norm is None else norm.gain.dtype,
+        norm_weight_dtype=None if norm is None else norm.weight.dtype,
         norm_dtype=None if norm is None else norm.dtype,
     )
     first = choose()

@@ -1,4 +1,4 @@
-"""The block. At each position it joins the model's state with the next token's embedding, and runs one more layer.
+"""The MTP block. At each position it joins the model's state with the next token's embedding, and runs one layer.
 
 "streams", DeepSeek-V4's    x = h_proj(hnorm(each stream)) + e_proj(enorm(embedding)), then the model's connections
 "plain", DeepSeek-V3's      x = eh_proj([enorm(embedding), hnorm(final hidden state)]), then plain residual ones
@@ -61,7 +61,7 @@ class MtpBlock(nn.Module):
 
     @torch.no_grad()
     def resize_copies(self, embedding: Any, head: Any) -> None:
-        """To the model's vocabulary, whose rows the new tokens get."""
+        """Resizes the block's copies to the model's vocabulary. New tokens get the model's rows."""
         for own, shared in ((self.embed_tokens, embedding), (self._own_head, head)):
             if own is not None:
                 rows = own.weight[: len(shared.weight)]
@@ -73,7 +73,7 @@ class MtpBlock(nn.Module):
         return getattr(self.shared_head, "head", None) if self.is_plain else None
 
     def source(self, state: State, hidden: Tensor) -> State:
-        """What it takes of the last state before the collapse, and of the final norm's output."""
+        """Returns the block's input, from the last state before the collapse or from the final norm's output."""
         return (hidden,) if self.is_plain else state
 
     def forward(

@@ -52,10 +52,10 @@ class MtpDrafter(CandidateGenerator):
         return candidates if self._drafted else input_ids, scores[:, None] if self._samples else None
 
     def update_candidate_strategy(self, *_: Any, **__: Any) -> None:
-        """It always drafts one token."""
+        """Does nothing, since it always drafts one token."""
 
     def _next_logits(self, input_ids: Tensor, given: MtpInputs, mask: Any, rejected: int) -> Tensor:
-        """The block catches up on the positions that the model has just taken."""
+        """Runs the block on the positions that the model has just taken, and returns the draft's logits."""
         model = self._model
         count = end = given.hidden.shape[1] - rejected
         if not self._cache.get_seq_length() and isinstance(mask, Tensor) and mask.ndim == 2:

@@ -40,6 +40,6 @@ def load_with_blocks(load: Any, config_class: Any, name: Any, *args: Any, **kwar
 
 
 def _names_a_block(name: Any, where: dict[str, Any]) -> bool:
-    """If not, a config that has one was given it by the caller."""
+    """Returns whether the stored config names an MTP block. If not, the caller has asked for a new one."""
     stored = PreTrainedConfig.get_config_dict(name, **where)[0]
     return bool(stored.get("mtp_form") or stored.get("num_mtp_layers"))

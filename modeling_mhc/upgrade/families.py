@@ -36,7 +36,7 @@ def connect_decoder(decoder: Any, family: Family) -> None:
 
 class UpgradedModel(StreamModel):
     def post_init(self) -> None:
-        """The stock constructor calls it last."""
+        """Adds the connections. The stock constructor calls this last."""
         self.config.validate_fields()  # It may have been edited since it was made.
         if not isinstance(self.base_model.layers[0], StreamLayer):  # Most heads build our decoder by itself.
             connect_decoder(self.base_model, FAMILY_CLASSES[self.config.model_type.removeprefix("mhc_")])
@@ -45,7 +45,7 @@ class UpgradedModel(StreamModel):
 
 
 def _family(config: ModelConfig) -> Family:
-    """The classes are made and not written out, since the heads that a family has depend on Transformers' version."""
+    """Generates a family's classes, since the heads that it has depend on the version of Transformers."""
     models = {}
     for auto, name in stock_class_names(config.model_type).items():
         stock = getattr(transformers, name)

@@ -23,7 +23,14 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
     """Adds connections to a loaded model, such as a Llama, in place. The model still computes the same function.
 
-    `fields` are the config's `hc_` fields, such as `hc_mult=2`. A model that is refused is left unchanged.
+    A model that is refused is left unchanged.
+
+    Args:
+        model: A Transformers model of a supported family, with any task head or none.
+        fields: The config's `hc_` fields, such as `hc_mult=2`.
+
+    Returns:
+        The same model.
     """
     stock: Any = model
     family = _family_of(stock)
@@ -72,7 +79,7 @@ def _family_of(model: Any) -> Family:
 
 
 def _config_for(stock_config: ModelConfig, family: Family, fields: dict[str, Any]) -> Any:
-    """A copy, since other models may share the stock one."""
+    """Returns the upgraded config as a copy, since other models may share the stock one."""
     defaults = {field.name: field.default for field in dataclasses.fields(ConnectionFields)}
     for key in fields.keys() - defaults.keys():
         raise ValueError(f"{key} is not one of {', '.join(name for name in defaults if name.startswith('hc_'))}.")

@@ -14,7 +14,7 @@ from ..hf_compat import has_foreign_forward, use_eager_attention
 
 
 def stock_class(ours: Any) -> Any:
-    """The class of Transformers' that one of ours stands in for."""
+    """Returns the Transformers class that one of ours stands in for."""
     return ours.__bases__[-1]
 
 
@@ -29,7 +29,7 @@ def check_class(module: nn.Module, expected: Iterable[type], children: set[str] 
 
 
 def check_same_forward(our_class: Any, shape: tuple[int, ...], parts: dict[str, Any]) -> None:
-    """Runs it and its stock class on made-up sublayers, and compares their results and what the sublayers were given.
+    """Runs our class and the stock one on made-up sublayers, and compares their results and the sublayers' arguments.
 
     `parts` has the layer's other attributes.
     """
@@ -111,5 +111,5 @@ def refused_unless_same(stock: type) -> Iterator[None]:
 
 
 def made_up(*shape: int) -> Tensor:
-    """Values with no pattern that matters, which leave the random state alone."""
+    """Returns arbitrary values, and leaves the random state alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=torch.float32)

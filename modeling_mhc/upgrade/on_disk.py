@@ -18,7 +18,7 @@ from mhc_configuration.hc_fields import describes
 from mhc_configuration.mtp import as_its_weights_are
 from mhc_configuration.upgraded import CONFIGS
 
-from ..base import first_values
+from ..base import initial_values_of
 from ..connections.base import is_connection_weight
 from ..io.loading import (
     GENERATION_CONFIG,
@@ -46,7 +46,7 @@ _CARRIED_FILES = (GENERATION_CONFIG, "LICENSE")
 def upgrade_checkpoint(
     name: str, output_dir: Path, on_config: Callable[[Any], None] | None = None, **fields: Any
 ) -> None:
-    """`name` is a folder or a Hub id, and `fields` are `hc_` fields. Every refusal comes before the first write.
+    """Upgrades `name`, a folder or a Hub id, with these `hc_` fields. Every refusal comes before the first write.
 
     `on_config` gets the upgraded config before any weights are downloaded.
     """
@@ -102,7 +102,7 @@ def _check_output_dir(name: str, output: OutputFolder) -> None:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """Of a folder or a Hub id, or the file itself."""
+    """Reads the config of a folder or a Hub id, or the file itself."""
     if not (path := Path(name) if Path(name).is_file() else fetch(name, "config.json") / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder: it has no config.json.")
     try:
@@ -150,12 +150,12 @@ def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -
 def _connection_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in model.named_modules():
         if is_connection_weight(prefix):
-            for name, value in (first_values(module.to_empty(device="cpu"), exact=True) or {}).items():
+            for name, value in (initial_values_of(module.to_empty(device="cpu"), exact=True) or {}).items():
                 yield f"{prefix}.{name}", value.detach()
 
 
 def _tokenizer_of(name: str) -> Any | None:
-    """It is saved anew and not copied, because the model type helps to choose its class."""
+    """Loads the tokenizer. It is saved again and not copied, because the model type helps to choose its class."""
     if has_tokenizer(name):
         return load_tokenizer(name)
     _logger.warning(f"The upgraded model will have no tokenizer, since {name} has none.")
@@ -163,7 +163,7 @@ def _tokenizer_of(name: str) -> Any | None:
 
 
 def _write_weights(folder: Path, shards: Shards, used: dict[str, str], connections: dict[str, Tensor]) -> None:
-    """`used` has each kept key's new name."""
+    """Writes the shards and their index. `used` has each kept key's new name."""
     sources = [path for path, weights in shards.items() if used.keys() & weights.keys()]
     count = len(sources) + bool(connections)
     files = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]

@@ -1,4 +1,4 @@
-"""What the server refuses before it parses a request: a body that is too large, and a name that is not its own."""
+"""Refuses, before parsing, a request whose body is too large or whose Host is not this server's."""
 
 import ipaddress
 import json
@@ -61,7 +61,7 @@ class Admission:
 
 
 async def _read_body(receive: Receive) -> Message | None:
-    """Returns it as one message, or None once it passes the limit. A body in chunks declares no length."""
+    """Returns the body as one message, or None once it passes the limit. A body in chunks declares no length."""
     body = bytearray()
     while (message := await receive())["type"] == "http.request":
         body += message.get("body", b"")

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 class Answer:
-    """Making it refuses a bad request. `write` then runs the model."""
+    """The answer to one request. The constructor refuses a bad request, and `write` then runs the model."""
 
     def __init__(self, request: Request, writer: Writer) -> None:
         writer.check_tokens(list(request.logit_bias), "logit_bias")

@@ -24,7 +24,7 @@ _COLDEST = 1e-5  # A lower temperature is greedy in effect, and would overflow t
 
 @dataclass(frozen=True)
 class Sampling:
-    """Each is as in OpenAI's API. With no `max_tokens`, the text may fill the context."""
+    """The sampling settings, each as in OpenAI's API. With no `max_tokens`, the text may fill the context."""
 
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -88,7 +88,7 @@ class Writer:
         continues: bool,
         is_cancelled: Callable[[], bool] = bool,
     ) -> Ending:
-        """If it `continues` the prompt, the two join up. A reply in a chat is a text of its own."""
+        """Generates the text. If it `continues` the prompt, the two join up. A reply in a chat is a text of its own."""
         text = ReplyText(self.tokenizer, self._special, prompt if continues else [], sampling.stop, emit)
         reader = _Reader(text, end_tokens(self.model.generation_config), is_cancelled)
         options: dict[str, Any] = {"do_sample": sampling.temperature >= _COLDEST, "use_mtp": self._use_mtp}
@@ -128,7 +128,7 @@ class _Reader(BaseStreamer):
         self._has_prompt = True
 
     def end(self) -> None:
-        """The text is finished by its writer."""
+        """Does nothing, since the writer finishes the text."""
 
 
 def _biasing(sampling: Sampling, start: int) -> Callable[[Tensor, Tensor], Tensor]:

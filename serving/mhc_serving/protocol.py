@@ -85,7 +85,7 @@ class Request(_Strict):
         raise NotImplementedError
 
     def sampling(self, choice: int) -> Sampling:
-        """Each of a prompt's `n` choices has a seed of its own."""
+        """Returns the sampling settings. Each of a prompt's `n` choices has a seed of its own."""
         return Sampling(
             self.max_tokens,
             self.temperature,
@@ -111,7 +111,7 @@ class Completion(Request):
 
     @property
     def given(self) -> list[Any]:
-        """Each prompt, as text or as tokens."""
+        """Returns each prompt, as text or as tokens."""
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 

@@ -39,7 +39,7 @@ class ReplyText:
         self._has_stopped = False
 
     def add(self, token: int) -> bool:
-        """Returns whether a stop string has come."""
+        """Adds to the reply, and returns whether a stop string has come."""
         if token in self._stand_ins:
             self._take(self._decode_waiting(), self._stand_ins[token])
             return self._has_stopped

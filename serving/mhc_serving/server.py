@@ -48,7 +48,7 @@ def serve(
         if not tokenizer.chat_template:
             _logger.info("Its tokenizer has no chat template, so use /v1/completions and not /v1/chat/completions.")
         app = build_app(name, writer, loopback_name=host if is_loopback(listener.getsockname()[0]) else None)
-        gc.freeze()  # Or parsing a request of many small lists would have the collector go through all of torch.
+        gc.freeze()  # Otherwise parsing a request of many small lists would have the collector go through all of torch.
         uvicorn.Server(uvicorn.Config(app)).run([listener])
 
 
@@ -117,6 +117,6 @@ def _refuse_address(connection: fastapi.Request, error: HTTPException) -> Respon
 
 
 def _failure(error: BaseException) -> Json:
-    """The cause goes to the log alone, since it may tell of this machine."""
+    """Reports a failure. The cause goes only to the log, since it may reveal details of this machine."""
     _logger.error(f"A request failed: {error!r}")
     return {"error": {"message": f"The model failed ({type(error).__name__}).", "type": "server_error"}}

@@ -76,7 +76,7 @@ def test_generate_takes_a_dtype_and_has_one_for_each_device(checkpoint, dtype):
 
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, "bfloat16"), (False, "auto")])
-def test_a_card_gets_bf16_if_it_has_it(monkeypatch, has_bf16, dtype):
+def test_a_gpu_gets_bf16_if_it_has_it(monkeypatch, has_bf16, dtype):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
     assert default_dtype(torch.device("cuda")) == dtype
 
@@ -153,7 +153,7 @@ def test_debug_with_a_value_is_still_trainers_setting():
 
 
 @pytest.mark.parametrize(
-    ("error", "message"), [(MemoryError(), "Memory ran out. Shorten"), (KeyError("a"), "error: KeyError: 'a'")]
+    ("error", "message"), [(MemoryError(), "Out of memory. Shorten"), (KeyError("a"), "error: KeyError: 'a'")]
 )
 def test_an_error_with_little_text_still_gets_a_message(refusal, checkpoint, error, message):
     with mock.patch(GENERATE, side_effect=error):

@@ -31,6 +31,14 @@ def test_the_api_reference_is_up_to_date():
     assert (ROOT / "docs/api.md").read_text() == api_reference(), "Run `make docs`."
 
 
+def test_the_api_reference_describes_every_argument():
+    sections = re.split(r"^(?=`\.?\w+\(.*\)`$)", api_reference(), flags=re.MULTILINE)[1:]
+    assert len(sections) > 30
+    for call, text in (section.split("\n", 1) for section in sections):
+        names = re.findall(r"[(,] ?\**(\w+)", call)
+        assert [name for name in names if not re.search(rf"^\|[^|]*`{name}`", text, re.MULTILINE)] == [], call
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_link_within_the_project_is_dead(page):
     dead = [

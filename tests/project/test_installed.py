@@ -40,7 +40,8 @@ def test_the_wheel_trains_and_the_docs_examples_load_the_result(tmp_path):
     assert "The gain is bounded" in output
     assert (site / "mhc_hub/card.md").is_file()
     assert (site / "mhc_eval/reports/page.html").is_file()
-    assert len(list(site.glob("mhc_eval/tasks/*.yaml"))) == 9
+    tasks = "mhc_eval/tasks/*.yaml"
+    assert {path.name for path in site.glob(tasks)} == {path.name for path in (ROOT / "eval").glob(tasks)} != set()
     assert output.count(str(site)) == len(packages) > 0
 
 

@@ -12,7 +12,8 @@ from support.runs import serving_child, wait_until_listening
 from support.stock_models import saved, stock
 
 pytestmark = pytest.mark.slow
-SHORTER = ["--max-steps", "2", "--max-eval-sequences", "4"]
+SHORTER = {"train": ["--max-steps", "2", "--max-eval-sequences", "4"]}
+SHORTER["compare"] = [*SHORTER["train"], "--seeds", "1"]
 
 
 def commands_in(script):
@@ -45,7 +46,7 @@ def follow(page, capsys):
                         wait_until_listening(child, log)
                         printed += log.read_text()
                     else:
-                        assert main(arguments + SHORTER * (arguments[0] == "train")) == 0, arguments
+                        assert main(arguments + SHORTER.get(arguments[0], [])) == 0, arguments
             printed += "".join(capsys.readouterr())
 
 
@@ -55,10 +56,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 
+@pytest.mark.usefixtures("only_built_in_kinds", "quick_reports")
 def test_the_readme(tmp_path, capsys):
     saved(stock("llama"), tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    saved(small_released("deepseek_v4"), tmp_path / "path/to/deepseek-v4")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     list(follow("README.md", capsys))
-    assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 2  # The demo's and the first snippet's.
+    assert (tmp_path / "runs/tiny/model.safetensors").is_file()
+    assert (tmp_path / "runs/idea/results.csv").is_file()
 
 
 def test_the_walkthrough(capsys):

@@ -24,7 +24,8 @@ _SETTINGS = """## Settings
 [Each preset](training.md#recipes) has its own values. Both commands take the fields of the
 [model's config](#mhcdeepseekv3config) and of Transformers' `TrainingArguments` in the same way.
 `max_eval_sequences` limits the held-out loss to that many sequences, evenly spaced. `eval_sequence_length` scores the
-held-out tokens that a run of that shorter `sequence_length` would."""
+held-out text in shorter sequences than the training text. `hc_options.NAME` sets one
+[option of your own kind](laboratory.md#give-it-settings-of-its-own)."""
 _UPGRADED = """## Classes of upgraded models
 
 The Auto classes return these, and `modeling_mhc` has them by name. Each takes the arguments of the class without `MHC`.

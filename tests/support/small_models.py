@@ -36,7 +36,7 @@ def fresh_model(auto_class=AutoModelForCausalLM, **overrides):
 
 
 def stirred_model(auto_class=AutoModelForCausalLM, **overrides):
-    """Its connections are far from their first values, at which many mistakes would change nothing."""
+    """Its connections are far from their initialisation, at which many mistakes would change nothing."""
     model = fresh_model(auto_class, **overrides)
     for name, parameter in model.named_parameters():
         if is_connection(name):

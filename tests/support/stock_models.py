@@ -170,7 +170,7 @@ def stir_design(model):
 
 @torch.no_grad()
 def stir(model):
-    """Moves the connections far from their first values."""
+    """Moves the connections far from their initialisation."""
     for name, parameter in model.named_parameters():
         if "_hc." in name:
             parameter.normal_(std=0.1 if name.endswith("fn") else 1.0)

@@ -32,7 +32,7 @@ def cases(quick, slow):
 
 @torch.no_grad()
 def small_model(family, **fields):
-    """No connection, norm or routing bias is near its first value, at which a mistake might change nothing."""
+    """No connection, norm or routing bias is near its initialisation, at which a mistake might change nothing."""
     if family == "deepseek_v3":
         model = fresh_model(**_DEEPSEEK | {"vocab_size": VOCAB, "routed_scaling_factor": 2.5} | fields)
     else:

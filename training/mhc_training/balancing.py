@@ -104,7 +104,11 @@ class ExpertBalancer:
 
 
 class ExpertBalancingCallback(TrainerCallback):
-    """Runs an `ExpertBalancer`, with these arguments, in Transformers' `Trainer`."""
+    """Runs an `ExpertBalancer` in Transformers' `Trainer`.
+
+    Args:
+        rate, sequence_loss_weight: As in `ExpertBalancer`.
+    """
 
     def __init__(self, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
         self._arguments = rate, sequence_loss_weight

@@ -16,9 +16,13 @@ _MISNAMED_ON_LOADING = ".weight_proj"  # Of Inkling's convolutions. PEFT renames
 
 
 def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool = True, **options: Any) -> LoraConfig:
-    """LoRA on attention, MLPs, and shared and routed experts. The adapter also holds the whole connections.
+    """Returns PEFT's `LoraConfig` for attention, MLPs, and shared and routed experts. A vision tower is left out.
 
-    A vision tower is left out. `options` go to `LoraConfig`. A `modules_to_save` among them adds to the connections.
+    Args:
+        model: The model that the adapter is for.
+        rank: LoRA's rank.
+        train_connections: Whether the adapter also trains and saves the whole connections.
+        options: Further arguments of `LoraConfig`. A `modules_to_save` among them adds to the connections.
     """
     towers = _towers_of(model)
     weights = [name for name, _ in model.named_parameters() if towers.isdisjoint(name.split("."))]
@@ -61,7 +65,7 @@ def _towers_of(model: nn.Module) -> set[str]:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Which weights `mhc train` changes."""
+    """The settings that decide which weights `mhc train` changes."""
 
     lora: bool = False
     lora_rank: int | None = None
@@ -85,7 +89,7 @@ class Tuning:
             raise ValueError("--optim muon is for the hidden matrices, which --lora and --connections-only freeze.")
 
     def check_mtp(self, is_trained: bool, is_new: bool) -> None:
-        """A block `is_new` if the --model lacks it."""
+        """Checks the settings against the MTP block, which `is_new` if the --model lacks it."""
         if self.mtp_only and not is_trained:
             raise ValueError("--mtp-only needs --num-mtp-layers 1, and an --mtp-loss-weight above 0.")
         if is_new and (self.lora or self.connections_only or not is_trained):
@@ -95,7 +99,7 @@ class Tuning:
             )
 
     def apply_tuning(self, model: PreTrainedModel, revision: str | None = None) -> Any:
-        """The model, or PEFT's wrapper of it, which records the `revision` that it has on the Hub."""
+        """Returns the model, or PEFT's wrapper of it, which records the `revision` that it has on the Hub."""
         tuned: Any = model
         towers = _towers_of(model)  # They stay frozen, since no text goes through them.
         if self.lora:

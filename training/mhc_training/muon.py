@@ -28,7 +28,7 @@ Parts = tuple[int, ...]  # The rows of each matrix that a weight joins. The patt
 
 
 def hidden_matrices(model: Any) -> dict[nn.Parameter, Parts]:
-    """The layers' trained matrices but for routers and connections."""
+    """Returns the layers' trained matrices, except those of routers and connections."""
     return {
         weight: _parts_of(f"{path}.{name}".removesuffix(".weight").rpartition(".")[2], weight.shape[-2], model.config)
         for path, module in model.named_modules()
@@ -117,14 +117,14 @@ def _update(direction: Tensor, parts: Parts) -> Tensor:
 
 
 def _update_of_one(part: Tensor) -> Tensor:
-    """`[..., heads, rows, columns]`, whose heads together make one matrix."""
+    """Returns the update for `[..., heads, rows, columns]`, whose heads together make one matrix."""
     rows, columns = part.shape[-3] * part.shape[-2], part.shape[-1]
     matrices = _orthogonalised(part.reshape(part.numel() // (rows * columns), rows, columns))
     return matrices.reshape(part.shape).to(part.dtype).mul_(_ADAMW_RMS * max(rows, columns) ** 0.5)
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
-    """`[count, rows, columns]`, with each one's singular values brought near 1."""
+    """Returns `[count, rows, columns]`, with each matrix's singular values brought near 1."""
     if matrices.shape[1] > matrices.shape[2]:  # The products are cheaper the wide way round.
         return _orthogonalised(matrices.mT).mT
     x: Tensor = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)

@@ -1,4 +1,4 @@
-"""Which weights decay and how fast each learns, and the learning-rate schedules."""
+"""Builds the optimizer's parameter groups and the learning-rate schedules."""
 
 import math
 from functools import partial
@@ -75,9 +75,16 @@ def _connection_parts(model: nn.Module) -> list[nn.Module]:
 
 
 def step_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: int, *, decay_share: float = 0.0) -> LambdaLR:
-    """A linear warm-up, then the paper's steps: 0.316 of the rate from 80% of the run and 0.1 of it from 90%.
+    """Returns the paper's learning-rate schedule, as a `LambdaLR`.
 
-    With a `decay_share` above 0, the rate instead falls in a line to 0 over that last share of the run.
+    After a linear warm-up the learning rate is constant. It drops to 0.316 of that at 80% of the steps, and to 0.1 at
+    90%.
+
+    Args:
+        optimizer: The optimizer to schedule.
+        warmup_steps: The number of steps of warm-up.
+        total_steps: The number of steps in the run.
+        decay_share: If it is above 0, a linear decay to 0 over this last fraction of the run replaces the two drops.
     """
     if warmup_steps < 0 or total_steps < 1:
         raise ValueError(

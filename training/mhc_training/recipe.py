@@ -1,4 +1,4 @@
-"""How each preset is trained. Fields that `TrainingArguments` also has bear its names."""
+"""Defines how each preset is trained. Fields that `TrainingArguments` also has bear its names."""
 
 import dataclasses
 import math
@@ -17,12 +17,13 @@ class Recipe:
         global_batch_size: Sequences in one optimizer step, over all processes.
         max_micro_batch_size: The most sequences that one process takes at once.
         max_steps: Optimizer steps in the run.
-        warmup_steps: Steps of linear warm-up. A value below 1 is a share of the run.
+        warmup_steps: Steps of linear warm-up. A value below 1 is a fraction of the run.
         save_steps: Steps between checkpoints.
-        learning_rate: The peak rate.
-        embedding_lr_scale: Multiplies the rate of the input embedding, and of a head that is tied to it.
-        hc_lr_scale: Multiplies the rate of the connections.
-        decay_share: The last share of the steps, in which the rate falls to 0. At 0 it falls in the paper's two steps.
+        learning_rate: The peak learning rate.
+        embedding_lr_scale: Multiplies the learning rate of the input embedding, and of a head that is tied to it.
+        hc_lr_scale: Multiplies the learning rate of the connections.
+        decay_share: The last fraction of the steps, over which the learning rate decays linearly to 0. At 0 the
+            paper's two drops are used instead.
         adam_beta1, adam_beta2, adam_epsilon, weight_decay: AdamW's settings.
         max_grad_norm: Gradients are clipped to this norm.
         bias_update_rate: How far each expert's routing bias moves after a step.
@@ -59,11 +60,11 @@ class Recipe:
 
     @property
     def full_rate_share(self) -> float:
-        """Of the steps, before the rate begins to fall."""
+        """The fraction of the steps before the learning rate begins to decay."""
         return 1 - self.decay_share if self.decay_share else PAPERS_FULL_RATE_SHARE
 
     def overridden(self, **changes: Any) -> Self:
-        """A shorter run warms up for the same share of its steps, unless it is told otherwise."""
+        """Returns a copy with changes. A shorter run warms up for the same fraction of its steps, by default."""
         changed = dataclasses.replace(self, **changes)
         if "warmup_steps" in changes or self.warmup_steps < 1 or changed.max_steps >= self.max_steps:
             return changed
@@ -74,7 +75,10 @@ class Recipe:
     def split_batch(
         self, processes: int, micro_batch: int | None, accumulation: int | None, least_accumulation: int = 1
     ) -> tuple[int, int]:
-        """The per-process batch and the accumulation steps that make up the global batch. Either may be fixed."""
+        """Returns the per-process batch and the accumulation steps that make up the global batch.
+
+        Either may be fixed.
+        """
         share = self.global_batch_size // processes
         if micro_batch is None and accumulation is None:
             sizes = range(1, min(self.max_micro_batch_size, share // least_accumulation) + 1)
@@ -108,7 +112,7 @@ def _table_5(global_batch_size: int, max_steps: int, learning_rate: float) -> Re
     return Recipe(4096, global_batch_size, 1, max_steps, warmup_steps=2000, save_steps=250, learning_rate=learning_rate)
 
 
-# Tuned on `tiny`. In so short a run a token's embedding gets few updates, so it needs a far higher rate.
+# Tuned on `tiny`. In so short a run a token's embedding gets few updates, so it needs a far higher learning rate.
 _TINY = Recipe(
     sequence_length=256,
     global_batch_size=8,
@@ -149,8 +153,8 @@ PARTIAL_TUNING_FACTOR = 10  # On the learning rate, if only adapters or connecti
 
 
 def fine_tuning_recipe(hidden_size: int, trains_all: bool, batch_multiple: int) -> Recipe:
-    """For a trained model. Its steps are for a stream: any other data is read once."""
-    # Adam's best rate falls with the width. At 4096 this gives the usual 2e-5, and 2e-4 for LoRA.
+    """Returns the recipe for a trained model. Its number of steps is for a stream: any other data is read once."""
+    # Adam's best learning rate falls with the width. At 4096 this gives the usual 2e-5, and 2e-4 for LoRA.
     rate = min(1e-4, 0.08 / hidden_size) * (1 if trains_all else PARTIAL_TUNING_FACTOR)
     return Recipe(
         sequence_length=1024,

@@ -1,4 +1,4 @@
-"""What `mhc train` does so that routers learn: the balance loss of Mixtral and Qwen3-MoE, and two refusals."""
+"""Makes sure that routers learn in `mhc train`, by the balance loss of Mixtral and Qwen3-MoE and by two checks."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from modeling_mhc.balancing import switch_loss
 
 
 def has_switch_loss(config: ModelConfig) -> bool:
-    """Whether the run trains with the balance loss of Mixtral and Qwen3-MoE."""
+    """Returns whether the run trains with the balance loss of Mixtral and Qwen3-MoE."""
     is_on = getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0)
     return bool(is_on) and not isinstance(config, MHCDeepseekV3Config)
 
@@ -27,7 +27,7 @@ def mean_switch_loss(router_logits: Sequence[Tensor], top_k: int, is_token: Tens
 
 
 def check_router_can_learn(config: ModelConfig) -> None:
-    """Refuses a token's only expert weight being divided by itself, which leaves the router with no gradient."""
+    """Refuses to normalise a token's only expert weight, which would leave the router with no gradient."""
     if getattr(config, "num_experts_per_tok", None) == 1 and getattr(config, "norm_topk_prob", True):
         remedy = ", or pass --norm-topk-prob false" if hasattr(config, "norm_topk_prob") else ""
         raise ValueError(

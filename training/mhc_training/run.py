@@ -1,4 +1,4 @@
-"""One whole run. Every refusal comes before the output folder is changed."""
+"""Trains one run. Every refusal comes before the output folder is changed."""
 
 import logging
 import signal
@@ -12,7 +12,7 @@ from accelerate.utils import wait_for_everyone
 
 from modeling_mhc.io.adapters import find_base
 from modeling_mhc.io.sources import ModelSource
-from modeling_mhc.processes import check_shared, of_the_first
+from modeling_mhc.processes import check_shared, on_rank_0
 
 from .config.cost.dry_run import Cluster, describe
 from .config.cost.estimates import estimate, memory_shortage
@@ -42,11 +42,14 @@ _READING_ADVICE = (
 def dry_run(
     settings: Settings, output_dir: Path | None, *, resume: bool = False, cluster: Cluster | None = None
 ) -> str:
-    """What `train` would take, here or on `cluster`. It tokenises only if the number of steps depends on it."""
+    """Describes what `train` would take, here or on `cluster`.
+
+    It tokenises only if the number of steps depends on it.
+    """
     earlier = RunFolder(output_dir).find_run() if resume and output_dir else None
     cluster = cluster or Cluster()
     if cluster.device_bytes and not {"bf16", "fp16"} & {*settings, *(earlier["settings"] if earlier else ())}:
-        settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings  # As on a card.
+        settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings  # As on a GPU.
     with _advising(RunFolder(output_dir or Path()), earlier):
         plan = _plan(settings, output_dir or Path(), earlier, processes=cluster.processes)
         if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
@@ -78,17 +81,17 @@ def train(
             raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
         check_shared(output_dir)
         with _locked_by_rank_0(folder):
-            contents = of_the_first(folder.contents)
+            contents = on_rank_0(folder.contents)
             folder.check_unchanged(seen, contents)
             if not (earlier or overwrite):
-                of_the_first(folder.check_unused)
+                on_rank_0(folder.check_unused)
             return _train(plan, folder, contents, earlier, resume, overwrite, signals or StopOnSignal())
 
 
 @contextmanager
 def _locked_by_rank_0(folder: RunFolder) -> Iterator[None]:
     with ExitStack() as stack:
-        of_the_first(lambda: stack.enter_context(folder.locked()))
+        on_rank_0(lambda: stack.enter_context(folder.locked()))
         yield
 
 
@@ -113,7 +116,7 @@ def _train(
     overwrite: bool,
     signals: StopOnSignal,
 ) -> signal.Signals | None:
-    """Runs under the folder's lock."""
+    """Trains the run, while the folder's lock is held."""
     checkpoint = _checkpoint_to_resume(folder, contents, plan) if earlier else None
     first_step = step_of(checkpoint) + 1 if checkpoint else 0
     folder.check_room(range(first_step, plan.recipe.max_steps + 1))
@@ -124,7 +127,7 @@ def _train(
         folder.check_unchanged(contents, folder.contents())
 
     data = prepare_data(plan, earlier)
-    of_the_first(check_unchanged)
+    on_rank_0(check_unchanged)
     model = build_model(plan, data, checkpoint)
     record = describe_plan(plan)
     record["data"] = describe_data(
@@ -136,7 +139,7 @@ def _train(
         _logger.warning(earlier["notice"])
     if checkpoint:
         plan.args.eval_on_start = False
-    if earlier and _has_reached_its_end(earlier, plan, checkpoint) and of_the_first(folder.holds_sound_model):
+    if earlier and _has_reached_its_end(earlier, plan, checkpoint) and on_rank_0(folder.holds_sound_model):
         record["model_stamp"], record["outcome"] = earlier["model_stamp"], earlier["outcome"]
     was_finished = "outcome" in record
 
@@ -156,7 +159,7 @@ def _train(
         else:
             folder.publish(save_inputs)
 
-    holds_a_run = of_the_first(lambda: bool(folder.files))
+    holds_a_run = on_rank_0(lambda: bool(folder.files))
     wait_for_everyone()  # All have looked at the folder before one changes it.
     take_over = TakeOverFolder(prepare_folder)
     trainer = trainer_class(plan)(model, plan, data, folder, take_over, signals)
@@ -184,7 +187,7 @@ def _train(
 
 
 def _has_reached_its_end(earlier: Record, plan: Plan, checkpoint: Path | None) -> bool:
-    """Whether the run has saved the very model that this plan would save."""
+    """Returns whether the run has saved the very model that this plan would save."""
     return (
         checkpoint is not None
         and {"model_stamp", "outcome"} <= earlier.keys()
@@ -227,7 +230,7 @@ def _plan(
         earlier["settings"]["model"] = find_base(output_dir, earlier["settings"]["model"])
     plan = make_plan(settings, output_dir, earlier, has_tokenizer, processes, preset_recipe)
     if not plan.args.should_save:
-        _logger.setLevel(logging.ERROR)  # The first process speaks for all.
+        _logger.setLevel(logging.ERROR)  # Rank 0 logs for all.
     if earlier:
         check_same_plan(earlier, plan)
     return plan
@@ -243,18 +246,18 @@ def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> No
         folder.publish_model(save_without_card)
 
     def finish_record() -> None:
-        # So that a card can tell whether the folder still holds what this run made.
+        # So that a model card can tell whether the folder still holds what this run made.
         record["model_stamp"] = ModelSource.find(str(folder.path.absolute()), adapter=None).fingerprint()
         record["outcome"] = _outcome(trainer, folder)
         folder.write_record(record)
 
     with trainer.as_for_inference():
         trainer.save_final_model(publish)
-    of_the_first(finish_record)  # A barrier could time out while a large model is written and read.
+    on_rank_0(finish_record)  # A barrier could time out while a large model is written and read.
 
 
 def _outcome(trainer: RecipeTrainer, folder: RunFolder) -> Settings:
-    """The step whose weights were saved, and their held-out loss if it was measured."""
+    """Returns the step whose weights were saved, and their held-out loss if it was measured."""
     step = (trainer.args.load_best_model_at_end and best_saved_step(trainer.state)) or trainer.state.global_step
     last = next((row for row in folder.rows() if row["step"] == step and "eval_loss" in row), None)
     return {"step": step} | ({"eval_loss": last["eval_loss"]} if last else {})

@@ -93,7 +93,7 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
 
 
 def _documents_by_shard(corpus: Corpus) -> Iterator[tuple[str, Iterable[str]]]:
-    """The text alone decides where a shard ends, so that any one can be written again."""
+    """Groups the documents by shard. The text alone decides where a shard ends, so any one can be written again."""
     survey, held_out = corpus.survey, {}
     size = max(_SHARD_CHARACTERS, survey.characters // _MOST_SHARDS + 1)
 

@@ -15,7 +15,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def _path_of(name: str) -> Path | None:
-    """It imports nothing."""
+    """Returns a module's file without importing it."""
     package, *parts = name.split(".")
     spec = importlib.util.find_spec(package)
     assert spec is not None
@@ -54,7 +54,7 @@ class ModuleSource:
         }
 
     def global_uses(self) -> Iterator[tuple[ast.Name, ast.Attribute | None]]:
-        """Each name that no inner scope binds, with the attribute that is taken of it, if any."""
+        """Finds each name that no inner scope binds, with the attribute that is taken of it, if any."""
         attributes = {node.value: node for node in ast.walk(self.tree) if isinstance(node, ast.Attribute)}
         return ((node, attributes.get(node)) for node in _unbound_names(self.tree, set()))
 
@@ -73,7 +73,7 @@ class ModuleSource:
         return edits
 
     def edited(self, edits: list[Edit]) -> str:
-        """And without its imports."""
+        """Returns the module's text with the edits applied and its imports removed."""
         source = self.source
         for start, end, text in sorted([*edits, *(self.replacing(node, "") for node in self._imports)], reverse=True):
             source = source[:start] + text.encode() + source[end:]

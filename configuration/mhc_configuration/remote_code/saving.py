@@ -53,7 +53,7 @@ def save_code(config: Any, folder: Path) -> None:
 
 
 def _is_from_an_earlier_save(source_path: Path) -> bool:
-    """Whether the config beside it has its digest. If not, the file is the user's own."""
+    """Returns whether the config beside the file has its digest. If not, the file is the user's own."""
     with suppress(OSError, ValueError, KeyError):
         entry = json.loads(source_path.with_name("config.json").read_bytes())["mhc_connection"]
         return bool(entry["source"] == source_digest(source_path.read_text(encoding="utf-8")))

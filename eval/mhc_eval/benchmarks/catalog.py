@@ -19,7 +19,7 @@ from huggingface_hub import DatasetCard, HfApi, constants
 from lm_eval.tasks import TaskManager
 
 from modeling_mhc.io.loading import hub_refusal
-from modeling_mhc.processes import fetched_by_the_first, of_the_first
+from modeling_mhc.processes import fetched_on_rank_0, on_rank_0
 
 from .. import TASKS_PATH
 from .paper import BENCHMARKS
@@ -29,7 +29,7 @@ LoadedTask = dict[str, Any]  # lm-eval's `TaskDict`.
 
 @cache
 def _manager(everything: bool) -> Any:
-    """Indexing all of lm-eval's tasks takes tens of seconds, so the eight have an index of their own."""
+    """Returns lm-eval's task manager. Indexing all tasks takes tens of seconds, so our eight have their own index."""
     if everything:
         return TaskManager(include_path=TASKS_PATH)
     stock = Path(lm_eval.tasks.__file__).parent
@@ -42,7 +42,7 @@ def _manager_for(name: str) -> Any:
 
 
 def resolve_names(names: list[str]) -> list[str]:
-    """One name for each column of the table. A tag, or a group with no score of its own, becomes its members."""
+    """Returns one name for each column of the table. A tag, or a group with no score, becomes its members."""
     resolved: list[str] = []
     for name in names:
         if (plain := name.lower().removeprefix("mhc_")) in BENCHMARKS:
@@ -80,7 +80,7 @@ class Catalog:
         offline = self.data_dir is not None or self._hub_trouble is not None
         try:
             with _datasets_settings(offline), _reading_from(self.data_dir) if self.data_dir else nullcontext():
-                loaded: LoadedTask = fetched_by_the_first(lambda: manager.load([spec]))
+                loaded: LoadedTask = fetched_on_rank_0(lambda: manager.load([spec]))
         except Exception as error:  # A task may run any code of its own.
             raise ValueError(self._describe_failure(name, error)) from error
         if any(getattr(task, "UNSAFE_CODE", False) for task in loaded["tasks"].values()):
@@ -94,7 +94,7 @@ class Catalog:
 
     @cached_property
     def _hub_trouble(self) -> str | None:
-        return of_the_first(_try_the_hub)
+        return on_rank_0(_try_the_hub)
 
     def _describe_failure(self, name: str, error: Exception) -> str:
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
@@ -109,7 +109,7 @@ class Catalog:
 
 
 def _try_the_hub() -> str | None:
-    """Once. `datasets` would retry for minutes before it turned to its cache."""
+    """Tries the Hub once, since `datasets` would retry for minutes before it turned to its cache."""
     try:
         HfApi().dataset_info(BENCHMARKS["gsm8k"].dataset, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:  # The errors of the Hub's client and of its HTTP library share no base class.
@@ -118,13 +118,13 @@ def _try_the_hub() -> str | None:
 
 
 def _needs_an_alarm(task: Any) -> bool:
-    """Such a scorer takes any failure, even that of setting its time limit, for a wrong answer."""
+    """Returns whether the task's scorer needs SIGALRM. Without that it would mark every answer wrong."""
     scorer = task.get_config("process_results")
     return inspect.isfunction(scorer) and b"SIGALRM" in Path(inspect.getfile(scorer)).read_bytes()
 
 
 def rows_fingerprint(loaded: LoadedTask) -> str:
-    """Of all that the subtasks ask, and draw their examples from."""
+    """Returns a hash of all the rows from which the subtasks take their questions and few-shot examples."""
     digest = hashlib.sha256()
     for _, task in sorted(loaded["tasks"].items()):
         for _, split in sorted(task.dataset.items()):
@@ -134,7 +134,7 @@ def rows_fingerprint(loaded: LoadedTask) -> str:
 
 
 def _reading_from(data_dir: Path) -> AbstractContextManager[object]:
-    """lm-eval has no setting for where a group's datasets lie, so their names are resolved on the way to `datasets`."""
+    """Redirects `datasets` to a local folder, since lm-eval has no setting for where a group's datasets are."""
     load_dataset = datasets.load_dataset
 
     def load_local(path: str, name: str | None = None, **kwargs: object) -> object:
@@ -146,7 +146,10 @@ def _reading_from(data_dir: Path) -> AbstractContextManager[object]:
 
 
 def _files_of(folder: Path, config: str | None) -> dict[str, object]:
-    """`datasets` would first look for the files of the card's first config, which need not have been downloaded."""
+    """Finds a config's data files.
+
+    `datasets` would start with the first config in the dataset card, which may be absent.
+    """
     listed = DatasetCard.load(card).data.get("configs", []) if (card := folder / "README.md").is_file() else []
     files = next((each.get("data_files") for each in listed if each.get("config_name") == config), None)
     return {"data_files": files} if files else {}

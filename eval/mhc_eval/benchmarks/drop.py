@@ -1,4 +1,4 @@
-"""DROP's answers as text and back again. The scoring itself is lm-eval's."""
+"""Converts DROP's answers to text and back. The scoring itself is lm-eval's."""
 
 import re
 from typing import Any
@@ -23,5 +23,8 @@ def score(doc: dict[str, Any], results: list[str]) -> dict[str, float]:
 
 
 def _bare_decimals(text: str) -> str:
-    """lm-eval strips all punctuation from a word that is no plain number, so it would read "2.5%" or "2.5." as 25."""
+    """Removes the symbols around decimals.
+
+    Otherwise lm-eval strips all punctuation, and reads "2.5%" or "2.5." as 25.
+    """
     return _DECIMAL.sub(lambda match: match[1].replace(",", ""), text.replace(_SEPARATOR, f" {_SEPARATOR} "))

@@ -30,7 +30,7 @@ class Results:
         return saved.get("results", {}), saved.get("not_comparable", {})
 
     def read_again(self, models: Iterable[str]) -> None:
-        """Call it under the lock. What is to be scored for these models was decided without it, from the first read."""
+        """Rereads the results, under the lock. The first read, which decided what to score, was made without it."""
         entries, self._not_comparable = self._read()
         for model in models:
             if json.dumps(entries.get(model)) != json.dumps(self.entries.get(model)):  # As text, since NaN != NaN.
@@ -41,7 +41,7 @@ class Results:
         self.entries = entries
 
     def label(self, model: str, taken: Iterable[str] = ()) -> str:
-        """A short name. If a model from another folder has that, it gets a mark."""
+        """Returns a model's short name, with a suffix if a model from another folder has the same one."""
         if (name := short_name(model)) == model:
             return name
         marked = f"{name} ({place_of(model)})"
@@ -49,19 +49,19 @@ class Results:
         return marked if marked in self.entries or name in taken or places - {place_of(model)} else name
 
     def _samples_file(self, model: str, task: str) -> str:
-        """Not that of a score which was set aside."""
+        """Returns the path of a task's samples, which is never that of a score that was set aside."""
         name = f"samples/{_file_name(model)}/{_file_name(task)}"
         kept = {entry["samples_file"] for tasks in self._not_comparable.values() for entry in tasks.values()}
         names = (f"{name}.jsonl" if count == 1 else f"{name}.{count}.jsonl" for count in range(1, len(kept) + 2))
         return next(name for name in names if name not in kept)
 
     def check_room(self, pending: Mapping[str, Iterable[str]]) -> None:
-        """For these tasks of each model."""
+        """Checks that none of the user's files is where the results of these models and tasks will go."""
         samples = (self._samples_file(model, task) for model, tasks in pending.items() for task in tasks)
         self.folder.check_free(["results.json", "results.md", *samples])
 
     def is_done(self, model: str, task: str, inputs: dict[str, Any], overwrite: bool) -> bool:
-        """Whether there is a result from the same inputs. One from others is replaced only if asked."""
+        """Returns whether there is a result from the same inputs. One from other inputs is replaced only on request."""
         if overwrite or (entry := self.entries.get(model, {}).get(task)) is None:
             return False
         for name, value in inputs.items():
@@ -82,7 +82,7 @@ class Results:
         self.save()
 
     def save(self) -> str:
-        """Returns the table."""
+        """Writes the results, and returns their table."""
         entries = {model: tasks for model, tasks in self.entries.items() if tasks}
         content = {
             "results": entries,
@@ -98,6 +98,6 @@ class Results:
 
 
 def _file_name(name: str) -> str:
-    """Safe as one part of a path. A name that had to change gets a hash, so that no two meet."""
+    """Returns a name that is safe in a path. One that had to change gets a hash, so that no two collide."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[-60:]
     return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"

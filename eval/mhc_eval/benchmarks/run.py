@@ -1,4 +1,4 @@
-"""One whole evaluation. All that can be refused is, before the first model is loaded."""
+"""Runs one evaluation. Bad input is refused before the first model is loaded."""
 
 import gc
 import logging
@@ -19,7 +19,7 @@ from modeling_mhc.io.loading import place_of, short_name
 from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.io.storage import fingerprint
 from modeling_mhc.precision import dtype_name
-from modeling_mhc.processes import join_processes, of_the_first
+from modeling_mhc.processes import join_processes, on_rank_0
 
 from .catalog import Catalog, LoadedTask, resolve_names, rows_fingerprint
 from .engines.harness import Harness
@@ -52,24 +52,24 @@ class Request:
 
 
 def run_evaluation(request: Request) -> str | None:
-    """Returns the table, on the first process."""
+    """Scores the models, and returns the table on rank 0."""
     processes, placement = _join_processes(request.device)
     if not processes.is_main_process:
         _logger.setLevel(logging.ERROR)
     if request.vllm_args is not None:
         prepare_vllm(request.vllm_args, processes.num_processes)
     dtype = request.dtype or default_dtype(placement)
-    # Only the first process asks the Hub, and only it need see the output folder.
+    # Only rank 0 asks the Hub, and only it needs to see the output folder.
     catalog, results = Catalog(request.data_dir), Results(request.output_dir)
-    text, results.entries = of_the_first(lambda: (request.read_text(), results.entries))
+    text, results.entries = on_rank_0(lambda: (request.read_text(), results.entries))
     names = resolve_names(request.tasks) + [TEXT] * bool(text.documents)
     given = _by_label(request.models, results)
-    sources = of_the_first(lambda: {model: _find(name, request) for model, name in given.items()})
-    of_the_first(lambda: _check_stored_text_scores(text, sources, results, request.overwrite))
+    sources = on_rank_0(lambda: {model: _find(name, request) for model, name in given.items()})
+    on_rank_0(lambda: _check_stored_text_scores(text, sources, results, request.overwrite))
 
     load = cache(catalog.load)
     data = {name: _data_fingerprint(name, request, text, load) for name in names}
-    pending = of_the_first(lambda: _pending(request, sources, data, dtype, results))
+    pending = on_rank_0(lambda: _pending(request, sources, data, dtype, results))
     loaded = {name: load(name) for name in names if name != TEXT and any(name in tasks for tasks in pending.values())}
 
     with results.folder.locked() if processes.is_main_process else nullcontext():
@@ -110,7 +110,7 @@ def _find(name: str, request: Request) -> ModelSource:
 
 
 def _check_stored_text_scores(text: Text, sources: dict[str, ModelSource], results: Results, overwrite: bool) -> None:
-    """A score of no protocol started its documents as lm-eval does. For most tokenizers that gives today's score."""
+    """Checks that stored text scores from before `protocol` equal today's, as they do for most tokenizers."""
     kept = [tasks for model, tasks in results.entries.items() if not (overwrite and model in sources)]
     if not text.documents or all("protocol" in tasks[TEXT] for tasks in kept if TEXT in tasks):
         return
@@ -133,7 +133,7 @@ def _harness(
 def _pending(
     request: Request, sources: dict[str, ModelSource], data: dict[str, str], dtype: str, results: Results
 ) -> dict[str, dict[str, dict[str, Any]]]:
-    """By model and task, for each result that is not there yet: what it depends on."""
+    """Returns the inputs of each result that is still missing, keyed by model and task."""
     shared = {"limit": request.limit, "dtype": dtype, "max_length": request.max_length, "lm_eval": version("lm-eval")}
     pending: dict[str, dict[str, dict[str, Any]]] = {}
     for model, source in sources.items():

@@ -71,12 +71,12 @@ def score_task(
 
 
 def _main_metric(keys: list[str]) -> str:
-    """A task's first, unless it has `math_verify`. MATH's `exact_match` compares only the start of "-3,8"."""
+    """Returns a task's first metric, or `math_verify` if it has that. MATH's `exact_match` takes "-3,8" for "-3"."""
     return next((key for key in keys if key.startswith("math_verify,")), keys[0])
 
 
 def _number(value: Any) -> float | None:
-    """lm-eval has "N/A" and NaN, and JSON has null."""
+    """Turns lm-eval's "N/A" and NaN into None, which JSON can hold."""
     return float(value) if isinstance(value, int | float | np.number) and math.isfinite(value) else None
 
 

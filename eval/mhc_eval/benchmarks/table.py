@@ -23,7 +23,7 @@ class _Column(NamedTuple):
 
 
 def caveat(entry: Entry) -> str:
-    """Why this score is not the benchmark's, or "" if it is."""
+    """Returns why this score is not the official benchmark's, or "" if it is."""
     return ", ".join(mark for mark in ("limited", "local", "chat") if entry.get(mark))
 
 
@@ -59,7 +59,7 @@ def _what_differs(entry: Entry, other: Entry) -> list[str]:
 
 
 def _columns(entries: Entries) -> list[_Column]:
-    """A task has a further column for the scores that cannot be compared with its first."""
+    """Returns the table's columns. A task gets another one for scores that cannot be compared with its first."""
     tasks = dict.fromkeys(task for own in entries.values() for task in own)
     order = [
         *(task for task in paper.BENCHMARKS if task in tasks),
@@ -79,7 +79,7 @@ def _columns(entries: Entries) -> list[_Column]:
 
 
 def differences(entries: Entries) -> dict[str, dict[str, float]]:
-    """Gives each later model's score minus the first one's, where both answered the same questions in the same way."""
+    """Returns each later model's score minus the first one's, where both were scored in the same way."""
     first, *later = entries or [""]
     gaps: dict[str, dict[str, float]] = {model: {} for model in later}
     for column in _columns(entries):
@@ -158,5 +158,5 @@ def _label(model: str, tasks: dict[str, Entry]) -> str:
 
 
 def _escape(text: str) -> str:
-    """An underscore between letters is plain text already."""
+    """Escapes Markdown. An underscore between letters is plain text already."""
     return re.sub(r"[\\`*\[\]<>|&~$#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", " ".join(text.split()))

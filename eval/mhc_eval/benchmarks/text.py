@@ -21,7 +21,7 @@ class Text(NamedTuple):
 
 
 def starts_as_in_lm_eval(text: Text, tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether putting the BOS token, or else the end token, before each document gives what training does."""
+    """Returns whether putting the BOS token, or else the end token, before each document gives what training does."""
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     opening = _spelled_opening(tokenizer, text.parses_special_tokens)
     is_spelled = opening and any(document.startswith(opening) for document in text.documents)
@@ -74,7 +74,7 @@ def score_text(
 
 
 def _stderr_of_ratio(bits: list[float], sizes: list[int]) -> float | None:
-    """With documents as the samples, by the delta method."""
+    """Returns the standard error of a ratio by the delta method, with documents as the samples."""
     if (count := len(bits)) < 2:
         return None
     ratio = sum(bits) / sum(sizes)

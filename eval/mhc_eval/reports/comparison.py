@@ -1,4 +1,4 @@
-"""The report on a study: its summary, in numbers and in words."""
+"""Writes the report on a study, in numbers and in words."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +35,7 @@ def comparison_folder(path: Path) -> OutputFolder:
 
 
 def write_comparison(runs: list[Run], sample: Sampler, folder: OutputFolder) -> str:
-    """Returns the table and the verdicts."""
+    """Writes the report's files, and returns its table and verdicts as text."""
     context = min(run["context"] for run in runs)
 
     def inspect(run: Run) -> Stability:
@@ -99,7 +99,7 @@ def _verdicts(summary: Summary) -> Iterator[str]:
 
 
 def _arms(summary: Summary) -> Iterator[str]:
-    """Gives the settings of each arm whose name does not tell them all."""
+    """Returns the settings of each arm whose name does not tell them all."""
     for name, settings in summary["arms"].items():
         shown = [f"{key}={value}" for key, value in settings.items() if value is not None]
         if set(shown) - set(f"hc_kind={name}".split("+")):

@@ -27,7 +27,7 @@ def panels(rows: int, columns: int, height: float = 3.1, width: float = 10) -> t
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
-    """Comes after the drawing, since a plot also gets its grid and its legend."""
+    """Adds the titles, the grid and the legend. Call it after drawing."""
     axes.set(xlabel=x, ylabel=y)
     axes.set_title("\n".join(textwrap.fill(line, 48) for line in title.splitlines()), fontsize=10)
     if axes.get_xscale() == "linear" and x.lower().startswith(("step", "sublayer")):
@@ -39,7 +39,7 @@ def label(axes: Axes, title: str, x: str, y: str) -> None:
 
 
 def with_one_legend(figure: Figure) -> Figure:
-    """Beside the panels, where it hides no point."""
+    """Moves the legend beside the panels, where it hides no point."""
     handles = {}
     for axes in figure.axes:
         if legend := axes.get_legend():
@@ -72,7 +72,7 @@ def _log_scale(axes: Axes) -> None:
 
 
 def heat_maps(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
-    """The paper's Figure 8. With several models, each has one row; a single one has two."""
+    """Draws the paper's Figure 8. With several models each has one row of panels, and a single model has two."""
     count = len(next(iter(rows.values())))
     figure, grid = panels(2, count // 2) if len(rows) == 1 else panels(len(rows), count, height=2.05)
     size = 9 if len(rows) == 1 else 6.5

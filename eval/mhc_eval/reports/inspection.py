@@ -32,7 +32,7 @@ def measure(
     dtype: str | None = None,
     context: int | None = None,
 ) -> Stability:
-    """Models that are set side by side take the shortest `context` among them. The default is the model's own."""
+    """Loads a model and measures it. `context` limits the sequence length, and defaults to the model's own."""
     placement = choose_placement(device)
     model, tokenizer = load_for_inference(source, placement, dtype or default_dtype(placement), needs_head=False)
     context = context or getattr(model.config.get_text_config(), "max_position_embeddings", _SEQUENCE_LENGTH)
@@ -42,7 +42,7 @@ def measure(
 def write_inspection(
     model: str, sample: Sampler, data_name: str, max_tokens: int, folder: Path, device: str | None, dtype: str | None
 ) -> str:
-    """Returns the findings."""
+    """Writes the report's files, and returns its findings as text."""
     output = report_folder(folder, "inspect", ["stability.json"], FIGURES)
     source = ModelSource.find(model, adapter=None)
     report = measure(source, sample, max_tokens, device, dtype)

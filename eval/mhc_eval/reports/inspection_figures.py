@@ -59,7 +59,7 @@ def inspection_sections(report: Stability) -> list[Section]:
 
 
 def _figure_of(drawings: Sequence[Panel]) -> Figure:
-    """Lays them out two in a row, or in one row if their number is odd."""
+    """Lays the panels out two in a row, or in one row if their number is odd."""
     columns = len(drawings) if len(drawings) % 2 else 2
     figure, grid = panels(len(drawings) // columns, columns)
     for axes, draw in zip(grid.flat, drawings, strict=True):
@@ -127,7 +127,7 @@ def _streams(report: Stability) -> Figure:
 
 
 def _maps(report: Stability) -> Figure:
-    """The start of Transformers' own connections is not known, so they get no panel for it."""
+    """Draws what the maps have learned. Transformers' own connections have no known initialisation to compare with."""
     known = {key: titles for key, titles in MOVEMENT.items() if report[f"pre_{key}"]}
     figure, grid = panels(1, len(known))
     for axes, (key, (title, y)) in zip(grid.flat, known.items(), strict=True):

@@ -26,7 +26,7 @@ class Section(NamedTuple):
 
 
 def report_folder(path: Path, owner: str, files: Sequence[str], figures: Sequence[str]) -> OutputFolder:
-    """`files` hold the report's numbers. It refuses at once if a file of the user's is in the way."""
+    """Returns the report's folder, and refuses at once if a file of the user's has one of the report's names."""
     folder = OutputFolder(path, owner)
     folder.check_free([*files, "report.html", *(f"{name}.{form}" for name in figures for form in _METADATA)])
     return folder

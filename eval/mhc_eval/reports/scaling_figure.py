@@ -18,7 +18,7 @@ SCALING_CAPTION = (
 
 
 def scaling_figure(summary: Summary) -> Figure:
-    """Has a row of panels for each fit."""
+    """Draws a row of panels for each fit."""
     figure, grid = panels(len(summary["scaling"]), 2, height=3.4, width=12)
     names = [*summary["kinds"], *(name for fit in summary["scaling"] for name in fit["kinds"])]
     looks = looks_of(dict.fromkeys(names))

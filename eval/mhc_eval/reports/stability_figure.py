@@ -31,7 +31,7 @@ _COLUMNS: dict[tuple[str, str], Callable[[Record], float | None]] = {
 
 
 def stability_figure(summary: Summary) -> Figure:
-    """Has a row of panels for each preset and budget."""
+    """Draws a row of panels for each preset and budget."""
     budgets = [(preset, budget) for preset, results in summary["presets"].items() for budget in budgets_of(results)]
     figure, grid = panels(len(budgets), len(_COLUMNS), width=12)
     looks = looks_of(summary["kinds"])

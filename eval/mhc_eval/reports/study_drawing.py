@@ -68,7 +68,7 @@ def name_of_gap(summary: Summary, kind: str, entry: dict[str, Any]) -> str:
 
 
 def with_legends(summary: Summary, figure: Figure) -> Figure:
-    """Many names, or names of two lines, would cover a panel."""
+    """Moves the legend outside if many names, or names of two lines, would cover a panel."""
     return figure if only_baseline(summary) and len(summary["kinds"]) <= 3 else with_one_legend(figure)
 
 

@@ -69,7 +69,7 @@ def _of_streams(report: dict[str, Any]) -> Iterator[str]:
 
 
 def maps_to_show(report: dict[str, Any]) -> list[str]:
-    """An H_res that is fixed as the identity has nothing to learn."""
+    """Returns the names of the maps that can learn. An H_res that is fixed as the identity cannot."""
     return [name for name in MAPS if name != "res" or report["mixes_streams"]]
 
 

@@ -15,7 +15,7 @@ _LOGGED_CURVES = ("loss", "eval_loss", "grad_norm", "gain_forward", "gain_backwa
 
 
 def spread(by_seed: dict[int, float]) -> Spread | None:
-    """The mean, with its 95% interval by Student's t."""
+    """Returns the mean, with its 95% interval by Student's t."""
     if not by_seed:
         return None
     values = list(by_seed.values())
@@ -28,7 +28,7 @@ def spread(by_seed: dict[int, float]) -> Spread | None:
 
 
 def _gap(by_seed: dict[int, float]) -> Spread | None:
-    """One seed cannot be told from noise."""
+    """Returns the spread of a gap, and whether it is within noise. With one seed it always is."""
     if (gap := spread(by_seed)) is not None:
         low, high = gap["interval_95"] or (0, 0)
         gap["within_noise"] = low <= 0 <= high
@@ -61,7 +61,7 @@ def with_step_times(runs: list[Run], hardware: str) -> list[Run]:
 
 
 def _gap_at(seconds: float, pair: tuple[Run, Run], curves: list[dict[int, float]]) -> float | None:
-    """Each curve has losses by steps. Between them a loss is linear in log steps, and outside them unknown."""
+    """Returns the gap at that time. Losses are interpolated linearly in log steps, and never extrapolated."""
     losses = []
     for run, curve in zip(pair, curves, strict=True):
         step = round(seconds / run["seconds_per_step"], 6)
@@ -72,7 +72,7 @@ def _gap_at(seconds: float, pair: tuple[Run, Run], curves: list[dict[int, float]
 
 
 def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) -> float | None:
-    """Between finished runs of several lengths, or else within the two runs, before the schedule lowers the rate."""
+    """Returns the gap at equal time, between finished runs of several lengths or else before the decay begins."""
     if any(math.isnan(run["seconds_per_step"]) for run in pair):
         return None
     seed, (faster, slower) = pair[0]["seed"], sorted(run["steps"] * run["seconds_per_step"] for run in pair)
@@ -94,7 +94,7 @@ def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) ->
 
 
 def _training_gap(run: Run, baseline: Run) -> dict[int, float]:
-    """A row is the mean since the one before, and a run that was stopped has one more. So means are taken anew."""
+    """Returns the gap in training loss by step. A stopped run has an extra row, so the means are taken again."""
     curves = [series(each, "loss") for each in (run, baseline)]
     steps, sums = sorted(curves[0].keys() & curves[1].keys()), []
     for curve in curves:
@@ -104,7 +104,7 @@ def _training_gap(run: Run, baseline: Run) -> dict[int, float]:
 
 
 def over_seeds(curves: list[dict[int, float]]) -> dict[str, Any]:
-    """At the steps that all seeds have, or that one had before the others diverged."""
+    """Returns the mean, minimum and maximum at each step that all seeds have, leaving out seeds once they diverge."""
     ends = [(curve, max(curve)) for curve in curves if curve]
     steps = [step for step in sorted(set().union(*curves)) if all(step in curve or step > end for curve, end in ends)]
     values = [[float(curve[step]) for curve in curves if step in curve] for step in steps]
@@ -113,7 +113,7 @@ def over_seeds(curves: list[dict[int, float]]) -> dict[str, Any]:
 
 
 def summarize_tuning(runs: list[Run]) -> dict[str, Any]:
-    """Of one kind's runs of one length."""
+    """Summarises the learning-rate search of one arm at one budget."""
     rates = sorted({run["learning_rate"] for run in runs})
     by_rate = {rate: [run for run in runs if run["learning_rate"] == rate and run["is_trial"]] for rate in rates}
     trials = [
@@ -130,7 +130,7 @@ def summarize_tuning(runs: list[Run]) -> dict[str, Any]:
 
 
 def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, Any]:
-    """At one budget. A diverged run is in the curves, and in no final figure. With no `baselines` there is no gap."""
+    """Summarises one arm at one budget. A diverged run is in the curves only. With no `baselines` there is no gap."""
     runs = ladder[steps]
     pairs = list(zip(runs, baselines[steps], strict=True)) if baselines else []
     finished = {run["seed"]: run for run in runs if not run["diverged"]}

@@ -27,10 +27,14 @@ Stability = dict[str, Any]
 
 @torch.no_grad()
 def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
-    """Runs sequences through a model, and returns what `mhc inspect` puts in `stability.json`.
+    """Measures a model's gains, mixing matrices and use of streams on some text. The model is left as it was.
 
-    It takes our models, and every type that `use_fused_kernels` does, fused or not. `input_ids` is `[batch, seq]` with
-    no padding, or any number of sequences `[seq]`. The model is left as it was.
+    Args:
+        model: Any of our models, or of a type that `use_fused_kernels` takes, whether fused or not.
+        input_ids: Token ids with no padding: a tensor `[batch, seq]`, or any number of sequences `[seq]`.
+
+    Returns:
+        A dict with the content of `mhc inspect`'s `stability.json`.
     """
     in_use = [module for name, module in model.named_modules() if not is_mtp_weight(name)]
     if not (connections := [module for module in in_use if is_connection(module) and not _is_head(module)]):
@@ -54,12 +58,12 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
 
 
 def _is_head(connection: nn.Module) -> bool:
-    """Qwen collapses its streams with a connection that has no write."""
+    """Returns whether the connection only collapses the streams, as Qwen's last one does."""
     return design_of(connection) == "gated" and connection.block_inject_weight is None
 
 
 def _with_weights(see: Callable[[nn.Module, State], None], connection: nn.Module, state: State) -> None:
-    """Weights that a `device_map` has offloaded are otherwise there only within their module's own call."""
+    """Fetches weights that a `device_map` has offloaded, which are otherwise present only while their module runs."""
     with ExitStack() as stack:
         for module in connection.modules():
             if not isinstance(module, nn.Linear):  # Those are called, and so bring their own.
@@ -144,7 +148,7 @@ class _Recorder:
 
 
 def _spans(sublayers: int) -> dict[str, slice]:
-    """Those of the paper's Figure 8."""
+    """Returns the ranges of sublayers that the paper's Figure 8 shows."""
     half = sublayers // 2
     return {
         "first": slice(0, 1),

@@ -1,4 +1,4 @@
-"""How far a model's three maps have moved from their start, and how much they vary by token."""
+"""Measures how far a model's three maps have moved from their initialisation, and how much they vary by token."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ MAPS = StreamMaps._fields
 
 
 def initial_maps(connection: nn.Module) -> StreamMaps | None:
-    """They are the same for every token. Those of Transformers' own connections were random, and are not known."""
+    """Returns the maps at initialisation, which are the same for every token. Transformers' own are not known."""
     if isinstance(connection, ResidualConnection):
         return StreamMaps(torch.ones(1), torch.ones(1), torch.ones(1, 1))
     if not isinstance(connection, StreamConnection):
@@ -23,7 +23,7 @@ def initial_maps(connection: nn.Module) -> StreamMaps | None:
 
 
 def _entries(maps: list[StreamMaps]) -> dict[str, Tensor]:
-    """`[..., sublayer, entry]`. H_pre is taken as shares, since the sublayer's norm undoes its size."""
+    """Returns the maps as `[..., sublayer, entry]`. H_pre is normalised, since the sublayer's norm undoes its size."""
     pre, post, res = ([each.double() for each in by_sublayer] for by_sublayer in zip(*maps, strict=True))
     shares = nn.functional.normalize(torch.stack(pre, -2), p=1, dim=-1)
     return dict(zip(MAPS, (shares, torch.stack(post, -2), torch.stack(res, -3).flatten(-2)), strict=True))
@@ -40,7 +40,7 @@ class Movement:
         self._tokens += len(maps[0].pre)
 
     def report(self, starts: list[StreamMaps | None]) -> dict[str, list[float] | None]:
-        """By sublayer, each for the entry in which it is largest."""
+        """Returns each measure by sublayer, for the entry in which it is largest."""
         known = [each for each in starts if each is not None]
         start = _entries(known) if len(known) == len(starts) else None
         report = {}

@@ -9,7 +9,7 @@ _FACTS = ("seed", "steps", "tokens", "flops", "parameters", "trainable_parameter
 
 
 def describe_runs(runs: list[Run]) -> list[dict[str, Any]]:
-    """A run that diverged has no final loss. Its peaks are those that it logged before that."""
+    """Returns a record for each run. One that diverged has no final loss, and the peaks that it logged until then."""
     reported = {(run["preset"], run["kind"], run["steps"], run["seed"]): run for run in runs if run["is_reported"]}
     return [_describe(run, reported.get((run["preset"], run["baseline"], run["steps"], run["seed"]))) for run in runs]
 

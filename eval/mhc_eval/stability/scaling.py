@@ -23,7 +23,7 @@ _SIZE_SETTINGS = {
 
 
 class Law(NamedTuple):
-    """loss = floor + coefficient * flops ** -exponent"""
+    """A scaling law: loss = floor + coefficient * flops ** -exponent."""
 
     floor: float
     coefficient: float
@@ -119,7 +119,7 @@ def _series_of(summary: dict[str, Any]) -> Iterator[tuple[dict[str, str], dict[s
 
 
 def _designs(arms: dict[str, dict[str, Any]]) -> dict[str, str]:
-    """Gives arms that differ only in size one name: the kind's, with the settings that tell its designs apart."""
+    """Maps arms that differ only in size to one name: the kind's, with the settings that tell its designs apart."""
     rest = {arm: {key: own[key] for key in own if key not in _SIZE_SETTINGS} for arm, own in arms.items()}
     names = {}
     for arm, own in rest.items():

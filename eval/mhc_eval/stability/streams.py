@@ -9,7 +9,7 @@ _TOKENS_AT_ONCE = 32  # Larger float64 copies leave holes in the heap that add u
 
 
 class StreamSums:
-    """It takes one sequence at a time. Only three numbers for each sublayer leave the model's device."""
+    """Accumulates one sequence at a time. Only three numbers for each sublayer leave the model's device."""
 
     def __init__(self) -> None:
         self._sums: dict[str, dict[int, float]] = {}  # By key and sublayer.
@@ -38,12 +38,15 @@ class StreamSums:
 
 
 def _in_float64(x: Tensor) -> Tensor:
-    """The square of a runaway signal would overflow float32. Apple's GPUs have no float64."""
+    """Converts to float64, since the square of a runaway signal would overflow float32.
+
+    Apple's GPUs have no float64.
+    """
     return (x.cpu() if x.is_mps else x).double()
 
 
 def _likeness(x: Tensor) -> Tensor:
-    """For each token: the streams' distance from their mean, over their size; and the mean cosine of two streams."""
+    """Returns, for each token, the streams' relative distance from their mean and the mean cosine of two streams."""
     n = x.shape[-2]
     spread = (x - x.mean(-2, keepdim=True)).norm(dim=(-2, -1)) / x.norm(dim=(-2, -1)).clamp(min=1e-300)
     directions = nn.functional.normalize(x, dim=-1)

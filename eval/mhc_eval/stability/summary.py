@@ -13,7 +13,7 @@ from .scaling import summarize_scaling
 
 
 def summarize_study(runs: list[Run], inspect: Callable[[Run], Stability]) -> dict[str, Any]:
-    """`inspect` measures a finished run's model."""
+    """Returns the study's summary. `inspect` measures a finished run's model."""
     reported_seeds = {run["seed"] for run in runs if run["is_reported"]}
     counted = [run for run in runs if run["seed"] in reported_seeds]  # No time comes from a tuning seed.
     alone = [run for run in counted if not run["shared_hardware"]]
@@ -44,7 +44,7 @@ def summarize_study(runs: list[Run], inspect: Callable[[Run], Stability]) -> dic
 
 
 def _summarize_preset(by_kind: dict[str, Ladder], inspect: Callable[[Run], Stability]) -> dict[str, Any]:
-    """Gives the largest budget's results, with the others' beside them."""
+    """Returns the largest budget's results, with the others' beside them."""
     best = {
         kind: {steps: [run for run in runs if run["is_reported"]] for steps, runs in ladder.items()}
         for kind, ladder in by_kind.items()

@@ -1,4 +1,4 @@
-"""What there is to see at a connection that lacks the paper's three maps, for our kinds and Transformers' designs."""
+"""Extracts what can be shown of a connection that lacks the paper's three maps, ours or Transformers' own."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ def view_of(connection: Any, state: State) -> View:
 
 
 def _of_gated_residual(connection: Any, streams: Tensor) -> View:
-    """The linear layers are called, since LoRA may have wrapped them."""
+    """Returns the gates of Qwen's connection. Its linear layers are called, since LoRA may have wrapped them."""
     norm = connection.hc_norm
     projections = connection.input_mix_weight_down, connection.input_mix_weight_up, connection.block_inject_weight
     weights = GatedWeights(norm.weight, *projections, norm_eps(norm))
@@ -42,7 +42,7 @@ def _of_gated_residual(connection: Any, streams: Tensor) -> View:
 
 
 def _of_attention_residual(connection: Any, sources: list[Tensor]) -> View:
-    """Full attention has a query each for its queries, keys and values, and their weights are averaged."""
+    """Returns the attention to each source. The three queries of a full-attention layer are averaged."""
     width = sources[0].shape[-1]
     settings = AttentionSettings(norm_eps(connection.norm), scale=width**-0.5)
     shares = [attention_weights(sources, query, settings) for query in connection.query.view(-1, width)]

@@ -107,14 +107,14 @@ def _finished_sources(stack: Tensor | None, blocks: list[Tensor]) -> list[Tensor
 
 
 def _all_or_none(grads: Sequence[Tensor | None], sources: list[Tensor]) -> list[Tensor]:
-    """Gives a gradient for every source, or an empty list if nothing has read any of them since."""
+    """Returns a gradient for every source, or an empty list if nothing has read any of them since."""
     if all(grad is None for grad in grads):
         return []
     return [torch.zeros_like(source) if grad is None else grad for grad, source in zip(grads, sources, strict=True)]
 
 
 def fused_attention(backend: str, inputs: AttendInputs, has_backward: bool) -> tuple[Tensors, Tensors]:
-    """Gives each query's branch input, and the sources: the stack if there is one, the blocks and the running sum."""
+    """Returns each query's branch input, and the sources: the stack if there is one, the blocks and the running sum."""
     running, branch_output, stack, blocks, queries, norm_weights, sum_dtype, input_dtype, settings = inputs
     if not has_backward:  # When decoding, autograd costs more than the kernel.
         outputs = attend.suited_to(running)(backend, inputs)

@@ -27,7 +27,7 @@ def attention_residual(
     dtype: torch.dtype | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor | tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """Gives a sublayer's input by attention over depth: RMSNorm(sum_j softmax_j(scale query . RMSNorm(x_j)) x_j).
+    """Returns a sublayer's input by attention over depth: RMSNorm(sum_j softmax_j(scale query . RMSNorm(x_j)) x_j).
 
     Args:
         sources: The x_j, each `[..., C]`: the embedding, each finished block's sum of outputs, and last the running
@@ -40,7 +40,7 @@ def attention_residual(
         norm_eps: Added to the mixture's mean square.
         scale: The factor on the scores.
         normalise_values: Whether to mix the normalised sources, as Inkling does, and not the sources themselves.
-        dtype: That of the sublayer's input. The default is the first source's.
+        dtype: The dtype of the sublayer's input. The default is the first source's.
         backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
 
     Returns:
@@ -72,7 +72,7 @@ def read_sources(
     sum_dtype: torch.dtype | None = None,
     dtype: torch.dtype | None = None,
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """Is `attention_residual` for a layer that keeps its settings. It always gives a tuple of one input for each query.
+    """Runs `attention_residual` for a layer that keeps its settings. It returns a tuple of one input for each query.
 
     `norm_weights` has one weight for each query, or none. `sum_dtype` is the dtype of the running sum once
     `branch_output` has been added to it, and by default that which it had before.
@@ -139,7 +139,7 @@ def read_sources(
 def attention_backend(
     requested: str, device: torch.device, dtype: torch.dtype, width: int, norm: Norm | None = None, adds: bool = False
 ) -> str:
-    """Gives the backend for one query on a few sources with no gradients, after checking those kernels.
+    """Returns the backend for one query on a few sources with no gradients, after checking those kernels.
 
     With `adds`, a branch's output of the same dtype is added to the running sum.
     """
@@ -153,7 +153,7 @@ def attention_backend(
         running_dtype=dtype,
         output_dtype=dtype if adds else None,
         sum_dtype=dtype,
-        norm_weight_dtype=None if norm is None else norm.gain.dtype,
+        norm_weight_dtype=None if norm is None else norm.weight.dtype,
         input_dtype=dtype if norm is None else norm.dtype,
         normalises_values=False,
     )
@@ -169,7 +169,7 @@ def _in_one_dtype(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _in_plain_pytorch(inputs: AttendInputs) -> tuple[tuple[Tensor, ...], Tensor]:
-    """Gives each query's branch input, and the running sum."""
+    """Returns each query's branch input, and the running sum."""
     running, queries, norm_weights = inputs.running, inputs.queries, inputs.norm_weights
     if inputs.branch_output is not None:
         running = (widen(running) + inputs.branch_output).to(inputs.sum_dtype)

@@ -22,7 +22,7 @@ def _attention_sizes(inputs: AttendInputs | AttendBackwardInputs) -> dict[str, i
 
 @lru_cache(maxsize=256)
 def _attention_sizes_for(shape: torch.Size, sources: int, depth: int, queries: int) -> dict[str, int]:
-    """Gives the number of elements that a launch touches of each input."""
+    """Returns the number of elements that a launch touches of each input."""
     size, width = shape.numel(), shape[-1]
     return {
         **dict.fromkeys(("running", "branch_output", "blocks", "d_inputs", "later_d_running", "later_d_blocks"), size),

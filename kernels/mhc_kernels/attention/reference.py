@@ -24,7 +24,7 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def attention_weights(sources: Sequence[Tensor], query: Tensor, settings: AttentionSettings) -> Tensor:
-    """Gives each token's softmax over the sources, `[..., L]`, for one query `[C]`."""
+    """Returns each token's softmax over the sources, `[..., L]`, for one query `[C]`."""
     scores = [(x * query).sum(-1, keepdim=True) * inverse_rms(x, settings.eps) for x in map(widen, sources)]
     return (settings.scale * torch.cat(scores, dim=-1)).softmax(-1)
 
@@ -32,7 +32,7 @@ def attention_weights(sources: Sequence[Tensor], query: Tensor, settings: Attent
 def mix_sources(
     sources: Sequence[Tensor], query: Tensor, norm_weight: Tensor | None, settings: AttentionSettings
 ) -> Tensor:
-    """Gives one query's mixture of the sources, `[..., C]`, after the RMSNorm with this weight if there is one."""
+    """Returns one query's mixture of the sources, `[..., C]`, after the RMSNorm with this weight if there is one."""
     sources = [widen(x) for x in sources]
     weights = attention_weights(sources, query, settings).split(1, dim=-1)
     values = [normalised(x, settings.eps) for x in sources] if settings.normalises_values else sources

@@ -36,7 +36,7 @@ class AttentionVariant(NamedTuple):
 
     @property
     def token_size(self) -> int:
-        """It counts only four sources, so that a check has enough tokens for each program to loop over them."""
+        """Returns a token's size with only four sources, so that a check has enough tokens for each program to loop."""
         return 4 * self.width
 
     @property
@@ -107,5 +107,5 @@ class AttentionVariant(NamedTuple):
         return ["stack"] * self.has_stack + [f"block {index}" for index in range(self.block_slots)] + ["running sum"]
 
     def _settings(self) -> AttentionSettings:
-        """All three numbers are far from their defaults, so that one in the place of another shows."""
+        """Returns settings that are all far from their defaults, so that a mix-up between two of them shows."""
         return AttentionSettings(eps=0.1, norm_eps=0.3, scale=0.5, normalises_values=self.normalises_values)

@@ -282,7 +282,10 @@ def attend_to_sources_backward(
     rows: Array,
     scratch: Array,
 ) -> None:
-    """`rows` is `[3, Q, padded C]`: this part's sums for the queries and norm weights, and room for the mixtures."""
+    """Computes the gradients.
+
+    `rows` is `[3, Q, padded C]`: partial sums for the queries and norm weights, and scratch.
+    """
     tensors, settings = AttendBackwardTensors(*arrays(views)), AttentionSettings(*plain_settings)
     finished, later, d_finished = Finished(*plain_finished), Finished(*plain_later), Finished(*plain_d_finished)
     norm_weights, d_inputs = arrays(norm_weight_views), arrays(d_input_views)

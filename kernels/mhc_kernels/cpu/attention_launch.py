@@ -41,7 +41,7 @@ def _padded(size: int) -> int:
 
 
 def _finished(stack: Tensor | None, blocks: list[Tensor], like: Tensor, width: int) -> tuple[Any, ...]:
-    """Gives the fields of `Finished`, for tensors in the dtype of `like`."""
+    """Returns the fields of `Finished`, for tensors in the dtype of `like`."""
     addresses, depth, row_bytes = [view(block)[0] for block in blocks], 0, width * like.itemsize
     if stack is not None:
         (first, _), depth = view(stack), stack.shape[-2]

@@ -77,7 +77,7 @@ def _input_gradient(
     d_norm_weight: Array,
     d_hidden: Array,
 ) -> None:
-    """`d_hidden` becomes the gradient of the weighted sum, from before any norm."""
+    """Turns `d_hidden` into the gradient of the weighted sum, from before any norm."""
     n, width = len(slots), x.shape[2]
     if not len(norm_weight):
         for c in range(0, width, LANES):
@@ -99,7 +99,7 @@ def _input_gradient(
 def _add_map_gradients(
     x: Array, grad: Array, d_hidden: Array, token: int, slots: Slots, edge: Edge, grads: Array, lane: int
 ) -> None:
-    """d_pre[i] = x[i] . d_hidden and d_comb[i, j] = x[i] . grad[j]"""
+    """Computes d_pre[i] = x[i] . d_hidden and d_comb[i, j] = x[i] . grad[j]."""
     n = len(slots)
     for low in range(0, n, _STREAMS):
         d_pre, d_comb = zero_bank(_STREAMS), zero_bank(_STREAMS * n)
@@ -143,7 +143,7 @@ def _project_back(
     block: Array,
     ahead: Any,
 ) -> None:
-    """block[panel, a] = d_product[:, a] fn[panel], for each token a of the tile.
+    """Computes block[panel, a] = d_product[:, a] fn[panel], for each token a of the tile.
 
     It needs little memory, so meanwhile it fetches the same columns of the tensors in `ahead`, which are used next.
     """
@@ -189,9 +189,12 @@ def _stream_gradient(
     block: Array,
     d_x: Array,
 ) -> None:
-    """d_x[i] = block[i] + d_norm[i] x[i] + pre[i] d_hidden + sum_j comb[i, j] grad[j], and then block[i] = x[i]"""
+    """Fills `d_x`, and then leaves x in `block`.
+
+    d_x[i] = block[i] + d_norm[i] x[i] + pre[i] d_hidden + sum_j comb[i, j] grad[j]
+    """
     n = len(slots)
-    comb = zero_bank(n * n)  # Or each would be loaded anew after every store, which might have changed it.
+    comb = zero_bank(n * n)  # Otherwise each would be loaded anew after every store, which might have changed it.
     for k in range(n * n):
         comb[k] = spread(maps, (token, 2 * n + k))
     for panel in panels:

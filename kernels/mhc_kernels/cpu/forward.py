@@ -96,7 +96,7 @@ def _normalise_projection(sums: Bank, squares: Bank, slots: Slots, width: int, s
 
 @inline_helper
 def gathered(x: Array, maps: Array, token: int, n: int, edge: Edge, c: int) -> Vector:
-    """sum_i pre[i] x[i]"""
+    """Returns sum_i pre[i] x[i]."""
     mixed = splat(0)
     for i in range(n):
         mixed += load(x, (token, i, c), edge) * spread(maps, (token, i))
@@ -129,7 +129,7 @@ def _write_token(
     x: Array, branch_output: Array, maps: Array, token: int, slots: Slots, edge: Edge, new_x: Array
 ) -> None:
     n = len(slots)
-    weights = zero_bank(n * n)  # Or each would be loaded anew after every store, which might have changed it.
+    weights = zero_bank(n * n)  # Otherwise each would be loaded anew after every store, which might have changed it.
     for k in range(n * n):
         weights[k] = spread(maps, (token, 2 * n + k))
     for c in range(0, x.shape[2], LANES):

@@ -6,7 +6,7 @@ from .simd import Vector, ldexp, maximum, minimum
 
 @inline_helper
 def exponential(x: Vector) -> Vector:
-    """e^x = 2^k e^r with |r| <= ln(2) / 2, to float32 precision. Zero below -88, and finite above 88."""
+    """Computes e^x = 2^k e^r with |r| <= ln(2) / 2, to float32 precision. It is zero below -88, and finite above 88."""
     x = minimum(88.0, maximum(-88.0, x))
     k = (maximum(x, -88.0) * 1.4426950408889634 + 12582912.0) - 12582912.0  # Adding 1.5 * 2^23 rounds to a whole.
     r = x - k * 0.693359375 + k * 2.1219444005469057e-4  # ln(2) in two parts, the first exact when multiplied.
@@ -21,6 +21,6 @@ def logistic(logit: Vector) -> Vector:
 
 @inline_helper
 def logistic_slope(logit: Vector) -> Vector:
-    """This form keeps its precision where the gate saturates."""
+    """Returns the sigmoid's derivative, in a form that keeps its precision where the gate saturates."""
     decay = exponential(minimum(logit, 0 - logit))
     return decay / ((1 + decay) * (1 + decay))

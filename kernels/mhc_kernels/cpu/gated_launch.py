@@ -49,12 +49,12 @@ def _edge_of(size: int) -> Edge:
 
 
 def _optional_float32(tensor: Tensor | None, length: int, *sizes: int) -> View:
-    """As `optional_view`, where no float32 tensor is at hand to stand in."""
+    """Works like `optional_view`, for when there is no float32 tensor to stand in."""
     return (0, _FLOAT32, 0, *sizes) if tensor is None else view(tensor, length, *sizes)
 
 
 def _written_views(inputs: Any, sizes: TokenSplit) -> dict[str, View]:
-    """Gives the streams, and the write that is to be done on them."""
+    """Returns the streams, and the write that is to be done on them."""
     tokens, n, width, _ = sizes
     return {
         "x": view(inputs.streams, tokens, n, width),
@@ -172,7 +172,7 @@ def _empty_on_huge_pages(*shape: Any, **options: Any) -> Tensor:
 
 
 def _product_by_columns(result: Tensor, left: Tensor, right: Tensor) -> None:
-    """MKL is up to a fifth faster on a few columns at a time, whose results stay in cache between its passes."""
+    """Multiplies a few columns at a time. MKL is then up to a fifth faster, since the results stay in cache."""
     if left.dtype != torch.float32 or min(left.shape) <= _FEW_TOKENS:
         product_into(result, left, right)
         return
@@ -218,7 +218,7 @@ def gated_step_backward(inputs: GatedStepBackwardInputs, gradients: GatedStepGra
 
 
 def _few_tokens_step(inputs: GatedStepInputs, outputs: GatedStepOutputs, sizes: TokenSplit) -> None:
-    """The threads share out the weights' rows, which they read as they are stored. All between is float32."""
+    """Runs a step on a few tokens. The threads split the weights' rows, and all intermediate values are float32."""
     (tokens, n, width, _), (rank, size) = sizes, inputs.down.shape
     new = partial(inputs.streams.new_empty, dtype=torch.float32)
     z, logits, activations, inverse_rms = new(tokens, n, width), new(tokens, size), new(tokens, rank), new(tokens, n)

@@ -72,7 +72,7 @@ def mix(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]
 
 @kernel
 def project(start: int, stop: int, edge: Edge, views: tuple[View, ...], offset: int) -> None:
-    """Gives a few tokens' products with the rows `start` to `stop` of a weight."""
+    """Returns a few tokens' products with the rows `start` to `stop` of a weight."""
     values, weight, result = arrays(views)
     for first in range(0, len(values), _CACHED_TOKENS):
         dot_products(values[first : first + _CACHED_TOKENS], weight[start:stop], edge, result[first:], offset + start)
@@ -129,7 +129,7 @@ class NormBackwardTensors(NamedTuple):
 def normalise_backward(
     start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...], d_z: Array, d_norm_weight: Array
 ) -> None:
-    """`d_z` is scratch space for one token, which stays in cache from the mix's gradient to the write's."""
+    """Computes the norm's gradient. `d_z` is scratch space for one token, which stays in cache."""
     tensors = NormBackwardTensors(*arrays(views))
     for token in range(start, stop):
         own = slice(token, token + 1)

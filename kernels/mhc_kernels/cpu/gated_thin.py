@@ -50,7 +50,7 @@ def step(
     eps: float,
     scratch: Array,
 ) -> None:
-    """`scratch` has a row for each token of a tile, and `step_scratch` columns."""
+    """Runs a whole step. `scratch` has a row for each token of a tile, and `step_scratch` columns."""
     tensors, n = StepTensors(*arrays(views)), len(slots)
     (rank, size), rows, tile = tensors.down.shape, tensors.hidden.shape[1], len(scratch)
     free = scratch.reshape(-1)
@@ -111,7 +111,10 @@ def step_backward(
     scratch: Array,
     d_weights: Array,
 ) -> None:
-    """`d_weights` has the rows of the norm weight's gradient, and then of `d_joined` and `d_up.T` if they train."""
+    """Computes a step's gradients.
+
+    `d_weights` has the norm weight's rows, then `d_joined` and `d_up.T` if they train.
+    """
     tensors, n = StepBackwardTensors(*arrays(views)), len(slots)
     (rank, size), rows, tile = tensors.down.shape, tensors.hidden.shape[1], len(scratch)
     used = rank + len(tensors.inject)
@@ -189,7 +192,7 @@ def transpose(views: tuple[View, ...]) -> None:
 
 @helper
 def _take(free: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    """Gives a matrix from the start of some scratch space, and the rest of that space."""
+    """Returns a matrix from the start of some scratch space, and the rest of that space."""
     return free[: rows * columns].reshape(rows, columns), free[rows * columns :]
 
 

@@ -15,7 +15,7 @@ Written = tuple[Array, Array, Array]  # x, post and output: the streams x + post
 
 @inline_helper
 def _written(streams: Written, token: int, i: int, c: int, edge: Edge) -> Vector:
-    """It is rounded as the streams are, so that the backward pass meets the values that were stored."""
+    """Returns a stream after the write, rounded as it is stored, so that the backward pass sees the same values."""
     x, post, output = streams
     values = load(x, (token, i, c), edge)
     if len(output):
@@ -25,7 +25,7 @@ def _written(streams: Written, token: int, i: int, c: int, edge: Edge) -> Vector
 
 @inline_helper
 def _gate_and_slope(logit: Vector) -> tuple[Vector, Vector]:
-    """One exponential gives both, and the slope keeps its precision where the gate is nearly open."""
+    """Returns the sigmoid and its derivative from one exponential. The derivative stays precise for an open gate."""
     decay = exponential(0 - logit)
     gate = 1 / (1 + decay)
     return gate, gate * decay * gate
@@ -44,7 +44,7 @@ def write_tile(streams: Written, edge: Edge, new_x: Array) -> None:
 def normalise_tile(
     streams: Written, norm_weight: Array, eps: float, edge: Edge, new_x: Array, z: Array, inverse_rms: Array
 ) -> None:
-    """`new_x` is x itself if there is nothing to write."""
+    """Writes and normalises a tile. `new_x` is x itself if there is nothing to write."""
     tokens, n, width = new_x.shape
     for token in range(tokens):
         for i in range(n):
@@ -87,7 +87,7 @@ def mix_tile(branch_input: Array, z: Array, logits: Array, edge: Edge) -> None:
 
 @helper
 def mix_tile_backward(d_input: Array, z: Array, logits: Array, edge: Edge, d_logits: Array, d_z: Array) -> None:
-    """`d_logits` may be `logits` itself."""
+    """Computes the gradients of the mix. `d_logits` may be `logits` itself."""
     _, n, width = z.shape
     for token in range(len(d_input)):
         for i in range(n):
@@ -126,7 +126,7 @@ def activate_tile_backward(hidden: Array, d_activations: Array, d_post: Array, n
 
 @helper
 def add_mix_gradient(d_input: Array, logits: Array, d_z: Array, edge: Edge, summed: Array) -> None:
-    """`summed` becomes `d_z` and the gradient that reaches z through the mix, if there is a `d_input`."""
+    """Fills `summed` with `d_z` plus the gradient that reaches z through the mix, if there is a `d_input`."""
     tokens, n, width = d_z.shape
     for token in range(tokens):
         for i in range(n):
@@ -148,7 +148,7 @@ def normalise_tile_backward(
     d_x: Array,
     d_norm_weight: Array,
 ) -> None:
-    """`d_x` becomes `grad` and the gradient through the norm. `d_norm_weight` is added to."""
+    """Fills `d_x` with `grad` plus the gradient through the norm, and adds to `d_norm_weight`."""
     tokens, n, width = grad.shape
     for token in range(tokens):
         for i in range(n):

@@ -20,7 +20,7 @@ def _logit(z: Array, base: Array, scale: Array, group: int, row: int) -> Vector:
 
 @inline_helper
 def _comb_row(n: int, k: int, settings: Settings) -> int:
-    """The row of `fn` behind entry k of the matrix. The other order is the same steps on the transpose."""
+    """Returns the row of `fn` behind entry k of the matrix. The other Sinkhorn order works on the transpose."""
     return 2 * n + (k % n * n + k // n if settings.rows_first else k)
 
 
@@ -31,7 +31,7 @@ def _clamp(logit: Vector, settings: Settings) -> Vector:
 
 @inline_helper
 def _offset(settings: Settings) -> float:
-    """Gives `Settings.offset`, since Numba knows no properties."""
+    """Returns `Settings.offset`, since Numba knows no properties."""
     return settings.eps if settings.eps_everywhere else 0.0
 
 
@@ -90,7 +90,7 @@ def _sinkhorn(softmax: Bank, n: int, settings: Settings, divisors: Array, comb: 
 
 @inline_helper
 def tanh_and_slope(z: Vector) -> tuple[Vector, Vector]:
-    """Near zero, where a new connection's z lies, only the series keeps its digits."""
+    """Returns tanh and its derivative. Near zero, where a new connection's z lies, only the series is precise."""
     near, decay = minimum(0.25, maximum(-0.25, z)), exponential(-2 * z)
     is_near, square = equal(z, near), near * near
     series = near * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
@@ -99,7 +99,7 @@ def tanh_and_slope(z: Vector) -> tuple[Vector, Vector]:
 
 @inline_helper
 def stream_of(row: int, n: int) -> int:
-    """Gives the stream that a row of the free gate projects."""
+    """Returns the stream that a row of the free gate projects."""
     return row % n if row < 2 * n else row // n - 2
 
 

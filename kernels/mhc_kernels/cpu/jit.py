@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled and cached."""
+"""Compiles and caches the CPU kernels."""
 
 import hashlib
 import logging
@@ -21,17 +21,17 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
 def helper(function: Function) -> Function:
-    """A function that only compiled code calls."""
+    """Decorates a function that only compiled code calls."""
     return cast(Function, _njit(no_cpython_wrapper=True)(function))
 
 
 def inline_helper(function: Function) -> Function:
-    """A helper that is always inlined, so that the vectors it is handed can stay in registers."""
+    """Decorates a helper that is always inlined, so that its vector arguments can stay in registers."""
     return cast(Function, _njit(no_cpython_wrapper=True, forceinline=True)(function))
 
 
 def kernel(function: Function) -> Function:
-    """A function that Python calls. Its machine code is cached on disk."""
+    """Decorates a function that Python calls. Its machine code is cached on disk."""
     # Numba names the cache after the function and would miss a change to a helper in another file.
     function.__qualname__ += f"_{_DIGEST}"
     dispatcher = _njit()(function)
@@ -46,7 +46,7 @@ _addresses: dict[tuple[object, bytes], int] = {}
 
 
 def address_of_build(work: Any, arguments: tuple[Any, ...]) -> int:
-    """Gives the address of the kernel's machine code for exactly these arguments' types, and compiles it if need be."""
+    """Returns the address of the kernel's machine code for these arguments' types, and compiles it if need be."""
     key = work, compute_fingerprint(arguments)
     if key not in _addresses:
         kinds = tuple(numba.typeof(each) for each in arguments)

@@ -56,7 +56,10 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _scratch(parts: int, n: int, rows: int, iters: int) -> Array:
-    """Each part gets two tiles, and room for a third or for Sinkhorn's divisors. Stray denormals would be slow."""
+    """Returns scratch space: two tiles for each part, and room for a third or for Sinkhorn's divisors.
+
+    Stray denormals would be slow.
+    """
     return np.zeros((parts, 3 * max(rows + n, n * (n + 2)) + 2 * iters * n, LANES), np.float32)
 
 
@@ -132,7 +135,7 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
     )
     panels, lanes = -(-width // LANES), min(tokens, LANES)
     padded_width, in_block = panels * LANES, max(1, min(backward.SPAN // (n * LANES), panels))
-    is_fn_reused = tokens >= 4 * LANES * parts  # Or else a copy of all of it would cost more than it saves.
+    is_fn_reused = tokens >= 4 * LANES * parts  # Otherwise a copy of all of it would cost more than it saves.
     by_part = {
         "fn_partial": aligned_empty(parts, panels if parts > 1 or tokens > LANES else in_block, rows * n * LANES),
         "d_base": aligned_zeros(parts, rows, LANES),

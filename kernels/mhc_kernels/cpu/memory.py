@@ -34,7 +34,7 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 def view(tensor: Tensor, *sizes: int) -> View:
-    """The caller vouches that the tensor is contiguous, has that many elements, and outlives the kernel's call."""
+    """Passes a tensor by address. It must be contiguous, have that many elements, and outlive the kernel's call."""
     if not (address := tensor.data_ptr()):
         raise TypeError(f"The 'cpu' backend needs tensors with memory of their own; got a {type(tensor).__name__}.")
     return address, _ELEMENTS[tensor.dtype], *sizes
@@ -62,14 +62,14 @@ def arrays(_: object, views: Any) -> Any:
 
 
 def prefer_huge_pages(*tensors: Tensor) -> None:
-    """Faulting in a fresh buffer 4 KiB at a time takes longer than the kernel that fills it."""
+    """Asks for huge pages, since faulting in a buffer 4 KiB at a time takes longer than the kernel that fills it."""
     for tensor in tensors:
         if tensor.nbytes >= 2 * HUGE_PAGE:
             _advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
 
 def empty_on_huge_pages(size: int) -> Array:
-    """Gives unset float32 scratch space, with room around it for whole huge pages."""
+    """Returns unset float32 scratch space, with room around it for whole huge pages."""
     buffer = np.empty(4 * size + 2 * HUGE_PAGE, np.uint8)
     _advise_huge_pages(buffer.ctypes.data, len(buffer))
     skipped = -buffer.ctypes.data % HUGE_PAGE
@@ -77,7 +77,7 @@ def empty_on_huge_pages(size: int) -> Array:
 
 
 def _advise_huge_pages(address: int, size: int) -> None:
-    """It is only a hint: the result is the same if the system declines."""
+    """Sends the hint to the system. The result is the same if that declines."""
     if _madvise is not None:
         skipped = -address % HUGE_PAGE
         length = (size - skipped) // HUGE_PAGE * HUGE_PAGE

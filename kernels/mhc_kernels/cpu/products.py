@@ -12,7 +12,7 @@ _STREAMED_ROWS = 4
 
 @helper
 def _dot_products_of_one(left: Array, right: Array, edge: Edge, result: Array, offset: int) -> None:
-    """One token only waits for the memory, so this asks for it early."""
+    """Computes one token's products. That is bound by memory latency, so it prefetches."""
     rows, size = right.shape
     for row in range(0, rows, _STREAMED_ROWS):
         sums = zero_bank(_STREAMED_ROWS)
@@ -27,7 +27,7 @@ def _dot_products_of_one(left: Array, right: Array, edge: Edge, result: Array, o
 
 @helper
 def dot_products(left: Array, right: Array, edge: Edge, result: Array, offset: int) -> None:
-    """result[t, offset + r] = left[t] . right[r], in float32. It reads `right` once."""
+    """Computes result[t, offset + r] = left[t] . right[r], in float32. It reads `right` once."""
     (tokens, size), rows = left.shape, len(right)
     if tokens == 1:
         _dot_products_of_one(left, right, edge, result, offset)
@@ -50,7 +50,7 @@ def dot_products(left: Array, right: Array, edge: Edge, result: Array, offset: i
 
 @helper
 def weighted_rows(weights: Array, vectors: Array, edge: Edge, result: Array, adds: bool) -> None:
-    """result[m] = sum_j weights[m, j] vectors[j], on top of what it held if it `adds`. `weights` has any strides."""
+    """Computes result[m] = sum_j weights[m, j] vectors[j], or adds that if `adds` is set. `weights` has any strides."""
     (rows, count), size = weights.shape, vectors.shape[1]
     last = (size - 1) // LANES * LANES
     for c in range(0, size, _BREADTH * LANES):

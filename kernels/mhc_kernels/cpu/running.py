@@ -1,4 +1,4 @@
-"""Shares a kernel's tokens out among the threads, and gives it scratch space."""
+"""Splits a kernel's tokens among the threads, and gives it scratch space."""
 
 import ctypes
 import math
@@ -52,12 +52,12 @@ def run_kernel(
 
 
 def optional_view(tensor: Tensor | None, stand_in: Tensor, length: int, *sizes: int) -> View:
-    """An absent tensor gets a length of 0, so that one build of a kernel serves both cases."""
+    """Returns a view, which has length 0 for an absent tensor, so that one build of a kernel serves both cases."""
     return view(stand_in, 0, *sizes) if tensor is None else view(tensor, length, *sizes)
 
 
 def aligned_empty(*shape: int) -> Array:
-    """Gives unset float32 scratch space that is aligned to a cache line, as NumPy's own is not."""
+    """Returns unset float32 scratch space that is aligned to a cache line, as NumPy's own is not."""
     size = math.prod(shape)
     if 4 * size >= HUGE_PAGE // 2:
         return empty_on_huge_pages(size).reshape(shape)

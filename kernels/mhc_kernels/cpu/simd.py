@@ -46,7 +46,7 @@ register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager,
 
 
 def primitive(definition: Callable[..., Any]) -> Any:
-    """A function for compiled code, defined by its signature and the LLVM instructions to emit."""
+    """Decorates a function for compiled code, defined by its signature and the LLVM instructions to emit."""
     return intrinsic(definition)
 
 
@@ -70,7 +70,7 @@ def _as_vectors(
 
 
 def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> Any:
-    """That of `array[index]`, for a primitive whose arguments begin with these two."""
+    """Returns the address of `array[index]`, for a primitive whose arguments begin with these two."""
     array_type, index_type = signature.args[:2]
     index = [
         context.cast(builder, value, kind, types.intp)
@@ -109,7 +109,7 @@ def _first_lanes(builder: ir.IRBuilder, count: Any) -> Any:
 
 
 def _widen(builder: ir.IRBuilder, stored: Any, dtype: Any) -> Any:
-    """uint16 holds bfloat16, and int16 holds float16."""
+    """Converts a vector to float32. uint16 holds bfloat16, and int16 holds float16."""
     if dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(stored, _INT32S), _INT32S(16)), _FLOATS)
     return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS) if dtype == types.int16 else stored
@@ -132,7 +132,7 @@ def _stored_as(dtype: Any) -> tuple[Any, str]:
 
 @primitive
 def load(_: object, array: Any, index: Any, edge: Any) -> Any:
-    """LANES values along the last axis, from `array[index]` on. Those past `edge` are zero."""
+    """Loads LANES values along the last axis, from `array[index]` on. Those past `edge` are zero."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         kind, suffix = _stored_as(array.dtype)
@@ -154,7 +154,7 @@ def load(_: object, array: Any, index: Any, edge: Any) -> Any:
 
 @primitive
 def store(_: object, array: Any, index: Any, edge: Any, value: Any) -> Any:
-    """The inverse of `load`."""
+    """Stores a vector, as the inverse of `load`."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> None:
         kind, suffix = _stored_as(array.dtype)
@@ -171,7 +171,7 @@ def store(_: object, array: Any, index: Any, edge: Any, value: Any) -> Any:
 
 @primitive
 def rounded_for(_: object, array: Any, value: Any) -> Any:
-    """The value as it would be after a store to the array and a load."""
+    """Returns the value as it would be after a store to the array and a load."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return _widen(builder, _narrow(builder, args[1], array.dtype), array.dtype)
@@ -181,7 +181,7 @@ def rounded_for(_: object, array: Any, value: Any) -> Any:
 
 @primitive
 def zero_bank(_: object, count: Any) -> Any:
-    """`count` zero vectors on the stack, at most 64. Where the loops over them unroll, LLVM keeps them in registers."""
+    """Returns `count` zero vectors on the stack, at most 64. Where loops over them unroll, they stay in registers."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         bank = cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, 64))
@@ -193,7 +193,7 @@ def zero_bank(_: object, count: Any) -> Any:
 
 @primitive
 def stack_bank(_: object, count: Any) -> Any:
-    """Room for `count` vectors on the stack, unset. Each call takes more, so it must stand outside any loop."""
+    """Returns uninitialised room for `count` vectors on the stack. Each call takes more, so keep it outside loops."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return builder.alloca(_FLOATS, args[0])
@@ -203,7 +203,7 @@ def stack_bank(_: object, count: Any) -> Any:
 
 @primitive
 def spread(_: object, array: Any, index: Any) -> Any:
-    """`array[index]` in every lane. Unlike Numba's indexing, it spends nothing on negative indices."""
+    """Returns `array[index]` in every lane. Unlike Numba's indexing, it spends nothing on negative indices."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return _broadcast(builder, builder.load(_address(context, builder, signature, args)))
@@ -225,12 +225,12 @@ def prefetch(_: object, array: Any, index: Any) -> Any:
 
 @primitive
 def splat(_: object, scalar: Any) -> Any:
-    """The scalar in every lane."""
+    """Returns the scalar in every lane."""
     return _vector(scalar), lambda *call: _as_vectors(*call)[0]
 
 
 def _across_lanes(operation: Callable[[Any, Any, Any], Any]) -> Any:
-    """A function that combines a vector's lanes, pairwise, into a scalar."""
+    """Returns a function that combines a vector's lanes, pairwise, into a scalar."""
 
     def define(_: object, value: Any) -> Any:
         def emit(
@@ -257,7 +257,7 @@ largest = _across_lanes(_greater)
 
 @primitive
 def padded_with(_: object, value: Any, count: Any, padding: Any) -> Any:
-    """The first `count` lanes of `value`, and `padding` in any others."""
+    """Returns the first `count` lanes of `value`, and `padding` in any others."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return builder.select(_first_lanes(builder, args[1]), args[0], _broadcast(builder, args[2]))
@@ -289,7 +289,7 @@ def square_root(_: object, value: Any) -> Any:
 
 
 def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
-    """A function of two vectors, or of a vector and a scalar."""
+    """Returns a function of two vectors, or of a vector and a scalar."""
 
     def define(_: object, left: Any, right: Any) -> Any:
         def emit(

@@ -26,7 +26,7 @@ _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def _find_openmp() -> int | None:
-    """Gives the address of the entry point of the OpenMP runtime that torch links, or None if it exports none."""
+    """Returns the address of the entry point of the OpenMP runtime that torch links, or None if it exports none."""
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return None if start is None else ctypes.cast(start, ctypes.c_void_p).value
 

@@ -32,7 +32,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def _of_norm_inputs(gradients: GatedStepGradients | GatedNormGradients, saved: Saved) -> Gradients:
-    """Gives the gradients of `before_projections`, in their order."""
+    """Returns the gradients of `before_projections`, in their order."""
     of_write = (None, None) if saved["branch_output"] is None else (gradients.d_last_post, gradients.d_output)
     return gradients.d_streams, *of_write, gradients.d_norm_weight
 
@@ -124,7 +124,7 @@ class _GatedWrite(torch.autograd.Function):
 
 # When decoding, autograd costs more than the kernels, so each of these goes round it if it can.
 def fused_gated_step(backend: str, inputs: GatedStepInputs) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives the branch's input, the streams that it was read from, and post, which is empty for a head."""
+    """Returns the branch's input, the streams that it was read from, and post, which is empty for a head."""
     if inputs.has_backward:
         return cast(tuple[Tensor, Tensor, Tensor], _GatedStep.apply(backend, *inputs))
     outputs = ops.gated_step.suited_to(inputs.streams)(backend, inputs)
@@ -132,7 +132,7 @@ def fused_gated_step(backend: str, inputs: GatedStepInputs) -> tuple[Tensor, Ten
 
 
 def fused_gated_norm(backend: str, inputs: GatedNormInputs) -> tuple[Tensor, Tensor]:
-    """Gives z `[..., n, C]`, and the streams that it is the norm of."""
+    """Returns z `[..., n, C]`, and the streams that it is the norm of."""
     if torch.is_grad_enabled():
         return cast(tuple[Tensor, Tensor], _GatedNormalise.apply(backend, *inputs))
     outputs = ops.gated_normalise.suited_to(inputs.streams)(backend, inputs)

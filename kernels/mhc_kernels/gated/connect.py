@@ -27,7 +27,7 @@ from .variants import GatedVariant, gated_step_variant
 
 
 class GatedReading(NamedTuple):
-    """What a read gives."""
+    """The outputs of a read."""
 
     branch_input: Tensor  # [..., C], in the streams' dtype.
     streams: Tensor  # [..., n, C]. Write on these, not on those that were read: their gradient is then written once.
@@ -55,16 +55,16 @@ def gated_residual(
     """Runs `branch` inside one of Qwen's gated residual connections.
 
     With z the RMSNorm of each stream, the branch's input is the streams' mean of z sigmoid(up(silu(down(z) / n))), and
-    stream i gains 2 sigmoid(inject(z) / n)[i] times its output. The products run in autocast's dtype, or else in that
+    stream i gets 2 sigmoid(inject(z) / n)[i] times its output. The products run in autocast's dtype, or else in that
     of the streams. Each projection is a weight, or a module that is called, such as a linear layer under LoRA.
 
     Args:
         streams: `[..., n, C]`, with any strides.
         branch: The sublayer, from `[..., C]` to `[..., C]`. It needs no pre-norm, and is called once.
         norm_weight: `[nC]`. The norm multiplies by `1 + norm_weight`.
-        down: `[rank, nC]`.
-        up: `[nC, rank]`.
-        inject: `[n, nC]`.
+        down: The down-projection of the read's gate, `[rank, nC]`.
+        up: Its up-projection, `[nC, rank]`.
+        inject: The projection for the write's gates, `[n, nC]`.
         norm_eps: Added to each stream's mean square.
         backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
 
@@ -121,7 +121,7 @@ def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -
 
 
 def gated_write(write: GatedWrite, backend: str) -> Tensor:
-    """Gives the new streams, in the shape and dtype of the old. `backend` is as in `gated_residual`."""
+    """Returns the new streams, in the shape and dtype of the old. `backend` is as in `gated_residual`."""
     inputs = streams, _, output = _checked_gated_write(write)
     fields = streams.dtype, *checked_sizes(streams), needs_gradient(*inputs), "write", output.dtype
     backend = choose_for_variant(backend, GatedVariant, streams.device, *fields)
@@ -129,7 +129,7 @@ def gated_write(write: GatedWrite, backend: str) -> Tensor:
 
 
 def gated_backend(requested: str, device: torch.device, dtype: torch.dtype, n: int, width: int) -> str:
-    """Gives the backend for such streams before any step is known. It checks only the write, which builds quickly."""
+    """Returns the backend for such streams before any step is known. It checks only the write, which builds quickly."""
     return cast(str, choose_for_variant(requested, GatedVariant, device, dtype, n, width, False, "write", dtype))
 
 
@@ -157,7 +157,7 @@ def _step_backend(
 
 
 def _is_like(weight: Projection | None, down: Tensor) -> TypeGuard[Tensor | None]:
-    """Tells whether one step can take it along with `down`."""
+    """Returns whether one step can take this projection along with `down`."""
     return weight is None or (isinstance(weight, Tensor) and weight.dtype == down.dtype)
 
 

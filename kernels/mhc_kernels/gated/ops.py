@@ -36,7 +36,7 @@ def _gated_sizes(inputs: Any) -> dict[str, int]:
 
 @lru_cache(maxsize=64)
 def _gated_sizes_for(streams_shape: torch.Size, rank: int) -> dict[str, int]:
-    """Gives the number of elements that a launch touches of each input."""
+    """Returns the number of elements that a launch touches of each input."""
     *_, n, width = streams_shape
     tokens = streams_shape.numel() // (n * width)
     return {

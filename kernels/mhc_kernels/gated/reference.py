@@ -29,7 +29,7 @@ class GatedWeights(NamedTuple):
 
 
 def product_dtype(streams: Tensor) -> torch.dtype:
-    """Gives the dtype of the matrix products' operands, which is autocast's or else that of the streams."""
+    """Returns the dtype of the matrix products' operands, which is autocast's or else that of the streams."""
     device = streams.device.type
     is_lowered = device != "meta" and streams.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_lowered else streams.dtype
@@ -43,14 +43,14 @@ def projected(values: Tensor, projection: Projection) -> Tensor:
 
 
 def normalise_streams(streams: Tensor, norm_weight: Tensor, norm_eps: float) -> Tensor:
-    """Gives z, `[..., n, C]`."""
+    """Returns z, `[..., n, C]`."""
     x = widen(streams)
     normalised = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm_eps)
     return (normalised * (1 + norm_weight.to(x.dtype).view(x.shape[-2:]))).to(streams.dtype)
 
 
 def logits_and_post(z: Tensor, weights: GatedWeights) -> tuple[Tensor, Tensor | None]:
-    """Gives the logits of the read's gates `[..., n, C]`, and the write's gates `[..., n]` unless it is a head."""
+    """Returns the logits of the read's gates `[..., n, C]`, and the write's gates `[..., n]` unless it is a head."""
     n, flat = z.shape[-2], z.flatten(-2)
     logits = projected(functional.silu(projected(flat, weights.down) / n), weights.up)
     post = None if weights.inject is None else 2 * torch.sigmoid(widen(projected(flat, weights.inject)) / n)
@@ -58,17 +58,17 @@ def logits_and_post(z: Tensor, weights: GatedWeights) -> tuple[Tensor, Tensor | 
 
 
 def mix_streams(z: Tensor, logits: Tensor) -> Tensor:
-    """Gives the branch's input, `[..., C]`."""
+    """Returns the branch's input, `[..., C]`."""
     return (torch.sigmoid(widen(logits)) * z).mean(-2).to(z.dtype)
 
 
 def read_streams(streams: Tensor, weights: GatedWeights) -> tuple[Tensor, Tensor | None]:
-    """Gives the branch's input, and post."""
+    """Returns the branch's input, and post."""
     z = normalise_streams(streams, weights.norm_weight, weights.norm_eps)
     logits, post = logits_and_post(z, weights)
     return mix_streams(z, logits), post
 
 
 def write_streams(streams: Tensor, post: Tensor, branch_output: Tensor) -> Tensor:
-    """x'[i] = x[i] + post[i] F"""
+    """Returns x'[i] = x[i] + post[i] F."""
     return (widen(streams) + post.unsqueeze(-1) * branch_output.unsqueeze(-2)).to(streams.dtype)

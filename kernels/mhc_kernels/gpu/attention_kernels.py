@@ -43,7 +43,7 @@ def _statistics_of(
 
 @triton.jit
 def _at_source(statistics: Statistics, source: tl.tensor, Q: tl.constexpr) -> Statistics:
-    """Moves on so far that the rows of the first source become those of this one."""
+    """Advances the pointers from the rows of the first source to those of this one."""
     return Statistics(statistics.start + 2 * source * Q, statistics.exists)
 
 
@@ -59,7 +59,7 @@ def _noted(statistics: Statistics, ROW: tl.constexpr, QUERY: tl.constexpr, Q: tl
 
 @triton.jit
 def _pick(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
-    """Gives `pointers[index]` for a run-time index. It goes bit by bit, since each comparison may take a register."""
+    """Returns `pointers[index]` for a run-time index. It goes bit by bit, since each comparison may take a register."""
     if len(pointers) == 1:
         pointer = pointers[0]
     else:
@@ -74,7 +74,7 @@ def _pick(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
 def _locate_source(
     stack: tl.tensor, blocks: tl.tuple, source: tl.tensor, depth: tl.tensor, block: RowBlock, C: tl.constexpr
 ) -> tl.tensor:
-    """Gives the address of each token's row, `[BLOCK_T, 1]`, in a finished source or its gradient."""
+    """Returns the address of each token's row, `[BLOCK_T, 1]`, in a finished source or its gradient."""
     pointer, row = _pick(blocks, source - depth), block.row
     if stack is not None:
         pointer = tl.where(source < depth, stack, pointer)
@@ -187,7 +187,7 @@ def attend_kernel(
 
 
 class SoftmaxScales(NamedTuple):
-    """What turns each query's scores into its softmax."""
+    """The factors that turn each query's scores into its softmax."""
 
     highest: tl.tuple
     reciprocal: tl.tuple
@@ -225,7 +225,7 @@ def _add_to_mixtures(
 
 
 class QueryTiles(NamedTuple):
-    """What a token's gradient needs of each query, whatever the source."""
+    """The tiles of each query that a token's gradient needs, whatever the source."""
 
     query: tl.tuple
     d_mixture: tl.tuple
@@ -245,7 +245,7 @@ def _through_one_source(
     Q: tl.constexpr,
     NORMALISES_VALUES: tl.constexpr,
 ) -> tl.tuple:
-    """Gives the source's gradient and the queries', with all added to them that passes through this source."""
+    """Returns the source's gradient and the queries', with all added to them that passes through this source."""
     inverse_rms = _noted(statistics, _INVERSE_RMS, 0, Q)
     d_log_inverse_rms = tl.zeros_like(inverse_rms)
     weights: tl.tuple = ()
@@ -302,7 +302,10 @@ def attend_backward_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """`partials` is `[programs, 2, Q, C]`: each program's sums for the gradients of the queries and norm weights."""
+    """Computes the gradients.
+
+    `partials` is `[programs, 2, Q, C]`: partial sums for the queries and the norm weights.
+    """
     GROUP: tl.constexpr = len(d_inputs)
     column = tl.arange(0, BLOCK_C)
     d_queries, d_norm_weights = zero_tiles(GROUP, BLOCK_T, BLOCK_C), zero_tiles(GROUP, BLOCK_T, BLOCK_C)
@@ -370,7 +373,7 @@ def attend_backward_kernel(
 
 @triton.jit
 def _load_for_the_last_time(address: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Leaves the cache to the rows that are still to be read again."""
+    """Loads rows with a hint to evict them, which leaves the cache to rows that will be read again."""
     return tl.load(address, inside, other=0.0, eviction_policy="evict_first")
 
 

@@ -115,7 +115,7 @@ def attend_backward(inputs: AttendBackwardInputs, gradients: AttendGradients) ->
 
 
 def _with_new_sources(gradients: AttendGradients, running: Tensor) -> AttendGradients:
-    """Gives room for the sources' gradients, in the dtypes in which later gradients come."""
+    """Returns room for the sources' gradients, in the dtypes in which later gradients come."""
     return gradients._replace(
         d_running=torch.empty_like(running),
         d_output=running.new_empty(0),

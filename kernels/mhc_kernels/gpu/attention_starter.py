@@ -33,12 +33,15 @@ class AttentionStarter(Starter):
         self.backward_group = self._largest_group(ATTEND_BACKWARD, queries)
 
     def _tile_registers(self, form: Form, group: int) -> int:
-        """A query has a tile for itself and its mixture, and in the backward pass two more for gradients' sums."""
+        """Counts a tile's registers.
+
+        A query has tiles for itself and its mixture, and two more in the backward pass.
+        """
         tiles = 2 * group + 1 if form == ATTEND else 4 * group + 2
         return tiles * self._tile // (32 * self._warps)
 
     def _largest_group(self, form: Form, queries: int) -> int:
-        """Gives the most queries that fit in registers and that divide their number, so that one build serves all."""
+        """Returns the most queries that fit in registers and that divide their number, so that one build serves all."""
         sizes = (size for size in range(1, _MOST_IN_GROUP + 1) if queries % size == 0)
         return max((size for size in sizes if self._tile_registers(form, size) <= _TILE_REGISTERS[form]), default=1)
 
@@ -52,7 +55,7 @@ class AttentionStarter(Starter):
         return [Tiling(self.tile_tokens, self._columns, self._warps, each) for each in dict.fromkeys((1 + ahead, 1))]
 
     def count_programs(self, tokens: int) -> int:
-        """Gives the number of the backward kernel's programs, each of which leaves one partial sum."""
+        """Returns the number of the backward kernel's programs, each of which leaves one partial sum."""
         return min(self._most_programs, ceil_div(tokens, self.tile_tokens))
 
 

@@ -16,7 +16,7 @@ Options = dict[str, Any]
 def fastest(
     form: Form, grid: Callable[[Options], Any], arguments: dict[str, Any], candidates: list[Options]
 ) -> Options:
-    """Finds the fastest of the candidates that give the first one's bits, so that no result depends on a timing."""
+    """Finds the fastest candidate that matches the first one bit for bit, so that no result depends on a timing."""
     kernel, default = form.kernel, candidates[0]
     kernel[grid(default)](**arguments, **default)
     flat = [each for arg in arguments.values() for each in (arg if isinstance(arg, tuple) else [arg])]

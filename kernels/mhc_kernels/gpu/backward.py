@@ -29,7 +29,7 @@ from .tiles import (
 
 @triton.jit
 def _mixing_products(x: tl.tuple, output: tl.tensor, grad: tl.tuple, N: tl.constexpr) -> tl.tuple:
-    """Gives the products whose sums are the gradients of post and comb."""
+    """Returns the products whose sums are the gradients of post and comb."""
     products: tl.tuple = ()
     for j in tl.static_range(N):
         products += (output * grad[j],)
@@ -100,7 +100,7 @@ def pre_gradient_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """map_grads = any d_maps, plus x[i] . d_h for pre[i], where h is the weighted sum.
+    """Computes map_grads = any d_maps, plus x[i] . d_h for pre[i], where h is the weighted sum.
 
     Behind a norm, d_h = norm_weight d_input / rms + c h. `input_norm_grads` gets c.
     """

@@ -101,7 +101,7 @@ def project_kernel(
 def _total(
     partials: tl.tensor, block: RowBlock, ROW: tl.constexpr, WIDTH: tl.constexpr, SPANS: tl.constexpr, PAD: tl.constexpr
 ) -> tl.tensor:
-    """One row's sum over the spans, shaped to scale a tile."""
+    """Returns one row's sum over the spans, shaped to scale a tile."""
     return tl.sum(load_tile(partials, block, 0, tl.arange(0, PAD) * WIDTH + ROW, 1, SPANS * WIDTH), 1, keep_dims=True)
 
 
@@ -121,7 +121,7 @@ def _gather_chunk(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """branch_input = sum_i pre[i] x[i]"""
+    """Computes branch_input = sum_i pre[i] x[i]."""
     for start in tl.range(chunk.first, chunk.end, BLOCK_C, num_stages=STAGES):
         column = start + tl.arange(0, BLOCK_C)
         mixed = weighted_sum(load_streams(streams, chunk.block, column, N, C), pre, 0, 1, N)

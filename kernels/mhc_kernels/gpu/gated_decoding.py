@@ -16,7 +16,10 @@ from .tiles import RowBlock, load_as_stored, load_tile, store_tile, token_block
 def _add_product(
     sums: tl.tensor, values: tl.tensor, weights: tl.tensor, DTYPE: tl.constexpr, WIDENS: tl.constexpr
 ) -> tl.tensor:
-    """sums + values @ weights.T, with both rounded to DTYPE. The interpreter cannot multiply bfloat16, so it WIDENS."""
+    """Returns sums + values @ weights.T, both rounded to DTYPE.
+
+    The interpreter cannot multiply bfloat16, so it WIDENS.
+    """
     values, weights = values.to(DTYPE), weights.to(DTYPE)
     if WIDENS:
         values, weights = values.to(tl.float32), weights.to(tl.float32)
@@ -103,7 +106,7 @@ def gated_up_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """The activation, the product with `up` and the mix, for BLOCK_C columns of every stream."""
+    """Computes the activation, the product with `up` and the mix, for BLOCK_C columns of every stream."""
     block = token_block(tl.program_id(1), tokens, BLOCK_T)
     first = tl.program_id(0) * BLOCK_C
     place = tl.arange(0, PAD_N * BLOCK_C)  # Its rows of `up`, stream after stream.

@@ -23,7 +23,7 @@ def _store_by_stream(pointer: tl.tensor, block: RowBlock, i: tl.tensor, N: tl.co
 
 @triton.jit
 def load_output(branch_output: tl.tensor, block: RowBlock, column: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Gives zeros, which nothing then uses, if the launch does not write."""
+    """Loads the branch's output, or returns unused zeros if the launch does not write."""
     output = tl.zeros([block.row.shape[0], column.shape[0]], tl.float32)
     if branch_output is not None:
         output = load_tile(branch_output, block, 0, column, 1, C)
@@ -41,7 +41,7 @@ def load_written(
     N: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Stream i after any write. It is rounded as if it had been stored, since several kernels must get its bits."""
+    """Loads stream i after any write. It is rounded as if it had been stored, so that all kernels agree bit for bit."""
     x = load_tile(streams, block, i, column, N, C)
     if last_post is not None:
         post = tl.broadcast_to(load_by_stream(last_post, block, i, N), output.shape)
@@ -53,7 +53,7 @@ def load_written(
 def load_norm_factor(
     norm_weight: tl.tensor, block: RowBlock, i: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    """1 + norm_weight[i], with a copy for each token, so that it is laid out as the streams are."""
+    """Loads 1 + norm_weight[i], with a copy for each token, so that it is laid out as the streams are."""
     return 1 + load_tile(norm_weight, RowBlock(0 * block.row, block.exists), i, column, N, C)
 
 
@@ -99,7 +99,7 @@ def gated_norm_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """The write and the norm. A stream waits in registers for its rms."""
+    """Computes the write and the norm. A stream waits in registers for its rms."""
     block, column = token_block(tl.program_id(0), tokens, BLOCK_T), tl.arange(0, BLOCK_C)
     output = load_output(branch_output, block, column, C)
     for i in range(N):

@@ -23,7 +23,7 @@ class Activation(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    """Each is `[tokens, PAD_N, PAD_N]`."""
+    """The parts of a softmax, each `[tokens, PAD_N, PAD_N]`."""
 
     z: tl.tensor  # Comb's part of the projection.
     result: tl.tensor
@@ -32,7 +32,7 @@ class _Softmax(NamedTuple):
 
 @triton.jit
 def sigmoid_and_slope(logits: tl.tensor) -> Activation:
-    """This form never overflows, and keeps its precision where it saturates."""
+    """Returns the sigmoid and its derivative, in a form that never overflows and stays precise where it saturates."""
     decay = tl.exp(-tl.abs(logits))
     inverse = 1 / (1 + decay)
     return Activation(tl.where(logits >= 0, inverse, decay * inverse), decay * inverse * inverse)
@@ -40,7 +40,7 @@ def sigmoid_and_slope(logits: tl.tensor) -> Activation:
 
 @triton.jit
 def tanh_and_slope(z: tl.tensor) -> Activation:
-    """Near zero, where a new connection's z lies, only the series keeps its digits."""
+    """Returns tanh and its derivative. Near zero, where a new connection's z lies, only the series is precise."""
     decay, is_near = tl.exp(-2 * tl.abs(z)), tl.abs(z) < 0.25
     near, inverse = tl.where(is_near, z, 0.0), 1 / (1 + decay)
     square = near * near
@@ -51,7 +51,7 @@ def tanh_and_slope(z: tl.tensor) -> Activation:
 
 @triton.jit
 def stream_of(row: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """Gives the stream that a row of the free gate projects."""
+    """Returns the stream that a row of the free gate projects."""
     return tl.where(row < 2 * N, row % N, row // N - 2)
 
 
@@ -66,7 +66,7 @@ def _flat(
     M: tl.constexpr,
     PAD_ROW: tl.constexpr,
 ) -> tl.tuple:
-    """The first COUNT rows' z, scale and base."""
+    """Returns the first COUNT rows' z, scale and base."""
     row = tl.arange(0, PAD_ROW)[None, :]
     z = load_part(projection, block, 0, COUNT, PAD_ROW, M + N + 1)
     return z, tl.load(scale + tl.minimum(row // N, 2)), tl.load(base + row, row < COUNT, other=0.0)
@@ -74,7 +74,7 @@ def _flat(
 
 @triton.jit
 def _permutation_weights(logits: tl.tensor, N: tl.constexpr, M: tl.constexpr) -> tl.tensor:
-    """The softmax over the permutations' rows."""
+    """Returns the softmax over the permutations' rows."""
     row = tl.arange(0, logits.shape[1])[None, :]
     logits = tl.where((row >= 2 * N) & (row < M), logits, -1e38)
     powers = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
@@ -83,7 +83,7 @@ def _permutation_weights(logits: tl.tensor, N: tl.constexpr, M: tl.constexpr) ->
 
 @triton.jit
 def _orders(GATE: tl.constexpr, N: tl.constexpr, PAD_ROW: tl.constexpr) -> tl.tuple:
-    """For each new stream, the old one that each row's permutation gives it."""
+    """Returns, for each new stream, the old one that each row's permutation gives it."""
     number = tl.maximum(tl.arange(0, PAD_ROW)[None, :] - 2 * N, 0)
     order: tl.tuple = ()
     for left in tl.static_range(1, N + 1):
@@ -100,7 +100,7 @@ def _orders(GATE: tl.constexpr, N: tl.constexpr, PAD_ROW: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _comb_rows(N: tl.constexpr, PAD_N: tl.constexpr, ROWS_FIRST: tl.constexpr = False) -> tl.tuple:
-    """The row of `fn` behind each entry of the matrix, and which entries are not padding."""
+    """Returns the row of `fn` behind each entry of the matrix, and which entries are not padding."""
     i, j = tl.arange(0, PAD_N)[None, :, None], tl.arange(0, PAD_N)[None, None, :]
     return 2 * N + (j * N + i if ROWS_FIRST else i * N + j), (i < N) & (j < N)
 
@@ -233,7 +233,7 @@ def _sinkhorn_backward(
     N: tl.constexpr,
     PAD_N: tl.constexpr,
 ) -> tl.tensor:
-    """From comb's gradient to that of its logits. It is unrolled, so that the divisors stay in registers."""
+    """Turns comb's gradient into that of its logits. It is unrolled, so that the divisors stay in registers."""
     STEPS: tl.constexpr = 2 * ITERS - 1
     comb = _without_padding(softmax + eps if EPS_EVERYWHERE else softmax, N, PAD_N)
     divisors: tl.tuple = ()

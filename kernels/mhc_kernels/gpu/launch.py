@@ -77,7 +77,10 @@ def _start_alone(kernel: object, grid: Grid, **tensors: Tensor) -> None:
 
 @cache
 def _gate_scalars(settings: Settings) -> dict[str, object]:
-    """Those in capitals are compiled in, so that a model pays only for the form of Sinkhorn that it has."""
+    """Returns the gate's scalars.
+
+    Those in capitals are compiled in, so a model pays only for its own form of Sinkhorn.
+    """
     return {
         "eps": settings.eps,
         "ITERS": settings.iters,

@@ -50,7 +50,7 @@ class _LossStarter(Starter):
 
 @cache
 def _loss_starter(device: torch.device, vocabulary: int) -> Starter:
-    """A build belongs to one device."""
+    """Returns the starter for one device, since a build belongs to its device."""
     return _LossStarter({"V": vocabulary})
 
 

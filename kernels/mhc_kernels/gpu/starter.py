@@ -28,7 +28,7 @@ _is_tuning: ContextVar[bool] = ContextVar("is_tuning", default=False)
 
 @contextmanager
 def autotuning() -> Iterator[None]:
-    """Within it, a kernel's first launch tries its settings on the tensors that it is given, and keeps the best."""
+    """Turns on autotuning: a kernel's first launch tries its settings on the given tensors, and keeps the best."""
     token = _is_tuning.set(True)
     try:
         yield
@@ -46,7 +46,7 @@ class Gpu(NamedTuple):
 
 
 def gpu_of(device: torch.device) -> Gpu:
-    """The interpreter stands in for an H100."""
+    """Describes a device's GPU. The interpreter stands in for an H100."""
     if device.type != "cuda":
         return Gpu(multiprocessors=132, capability=90)
     properties = torch.cuda.get_device_properties(device)
@@ -80,7 +80,7 @@ class Starter:
         self._builds: dict[object, _Build] = {}
 
     def tilings(self, form: Form) -> list[Tiling]:
-        """Gives the default launch settings, and then any others that the autotuner may choose."""
+        """Returns the default launch settings, and then any others that the autotuner may choose."""
         raise NotImplementedError
 
     def candidates(self, form: Form) -> list[Options]:

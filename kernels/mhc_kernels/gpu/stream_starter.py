@@ -14,7 +14,7 @@ from .tuning import CHUNK, FUSING_CAPABILITIES, Form, Tiling, tilings_for
 
 
 def _precision(dtype: torch.dtype) -> str:
-    """Products run on tensor cores with each operand cut into bf16 pieces: 24 bits in all for float32, else 16."""
+    """Chooses the products' precision. Each operand is cut into bf16 pieces: 24 bits in all for float32, else 16."""
     if INTERPRETED:
         return "ieee"  # The interpreter has no such modes.
     return "bf16x6" if dtype == torch.float32 else "bf16x3"
@@ -54,7 +54,10 @@ class StreamStarter(Starter):
         return self.tilings(form)[0]
 
     def count_fn_partials(self, form: Form, tokens: int) -> int:
-        """The count decides the order of a sum, so it follows the default settings and never the tuned ones."""
+        """Counts the partial sums.
+
+        That decides the order of a sum, so it follows the default settings, not the tuned ones.
+        """
         if form.fuses not in self._fn_partials:
             tiling = self._default(form)
             programs_per_partial = ceil_div(self.width, tiling.columns) * self.n // self.group
@@ -68,7 +71,7 @@ _starter = cache(StreamStarter)
 
 
 def starter_for(streams: Tensor, gate: int = SINKHORN) -> tuple[StreamStarter, int]:
-    """Gives the starter for such streams, and their number of tokens."""
+    """Returns the starter for such streams, and their number of tokens."""
     shape = streams.shape
     n, width = shape[-2], shape[-1]
     return _starter(streams.device, streams.dtype, n, width, gate), streams.numel() // (n * width)

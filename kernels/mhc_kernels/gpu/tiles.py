@@ -35,7 +35,7 @@ def token_block(index: tl.tensor, tokens: tl.tensor, BLOCK_T: tl.constexpr) -> R
 def chunk_of(
     index: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK_T: tl.constexpr
 ) -> Chunk:
-    """Gives the chunk of program `index`. Neighbouring programs have the same tokens."""
+    """Returns the chunk of program `index`. Neighbouring programs have the same tokens."""
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     first = index % CHUNKS * CHUNK
     return Chunk(token_block(index // CHUNKS, tokens, BLOCK_T), first, tl.minimum(first + CHUNK, WIDTH))
@@ -53,7 +53,7 @@ def _address(
 def load_as_stored(
     pointer: tl.tensor, block: RowBlock, stream: tl.tensor, column: tl.tensor, N: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    """`tensor[block, stream, column]` of a `[tokens, N, C]` tensor, with zeros outside it."""
+    """Loads `tensor[block, stream, column]` of a `[tokens, N, C]` tensor, with zeros outside it."""
     address, inside = _address(pointer, block, stream, column, N, C)
     return tl.load(address, inside, other=0.0)
 
@@ -89,7 +89,7 @@ def store_tile(
 def load_part(
     pointer: tl.tensor, block: RowBlock, FIRST: tl.constexpr, COUNT: tl.constexpr, PAD: tl.constexpr, ROW: tl.constexpr
 ) -> tl.tensor:
-    """COUNT columns of a float32 `[tokens, ROW]`, from FIRST on, padded with zeros."""
+    """Loads COUNT columns of a float32 `[tokens, ROW]`, from FIRST on, padded with zeros."""
     column = tl.arange(0, PAD)[None, :]
     return tl.load(
         pointer + block.row[:, None] * ROW + FIRST + column, block.exists[:, None] & (column < COUNT), other=0.0
@@ -106,7 +106,7 @@ def store_part(
 
 @triton.jit
 def side_by_side(tiles: tl.tuple, FIRST: tl.constexpr, PAD: tl.constexpr) -> tl.tensor:
-    """Each tile's sum over its columns, as the columns of one from FIRST on."""
+    """Returns each tile's sum over its columns, as the columns of one tile from FIRST on."""
     column = tl.arange(0, PAD)[None, :]
     result = tl.zeros([tiles[0].shape[0], PAD], tl.float32)
     for k in tl.static_range(len(tiles)):
@@ -116,7 +116,7 @@ def side_by_side(tiles: tl.tuple, FIRST: tl.constexpr, PAD: tl.constexpr) -> tl.
 
 @triton.jit
 def written(x: tl.tuple, output: tl.tensor, mixing: tl.tuple, J: tl.constexpr, N: tl.constexpr) -> tl.tensor:
-    """New stream J, where `mixing` is post and comb. Its order is fixed, since several kernels must get its bits."""
+    """Returns new stream J. `mixing` is post and comb. The order is fixed, so that all kernels agree bit for bit."""
     result = mixing[J] * output
     for i in tl.static_range(N):
         result = tl.fma(tl.broadcast_to(mixing[N + i * N + J], output.shape), x[i], result)
@@ -125,7 +125,7 @@ def written(x: tl.tuple, output: tl.tensor, mixing: tl.tuple, J: tl.constexpr, N
 
 @triton.jit
 def load_streams(pointer: tl.tensor, block: RowBlock, column: tl.tensor, N: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """A tuple of one tile for each stream. Separate tiles keep a thread's streams in its own registers."""
+    """Loads a tuple of one tile for each stream. Separate tiles keep a thread's streams in its own registers."""
     tiles: tl.tuple = ()
     for stream in tl.static_range(N):
         tiles += (load_tile(pointer, block, stream, column, N, C),)
@@ -136,7 +136,7 @@ def load_streams(pointer: tl.tensor, block: RowBlock, column: tl.tensor, N: tl.c
 def load_weights(
     maps: tl.tensor, block: RowBlock, FIRST: tl.constexpr, COUNT: tl.constexpr, M: tl.constexpr
 ) -> tl.tuple:
-    """A tuple of COUNT columns of `maps`, each shaped to scale a tile."""
+    """Loads a tuple of COUNT columns of `maps`, each shaped to scale a tile."""
     weights: tl.tuple = ()
     for k in tl.static_range(COUNT):
         weights += (tl.load(maps + block.row * M + FIRST + k, block.exists, other=0.0)[:, None],)
@@ -153,7 +153,7 @@ def load_factor(pointer: tl.tensor, block: RowBlock, COLUMN: tl.constexpr, ROW: 
 def weighted_sum(
     tiles: tl.tuple, weights: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
-    """sum_k weights[FIRST + k STEP] tiles[k]"""
+    """Returns sum_k weights[FIRST + k STEP] tiles[k]."""
     result = weights[FIRST] * tiles[0]
     for k in tl.static_range(1, N):
         result += weights[FIRST + k * STEP] * tiles[k]
@@ -176,7 +176,7 @@ def add_by_lane(sums: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def stream_product(x: tl.tensor, weights: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """sums + x @ weights, for x in the streams' dtype and weights in float32."""
+    """Returns sums + x @ weights, for x in the streams' dtype and weights in float32."""
     if x.dtype == tl.bfloat16 and PRECISION == "bf16x3":
         # That mode would cut x in two as well, and multiply by a piece that is all zeros.
         high = weights.to(tl.bfloat16)

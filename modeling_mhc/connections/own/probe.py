@@ -1,4 +1,4 @@
-"""Knows a user's class by what it computes: the probe runs it on fixed states with fixed weights.
+"""Recognises a user's class by what it computes: the probe runs it on fixed states with fixed weights.
 
 Each sublayer gets a fresh state, so rounding errors do not grow with depth. The outputs of each method are summed with
 fixed random signs and sizes, so a change anywhere moves the sum. Stored models hold these sums. Any change to the
@@ -204,6 +204,6 @@ def _fixed_numbers(label: str, shape: tuple[int, ...]) -> Tensor:
 
 @cache
 def _table() -> np.ndarray:
-    """They come from a hash, since torch's random numbers may change with its version. It holds them twice over."""
+    """Returns the table of numbers, twice over. They come from a hash, since torch's may change with its version."""
     words = np.frombuffer(hashlib.shake_128(b"mhc probe").digest(4 * _TABLE_SIZE), dtype="<i4")
     return np.tile((words / 2**31).astype(np.float32), 2)

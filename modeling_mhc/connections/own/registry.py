@@ -39,7 +39,11 @@ def register_connection(
 def register_constraint(
     name: str, *, include_source: bool = False, options: Mapping[str, Option] | None = None
 ) -> Callable[[_Class], _Class]:
-    """Returns a decorator for a subclass of `Constraint`. It takes the same arguments as `register_connection`."""
+    """Returns a decorator for a subclass of `Constraint`, after which `hc_kind=name` is mHC with that constraint.
+
+    Args:
+        name, include_source, options: As in `register_connection`.
+    """
 
     def builder(own_class: type[Constraint]) -> Callable[..., Connection]:
         return partial(ConstrainedConnection, constraint=own_class)

@@ -48,7 +48,7 @@ def _imports_of_neighbours(source: str, path: Path, package: str) -> Iterator[st
 
 
 def _lies_in(folder: Path, module_name: str) -> bool:
-    """An installed package does not count, and nor does ours, which lies beside a file in a clone."""
+    """Returns whether the module is in the folder. An installed package does not count, and nor does ours."""
     if module_name == "modeling_mhc" or folder.name in ("site-packages", "dist-packages"):
         return False
     if (folder / f"{module_name}.py").is_file():
@@ -60,7 +60,7 @@ def _lies_in(folder: Path, module_name: str) -> bool:
 
 
 def digest_if_from_a_model(own_class: type) -> str | None:
-    """If `trust_remote_code=True` ran the class's file, this is the digest that the model's config has for it."""
+    """Returns the digest of the class's file if `trust_remote_code=True` ran it, and otherwise None."""
     if not own_class.__module__.startswith("transformers_modules."):
         return None
     path = Path(str(sys.modules[own_class.__module__].__file__))

@@ -27,11 +27,11 @@ class DepthQuery(FullPrecisionModule):
         self.norm_eps, self.weight = float(config.rms_norm_eps), nn.Parameter(torch.zeros(config.hidden_size))
 
     def forward(self, state: State, output: Tensor | None, norm: Norm | None, backend: str) -> tuple[Tensor, State]:
-        """Gives the sublayer's input, and the state with any `output` added to its last block."""
+        """Returns the sublayer's input, and the state with any `output` added to its last block."""
         if norm is None:
             settings, norm_weights, dtype = AttentionSettings(self.norm_eps), [], None
         else:
-            settings, norm_weights, dtype = AttentionSettings(self.norm_eps, norm.eps), [norm.gain], norm.dtype
+            settings, norm_weights, dtype = AttentionSettings(self.norm_eps, norm.eps), [norm.weight], norm.dtype
         (x,), state = read_sources(
             state, self.weight, norm_weights, settings, backend, branch_output=output, dtype=dtype
         )
@@ -55,13 +55,13 @@ def _start_a_block(state: State, output: Tensor) -> State:
 
 
 def _add_to_the_block(state: State, output: Tensor) -> State:
-    """The next read fuses this write, if it gets it as `Pending`."""
+    """Adds the output to the current block's sum. The next read fuses this write, if it gets it as `Pending`."""
     return *state[:-1], (state[-1] + output).to(state[0].dtype)
 
 
 @builds("depth_attention")
 class DepthAttentionConnection(KernelConnection):
-    """Its carry is the state that it read."""
+    """Attention residuals. The carry is the state that was read."""
 
     head = staticmethod(DepthHead)
 
@@ -78,7 +78,7 @@ class DepthAttentionConnection(KernelConnection):
         return (_start_a_block if self.starts_a_block else _add_to_the_block)(carry, output)
 
     def forward(self, state: State | Pending, norm: Norm | None = None, recomputation: object = None) -> Reading:
-        """The last write, the read and the norm, as one launch of the kernels."""
+        """Runs the last write, the read and the norm, as one launch of the kernels."""
         self.check_precision()
         if isinstance(state, Pending) and state.write is _add_to_the_block:
             x, carry = self.query(state.carry, state.output, norm, self.backend)

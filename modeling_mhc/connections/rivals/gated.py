@@ -19,13 +19,13 @@ def _random(config: Any, *shape: int) -> nn.Parameter:
 
 
 def gates_by_stream(streams: Tensor, weights: GatedWeights) -> dict[str, Tensor]:
-    """Gives each stream's mean read gate and its write gate, under the titles that `mhc inspect` shows."""
+    """Returns each stream's mean read gate and its write gate, under the titles that `mhc inspect` shows."""
     logits, post = logits_and_post(normalise_streams(streams, weights.norm_weight, weights.norm_eps), weights)
     return {"Reading gate, by stream": widen(logits).sigmoid().mean(-1), "Writing gate, by stream": cast(Tensor, post)}
 
 
 class GatedRead(BackendModule):
-    """On its own, it is the head."""
+    """The read of a gated residual. On its own, it is the head that collapses the streams."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class _GatedWriter(NamedTuple):
 
 @builds("gated")
 class GatedConnection(KernelConnection):
-    """Its state is the streams, and its carry is those and post."""
+    """The gated residual. Its state is the streams, and its carry is the streams and the write's gates."""
 
     has_own_norm = True
     hidden, head = staticmethod(mean_of_streams), staticmethod(GatedRead)
@@ -74,7 +74,10 @@ class GatedConnection(KernelConnection):
         return _GatedWriter(self.backend)(carry, output)
 
     def forward(self, state: State | Pending, norm: Norm | None = None, recomputation: object = None) -> Reading:
-        """The last write, the norm and the read, as one step of the kernels. The sublayer has no norm of its own."""
+        """Runs the last write, the norm and the read, as one step of the kernels.
+
+        The sublayer has no norm of its own.
+        """
         self.check_precision()
         last: Tensor | GatedWrite
         if isinstance(state, Pending) and isinstance(state.write, _GatedWriter):

@@ -1,4 +1,4 @@
-"""All that is known of earlier formats. Each function gives what today's release would have stored.
+"""Holds every migration of an earlier format. Each function returns what today's release would have stored.
 
 A model needs none: a field that its config lacks has a default that gives its logits.
 """
@@ -34,7 +34,7 @@ _MODEL_FILES = (
 
 
 def _began_in_format_1(stored: Content) -> bool:
-    """Format 2 marked such a run when it resumed it."""
+    """Returns whether a run began in format 1. Format 2 marked such a run when it resumed it."""
     return 1 in (stored["format_version"], stored["settings"].get("began_in_format"))
 
 
@@ -43,7 +43,9 @@ def _settings(stored: Content) -> Content:
     if stored["format_version"] < 3:
         settings["special_tokens"] = "parse"
     if stored["format_version"] < 4 and settings.get("special_tokens") == "parse":
-        settings["repeat_special_tokens"] = True  # Or it would lose its place among documents that spell out a BOS.
+        settings["repeat_special_tokens"] = (
+            True  # Otherwise it would lose its place among documents that spell out a BOS.
+        )
     data = settings.get("data")
     if _began_in_format_1(stored) and isinstance(data, str) and (Path(data).is_absolute() or Path(data).exists()):
         settings["split"] = "all"
@@ -74,7 +76,7 @@ def run(stored: Content, path: Path) -> Content:
 
 
 def study(stored: Content, path: Path) -> Content:
-    """It changes no file and moves no folder, so a job that is killed leaves the study in one format or the other."""
+    """Migrates a study in memory. No file or folder changes, so a kill leaves the study in one format or the other."""
     if stored["format_version"] >= 4:
         return stored
     begun = _begun_runs(path.parent)
@@ -97,14 +99,20 @@ def study(stored: Content, path: Path) -> Content:
 
 
 def study_file(folder: Path) -> Path:
-    """Up to format 3, a job that was killed as it saved could leave only a copy of `study.json`, marked as edited."""
+    """Returns the path of `study.json`.
+
+    Up to format 3, a kill during a save could leave only a copy marked as edited.
+    """
     if (path := folder / "study.json").exists():
         return path
     return max(filter(is_versioned, folder.glob("study.edited-*.json")), key=os.path.getmtime, default=path)
 
 
 def _names_of_arms(arms: Content) -> dict[str, str]:
-    """Gives today's names. An arm could be named after another kind than its own, and have a whole path in its name."""
+    """Returns today's names.
+
+    An arm could be named after another kind than its own, and have a whole path in its name.
+    """
     names: dict[str, str] = {}
     for old, arm in arms.items():
         first, *labels = old.split("+")
@@ -122,7 +130,7 @@ def _names_of_arms(arms: Content) -> dict[str, str]:
 
 
 def _begun_runs(folder: Path) -> dict[str, Content]:
-    """Gives a study's records, by the names of their folders. A damaged one is refused later, under its own name."""
+    """Returns a study's records, by the names of their folders. A damaged one is refused later, under its own name."""
     records, runs = {}, folder / "runs"
     for each in sorted(runs.iterdir()) if runs.is_dir() else ():  # `glob` would pass over a failed read.
         if each.match("*-*-seed*"):
@@ -132,7 +140,7 @@ def _begun_runs(folder: Path) -> dict[str, Content]:
 
 
 def _stream_dtype_of_study(begun: dict[str, Content], arms: Content) -> Content:
-    """Gives the setting that further runs need, if those that have begun have streams of another dtype than today's."""
+    """Returns the setting that further runs need, if those that have begun have another stream dtype than today's."""
     if not any(_SETTINGS_OF_PRECISION & arm.keys() for arm in arms.values()):
         for record in begun.values():
             if record["hc_stream_dtype"] != ("bfloat16" if record["training_arguments"].get("bf16") else "float32"):
@@ -195,7 +203,7 @@ def results(stored: Content, path: Path) -> Content:
 
 
 def _would_change(task: str, entry: Content) -> bool:
-    """MATH was scored by the start of an answer, a chat by its thought, and a task's text after two BOS tokens."""
+    """Returns whether today's protocol would change a score: MATH's, a chat's, or a text's after two BOS tokens."""
     has_math_verify = any("math_verify,none" in figures for figures in entry.get("lm_eval", {}).values())
     if entry["metric"] == "exact_match" and (task == "math" or has_math_verify):
         return True
@@ -204,7 +212,7 @@ def _would_change(task: str, entry: Content) -> bool:
 
 
 def _results_in_format_3(stored: Content) -> Content:
-    """Folders were named in full. The first scorer obeyed a model's generation config, and missed right answers."""
+    """Migrates results to format 3. Earlier ones had full paths, and the first scorer missed right answers."""
     if stored["format_version"] >= 3:
         return stored
     kept: Content = {"results": {}, "not_comparable": {}}
@@ -220,7 +228,7 @@ def _results_in_format_3(stored: Content) -> Content:
 
 
 def unlisted_files(folder: Path, owner: str) -> list[str]:
-    """What a command may have written before folders had a list. It is known by its own JSON file."""
+    """Returns the files that a command may have written before folders had a list. Its JSON file identifies it."""
     if owner == "model":
         return _files_of_a_model(folder)
     if owner == "study" and is_versioned(folder / "study.json"):
@@ -251,7 +259,7 @@ def _files_of_a_model(folder: Path) -> list[str]:
 
 
 def _read(path: Path) -> Content:
-    """Gives nothing for a missing or damaged file. Any other failure may pass, and must not decide anything."""
+    """Returns nothing for a missing or damaged file. Any other failure may pass, and must not decide anything."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}

@@ -1,4 +1,4 @@
-"""What every adapter shares. An adapter is mixed into a class of Transformers', and gives it a fused forward pass."""
+"""Defines the base of the adapters. One is mixed into a Transformers class, and gives it a fused forward pass."""
 
 import logging
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ class Family:
 
 
 class Adapter(nn.Module):
-    """It comes before a stock class among the bases, and adds no state: switching a module only changes its class."""
+    """A mixin that comes before a stock class and adds no state, so switching a module only changes its class."""
 
     stock: ClassVar[Any]
     family: ClassVar[Family]
@@ -55,13 +55,13 @@ class Adapter(nn.Module):
         return self.stock.forward(self, *args, **kwargs)
 
     def is_quicker_as_stock(self, args: tuple[Any, ...]) -> bool:
-        """Tells whether a CPU would take longer to reach the kernels than to run a design's few stock operations."""
+        """Returns whether a CPU would take longer to reach the kernels than to run a design's few stock operations."""
         if not self.has_light_stock_code or self.backend != "auto" or not args or torch.is_grad_enabled():
             return False
         return not torch.compiler.is_compiling() and args[0].is_cpu and args[0].shape[:2].numel() <= _FEW_TOKENS
 
     def can_fuse(self) -> bool:
-        """Tells whether the modules that the kernels take the place of are free of hooks and wrappers."""
+        """Returns whether the modules that the kernels take the place of are free of hooks and wrappers."""
         norm = active_part(self, self.own_norm)
         harmless_hooks = () if norm._parameters else SHARDING_HOOKS
         return type(norm).__module__ == self.stock.__module__ and not is_watched(norm, harmless_hooks)
@@ -72,19 +72,22 @@ class Adapter(nn.Module):
 
     @staticmethod
     def small_arguments(module: Any) -> tuple[Any, ...]:
-        """Gives what the constructor of a stock module like this one takes after the config."""
+        """Returns what the constructor of a stock module like this one takes after the config."""
         return ()
 
     @staticmethod
     def made_up_inputs(module: Any) -> list[dict[str, Any]]:
-        """Gives the arguments that decide the result, for each call of the probe. A tuple is the shape of a tensor."""
+        """Returns the arguments that decide the result, for each call of the probe.
+
+        A tuple is the shape of a tensor.
+        """
         raise NotImplementedError
 
     def own_eps(self) -> float:
         return norm_eps(active_part(self, self.own_norm))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Its class has no name of its own by which pickle could find it."""
+        """Supports pickling, although the class has no name by which pickle could find it."""
         return _blank, (self.stock, self.family, self.backend), self.__getstate__()
 
 
@@ -94,7 +97,10 @@ class LayerAdapter(Adapter):
     connections: ClassVar[tuple[str, ...]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Transformers makes a multi-token prediction block from the class of the last layer."""
+        """Fuses a new layer's parts.
+
+        Transformers makes a multi-token prediction block from the class of the last layer.
+        """
         super().__init__(*args, **kwargs)
         fuse_parts(self, self.family, self.backend)
 
@@ -110,7 +116,7 @@ class LayerAdapter(Adapter):
         return True
 
     def fusable_norm(self, norm: nn.Module, dtype: torch.dtype) -> Norm | None:
-        """Gives a pre-norm for an input of this dtype as the kernels take it, or None if it has to be called."""
+        """Returns a pre-norm for an input of this dtype as the kernels take it, or None if it has to be called."""
         weight = plain_weight(norm, self.family.norm_class)
         if weight is None or weight.dtype not in FUSED_DTYPES:
             return None
@@ -120,7 +126,7 @@ class LayerAdapter(Adapter):
 
     @staticmethod
     def count_results(layer: Any, name: str) -> int | None:
-        """Gives the length of the tuple that a sublayer returns, or None if it returns a tensor."""
+        """Returns the length of the tuple that a sublayer returns, or None if it returns a tensor."""
         return 2 if name == "self_attn" else None
 
 

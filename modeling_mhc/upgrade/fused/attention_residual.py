@@ -38,10 +38,10 @@ class _OverDepth(Adapter):
         output: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> tuple[Tensors, Tensors]:
-        """Gives each query's mixture, and the sources with `output` added to the last. Any norms share one eps."""
+        """Returns each query's mixture, and the sources with `output` added to the last. Any norms share one eps."""
         scale = queries.shape[-1] ** -0.5
         settings = AttentionSettings(self.own_eps(), norms[0].eps if norms else 0.0, scale, normalises_values=True)
-        weights = [norm.gain for norm in norms]
+        weights = [norm.weight for norm in norms]
         sum_dtype = None if output is None else torch.float32
         return read_sources(
             sources, queries, weights, settings, self.backend, branch_output=output, sum_dtype=sum_dtype, dtype=dtype
@@ -146,7 +146,7 @@ class Layer(LayerAdapter):
         dtype: torch.dtype,
         output: Tensor | None = None,
     ) -> tuple[Tensors, Tensors]:
-        """Gives a sublayer's inputs after its norms, or with no norms in float32, and the sources for the next read."""
+        """Returns a sublayer's inputs after its norms, or else in float32, and the sources for the next read."""
         connection = active_part(self, name)
         if connection is None:  # The first layer takes the embedding as it is.
             return tuple(self.normalised(sources[-1], norm, dtype) for norm in norms), sources
@@ -163,7 +163,7 @@ class Layer(LayerAdapter):
         fused = self.fusable_norm(norm := active_part(self, name), dtype)
         if fused is None:
             return norm(x).to(dtype)
-        return rms_norm(x, Norm(fused.gain.float(), fused.eps, dtype), self.backend)
+        return rms_norm(x, Norm(fused.weight.float(), fused.eps, dtype), self.backend)
 
     @staticmethod
     def made_up_inputs(module: Any) -> list[dict[str, Any]]:
@@ -209,7 +209,7 @@ class LoopedLayer(Layer):
 
 
 def _thrice(values: Sequence[Any]) -> tuple[Any, ...]:
-    """Gives one value each for the queries, the keys and the values, which share theirs under sliding attention."""
+    """Returns one value each for the queries, the keys and the values, which share theirs under sliding attention."""
     return tuple(values) * (3 // len(values))
 
 

@@ -25,13 +25,13 @@ TYPE_BY_SOURCE = {f"transformers.models.{name}.modeling_{name}": name for name i
 
 
 def is_released(model_type: str) -> bool:
-    """Tells whether it is one of these types, or the text model of one."""
+    """Returns whether it is one of these types, or the text model of one."""
     return model_type.removesuffix("_text") in MODEL_TYPES
 
 
 @cache
 def family_in(source: str) -> Family:
-    """Gives the family whose classes this Python module defines. A model of it exists, so it is already imported."""
+    """Returns the family whose classes this Python module defines. A model of it exists, so it is already imported."""
     classes, (prefix, adapters) = importlib.import_module(source), MODEL_TYPES[TYPE_BY_SOURCE[source]]
     by_class = {getattr(classes, prefix + name): adapter for name, adapter in adapters.items()}
     norm_class = getattr(classes, prefix + "RMSNorm")

@@ -45,7 +45,7 @@ class Connection(Adapter):
         return gated_read(streams, weights, self.backend)
 
     def projection(self, name: str) -> Any:
-        """Gives the weight of a plain linear layer, and otherwise the module, which the kernels then call."""
+        """Returns the weight of a plain linear layer, and otherwise the module, which the kernels then call."""
         weight = plain_weight(linear := active_part(self, name), nn.Linear)
         return linear if weight is None else weight
 
@@ -81,7 +81,7 @@ class Layer(LayerAdapter):
         return self.written(GatedWrite(streams, post, self.mlp(x)))
 
     def written(self, write: GatedWrite) -> Any:
-        """Gives flat streams that autograd does not take for a view, since FSDP2 warns of a layer that returns one."""
+        """Returns flat streams that autograd does not take for a view, since FSDP2 warns of a returned view."""
         streams = gated_write(write, self.backend)
         if not streams.requires_grad:
             return streams.flatten(-2)

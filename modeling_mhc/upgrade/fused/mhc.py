@@ -56,7 +56,7 @@ class IdentityConnection(Connection):
 
 
 class Head(_OnStreams):
-    """The learned collapse is the read of an identity connection whose post nobody uses."""
+    """The learned collapse. It is the read of an identity connection whose post is unused."""
 
     has_light_stock_code = True
 

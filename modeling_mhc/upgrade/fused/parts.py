@@ -16,7 +16,7 @@ SHARDING_HOOKS = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspe
 
 
 def active_part(parent: nn.Module, name: str) -> Any:
-    """Gives a child, or None. Of one of PEFT's `modules_to_save`, it gives the copy that the wrapper would call.
+    """Returns a child, or None. Of one of PEFT's `modules_to_save`, it gives the copy that the wrapper would call.
 
     A wrapper with a hook comes back as it is. A hook is also how PEFT hands on the adapters of a mixed batch.
     """
@@ -29,7 +29,7 @@ def active_part(parent: nn.Module, name: str) -> Any:
 
 
 def is_watched(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
-    """Tells whether it has a hook or another library's forward pass. What `device_map` attaches does not count.
+    """Returns whether it has a hook or another library's forward pass. What `device_map` attaches does not count.
 
     Nor do the forward hooks that come from the Python modules in `except_by`.
     """
@@ -37,7 +37,7 @@ def is_watched(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
 
 
 def plain_weight(module: Any, expected_class: type) -> Tensor | None:
-    """Gives the weight of a module that need not be called, or else None.
+    """Returns the weight of a module that need not be called, or else None.
 
     It must be called if it is wrapped, as by LoRA, has a hook or a bias, or has a quantised or sharded weight.
     """

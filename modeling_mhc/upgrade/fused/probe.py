@@ -89,7 +89,7 @@ def _small_module(module: Any, stock: Any, family: Family) -> nn.Module:
 
 
 def _compare(small: Any, family: Family, inputs: dict[str, Any]) -> None:
-    """Each argument that does not decide the result is its own name, so that it shows where it goes."""
+    """Compares the two modules. Each argument that does not decide the result is passed as its name, to trace it."""
     parameters = list(inspect.signature(small.forward).parameters.values())
     named = {each.name: each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD} | inputs
     others = {"other": "other"} if parameters[-1].kind == inspect.Parameter.VAR_KEYWORD else {}
@@ -109,7 +109,7 @@ def _compare(small: Any, family: Family, inputs: dict[str, Any]) -> None:
 
 
 def _trace(small: Any, arguments: dict[str, Any], by_position: int) -> Any:
-    """Gives the module's result, its sublayers' calls, and the gradients of its inputs and weights."""
+    """Returns the module's result, its sublayers' calls, and the gradients of its inputs and weights."""
     generator = torch.Generator().manual_seed(1)
     tensors = {
         name: _made_up(shape, generator).requires_grad_() for name, shape in arguments.items() if type(shape) is tuple

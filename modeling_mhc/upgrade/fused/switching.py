@@ -16,11 +16,18 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | None = None) -> _Model:
-    """Switches one of Transformers' own models with a residual design to the fused kernels, in place, or back again.
+    """Switches one of Transformers' own models with a residual design to our fused kernels, in place.
 
-    It takes `deepseek_v4`, `glm5_next`, `hy_v4`, `hy_v4_vl`, `qwen4`, `qwen4_moe`, `qwen4_exp`, `inkling2` and
-    `inkling2_loop`, with any head or adapter. The state dict does not change. `backend` is as in `HyperConnection`. A
-    model that is refused is left unchanged.
+    The state dict does not change. A model that is refused is left unchanged.
+
+    Args:
+        model: A `deepseek_v4`, `glm5_next`, `hy_v4`, `hy_v4_vl`, `qwen4`, `qwen4_moe`, `qwen4_exp`, `inkling2` or
+            `inkling2_loop`, with any head or adapter.
+        enabled: Pass False to go back to Transformers' own code.
+        backend: "auto", "reference", "cpu" or "triton". The default is `$MHC_BACKEND`, or else "auto".
+
+    Returns:
+        The same model.
     """
     backend, found = backend_or_default(backend), list(_adaptable_modules(model))
     if not any(issubclass(family.adapters[stock], LayerAdapter) for _, stock, family in found):
@@ -36,7 +43,7 @@ def use_fused_kernels(model: _Model, enabled: bool = True, *, backend: str | Non
 
 
 def _adaptable_modules(model: nn.Module) -> Iterator[tuple[Any, type, Family]]:
-    """Gives each module whose class is or extends one that has an adapter, with that stock class and its family."""
+    """Returns each module whose class is or extends one that has an adapter, with that stock class and its family."""
     for module in model.modules():
         stock = next((base for base in type(module).__mro__ if base.__module__ in TYPE_BY_SOURCE), None)
         if stock is not None:
@@ -60,7 +67,7 @@ def _check_module(module: Any, stock: type, family: Family) -> None:
 
 
 def _unsharded_class(module: nn.Module) -> type:
-    """FSDP2 gives a module a class that joins its own mixin and the module's class."""
+    """Returns a module's own class, without the mixin that FSDP2 has joined to it."""
     own_class = type(module)
     is_sharded = own_class.__bases__[0].__module__.startswith("torch.distributed.fsdp")
     return own_class.__bases__[-1] if is_sharded else own_class

@@ -1,4 +1,4 @@
-"""How far an export's arithmetic and rounding move the logits. One layer is in memory at a time."""
+"""Measures how far an export's arithmetic and rounding move the logits. One layer is in memory at a time."""
 
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ def describe_drift(own: Tensor, exported: Tensor, cause: str) -> str:
 
 @torch.no_grad()
 def logits_of(weights: Weights, ids: list[int], latent_norm_eps: float | None = None) -> Tensor:
-    """In float32, on the CPU."""
+    """Computes the logits in float32, on the CPU."""
     model = skeleton(weights.config).float().eval()
     decoder, tied = model.model, model.all_tied_weights_keys
     decoder.rotary_emb = type(decoder.rotary_emb)(model.config)

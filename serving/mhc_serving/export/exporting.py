@@ -1,4 +1,4 @@
-"""One whole export. Every refusal that the config or the tokenizer calls for comes before the first write."""
+"""Runs one export. Every refusal that the config or the tokenizer calls for comes before the first write."""
 
 import shlex
 from collections.abc import Callable
@@ -38,7 +38,7 @@ _STREAMS_BLOCK = (
 def export(
     name: str, target: str, dtype: str | None, output_dir: Path, sample: str, allows_drift: bool = False
 ) -> list[str]:
-    """Returns the lines to print. Without a `dtype` the weights keep theirs."""
+    """Exports a model, and returns the lines to print. Without a `dtype` the weights keep theirs."""
     source, output = ModelSource.find(name, adapter=None), OutputFolder(output_dir, f"export {target}")
     config = source.load_config()
     check_exportable(name, config, target)

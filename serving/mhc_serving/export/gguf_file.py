@@ -32,7 +32,7 @@ _FINGERPRINT = "mhc.source_fingerprint"
 
 
 class GgufFile:
-    """Nothing is on the disk until `write`."""
+    """A GGUF file in preparation. Nothing is on the disk until `write`."""
 
     def __init__(self, weights: Weights, dtype: str, title: str, fingerprint: str) -> None:
         self.weights, self.name = weights, f"model-{TYPES[dtype]}.gguf"
@@ -152,7 +152,7 @@ def _add_architecture(writer: GGUFWriter, config: Any) -> None:
 
 
 def exports_among(paths: list[Path], fingerprint: str, chat_template: str | dict[str, str] | None) -> dict[str, Path]:
-    """The GGUF files that were exported from this model, by a name that is safe in a command."""
+    """Returns the GGUF files that were exported from this model, keyed by a name that is safe in a command."""
     found: dict[str, Path] = {}
     template = chat_template.get("default") if isinstance(chat_template, dict) else chat_template
     for path in paths:

@@ -41,7 +41,7 @@ _IN_A_LAYER = {
 
 
 def gguf_tensors(config: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Those that one of our tensors becomes."""
+    """Converts one of our tensors into those that llama.cpp expects."""
     if name in _OUTSIDE_LAYERS:
         yield f"{_OUTSIDE_LAYERS[name]}.weight", tensor
         return
@@ -62,7 +62,7 @@ def gguf_tensors(config: Any, name: str, tensor: Tensor) -> Iterator[tuple[str, 
 
 
 def as_llama_cpp_runs(weights: Weights) -> Weights:
-    """Its fused Sinkhorn takes the rows first, adds eps after the softmax and has no clamp. Its MTP block is plain."""
+    """Describes the model as llama.cpp runs it: Sinkhorn by rows first, eps after the softmax, no clamp, plain MTP."""
     config = copy.deepcopy(weights.config)
     config.hc_sinkhorn_order, config.hc_eps_placement = "rows_first", "everywhere"
     config.hc_clamp_min = config.hc_clamp_max = None
@@ -75,7 +75,10 @@ def as_llama_cpp_runs(weights: Weights) -> Weights:
 
 
 def _with_query_compression(read: Callable[[str], Tensor], width: int) -> Callable[[str], Tensor]:
-    """llama.cpp demands it. With the norm's weight moved into the projections, a second norm changes little."""
+    """Adds the query compression that llama.cpp demands.
+
+    With its weight moved into the projections, a second norm changes little.
+    """
 
     def read_compressed(name: str) -> Tensor:
         if name.endswith(("input_layernorm.weight", "q_a_layernorm.weight")):

@@ -31,7 +31,7 @@ _SPLITS = {
 
 
 def add_tokenizer(writer: GGUFWriter, tokenizer: Any, config: Any, generation: Any) -> Tokenizer:
-    """Returns one that is built from the written metadata alone, and so tokenises as llama.cpp will."""
+    """Writes the metadata. Returns a tokenizer that is built from that alone, and so tokenises as llama.cpp will."""
     described = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     if (model := described.get("model", {})).get("type") != "BPE":
         raise _refusal(f"it is {model.get('type', 'not a fast tokenizer')}, and not BPE")

@@ -1,4 +1,4 @@
-"""What each format cannot express."""
+"""Lists what each format cannot express."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Whether an export would give a text other token ids."""
+"""Checks whether an export would give a text other token ids."""
 
 import json
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _AWKWARD_TEXTS = (
 
 
 def trial_texts(tokenizer: Any, sample: str) -> Iterator[str]:
-    """An added token may take the spaces beside it, or count only as a whole word or in any case."""
+    """Returns texts that test added tokens, which may take the spaces beside them, or match whole words or any case."""
     yield from _AWKWARD_TEXTS
     for token in tokenizer.get_added_vocab():
         yield from (f"one{token}two", f"one  {token}  two", f"{token}\n{token.swapcase()}")
@@ -42,7 +42,7 @@ def with_llama_cpps_spaces(tokenizer: Any) -> PreTrainedTokenizerFast | None:
     described = json.loads(backend.to_str())
     described["pre_tokenizer"]["prepend_scheme"] = "never"
     for token in described["added_tokens"]:
-        token["normalized"] = False  # Or the new normalizer would prepend a space to the token itself.
+        token["normalized"] = False  # Otherwise the new normalizer would prepend a space to the token itself.
     spaced = Tokenizer.from_str(json.dumps(described))
     spaced.normalizer = normalizers.Prepend(step.replacement)
     return PreTrainedTokenizerFast(tokenizer_object=spaced, eos_token=tokenizer.eos_token)

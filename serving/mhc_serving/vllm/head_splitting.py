@@ -1,4 +1,4 @@
-"""Under tensor parallelism, vLLM's attention takes one card's heads. Two of Transformers' would hand it them all."""
+"""Splits attention for tensor parallelism. vLLM takes one GPU's heads, and two families would pass it all of them."""
 
 import copy
 from typing import Any
@@ -18,7 +18,7 @@ def split_attention_by_head(decoder: Any, quant_config: Any) -> None:
 
 
 def _split_packed(attention: Any, quant_config: Any, prefix: str) -> None:
-    """Phi-3 has one projection, whose result it slices by its counts of heads."""
+    """Splits Phi-3's one projection, whose result it slices by its counts of heads."""
     config = attention.config = copy.copy(attention.config)
     sizes = config.hidden_size, attention.head_dim, config.num_attention_heads, config.num_key_value_heads
     packed = QKVParallelLinear(*sizes, bias=False, quant_config=quant_config, prefix=prefix, return_bias=False)

@@ -24,7 +24,7 @@ class KeptPart(NamedTuple):
 
 
 class _Hidden(nn.Module):
-    """For a part of a MoE. It shows vLLM no weights to take over. Some versions keep it, and call it later."""
+    """Hides the weights of a part of an MoE, so that vLLM does not take them over. Some versions still call it."""
 
     def __init__(self, part: nn.Module) -> None:
         super().__init__()

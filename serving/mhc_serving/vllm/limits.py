@@ -1,4 +1,4 @@
-"""What vLLM would fail at or get wrong. Each is refused before a worker starts, with the way round."""
+"""Refuses what vLLM would fail at or get wrong, before a worker starts, and names the alternative."""
 
 import logging
 
@@ -11,7 +11,7 @@ _MERGE = (
 
 
 def check_role(is_drafter: bool) -> None:
-    """vLLM drafts with a model's MTP layers by loading that same model again as a drafter."""
+    """Refuses to be a draft model. vLLM drafts with a model's MTP layers by loading that same model again."""
     if is_drafter:
         raise ValueError(
             "vLLM cannot draft with an mHC model or with its MTP layers, since its drafters pass on one hidden state "
@@ -32,7 +32,7 @@ def check_architecture(config: ModelConfig) -> None:
 
 
 def check_context(config: ModelConfig, max_model_len: int) -> None:
-    """Transformers rescales these rotary embeddings by the longest sequence, here that of any user in the batch."""
+    """Refuses a context in which RoPE would rescale, since one user's long request would change the others' answers."""
     by_layer_type = [each for each in config.rope_parameters.values() if isinstance(each, dict)]
     for rope in by_layer_type or [config.rope_parameters]:
         kind = rope["rope_type"]

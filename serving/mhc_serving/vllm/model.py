@@ -46,12 +46,12 @@ class _WithStreams(BackendHooks):
         self._kept_parts = set_aside(decoder)
         if self.vllm_config.parallel_config.tensor_parallel_size > 1:
             split_attention_by_head(decoder, self.vllm_config.quant_config)
-        # Or at each step it might wait for the card, to see whether to rescale. `check_context` has ruled that out.
+        # Otherwise at each step it might wait for the GPU, to see whether to rescale. `check_context` rules that out.
         kinds = decoder.rotary_emb.rope_type
         decoder.rotary_emb.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
 
     def _ready_kernels(self, dtype: torch.dtype) -> str:
-        """Tunes and checks them now, before vLLM measures memory, traces or captures. Returns the backend's name."""
+        """Tunes and checks the kernels before vLLM measures memory, traces or captures. Returns the backend's name."""
         with in_float32():  # vLLM builds a model with its dtype as the default.
             return prepare_inference(self.model.layers[0], dtype)
 
@@ -62,7 +62,7 @@ class _WithStreams(BackendHooks):
         intermediate_tensors: object = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
-        """From `[tokens]` or `[tokens, C]` to `[tokens, C]`."""
+        """Maps token ids `[tokens]` or embeddings `[tokens, C]` to hidden states `[tokens, C]`."""
         given: Any = {"input_ids": input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
         batch = {name: tensor[None] for name, tensor in given.items()}
         decoded = self.model(**batch, position_ids=positions[None], use_cache=False, return_dict=True)

@@ -65,32 +65,35 @@ def compile_options(support_torch_compile: Any) -> dict[str, bool]:
 
 
 def add_to_compile_key(vllm_config: Any, name: str, value: str) -> None:
-    """vLLM finds a compiled graph on disk by its settings, with no guard on what was traced."""
+    """Extends the key of vLLM's compile cache, which goes by settings and has no guard on what was traced."""
     if isinstance(vllm_config.additional_config, dict):
         vllm_config.additional_config = vllm_config.additional_config | {name: value}
 
 
 class BackendHooks:
-    """Comes before one of vLLM's Transformers back ends among the bases."""
+    """Gives public names to vLLM's private hooks.
+
+    It comes before vLLM's Transformers backend among the base classes.
+    """
 
     model: Any  # Our decoder.
     vllm_config: Any
 
     def before_replacing(self) -> None:
-        """The decoder has been built, and vLLM is about to put its own modules into it."""
+        """Runs once the decoder is built, just before vLLM puts its own modules into it."""
 
     def allocate(self: Any, module: nn.Module, dtype: Any) -> None:
-        """Gives memory to the parameters that vLLM has not seen."""
+        """Allocates the parameters that vLLM has not seen."""
         self.init_parameters(module, dtype)
 
     def skip_weights(self: Any, *prefixes: str) -> None:
         self.ignore_unexpected_prefixes.extend(prefixes)
 
     def _decorate_for_torch_compile(self) -> None:
-        """It would rewrite the decoder's class, and break a model that is being trained in the same process."""
+        """Skips vLLM's decorator, which would rewrite the decoder's class for every model in this process."""
 
     def pipeline_parallel(self) -> None:
-        """vLLM calls it at that moment, even with a single stage."""
+        """Calls `before_replacing`. vLLM calls this method at that moment, even with a single stage."""
         self.before_replacing()
 
     def set_aux_hidden_state_layers(self, layers: object) -> None:

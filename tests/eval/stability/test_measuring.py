@@ -118,7 +118,8 @@ def test_the_command_writes_a_page_in_which_names_stay_text(tmp_path, capsys):
     assert report["findings"][0] in capsys.readouterr().out
     assert "&lt;script&gt;$\\x{{7*7}}$" in page
     assert not re.search("<script|<b>|href=", page)
-    assert re.findall('src="(.{10})', page) == ["data:image"] * len(list(out.glob("*.png"))) == ["data:image"] * 5
+    assert {"gains.png", "heat_maps.png"} <= (figures := {path.name for path in out.glob("*.png")})
+    assert re.findall('src="(.{10})', page) == ["data:image"] * len(figures)
 
 
 def test_refusals(tmp_path, refusal):

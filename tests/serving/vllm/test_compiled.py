@@ -50,8 +50,8 @@ def in_pieces(monkeypatch):
 def compiled_replies(model, folder, backend, dtype):
     """One trace must serve any number of tokens."""
     traced, pieces = [], compilation_counter.num_piecewise_capturable_graphs_seen
-    no_card = {"fuse_norm_quant": False, "fuse_act_quant": False}
-    options = {"enforce_eager": False, "compilation_config": {"backend": backend, "pass_config": no_card}}
+    no_gpu = {"fuse_norm_quant": False, "fuse_act_quant": False}
+    options = {"enforce_eager": False, "compilation_config": {"backend": backend, "pass_config": no_gpu}}
     with (
         register_bytecode_hook(lambda old, new: traced.append(new) if "mhc_serving" in old.co_filename else None),
         engine_for(saved(model, folder), dtype=dtype, **options) as engine,
@@ -94,7 +94,7 @@ def test_so_it_is_in_bf16(family, fields, tmp_path, record_property):
 @pytest.mark.usefixtures("in_pieces")
 @cases([], [("deepseek_v3", LATENT), ("llama", {}), ("llama", {"hc_kind": "gated"})])
 def test_inductor_compiles_the_pieces_in_bf16(family, fields, tmp_path, record_property):
-    """The nearest that a CPU comes to what a user gets on a card."""
+    """The nearest that a CPU comes to what a user gets on a GPU."""
     model = small_model(family, **fields)
     replies = compiled_replies(model, tmp_path, "inductor", "bfloat16")
     record_property("ratio", ratio := bf16_ratio(model, tmp_path, replies))
@@ -103,7 +103,7 @@ def test_inductor_compiles_the_pieces_in_bf16(family, fields, tmp_path, record_p
 
 @pytest.mark.parametrize("name", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def test_the_kernels_are_made_ready_once_and_before_any_step(name, tmp_path, monkeypatch):
-    """Triton's run in its interpreter, with the self-check that they get on a card."""
+    """Triton's run in its interpreter, with the self-check that they get on a GPU."""
     model, checks, find_fault = small_model("llama"), [], backends._find_fault
 
     def checking(backend, variant):

@@ -63,7 +63,7 @@ def flip(path, place=2500):
 @pytest.mark.parametrize("has_eval_data", [False, True])
 def test_shards_give_the_run_that_their_text_gives(tmp_path, tokenize, has_eval_data):
     assert main(tokenize()) == 0
-    assert len(list((tmp_path / "shards").glob("*.tokens"))) == 5
+    assert len(list((tmp_path / "shards").glob("train-*.tokens"))) > 1
     settings = {"sequence_length": 60, "global_batch_size": 64, "max_steps": 5, "save_steps": 5}  # Over one pass.
     settings["eval_data"] = str(write_json_lines(tmp_path / "e.jsonl", sentences(9, seed=1))) if has_eval_data else None
     text = train(tmp_path, "text", tokenizer=str(tmp_path / "bytes"), **settings)

@@ -19,7 +19,7 @@ def test_the_log_has_the_flops_and_the_memory(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("card", "peak"),
+    ("gpu", "peak"),
     [
         ("NVIDIA H100 80GB HBM3", 989e12),
         ("NVIDIA H100 PCIe", 756e12),
@@ -28,11 +28,11 @@ def test_the_log_has_the_flops_and_the_memory(tmp_path, capsys):
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
     ],
 )
-def test_a_cards_peak(card, peak):
-    assert speed.peak_flops(card) == peak
+def test_a_gpus_peak(gpu, peak):
+    assert speed.peak_flops(gpu) == peak
 
 
-def test_mfu_is_each_cards_share_of_its_peak(tmp_path, monkeypatch):
+def test_mfu_is_each_gpus_share_of_its_peak(tmp_path, monkeypatch):
     plan = make_plan({"bf16": True}, tmp_path)
     monkeypatch.setattr(type(plan.args), "device", speed.torch.device("cuda"))
     monkeypatch.setattr(type(plan.args), "world_size", 8)
@@ -40,9 +40,7 @@ def test_mfu_is_each_cards_share_of_its_peak(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda device: 5)
     clock = [0]
     monkeypatch.setattr(speed.time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(
-        "torch.cuda.synchronize", lambda: clock.insert(0, clock[0] + 2)
-    )  # What the card has left to do.
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: clock.insert(0, clock[0] + 2))  # What the GPU has left to do.
     speedometer = speed.Speedometer(plan)
     speedometer.on_epoch_begin()
     speedometer.on_step_end()

@@ -1,4 +1,4 @@
-"""Each layout against one process, over gloo on loopback."""
+"""Each layout against one process: over gloo on loopback, and over NCCL if there are two GPUs."""
 
 import shutil
 from functools import partial
@@ -79,6 +79,17 @@ def test_a_killed_run_goes_on_in_another_layout_as_one_process_would(tmp_path, s
     assert_same_run(tmp_path / "run", alone, INERT)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "run", output_loading_info=True)
     assert not any(report.values())
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("one", "FSDP2 of 3")])
+@pytest.mark.gpu
+def test_on_nccl(tmp_path, settings, layout):
+    if torch.cuda.device_count() < LAYOUTS[layout][0]:
+        pytest.skip("It needs a GPU for each process")
+    settings = settings | {"max_steps": 2, "bf16": False}
+    log = finish(train_command(tmp_path, **settings), layout, "--ddp-backend", "nccl")
+    assert "device: cuda" in log
+    assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), INERT)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ SPLITS = [["--fsdp"], ["--expert-parallel-size", "2"], ["--pipeline-parallel-siz
 
 def built_for_cuda():
     torch._C._get_accelerator = lambda: torch.device("cuda")
-    torch.accelerator.current_accelerator = lambda check_available=False: None  # There is no card.
+    torch.accelerator.current_accelerator = lambda check_available=False: None  # There is no GPU.
     place_model = ShardedTrainer.place_model
 
     def then_check_timeouts(trainer, resuming):
@@ -61,10 +61,10 @@ def test_processes_that_would_each_think_themselves_alone_are_refused(tmp_path):
     assert "--use-cpu" in log
 
 
-def test_processes_that_would_share_a_card_are_refused(monkeypatch):
+def test_processes_that_would_share_a_gpu_are_refused(monkeypatch):
     state = SimpleNamespace(num_processes=2, device=torch.device("cuda", 0))
     monkeypatch.setattr(processes, "PartialState", lambda **_: state)
-    monkeypatch.setattr(processes, "_cards_of_all", lambda device: [b"one card"] * 2)
+    monkeypatch.setattr(processes, "_gpus_of_all", lambda device: [b"one GPU"] * 2)
     with pytest.raises(ValueError, match="these 2 have 1"):
         processes.join_processes(False, timedelta(1), "--use-cpu")
 
@@ -93,7 +93,7 @@ def test_an_output_folder_that_is_not_shared_is_refused_before_the_first_step(tm
     command = [*train_command(tmp_path), "--output-dir", "runs/mine"]
     statuses, log = in_children(command, *(partial(os.chdir, node) for node in nodes), environments=two_ranks())
     assert statuses == [1, 1]
-    assert "does not see what the first writes to runs/mine" in log
+    assert "does not see what rank 0 writes to runs/mine" in log
     assert [path for node in nodes for path in node.iterdir()] == []
 
 
@@ -120,7 +120,7 @@ def hub_that_counts(log):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_only_the_first_process_asks_the_hub_for_a_dataset(tmp_path, stream):
+def test_only_rank_0_asks_the_hub_for_a_dataset(tmp_path, stream):
     command, prepare = (
         train_command(tmp_path, data="me/text", stream=stream),
         partial(hub_that_counts, tmp_path / "log"),

@@ -11,7 +11,7 @@ from mhc_cli.main import main
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_training.config.cost.holdings import holdings
 from mhc_training.parallel.layout import Layout, round_size
-from mhc_training.parallel.weights import first_buffers, first_weights
+from mhc_training.parallel.weights import initial_buffers, initial_weights
 from modeling_mhc import add_hyper_connections
 from modeling_mhc.io.sizes import skeleton
 from support.runs import train_command
@@ -32,7 +32,7 @@ def test_one_module_at_a_time_gives_from_configs_weights(make_config):
     torch.manual_seed(1)
     model = AutoModelForCausalLM.from_config(config)
     torch.manual_seed(1)
-    drawn = {name: tensor.clone() for name, tensor in first_weights(config)} | dict(first_buffers(config))
+    drawn = {name: tensor.clone() for name, tensor in initial_weights(config)} | dict(initial_buffers(config))
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         assert torch.equal(drawn[name], tensor), name
 
@@ -99,7 +99,7 @@ def test_the_dry_runs_advice_does_make_the_run_fit(capsys):
         return capsys.readouterr().out
 
     first = report()
-    assert "Fits:       no: a card of 8 GB has room for 7.20 GiB" in first
+    assert "Fits:       no: a GPU of 8 GB has room for 7.20 GiB" in first
     flags, size = re.search(r"Fits with:  (.*) \((.*)\)", first).groups()
     assert "--fsdp" in flags
     second = report(*flags.split())

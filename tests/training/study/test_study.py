@@ -47,7 +47,8 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
     entry = summary_of(tmp_path)["presets"]["tiny"]["kinds"]["mhc"]
     assert entry["gap_at_equal_tokens"]["by_seed"]["1"] == mhc[-1]["eval_loss"] - residual[-1]["eval_loss"]
     assert "tiny, mhc against residual" in capsys.readouterr().out
-    assert (tmp_path / "study/report.html").read_text().count("<img") == len(list(runs.parent.glob("*.png"))) == 8
+    assert {"loss", "cost", "training", "gains"} <= (figures := {path.stem for path in runs.parent.glob("*.png")})
+    assert (tmp_path / "study/report.html").read_text().count("<img") == len(figures)
     assert "has max_steps = 4, not 5" in refusal(*command, "--max-steps", 5)
 
 

@@ -41,7 +41,7 @@ def starting_fields(options: RunOptions, preset: str, overrides: Settings) -> Se
 
 
 def _with_own_balance_loss(fields: Settings) -> Settings:
-    """Pretraining needs it, and a saved config has it off."""
+    """Turns on the family's own balance loss, which pretraining needs and a saved config has off."""
     has_one = "router_aux_loss_coef" in fields and fields["model_type"] in _UPGRADED_TYPES
     return fields | {"output_router_logits": True} if has_one else fields
 
@@ -77,7 +77,10 @@ def _check_released(name: str, config: ModelConfig) -> None:
 
 
 def _check_generation_config(name: str) -> None:
-    """Transformers loads settings that contradict each other, but the first checkpoint could not save them."""
+    """Refuses settings that contradict each other.
+
+    Transformers loads them, but the first checkpoint could not save them.
+    """
     generation = load_generation_config(name)
     try:
         generation.validate(strict=True)

@@ -15,7 +15,7 @@ class RunArguments(TrainingArguments):
     optim: str
 
     def __post_init__(self) -> None:
-        """Trainer has no name for Muon."""
+        """Accepts `optim="muon"`, for which Trainer has no name."""
         if (name := self.optim) not in (names := [MUON, *(each.value for each in OptimizerNames)]):
             raise ValueError(f"optim must be one of {', '.join(names)}; got {name!r}.")
         self.optim = OptimizerNames.ADAMW_TORCH if name == MUON else name
@@ -28,7 +28,7 @@ class RunArguments(TrainingArguments):
 
     @property
     def optimizer_fits_any_layout(self) -> bool:
-        """Its state is counts, and tensors in the shape of the weights."""
+        """Whether the optimizer's state can be resharded: it has only counts, and tensors shaped like the weights."""
         return self.optim in (MUON, "adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 
     @property
@@ -41,7 +41,10 @@ class RunArguments(TrainingArguments):
 
     @property
     def n_gpu(self) -> int:
-        """With no launcher, Trainer would spread a larger batch over all GPUs by `DataParallel`."""
+        """At most 1.
+
+        With no launcher, Trainer would otherwise spread a larger batch over all GPUs by `DataParallel`.
+        """
         return min(1, int(super().n_gpu))
 
     @property

@@ -42,7 +42,7 @@ class IdleSettingError(ValueError):
 
 
 def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Iterator[tuple[str, str]]:
-    """Each with its reason. `base` has the fields of the model's config, before the settings change them."""
+    """Yields each ignored setting with the reason. `base` has the config's fields before the settings change them."""
     for reason, values in _ALWAYS.items():
         yield from ((key, reason) for key in values if settings.get(key, values[key]) != values[key])
     for reason, keys in _in_this_run(settings, args, base).items():

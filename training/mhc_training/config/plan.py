@@ -96,7 +96,10 @@ class Plan:
 
     @property
     def loss_options(self) -> Settings:
-        """For the model's call. Trainer needs the logits to smooth labels, and fp16 to scale their gradient."""
+        """The keywords for the model's call.
+
+        Trainer needs the logits to smooth labels, and fp16 to scale their gradient.
+        """
         if self.is_released:
             return {}
         needs_logits = self.args.label_smoothing_factor or self.args.mixed_precision == "fp16"
@@ -123,7 +126,7 @@ def make_plan(
     preset_recipe: Recipe | None = None,
     model_fields: Settings | None = None,
 ) -> Plan:
-    """With `earlier`, the record of a run to resume, what that run resolved takes the place of the preset.
+    """Resolves the settings into a plan. With `earlier`, the record of a run to resume, that replaces the preset.
 
     `processes` stands in for the number that were launched, and `preset_recipe` for the preset's row of `RECIPES`.
     `model_fields` stands in for the config of the --model, so that a run can be planned before its model is upgraded.
@@ -207,7 +210,7 @@ def idle_in_new_run(settings: Settings, output_dir: Path, model_fields: Settings
 
 
 def anchored(settings: Settings) -> Settings:
-    """With local paths made absolute, so that the run can be resumed from any folder."""
+    """Makes local paths absolute, so that the run can be resumed from any folder."""
 
     def anchor(name: str | list[str]) -> str | list[str]:
         if isinstance(name, list):
@@ -262,7 +265,7 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
     if "num_mtp_layers" in overrides:
         fields.pop(STORED_COUNT, None)
     if overrides.get("rope_parameters") and "rope_theta" in (before := base.get("rope_parameters") or {}):
-        # Or a scaling that is added to a trained model would reset its frequencies to the family's default.
+        # Otherwise a scaling that is added to a trained model would reset its frequencies to the family's default.
         fields["rope_parameters"] = {"rope_theta": before["rope_theta"]} | overrides["rope_parameters"]
     if "rope_theta" in fields and fields.get("rope_parameters"):
         fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
@@ -280,7 +283,7 @@ def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:
 
 
 def _check_base_is_unchanged(plan: Plan, base: Settings) -> None:
-    """PEFT and vLLM load an adapter with its base's config, so any other would be lost."""
+    """Refuses a change to the config, since PEFT and vLLM load an adapter with its base's."""
     trained = plan.config.to_dict()
     if trained.get(STORED_COUNT) != base.get(STORED_COUNT):
         raise ValueError("--lora cannot remove the base's multi-token prediction block. --mtp-loss-weight 0 skips it.")
@@ -294,7 +297,7 @@ def _check_base_is_unchanged(plan: Plan, base: Settings) -> None:
 
 
 def _check_masking(plan: Plan) -> None:
-    """In these two cases Transformers would not look for the documents in a sequence."""
+    """Refuses the two cases in which Transformers would not look for the documents in a sequence."""
     args = plan.args
     if args.use_cache:
         raise ValueError("--document-masking needs use_cache to be false.")

@@ -1,4 +1,4 @@
-"""What differs in a run that tunes one of Transformers' own models with a residual design, such as DeepSeek-V4."""
+"""Handles a run that fine-tunes one of Transformers' own models with a residual design, such as DeepSeek-V4."""
 
 import copy
 from typing import Any

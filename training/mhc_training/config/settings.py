@@ -86,7 +86,7 @@ OPTION = "hc_options."  # Each of a kind's options is a setting of its own, so t
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 3e-4 as text."""
+    """A YAML loader that reads 3e-4 as a number. YAML 1.1 reads it as text."""
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), "-+.0123456789")
@@ -103,7 +103,7 @@ def model_overrides(settings: Settings) -> Settings:
 
 
 def lacks_option(kind: str, key: str) -> bool:
-    """Tells whether the setting is an option, and one that this kind does not have."""
+    """Returns whether the setting is an option, and one that this kind does not have."""
     return key.startswith(OPTION) and kind in KINDS and key.removeprefix(OPTION) not in KINDS[kind].options
 
 
@@ -136,7 +136,7 @@ def _type_of(key: str) -> Any:
 
 
 def check_stored_settings(settings: Settings, path: Path) -> None:
-    """Those of a run's or a study's file meet the same refusals as typed ones."""
+    """Checks the settings in a run's or a study's file as if they had been typed."""
     try:
         for key, value in settings.items():
             kind = Option if key.startswith(OPTION) else _type_of(key)  # The config checks an option.
@@ -147,7 +147,7 @@ def check_stored_settings(settings: Settings, path: Path) -> None:
 
 
 def parse_setting(name: str, text: str) -> tuple[str, object]:
-    """The setting's own type decides: `no` is False for `bf16`, and text for `save_strategy`."""
+    """Parses a value by the setting's own type: `no` is False for `bf16`, and text for `save_strategy`."""
     # Transformers has two names for one setting.
     key = name.strip().replace("-", "_").replace("gradient_checkpointing", "activation_checkpointing")
     kind = _type_of(key)

@@ -91,7 +91,10 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
 
 
 def _shards_on_the_host(settings: Settings) -> bool:
-    """NCCL has no collectives for those. Accelerate adds gloo only if its own launcher says so."""
+    """Returns whether FSDP puts shards on the CPU, which needs gloo.
+
+    Accelerate adds that only under its own launcher.
+    """
     given = settings.get("fsdp_config") or {}
     given = json.loads(Path(given).read_bytes()) if isinstance(given, str) else given
     config = {key.removeprefix("fsdp_"): value for key, value in given.items()}
@@ -118,7 +121,7 @@ def build_layout(options: RunOptions, args: RunArguments, processes: int) -> Lay
 
 
 def find_conflict(layout: Layout, options: RunOptions, args: RunArguments) -> str | None:
-    """A setting that expert or pipeline parallelism cannot take."""
+    """Names a setting that expert or pipeline parallelism cannot take."""
     with_either = {
         "--lora. Use FSDP2": options.lora,
         "fp16, whose loss scale the processes would each choose alone. Use bf16": args.mixed_precision == "fp16",
@@ -148,12 +151,12 @@ def _check_trackers(names: list[str]) -> None:
 
 
 def batch_multiple(settings: Settings, layout: Layout) -> int:
-    """What the processes, and any factors that were given, make the global batch a multiple of."""
+    """Returns the number of which the global batch must be a multiple, given the processes and any batch settings."""
     return int(layout.processes * math.prod(map(settings.get, _BATCH_SIZES, (1, layout.least_accumulation))))
 
 
 def implied_global_batch(settings: Settings, layout: Layout) -> Settings:
-    """Giving both of its factors gives the global batch, as it does in any `Trainer`."""
+    """Returns the global batch if the user has set both of its factors, as in any `Trainer`."""
     if "global_batch_size" in settings or not all(key in settings for key in _BATCH_SIZES):
         return {}
     return {"global_batch_size": batch_multiple(settings, layout)}

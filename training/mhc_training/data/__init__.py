@@ -1,1 +1,1 @@
-"""From the user's files to training sequences. Nothing here holds a whole corpus in memory."""
+"""Turns the user's files into training sequences. Nothing here holds a whole corpus in memory."""

@@ -1,4 +1,4 @@
-"""Where a document starts among packed tokens. In a chat, the end-of-text token may also end each turn."""
+"""Finds where documents start among packed tokens. In a chat, the end-of-text token may also end each turn."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -18,7 +18,10 @@ _Result = TypeVar("_Result")
 def cached(
     write: Callable[[BinaryIO], object], read: Callable[[Path], _Result], suffix: str, *inputs: object
 ) -> _Result:
-    """One process writes it while the others wait. They wait on a file, since a collective would time out."""
+    """Returns a cached result.
+
+    One process writes it, and the others wait on a file, since a collective would time out.
+    """
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "mhc-transformers"
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / (fingerprint([], FORMAT_VERSION, *inputs) + suffix)

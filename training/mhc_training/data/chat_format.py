@@ -60,7 +60,7 @@ class ChatFormat:
 
     @property
     def digest(self) -> str:
-        """Saving may reorder a tokenizer's named templates, so they are sorted."""
+        """A hash of the chat template. Named templates are sorted, since saving may reorder them."""
         return fingerprint(
             [], json.dumps([self._tokenizer.chat_template, self._tokenizer.special_tokens_map], sort_keys=True)
         )
@@ -72,7 +72,10 @@ class ChatFormat:
         return list(map(self._tokenizer.convert_tokens_to_ids, tokens))
 
     def _find_end_tokens(self) -> None:
-        """GLM's template ends a reply only with the token that starts the next turn, and a few have none at all."""
+        """Finds the tokens that end a reply.
+
+        In GLM's template that is the start of the next turn, and a few have none.
+        """
         try:
             ending = self._text_after_answer()
         except TemplateError as error:

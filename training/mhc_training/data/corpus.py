@@ -14,7 +14,7 @@ import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from modeling_mhc.io.special_tokens import opening_tokens
-from modeling_mhc.processes import of_the_first
+from modeling_mhc.processes import on_rank_0
 
 from . import cache
 from .chat_format import ChatFormat
@@ -50,12 +50,12 @@ class Corpus:
             self.survey = Survey(**self._manifest["survey"])
             self.survey.notes += repeated_token_notes(self._manifest, self._shards[0])
         elif (signature := source.signature()) is None:
-            self.survey = of_the_first(lambda: survey(source))
+            self.survey = on_rank_0(lambda: survey(source))
         else:
             self.survey = Survey(**cache.cached_json(lambda: dataclasses.asdict(survey(source)), "survey", signature))
 
     def training_text(self, task: str) -> Iterator[str]:
-        """Of a stream, only the start."""
+        """Yields the text to train on. For a stream, that is only its start."""
         documents = progress(self.source.documents(), task, self.survey.characters)
         size = 0
         for text in self.survey.training_text(documents):
@@ -73,7 +73,7 @@ class Corpus:
         )
 
     def tokenise(self, tokenizer: PreTrainedTokenizerBase, length: int, holds_out: bool = True) -> Sequences:
-        """A document starts as the tokenizer starts any text, as it will when the model is used.
+        """Tokenises documents. Each starts as the tokenizer starts any text, as it will when the model is used.
 
         Without `holds_out`, the text that would be held out comes after the rest.
         """
@@ -191,7 +191,7 @@ def _cached_chat_rows(
 
 
 def _cached_rows(sequences: Callable[[], Iterator[Tokens]], length: int, *inputs: object) -> Any:
-    """An Arrow table on disk, which is mapped and not read."""
+    """Returns the rows as a memory-mapped Arrow table on disk."""
 
     def write(file: BinaryIO) -> None:
         rows = sequences()

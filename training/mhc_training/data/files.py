@@ -62,7 +62,7 @@ class DataFile:
 
 
 def opened(files: Iterable[DataFile]) -> Iterator[tuple[DataFile, Opener]]:
-    """Each file, and what opens it until the next is taken. An archive's index is read once for all its members."""
+    """Yields each file with a way to open it, valid until the next. An archive's index is read only once."""
     for path, members in itertools.groupby(files, key=lambda file: file.path):
         if path.suffix.lower() == ".zip":
             with ZipFile(path) as archive:
@@ -86,24 +86,27 @@ def is_pattern(data: str) -> bool:
 
 
 def is_saved_dataset(path: Path) -> bool:
-    """As `save_to_disk` writes one."""
+    """Returns whether `save_to_disk` wrote this folder."""
     return (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow")))
 
 
 def root_of(data: str) -> Path:
-    """What the user named, up to any wildcard."""
+    """Returns the path that the user named, up to any wildcard."""
     path = Path(data).expanduser()
     return path if path.exists() else Path(*itertools.takewhile(lambda part: not is_pattern(part), path.parts))
 
 
 def short_path(data: str) -> str:
-    """From the last name before any wildcard."""
+    """Returns a path that starts at the last name before any wildcard."""
     root = root_of(data)
     return Path(root.resolve().name, Path(data).expanduser().relative_to(root)).as_posix()
 
 
 def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list[DataFile], list[DataFile]]:
-    """The files to read, in a fixed order; those left out; and folders of shards. Our other outputs are none."""
+    """Returns the files to read, in a fixed order, those left out, and any folders of shards.
+
+    Our outputs are skipped.
+    """
     path = Path(data).expanduser()
     roots = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not roots:

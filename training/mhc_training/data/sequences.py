@@ -37,7 +37,7 @@ def pack(
     parses_special_tokens: bool = False,
     repeats_special_tokens: bool = False,
 ) -> Iterator[Tokens]:
-    """The documents end to end, each between `opening` and the end-of-text token. The last sequence may be shorter.
+    """Packs the documents end to end, each between `opening` and the end-of-text token. The last row may be shorter.
 
     A document that spells out its opening or its end gets no second one, unless `repeats_special_tokens`.
     """
@@ -71,7 +71,7 @@ def pack(
 
 
 def _map_in_threads(encode: Callable[[_Batch], Tokens], batches: Iterable[_Batch], workers: int) -> Iterator[Tokens]:
-    """In order. `Executor.map` would read the whole corpus first."""
+    """Maps a function lazily and in order. `Executor.map` would read the whole corpus first."""
     with ThreadPoolExecutor(workers) as pool:
         waiting: deque[Future[Tokens]] = deque()
         for batch in batches:
@@ -104,7 +104,7 @@ def example(tokens: Tokens) -> dict[str, Tensor]:
 
 
 def collate_padded(examples: list[dict[str, Tensor]], padding: int, multiple: int, limit: int) -> dict[str, Tensor]:
-    """Gives each sequence a row of its own, padded on the right to a `multiple` of tokens, or to the `limit`."""
+    """Puts each sequence in a row of its own, padded on the right to a `multiple` of tokens, or to the `limit`."""
     lengths = torch.tensor([len(each["input_ids"]) for each in examples])
     width = min(limit, -(-int(lengths.max()) // multiple) * multiple)
 
@@ -122,7 +122,7 @@ def collate_padded(examples: list[dict[str, Tensor]], padding: int, multiple: in
 def collate_documents(
     examples: list[dict[str, Tensor]], end: int, opening: Sequence[int], next_turn: Sequence[int] = ()
 ) -> dict[str, Tensor]:
-    """With positions that start anew in each document, from which Transformers makes a mask that keeps them apart."""
+    """Makes a batch whose positions restart in each document. From those Transformers makes a block-diagonal mask."""
     batch: dict[str, Tensor] = default_data_collator(examples)
     ids = batch["input_ids"]
     starts, places = document_starts(ids, end, opening, next_turn), torch.arange(ids.shape[1])
@@ -162,7 +162,7 @@ class Streamed(IterableDataset[dict[str, Tensor]]):
 
 
 def unigram_loss(train: Iterable[Tokens], held_out: list[Tokens], vocab_size: int) -> float:
-    """The held-out loss in nats of the training text's token frequencies, with add-one smoothing."""
+    """Returns the held-out loss in nats of the training text's token frequencies, with add-one smoothing."""
     counts = np.ones(vocab_size)
     for tokens in train:
         np.add.at(counts, tokens[tokens >= 0], 1)

@@ -68,7 +68,7 @@ class Shard:
         )
 
     def write(self, blocks: Iterable[Tokens]) -> int:
-        """Whole or not at all. Returns the number of tokens."""
+        """Writes a shard atomically, and returns its number of tokens."""
         count = 0
         with writing_whole(self.path) as file:
             for block, tokens in enumerate(blocks):
@@ -88,7 +88,7 @@ class Shard:
                 yield np.frombuffer(content, self.dtype).astype(np.int32)
 
     def check(self, every: int = 1) -> None:
-        """Its size, and one block in `every`."""
+        """Checks a shard's size, and the checksum of one block in `every`."""
         expected = self.tokens * self.dtype.itemsize + self.blocks * _CHECKSUM_BYTES
         if not self.path.is_file():
             raise self._damage("it is missing")
@@ -123,7 +123,7 @@ class ShardRows:
 
 
 def open_shards(folder: Path) -> tuple[Manifest, list[Shard]]:
-    """The held-out shard is the last. Of a large corpus, an even sample of the blocks is checked now."""
+    """Opens the shards, with the held-out one last. In a large corpus, an even sample of the blocks is checked now."""
     if not (manifest := read_manifest(folder))["finished"]:
         raise ValueError(f"{folder} is not finished. The same mhc tokenize command carries on.")
     names = [*(name for name in manifest["tokens"] if name != HELD_OUT), HELD_OUT]
@@ -155,7 +155,7 @@ def repeated_token_notes(manifest: Manifest, first: Shard) -> list[str]:
 
 
 def decoded_documents(folder: Path) -> Iterator[str]:
-    """Each is without the opening and the end that packing gave it."""
+    """Yields the documents as text, without the special tokens that packing put around them."""
     (manifest, shards), tokenizer = open_shards(folder), load_tokenizer(str(folder))
     if not is_tokenizer_of(manifest, tokenizer):
         raise replaced_tokenizer(folder)

@@ -67,7 +67,7 @@ class Source(ABC):
 
     @property
     def short_name(self) -> str:
-        """For files that are made to be shared, so it tells nothing of the folders above the data."""
+        """A name without its parent folders, for files that are made to be shared."""
         return short_path(self.name) if self.is_path else self.name
 
     @property
@@ -94,14 +94,14 @@ class Source(ABC):
 
     @cached_property
     def holds_conversations(self) -> bool:
-        """It reads only the first document, for the commands that make no survey."""
+        """Returns whether the first document is a conversation, for the commands that make no survey."""
         return not isinstance(next((each for each in self.read() if text_of(each).strip()), ""), str)
 
     def fetch_together(self) -> None:  # noqa: B027
-        """Every process of a run calls it, so that only one asks the Hub."""
+        """Downloads the data. Every rank calls it, so that only one asks the Hub."""
 
     def signature(self) -> object | None:
-        """Something cheap that changes whenever the documents may have. None if there is no such thing."""
+        """Returns a cheap value that changes whenever the documents may have, or None if there is none."""
         return None
 
 
@@ -179,10 +179,10 @@ class HubDataset(Source):
         return self._documents_in(self._dataset)
 
     def fetch_together(self) -> None:
-        from modeling_mhc.processes import fetched_by_the_first, of_the_first  # Only now, since it brings torch.
+        from modeling_mhc.processes import fetched_on_rank_0, on_rank_0  # Only now, since it brings torch.
 
         # A stream is only a list of files, which the first can hand on.
-        self._dataset = (of_the_first if self.is_streamed else fetched_by_the_first)(lambda: self._dataset)
+        self._dataset = (on_rank_0 if self.is_streamed else fetched_on_rank_0)(lambda: self._dataset)
 
     def shuffled_documents(self, seed: int) -> Iterator[Document]:
         """For a streamed dataset: shuffles its shards, and its documents through a buffer."""
@@ -229,13 +229,13 @@ class TokenShards(Source):
 
     @cached_property
     def parses_special_tokens(self) -> bool:
-        """The shards decide, since their decoded text spells out the special tokens that they hold."""
+        """Whether special tokens are parsed. The shards decide, since their decoded text spells those tokens out."""
         from .shards import read_manifest  # Only now, since it brings torch.
 
         return bool(read_manifest(self.folder)["special_tokens"] == "parse")
 
     def read(self) -> Iterator[Document]:
-        """Decoded, for the commands that take text. Training reads the tokens themselves."""
+        """Yields the decoded documents, for the commands that take text. Training reads the tokens themselves."""
         from .shards import decoded_documents
 
         return decoded_documents(self.folder)
@@ -299,7 +299,7 @@ def open_source(options: DataOptions, output_dir: Path | None = None, usual_spli
 
 
 def open_eval_source(name: str, options: DataOptions, output_dir: Path | None) -> Source:
-    """It is read as the training data is, but `split` is not for it, and `subset` only if it is the same dataset."""
+    """Opens the held-out data with the same options, but without `split`, and `subset` only for the same dataset."""
     if not name.strip():
         raise ValueError("--eval-data is empty.")
     subset = options.subset if name in options.names else None

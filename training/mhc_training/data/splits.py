@@ -16,7 +16,7 @@ _SHARD = re.compile(r"(?:.*/)?data/(\w+)-\d{5}-of-\d{5}[^/]*")
 
 
 def split_of(path: PurePath) -> str | None:
-    """`path` is relative to what the user named. A folder's name comes before its files'."""
+    """Returns the split that a relative path names. A folder's name takes precedence over its files' names."""
     if shard := _SHARD.fullmatch(path.as_posix()):
         return shard[1]
     for part in path.parts:
@@ -27,7 +27,7 @@ def split_of(path: PurePath) -> str | None:
 
 
 def choose_split(data: str, splits: list[str | None], asked: str | None, usual: str) -> set[str | None]:
-    """Of those that the files have, the ones to read."""
+    """Chooses which of the files' splits to read."""
     found = set(splits)
     if asked == "all" or (asked is None and len(found) == 1):
         return found

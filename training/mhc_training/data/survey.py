@@ -38,7 +38,7 @@ class Survey:
     notes: list[str] = field(default_factory=list)
 
     def split(self, document: str) -> tuple[str, str]:
-        """The part to train on and the part that is held out. For most documents one of them is empty."""
+        """Returns the part to train on and the part that is held out. For most documents one of them is empty."""
         start = self.held_out.get(_key(document), len(document))
         return document[:start], document[start:]
 
@@ -135,7 +135,7 @@ def survey(source: Source) -> Survey:
 
 
 def _choose_held_out(candidates: dict[str, _Candidate], budget: int) -> dict[str, int]:
-    """Whole documents that fit the budget. If those fill under half of it, also the end of one that is too long."""
+    """Picks whole documents that fit the budget. If those fill under half of it, it adds the end of a longer one."""
     chosen, left, too_long = {}, budget, None
     for key, candidate in sorted(candidates.items()):
         if (cost := candidate.length * candidate.copies) <= left:
@@ -149,7 +149,7 @@ def _choose_held_out(candidates: dict[str, _Candidate], budget: int) -> dict[str
 
 
 def _choose_whole(candidates: dict[str, _Candidate], budget: int) -> dict[str, int]:
-    """A conversation is never split. If none fits the budget, one is still held out, unless it is the only one."""
+    """Picks whole conversations. If none fits the budget, one is still held out, unless it is the only one."""
     chosen = _choose_held_out(candidates, budget)
     whole: dict[str, int] = {key: start for key, start in chosen.items() if not start}
     return whole or dict.fromkeys(chosen if len(candidates) > 1 else (), 0)

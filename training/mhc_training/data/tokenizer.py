@@ -36,7 +36,10 @@ def pieces(document: str) -> Iterator[str]:
 
 
 def train_bpe(documents: Iterable[str], characters: int, vocab_size: int) -> str:
-    """As JSON. It learns from an even sample, and has fewer than `vocab_size` tokens if that runs out of pairs."""
+    """Trains a BPE on an even sample, and returns it as JSON.
+
+    It is smaller than `vocab_size` if it runs out of pairs.
+    """
 
     def sample() -> Iterator[str]:
         rate, seen, taken = vocab_size * _SAMPLE_PER_TOKEN / characters, 0, 0
@@ -62,7 +65,7 @@ def bpe_tokenizer(bpe: str, max_length: int) -> PreTrainedTokenizerFast:
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Covers all that decides the ids of a text, and stays the same through saving and loading."""
+    """Returns a hash of all that decides a text's token ids. It stays the same through saving and loading."""
     if tokenizer.is_fast:
         described = json.loads(tokenizer.backend_tokenizer.to_str())
         rules = [described[part] for part in ("normalizer", "pre_tokenizer", "model")]

@@ -50,7 +50,7 @@ class StopOnSignal(TrainerCallback):
         return signal.Signals(self._received) if self._received else None
 
     def received_by_any(self, device: torch.device) -> signal.Signals | None:
-        """All processes call it. One that came too late to stop this run counts too."""
+        """Returns the signal that any rank has received, even one too late to stop this run. All ranks must call it."""
         flags = torch.tensor([self._received == number for number in _SIGNALS], device=device)
         return next(itertools.compress(_SIGNALS[::-1], _on_any_process(flags)[::-1]), None)
 
@@ -84,7 +84,7 @@ class StopOnDivergence(TrainerCallback):
 
 
 def runaway_loss(rows: Sequence[dict[str, float]], vocab_size: int) -> str | None:
-    """Of a finished run. A high loss on the way may be a spike, from which it recovers."""
+    """Returns why a finished run counts as diverged, if it does. A high loss on the way may be only a spike."""
     losses = [(row["step"], row[key]) for row in rows for key in ("loss", "eval_loss") if key in row]
     if losses and losses[-1][1] > _RUNAWAY * max(math.log(vocab_size), losses[0][1]):
         (_, first), (step, last) = losses[0], losses[-1]

@@ -98,12 +98,12 @@ def _check_one_form(corpora: list[Corpus]) -> None:
 
 
 def survey_data(plan: Plan) -> tuple[list[Corpus], Corpus | None]:
-    """What the run trains on, and its own held-out text."""
+    """Surveys the training data, and any separate held-out data."""
     return list(map(Corpus, plan.sources)), Corpus(plan.eval_source) if plan.eval_source else None
 
 
 def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
-    """What the plan would now find under a name where the run in `folder` found something else."""
+    """Names the input that has changed since the run in `folder` was trained, if one has."""
     corpora, evaluated = survey_data(plan)
     now = describe_data(corpora, plan.shares, evaluated)
     for key, name in (("digest", "corpus"), ("eval_digest", "held-out text")):
@@ -135,7 +135,7 @@ def _report(corpus: Corpus, title: str, holds_out: bool) -> None:
 
 
 def estimate_tokens(plan: Plan) -> list[float]:
-    """Of each source, without tokenising. One that is large, or on the Hub, counts as endless."""
+    """Estimates each source's tokens, without tokenising. One that is large, or on the Hub, counts as endless."""
     return list(map(_estimate_tokens, plan.sources))
 
 
@@ -221,7 +221,7 @@ def _keep_own_head(plan: Plan, folder: Path) -> None:
 
 
 def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: bool) -> bool:
-    """Whether --tokenizer has other tokens than the --model's own. A resumed run's config says which it has."""
+    """Returns whether --tokenizer has other tokens than the --model's own. A resumed run's config says which it has."""
     if resuming or not plan.options.tokenizer:
         return False
     try:
@@ -232,7 +232,7 @@ def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: 
 
 
 def _generation_config(plan: Plan, data: Mixture, checkpoint: Path | None) -> GenerationConfig:
-    """The one that the model brought, with all its end tokens, and those that end a document or a reply in this run."""
+    """Returns the model's generation config, with the tokens that end a document or a reply in this run added."""
     config, start, tokenizer = plan.text_config, plan.options.model, data.tokenizer
     if checkpoint and (checkpoint / "generation_config.json").is_file():
         return load_generation_config(str(checkpoint))

@@ -1,4 +1,4 @@
-"""What a run shows and records: a progress bar and `metrics.jsonl`."""
+"""Shows a run's progress bar, and writes `metrics.jsonl`."""
 
 import json
 import logging
@@ -93,6 +93,6 @@ class ProgressBar(ProgressCallback):
             logging.getLogger("mhc_training").info(f"Step {state.global_step:,} of {state.max_steps:,}: loss {loss}")
 
     def close(self) -> None:
-        """After an error, so that the message gets a line of its own."""
+        """Closes the bar after an error, so that the message gets a line of its own."""
         if self.training_bar is not None:
             self.training_bar.close()

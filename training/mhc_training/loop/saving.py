@@ -1,4 +1,4 @@
-"""When a run changes its folder."""
+"""Holds the callbacks that decide when a run changes its folder."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +11,17 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer import SCHEDULER_NAME
 
 from modeling_mhc.io.reading import retrying
-from modeling_mhc.processes import of_the_first
+from modeling_mhc.processes import on_rank_0
 
 from ..run_dir.checkpoints import seal, step_of
 from ..run_dir.folder import RunFolder
 
 
 class CheckResumed(TrainerCallback):
-    """Trainer takes a failed read for a missing file, and would go on from step 0 or with a new optimizer."""
+    """Checks that a resume took effect.
+
+    After a failed read, Trainer would restart at step 0 or with a new optimizer.
+    """
 
     def __init__(self, checkpoint: Path) -> None:
         self._checkpoint = checkpoint
@@ -34,14 +37,14 @@ class CheckResumed(TrainerCallback):
 
 
 class TakeOverFolder(TrainerCallback):
-    """What the folder holds stays until a step has shown that the new settings work."""
+    """Leaves the folder's content alone until one step has shown that the new settings work."""
 
     def __init__(self, prepare: Callable[[], None]) -> None:
         self._prepare, self.is_done = prepare, False
 
     def now(self) -> None:
         if not self.is_done:
-            of_the_first(self._prepare)
+            on_rank_0(self._prepare)
             self.is_done = True
 
     def on_step_end(self, *_: object, **__: object) -> None:

@@ -1,4 +1,4 @@
-"""How fast a run goes, and how much memory it has needed."""
+"""Measures a run's throughput and peak memory."""
 
 import sys
 import time
@@ -10,17 +10,17 @@ from transformers import TrainerCallback
 from ..config.cost.estimates import estimate
 from ..config.plan import Plan
 
-# The makers' dense 16-bit TFLOP/s, by words of a card's name. The first that fits counts.
+# The makers' dense 16-bit TFLOP/s, by words of a GPU's name. The first that fits counts.
 _PEAKS = {"H100 NVL": 835, "H100 PCIe": 756, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
-def peak_flops(card: str) -> float | None:
-    words = set(card.replace("-", " ").split())
+def peak_flops(gpu: str) -> float | None:
+    words = set(gpu.replace("-", " ").split())
     return next((1e12 * peak for name, peak in _PEAKS.items() if {*name.split()} <= words and "MIG" not in words), None)
 
 
 def _peak_memory(device: torch.device) -> int:
-    """Of the tensors on a card, or else of the whole process."""
+    """Returns the peak size of the tensors on a GPU, or else that of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
@@ -55,7 +55,7 @@ class Speedometer(TrainerCallback):
         self._restart()
 
     def take_reading(self) -> dict[str, float]:
-        """Since the last one."""
+        """Returns the throughput since the last reading."""
         durations, self._durations = self._durations, []
         reading = {key: amount * len(durations) / sum(durations) for key, amount in self._per_step.items()}
         return reading | {"peak_memory_bytes": _peak_memory(self._device)}

@@ -42,7 +42,7 @@ def trainer_class(plan: Plan) -> type[RecipeTrainer]:
 
 
 class ShardedTrainer(RecipeTrainer):
-    """FSDP2, expert parallelism, or both."""
+    """The trainer for FSDP2, expert parallelism, or both."""
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -65,7 +65,10 @@ class ShardedTrainer(RecipeTrainer):
             state.fsdp_plugin.set_state_dict_type("SHARDED_STATE_DICT")
 
     def place_model(self, resuming: bool) -> None:
-        """Accelerate leaves a sharded model as it is. Its own sharding would gather the connections in bf16."""
+        """Shards and fills the model.
+
+        Accelerate then leaves it alone: its own sharding would cast connections to bf16.
+        """
         plugin = self.accelerator.state.fsdp_plugin
         if plugin.activation_checkpointing:
             enable_checkpointing(self.model)
@@ -82,18 +85,18 @@ class ShardedTrainer(RecipeTrainer):
             buffer.data = buffer.data.to(self.args.device)
 
         config, options = self.plan.config, self.plan.options
-        weights.fill(self.model.get_base_model() if options.lora else self.model, weights.first_buffers(config))
+        weights.fill(self.model.get_base_model() if options.lora else self.model, weights.initial_buffers(config))
         if options.model and (options.lora or not resuming):  # An adapter's checkpoint lacks its base.
             weights.fill_from_folder(self.model, fetch(options.model, "config.json"))
         set_seed(self.args.seed)
         if options.lora:
-            weights.fill(self.model, weights.first_adapters(config, options.apply_tuning))
+            weights.fill(self.model, weights.initial_adapters(config, options.apply_tuning))
         elif not (options.model or resuming):
-            weights.fill(self.model, weights.first_weights(config))
+            weights.fill(self.model, weights.initial_weights(config))
         set_seed(self.args.seed)
 
     def _split(self, **options: Any) -> list[nn.Module]:
-        """Returns FSDP2's roots."""
+        """Shards the model, and returns FSDP2's roots."""
         self._shard(self.model, **options)
         return [self.model]
 
@@ -121,7 +124,10 @@ class ShardedTrainer(RecipeTrainer):
         return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
-        """Accelerate has just matched the weights by address, and so mixed up those of which a process has no part."""
+        """Creates the schedule, once the optimizer's weights are put right.
+
+        Accelerate has just matched them by address, and so mixed up those of which this rank has no shard.
+        """
         assert self.optimizer is not None
         for group, members in zip(self.optimizer.param_groups, self._optimized, strict=True):
             group["params"] = members
@@ -152,7 +158,7 @@ class ShardedTrainer(RecipeTrainer):
 class PipelineTrainer(ShardedTrainer):
     @property
     def padding_multiple(self) -> int:
-        """The schedule's buffers have one shape."""
+        """Pads to the full length, since the pipeline's buffers have one shape."""
         return self.plan.recipe.sequence_length
 
     def _split(self, **options: Any) -> list[nn.Module]:
@@ -169,7 +175,7 @@ class PipelineTrainer(ShardedTrainer):
         return [*stages.values()]
 
     def run_micro_batch(self, model: nn.Module, inputs: Batch, *args: Any) -> Tensor:
-        """It waits for enough others to fill a round."""
+        """Queues the micro-batch until there are enough to fill a round of the pipeline."""
         self._waiting.append(inputs)
         if len(self._waiting) < round_size(self.args.gradient_accumulation_steps):
             return torch.zeros((), device=self.args.device)

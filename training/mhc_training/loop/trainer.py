@@ -52,7 +52,7 @@ _PADDING_ON_A_GPU = 64  # Tokens. Attention and compiled kernels prepare anew fo
 
 
 class _ApplyChangedSettings(TrainerCallback):
-    """On resuming, Trainer would keep the checkpoint's learning rate and its intervals."""
+    """Applies changed settings on resuming. Trainer would keep the checkpoint's learning rate and intervals."""
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
         state.compute_steps(args, state.max_steps)
@@ -67,24 +67,24 @@ class _ApplyChangedSettings(TrainerCallback):
 
 
 def _without_routing_biases(groups: list[Group], model: nn.Module) -> list[Group]:
-    """The balancer moves those, so the optimizer must not."""
+    """Removes the routing biases from the groups. The balancer moves those, so the optimizer must not."""
     biases = {weight for name, weight in model.named_parameters() if name.endswith(ROUTING_BIAS)}
     return [group | {"params": [weight for weight in group["params"] if weight not in biases]} for group in groups]
 
 
 def _is_token(batch: dict[str, Tensor]) -> Tensor:
-    """Only a batch of conversations has padding, and so a mask."""
+    """Returns a mask that is False for padding, which only a batch of conversations has."""
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
 
 
 def _next_token_loss(output: Any, labels: Tensor, num_items_in_batch: Tensor | int | None = None) -> Tensor:
-    """Some multimodal heads take each micro-batch's own mean, which would weigh short conversations more."""
+    """Computes the loss per token. Some multimodal heads average each micro-batch, which overweights short ones."""
     loss: Tensor = ForCausalLMLoss(output.logits, labels, output.logits.shape[-1], num_items_in_batch)  # type: ignore[arg-type]
     return loss
 
 
 class RecipeTrainer(TrainerHooks, Trainer):
-    """For one process, or DDP."""
+    """The trainer for one process, or for DDP."""
 
     model: Any
     balancer: ExpertBalancer
@@ -136,7 +136,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     def place_model(self, resuming: bool) -> None:
-        """Trainer has put a whole model on its device."""
+        """Does nothing here, since Trainer has put the whole model on its device."""
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -206,7 +206,10 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return self.lr_scheduler
 
     def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
-        """Trainer's own would count its way past every sequence so far, which takes minutes late in a large run."""
+        """Jumps to the run's place in its data.
+
+        Trainer would iterate up to there, which takes minutes in a large run.
+        """
         if not isinstance(self.train_dataset, Shuffled):
             return super().get_resumed_dataloader(dataloader, num_batches)
         self.train_dataset.first = num_batches * self.args.per_device_train_batch_size * self.args.world_size
@@ -225,7 +228,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
 
     @property
     def _loss_scale(self) -> float:
-        """What fp16 training multiplies the loss by."""
+        """The factor by which fp16 training multiplies the loss."""
         return 1.0 if self.accelerator.scaler is None else float(self.accelerator.scaler.get_scale())
 
     def run_micro_batch(self, model: nn.Module, inputs: dict[str, Any], *args: Any) -> Tensor:
@@ -278,7 +281,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
 
     @torch.no_grad()
     def evaluation_loop(self, dataloader: DataLoader[Any], *_: object, **__: object) -> EvalLoopOutput:
-        """Trainer's own takes each batch's mean, with the copies that fill the last one on several processes."""
+        """Computes the exact held-out loss. Trainer's own loop would also count the copies that fill the last batch."""
         count, (rank, processes) = len(self.held_out), (self.args.process_index, self.args.world_size)
         # Summed as it goes: small tensors kept between the large ones fragment the heap.
         sums, seen = torch.zeros(3 + 2 * 2 * self.plan.text_config.num_hidden_layers, dtype=torch.float64), 0
@@ -305,7 +308,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return EvalLoopOutput(np.empty(0), None, metrics, count)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Here, and not in a callback, so that the trackers get these as well."""
+        """Adds our metrics to the logs. That is done here, not in a callback, so that the trackers get them too."""
         if "loss" in logs:
             logs |= self.speedometer.take_reading()
             # Trainer logs only the last step's, which would miss most spikes. In fp16 some overflow on purpose.
@@ -320,7 +323,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Trainer calls it first for each checkpoint."""
+        """Saves the model and its tokenizer. Trainer calls this first for each checkpoint."""
         assert output_dir is not None
         self.checkpoints.begin(Path(output_dir), self.args)
         with self.as_for_inference():
@@ -332,13 +335,19 @@ class RecipeTrainer(TrainerHooks, Trainer):
                 self.base.save_beside(Path(output_dir))
 
     def save_final_model(self, publish: Callable[[Callable[[Path], None]], None]) -> None:
-        """Every process calls it. `publish` takes the function that writes the model into a folder."""
+        """Saves the final model.
+
+        All ranks call it. `publish` takes the function that writes the model into a folder.
+        """
         if self.args.should_save:
             publish(self.unwrapped_model.save_pretrained)
 
     @contextmanager
     def as_for_inference(self) -> Iterator[None]:
-        """What training has switched is not saved: it would generate with no cache, and fail on a padded batch."""
+        """Restores the config's inference settings.
+
+        Without that, a saved model would have no cache, and fail on padding.
+        """
         config = self.unwrapped_model.config.get_text_config()
         saved = {"use_cache": True, "output_router_logits": False}
         before = {key: getattr(config, key) for key in saved if hasattr(config, key)}

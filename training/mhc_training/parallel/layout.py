@@ -1,4 +1,4 @@
-"""How a run is spread over its processes.
+"""Describes how a run is spread over its processes.
 
                        pipeline_size rows, each with two of the stages
     processes  =   x
@@ -43,7 +43,7 @@ class Layout:
 
     @property
     def least_accumulation(self) -> int:
-        """DualPipeV needs as many micro-batches as stages."""
+        """The fewest micro-batches in a step. DualPipeV needs as many as there are stages."""
         return 2 if self.pipeline_size > 1 else 1
 
     @property
@@ -88,11 +88,11 @@ class Layout:
                 )
 
     def stages_of(self, row: int) -> tuple[int, int]:
-        """The pipeline is a V, so the first row has both the embedding and the head."""
+        """Returns a row's stages. The pipeline is a V, so the first row has both the embedding and the head."""
         return row, 2 * self.pipeline_size - 1 - row
 
     def stage_layers(self, model: Any) -> list[range]:
-        """Shares of about equal work, in which the head and its blocks count too. Each has at least one layer."""
+        """Splits the layers into stages of about equal work, counting the head and MTP. Each has at least one layer."""
         layers, stages = model.config.num_hidden_layers, 2 * self.pipeline_size
         sizes = count_parameters(model)
         work = (
@@ -103,6 +103,6 @@ class Layout:
 
 
 def round_size(accumulation: int) -> int:
-    """A pipeline takes a step's micro-batches in equal rounds, with this many from each process."""
+    """Returns the number of micro-batches that each process puts into one round of the pipeline."""
     sizes = [size for size in range(2, accumulation + 1) if accumulation % size == 0]
     return max((size for size in sizes if size <= _MOST_IN_A_ROUND), default=sizes[0])

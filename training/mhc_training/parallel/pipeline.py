@@ -25,7 +25,7 @@ Batch = dict[str, Tensor]
 
 
 class Score(NamedTuple):
-    """Of one batch. The losses are sums over its tokens."""
+    """The results of one batch. The losses are sums over its tokens."""
 
     loss: float
     mtp_loss: float
@@ -109,7 +109,7 @@ class Stage(nn.Module):
 
 
 def cut_into_stages(model: Any, layout: Layout, row: int, weight_dtype: torch.dtype) -> dict[int, Stage]:
-    """This row's two. The model keeps their modules alone, under the names that they have in a checkpoint."""
+    """Returns this row's two stages. The model keeps only their modules, under their names in a checkpoint."""
     layers, states = layout.stage_layers(model), states_between_layers(model.config, model.model.stream_dtype)
     stages = {index: Stage(model, layers[index], weight_dtype, states) for index in layout.stages_of(row)}
     held = {module for stage in stages.values() for module in stage.modules()}
@@ -121,7 +121,7 @@ def cut_into_stages(model: Any, layout: Layout, row: int, weight_dtype: torch.dt
 
 
 class _ForwardStage(PipelineStage):
-    """With no loss, the schedule still asks for gradients where the V turns."""
+    """A stage for evaluation. Even with no loss, the schedule asks for gradients where the V turns."""
 
     def get_local_bwd_output(self, mb_index: int) -> tuple[()]:
         return ()
@@ -131,7 +131,7 @@ class _ForwardStage(PipelineStage):
 
 
 class Pipeline:
-    """Each of its processes brings batches of its own, and all of those go through every stage."""
+    """Runs the stages. Each process brings batches of its own, and all of those go through every stage."""
 
     def __init__(self, stages: dict[int, Stage], mesh: DeviceMesh, device: torch.device) -> None:
         self.stages, self._mesh, self._device = stages, mesh, device
@@ -160,7 +160,7 @@ class Pipeline:
         return total
 
     def score(self, batch: Batch) -> Score:
-        """The losses are on the process that has the head, and H_res is for this process's batch."""
+        """Scores a batch. The losses are on the process that has the head, and H_res is for this process's batch."""
         halves = [{key: tensor.chunk(2)[half] for key, tensor in batch.items()} for half in range(2)]
         total = torch.zeros((), device=self._device)
 
@@ -225,5 +225,5 @@ class Pipeline:
 
 
 def _can_defer_weight_gradients(stage: Stage) -> bool:
-    """A checkpointed layer would run again for each weight. Only torch 2.13's way of deferring has been checked."""
+    """Returns False under checkpointing, which would rerun a layer for each weight, and before torch 2.13."""
     return torch.__version__ >= "2.13" and not any(layer.gradient_checkpointing for layer in stage.layers)

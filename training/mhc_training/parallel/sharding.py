@@ -28,10 +28,14 @@ from .layout import Layout
 
 
 def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **options: Any) -> None:
-    """Applies `fully_shard` to each layer and to the model. Do it before the optimizer is made.
+    """Shards each layer and then the whole model with FSDP2, in place. Make the optimizer afterwards.
 
-    FSDP2 gives each group of parameters one dtype, so the connections and routers are groups of their own and stay
-    float32 while the rest is gathered in `param_dtype`. `options`, such as `mesh`, go to `fully_shard`.
+    FSDP2 gives each group of parameters one dtype. So the connections and routers get groups of their own, in float32.
+
+    Args:
+        model: Any of our models.
+        param_dtype: The dtype in which all other weights are gathered for mixed precision, such as `torch.bfloat16`.
+        options: Further arguments of `fully_shard`, such as `mesh`.
     """
     if is_fsdp_enabled() and any(map(_was_loaded_with_weights, model.modules())):
         raise ValueError(
@@ -60,7 +64,7 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
 
 
 def _stays_in_float32(name: str, module: nn.Module) -> bool:
-    """Transformers' own connections are known by name. Within PEFT's wrapper, each copy is a group of its own."""
+    """Returns whether a module stays in float32. Within PEFT's wrapper, each copy is a group of its own."""
     is_stock = any(base.__module__.startswith("transformers.models.") for base in type(module).__mro__)
     has_weights = next(module.parameters(), None) is not None
     return isinstance(module, FullPrecisionModule) or (is_stock and has_weights and is_connection_weight(name))
@@ -71,17 +75,17 @@ def _was_loaded_with_weights(module: nn.Module) -> bool:
 
 
 def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
-    """A mesh's groups get torch's default, whatever the run's own group has."""
+    """Sets the timeout of a mesh's groups, which otherwise get torch's default."""
     for group in mesh.get_all_groups():
         group.set_timeout(timeout)
 
 
 class Meshes:
-    """A layout's processes. Neighbours share out the experts, whose traffic is the heaviest. Stages lie apart."""
+    """A layout's device meshes. Neighbouring ranks split the experts, whose traffic is the heaviest."""
 
     def __init__(self, layout: Layout, device_type: str, timeout: timedelta) -> None:
         def mesh(copies: int, **inner: int) -> tuple[DeviceMesh, DeviceMesh]:
-            """The whole mesh, and the part for FSDP2, which keeps copies in step if each has one shard."""
+            """Returns the whole mesh, and the part for FSDP2, which keeps replicas in sync if each has one shard."""
             among = {"shard": copies} if layout.uses_fsdp else {"copy": copies, "shard": 1}
             sizes = {"pipeline": layout.pipeline_size} | among | inner
             whole = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -97,14 +101,20 @@ class Meshes:
 
 
 def even_shards(mesh: DeviceMesh, weight: Tensor) -> Shard:
-    """FSDP2 pads the first dimension, which for 72 experts on 32 processes would cost a third more."""
+    """Chooses how to shard evenly.
+
+    FSDP2 pads the first dimension, which for 72 experts on 32 ranks costs a third more.
+    """
     count = mesh.size(-1)
     shape = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
     return Shard(1 if len(shape) == 3 and shape[0] % count and not shape[1] % count else 0)
 
 
 def spread_experts(model: nn.Module, meshes: Meshes, param_dtype: torch.dtype | None, **options: Any) -> None:
-    """Each process keeps some of the experts, and Transformers sends the tokens to them. Do it before `shard_model`."""
+    """Sets up expert parallelism, in which Transformers sends the tokens to each rank's experts.
+
+    Call it before sharding.
+    """
     from transformers.distributed.expert_parallel import apply_expert_parallelism  # Older versions lack it.
 
     experts = {name: module for name, module in model.named_modules() if isinstance(module, AutocastExperts)}
@@ -119,7 +129,10 @@ def spread_experts(model: nn.Module, meshes: Meshes, param_dtype: torch.dtype | 
 
 @torch.no_grad()
 def average_expert_gradients(model: nn.Module, expert_size: int) -> None:
-    """FSDP2 has taken the mean over an expert's copies. Each copy's is a sum over those who sent it tokens."""
+    """Rescales the experts' gradients.
+
+    FSDP2 has averaged over replicas, each of which summed over the ranks it served.
+    """
     for module in model.modules():
         for weight in module.parameters() if isinstance(module, AutocastExperts) else ():
             if weight.grad is not None:
@@ -128,7 +141,7 @@ def average_expert_gradients(model: nn.Module, expert_size: int) -> None:
 
 @torch.no_grad()
 def clip_across_meshes(weights: Iterable[Any], limit: float, device: torch.device) -> Tensor:
-    """As `clip_grad_norm_`, which takes one mesh, and knows nothing of other stages."""
+    """Clips as `clip_grad_norm_` does, but across several meshes and pipeline stages."""
     by_copies = defaultdict(list)
     for grad in (weight.grad for weight in weights if weight.grad is not None):
         sizes = zip(grad.device_mesh.shape, grad.placements, strict=True)

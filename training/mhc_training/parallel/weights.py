@@ -18,14 +18,14 @@ from modeling_mhc.hf_compat import initialise
 from modeling_mhc.io.loading import load_model
 from modeling_mhc.io.sizes import skeleton
 from modeling_mhc.io.weights import Named, StoredWeights
-from modeling_mhc.processes import of_the_first
+from modeling_mhc.processes import on_rank_0
 from modeling_mhc.upgrade.fused.families import is_released
 
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|base_layer\.|modules_to_save\.default\.|original_module\.")
 
 
 def own_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
-    """What this process holds, and where that lies in the whole."""
+    """Returns this rank's shard of a tensor, and where that lies in the whole."""
     if not isinstance(tensor, DTensor):
         return tensor.detach(), tuple(slice(0, size) for size in tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()
@@ -34,7 +34,7 @@ def own_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
 
 
 def fill(model: nn.Module, values: Iterable[tuple[str, Tensor]]) -> None:
-    """From whole tensors, of which some may be another stage's."""
+    """Fills this rank's shards from whole tensors, of which some may be another stage's."""
     targets = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
     for name, value in values:
         if name in targets:
@@ -42,12 +42,12 @@ def fill(model: nn.Module, values: Iterable[tuple[str, Tensor]]) -> None:
             part.copy_(value.detach()[box])
 
 
-def first_weights(config: ModelConfig) -> Named:
-    """What `from_config` would draw now, one module at a time."""
+def initial_weights(config: ModelConfig) -> Named:
+    """Yields the initial weights that `from_config` would draw now, one module at a time."""
     model = skeleton(config)
     for prefix, part in model.named_children():  # The decoder is initialised before the head is made.
         for module in () if prefix == "mtp" else part.modules():  # The blocks are built with numbers of their own.
-            if isinstance(module, nn.Linear | nn.Embedding) and "first_values" not in vars(module):
+            if isinstance(module, nn.Linear | nn.Embedding) and "make_initial_values" not in vars(module):
                 # Their constructors draw numbers too, unless they are within a connection.
                 module.to_empty(device="cpu").reset_parameters()
                 module.to_empty(device="meta")
@@ -61,8 +61,8 @@ def _initialised(model: Any, child: str) -> Named:
         module.to_empty(device="meta", recurse=False)
 
 
-def first_buffers(config: ModelConfig) -> Named:
-    """A checkpoint lacks some, such as the rotary frequencies."""
+def initial_buffers(config: ModelConfig) -> Named:
+    """Returns the initial buffers. A checkpoint lacks some, such as the rotary frequencies."""
     model = skeleton(config)
     for prefix, module in model.named_modules():
         if buffers := dict(module.named_buffers(recurse=False)):
@@ -72,8 +72,8 @@ def first_buffers(config: ModelConfig) -> Named:
             yield from module.named_buffers(prefix, recurse=False)
 
 
-def first_adapters(config: ModelConfig, add_adapters: Callable[[Any], nn.Module]) -> Named:
-    """PEFT puts them where the base's weights are, so those get a place on the CPU, with no memory behind it."""
+def initial_adapters(config: ModelConfig, add_adapters: Callable[[Any], nn.Module]) -> Named:
+    """Returns the initial adapters. PEFT puts them on the base's device, so its weights get CPU placeholders."""
     model = skeleton(config)
     model.load_state_dict(
         {key: torch.zeros(()).expand_as(each) for key, each in model.state_dict().items()}, assign=True
@@ -97,9 +97,9 @@ def fill_from_folder(model: Any, folder: Path) -> None:
 
 
 def _fill_from_rank_0(model: Any, folder: Path) -> None:
-    """Only Transformers knows how its own families are stored. So rank 0 loads the model, and sends each weight."""
+    """Loads the model on rank 0, and sends each weight. Only Transformers knows how its own families are stored."""
     loaded: dict[str, Tensor] = {}
-    of_the_first(lambda: loaded.update(load_model(str(folder), keeps_towers=True, dtype="auto").state_dict()))
+    on_rank_0(lambda: loaded.update(load_model(str(folder), keeps_towers=True, dtype="auto").state_dict()))
     for name, target in model.state_dict().items():
         if ".lora_" in name:
             continue
@@ -113,7 +113,7 @@ def _fill_from_rank_0(model: Any, folder: Path) -> None:
 
 
 def gather(model: nn.Module, shapes: dict[str, Tensor], pipeline: DeviceMesh, device: torch.device) -> Named:
-    """Each of `shapes` in full, in turn. All processes must go through them together."""
+    """Yields each of `shapes` in full, in turn. All ranks must iterate together."""
     held, group = model.state_dict(), pipeline.get_group()
     keys_by_row: list[Any] = [None] * pipeline.size()
     dist.all_gather_object(keys_by_row, set(held), group=group)

@@ -1,1 +1,1 @@
-"""What a run keeps on disk."""
+"""Manages a run's files on disk."""

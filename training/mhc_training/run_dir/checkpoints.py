@@ -29,13 +29,13 @@ def step_of(checkpoint: Path) -> int:
 
 
 def all_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first, whole or not, and ours or not."""
+    """Lists all checkpoints, oldest first, whether or not they are complete or ours."""
     found = [path for path in children(folder) if re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name)]
     return sorted(found, key=step_of)
 
 
 def read_manifest(checkpoint: Path, name: str = MANIFEST) -> Manifest | None:
-    """Returns None only if it is missing or cannot be parsed. A read that fails says nothing of the checkpoint."""
+    """Reads a manifest, or returns None if it is missing or cannot be parsed. A failed read raises an error."""
     stored = read_if_present(checkpoint / name)
     try:
         content = checkpoint_manifest(json.loads(stored or b""))
@@ -50,7 +50,7 @@ def whole_checkpoints(folder: Path) -> list[Path]:
 
 
 def find_damage(checkpoint: Path) -> str | None:
-    """Goes by the files' sizes, which is quick."""
+    """Looks for damage by the files' sizes, which is quick."""
     if (manifest := read_manifest(checkpoint)) is None:
         return f"it has no sound {MANIFEST}"
     for name, size in manifest.sizes.items():
@@ -60,7 +60,7 @@ def find_damage(checkpoint: Path) -> str | None:
 
 
 def find_corruption(checkpoint: Path) -> str | None:
-    """Reads all of a checkpoint that was found whole. All processes call it."""
+    """Verifies the digests of a complete checkpoint. All ranks call it."""
     if (manifest := read_manifest(checkpoint)) is None:
         raise OSError(f"{checkpoint / MANIFEST} was sound a moment ago, and is not now. Run the command again.")
     for name, digest in _digests(checkpoint, list(manifest.sha256)).items():
@@ -70,14 +70,14 @@ def find_corruption(checkpoint: Path) -> str | None:
 
 
 def _digests(checkpoint: Path, names: list[str]) -> dict[str, str]:
-    """All processes call it, and each reads a share. One alone would take minutes over a large checkpoint."""
+    """Hashes the files, with each rank reading a share. One alone would take minutes over a large checkpoint."""
     own = names[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else names
     found = list(zip(own, sha256_of(checkpoint / name for name in own), strict=True))
     return dict(sorted(gather_object(found) if names and dist.is_initialized() else found))
 
 
 def seal(checkpoint: Path, is_writer: bool) -> None:
-    """All processes call it."""
+    """Writes the manifest that marks a checkpoint as complete. All ranks call it."""
     paths = descendants(checkpoint) if is_writer else []
     for path in paths:
         settle(path)
@@ -89,7 +89,7 @@ def seal(checkpoint: Path, is_writer: bool) -> None:
 
 
 def added_files(checkpoint: Path) -> list[Path]:
-    """Those that the user has put into a sealed one."""
+    """Returns the files that the user has put into a sealed checkpoint."""
     if (manifest := any_manifest(checkpoint)) is None:
         return []
     ours = {checkpoint / name for name in (*manifest.sizes, MANIFEST, _REMOVING)}
@@ -97,7 +97,7 @@ def added_files(checkpoint: Path) -> list[Path]:
 
 
 def any_manifest(checkpoint: Path) -> Manifest | None:
-    """Also finds that of a checkpoint whose removal has begun."""
+    """Reads a manifest, even that of a checkpoint whose removal has begun."""
     return read_manifest(checkpoint) or read_manifest(checkpoint, _REMOVING)
 
 

@@ -44,7 +44,7 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 class Contents(NamedTuple):
-    """What a job saw in the folder, and rests its decisions on."""
+    """A snapshot of the folder, on which a job bases its decisions."""
 
     record: bytes | None
     damage: dict[int, str | None]  # Of each checkpoint, by its step, oldest first.
@@ -60,7 +60,7 @@ class RunFolder(OutputFolder):
         self.metrics, self.record = path / "metrics.jsonl", path / "run.json"
 
     def _checkpoints(self) -> list[Path]:
-        """Ours: those with a manifest, and those that were begun here."""
+        """Lists our checkpoints: those with a manifest, and those that were begun here."""
         begun = self.files
         return [each for each in all_checkpoints(self.path) if each.name in begun or any_manifest(each)]
 
@@ -90,7 +90,10 @@ class RunFolder(OutputFolder):
             )
 
     def holds_sound_model(self) -> bool:
-        """Whether all of the final model's files are there, and no weights are cut short. They may have been edited."""
+        """Returns whether all of the final model's files are there, and no weights are cut short.
+
+        They may have been edited.
+        """
         paths = [self.path / name for name in self.files.keys() & self._model_files()]
         weights = [path for path in paths if path.suffix == ".safetensors"]
         if not (weights and self._has_config() and all(map(exists, paths))):
@@ -111,7 +114,7 @@ class RunFolder(OutputFolder):
             )
 
     def check_room(self, steps: range, *names: str) -> None:
-        """That no file of the user's is where the run may write. A signal can make it save at any step."""
+        """Checks that no file of the user's is where the run may write. A signal can make it save at any step."""
         self.check_free([self.record.name, self.metrics.name, *self._model_files(), *names])
         ours = self._checkpoints()
         for each in all_checkpoints(self.path):
@@ -121,7 +124,7 @@ class RunFolder(OutputFolder):
                 )
 
     def find_run(self) -> Record | None:
-        """The record of the run to resume."""
+        """Returns the record of the run to resume."""
         if exists(self.record):
             return read_record(self.record)
         for name in self._held():
@@ -129,7 +132,10 @@ class RunFolder(OutputFolder):
         return None
 
     def last_sound_checkpoint(self, contents: Contents) -> Path | None:
-        """All processes call it with the same contents, to share the reading."""
+        """Returns the last checkpoint that passes its checks.
+
+        All ranks call it with the same contents, and share the reading.
+        """
         for step, damage in reversed(contents.damage.items()):
             checkpoint = self.path / f"checkpoint-{step}"
             if (damage := damage or find_corruption(checkpoint)) is None:
@@ -141,7 +147,7 @@ class RunFolder(OutputFolder):
         last_step = max((row["step"] for row in self.rows()), default=0)
 
         def was_once_whole(checkpoint: Path) -> bool:
-            """It has a manifest, sound or not, or the user has moved it, or the run went on past it."""
+            """Returns True if it has a manifest, or the user has moved it, or the run went on past it."""
             return exists(checkpoint / MANIFEST) or is_link(checkpoint) or step_of(checkpoint) < last_step
 
         begun = [each for each in self._checkpoints() if not is_being_removed(each)]
@@ -164,7 +170,7 @@ class RunFolder(OutputFolder):
         self.claim(checkpoint.name)
 
     def discard(self, checkpoint: Path) -> None:
-        if added_files(checkpoint):  # Or, after a kill, they could pass for a checkpoint that was never sealed.
+        if added_files(checkpoint):  # Otherwise, after a kill, they could pass for a checkpoint that was never sealed.
             self.release(checkpoint.name)
         else:  # So that the folder is known as ours even when it is empty.
             self._record(self.files | {checkpoint.name: None})
@@ -192,7 +198,7 @@ class RunFolder(OutputFolder):
         write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
 
     def rows(self) -> list[dict[str, float]]:
-        """A last line with no line end was cut off, and is left out."""
+        """Returns the rows of `metrics.jsonl`. A last line with no line end was cut off, and is left out."""
         lines = (read_if_present(self.metrics) or b"").split(b"\n")[:-1]
         try:
             rows = [json.loads(line) for line in lines if line.strip()]
@@ -210,7 +216,7 @@ class RunFolder(OutputFolder):
         self.publish(save, replacing=self._model_files(), is_only_copy=True)
 
     def line_to_carry_on(self, record: Record) -> str:
-        """The command that starts a new run from this one's latest weights, on its data."""
+        """Returns the command that starts a new run from this one's latest weights, on its data."""
         weights = self.path if self._has_config() else [self.path, *whole_checkpoints(self.path)][-1]
         reading = DataOptions(**among(record["settings"], DATA))
         flags = [word for name in reading.names for word in ("--data", name)]

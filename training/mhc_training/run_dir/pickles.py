@@ -1,4 +1,4 @@
-"""A Distributed Checkpoint holds pickles, which torch would load whatever code they name."""
+"""Checks the pickles in a Distributed Checkpoint, which torch would load whatever code they name."""
 
 import io
 import pickle
@@ -29,7 +29,7 @@ class _IndexReader(pickle.Unpickler):
 
 
 def check_pickles(checkpoint: Path) -> None:
-    """Before torch, Accelerate or Trainer reads any. They load a checkpoint's other files as weights alone."""
+    """Refuses unsafe pickles before torch, Accelerate or Trainer reads any. They load other files as weights only."""
     for path in [*checkpoint.glob("*.metadata"), *checkpoint.glob("*/*.metadata")]:
         try:
             _check_index(path)

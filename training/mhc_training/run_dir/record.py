@@ -44,7 +44,7 @@ _FIXED = {
 
 
 class NotTheSameRunError(ValueError):
-    """What is asked for now would not continue the run."""
+    """The requested settings or data would not continue the stored run."""
 
 
 def describe_plan(plan: Plan) -> Record:
@@ -89,7 +89,7 @@ def read_record(path: Path) -> Record:
 
 
 def changed_fields(earlier: Record, plan: Plan) -> list[str]:
-    """Of the model's config, but for those that the run itself sets from its tokenizer or its kind."""
+    """Returns the config fields that have changed, except those that the run sets from its tokenizer or its kind."""
     before, now = (json.loads(each.to_json_string(False)) for each in (build_config(earlier["model"], {}), plan.config))
     set_later = ("bos_token_id", "eos_token_id", "hc_mult", "use_cache", "dtype", *earlier["recipe"])
     return [key for key, value in now.items() if key not in set_later and before.get(key) != value]

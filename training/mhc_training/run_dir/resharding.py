@@ -54,7 +54,7 @@ def read_weights(checkpoint: Path, model: Any) -> None:
 
 
 def read_optimizer(checkpoint: Path, optimizer: Optimizer, weights: dict[str, Tensor], all_names: list[str]) -> None:
-    """`weights` are this process's, and `all_names` those of the whole model, both in the optimizer's order."""
+    """Loads the optimizer. `weights` are this rank's, and `all_names` the whole model's, in the optimizer's order."""
     if in_shards := (checkpoint / _OPTIMIZER_SHARDS).is_dir():
         entries = FileSystemReader(checkpoint / _OPTIMIZER_SHARDS).read_metadata().state_dict_metadata
         stored: dict[str, Any] = {key: entry for key, entry in entries.items() if key.startswith(_STATE)}

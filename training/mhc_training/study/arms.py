@@ -38,12 +38,12 @@ _NAME = re.compile(r"[A-Za-z][\w.+=-]*", re.ASCII)  # It is part of a folder's n
 
 
 def is_of_the_connection(key: str) -> bool:
-    """A plain residual ignores these settings, apart from `hc_kind`. It has a stream, and so a stream's dtype."""
+    """Returns whether a setting belongs to the connection. The stream dtype does not, since `residual` has one too."""
     return key.startswith("hc_") and key != "hc_stream_dtype"
 
 
 def is_ignored_by(kind: str, key: str) -> bool:
-    """Tells whether a kind is the same with any value of the setting."""
+    """Returns whether a kind is the same with any value of the setting."""
     return (kind == "residual" and is_of_the_connection(key)) or lacks_option(kind, key)
 
 
@@ -63,7 +63,7 @@ def shareable(value: Any) -> Any:
 
 
 def kind_named_by(name: str) -> str | None:
-    """Gives the kind that an arm's name claims, as both `hc` and `hc+hc_mult=2` do."""
+    """Returns the kind that an arm's name claims, as both `hc` and `hc+hc_mult=2` do."""
     first = name.partition("+")[0]
     return next((kind for kind in (first, first.lower()) if kind in KINDS), None)
 
@@ -96,7 +96,7 @@ def read_arms(path: Path) -> Arms:
 
 
 def read_sweeps(texts: list[str]) -> dict[str, list[object]]:
-    """From `SETTING=A,B`."""
+    """Parses the values of --vary, each of the form `SETTING=A,B`."""
     sweeps: dict[str, list[object]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
@@ -111,7 +111,7 @@ def read_sweeps(texts: list[str]) -> dict[str, list[object]]:
 
 
 def varied(arms: Arms, sweeps: dict[str, list[object]], stored: Arms) -> Arms:
-    """Gives each arm with each combination. An arm is not repeated for a setting that its kind ignores."""
+    """Returns each arm with each combination. An arm is not repeated for a setting that its kind ignores."""
     check_size(math.prod(map(len, sweeps.values())))
     result: Arms = {}
     for (name, settings), values in itertools.product(arms.items(), itertools.product(*sweeps.values())):

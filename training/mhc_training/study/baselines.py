@@ -1,4 +1,4 @@
-"""Chooses what each arm is set against, so that a gap has one cause: the connection, or else the other settings."""
+"""Chooses each arm's baseline, so that a gap has one cause: the connection, or else the other settings."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from .arms import Arms, is_of_the_connection
 
 
 def choose_baselines(arms: Arms, conditions: Mapping[str, object]) -> dict[str, str | None]:
-    """Gives each arm's baseline. That is the arm itself if others are only set against it, and None if none fits.
+    """Returns each arm's baseline. That is the arm itself if it only serves as one, and None if none fits.
 
     `arms` has each arm's value of every setting that any of them sets. Two arms are compared only under equal
     `conditions`, which are the tokens that they read and the held-out tokens that they are scored on.

@@ -1,4 +1,4 @@
-"""What a study is: what `study.json` holds, with what the command adds. The grid may change, and settings may not."""
+"""Defines a study from `study.json` and the command. Its grid may change, and its settings may not."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Definition:
         return self.recipes.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
 
     def stored(self) -> dict[str, Any]:
-        """Gives the content of `study.json`."""
+        """Returns the content of `study.json`."""
         recipes = {preset: dataclasses.asdict(recipe) for preset, recipe in self.recipes.items()}
         rest = {"settings": self.settings, "recipes": recipes, "arms": self.arms, "runs": self.run_folders.stored()}
         model = {"model_stamp": self.pretrained.stamp} if self.pretrained else {}
@@ -53,7 +53,7 @@ def define(
     vary: list[str] | None = None,
     **given: Any,
 ) -> Definition:
-    """`given` has fields of `Grid`. What an earlier study in the folder had is the default."""
+    """Returns the study's definition. `given` has fields of `Grid`, and a stored study supplies the defaults."""
     for key in _REFUSED.keys() & settings.keys():
         raise ValueError(f"{key} cannot be set in a comparison: {_REFUSED[key]}.")
     if given.get("learning_rates") and "learning_rate" in settings:
@@ -112,7 +112,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _check_unchanged(settings: Settings, earlier: Settings, folder: Path) -> None:
-    """The model may have moved, since it is known by its weights."""
+    """Refuses a changed setting. The model may have moved, since it is known by its weights."""
     for key, value in settings.items():
         if earlier.get(key) != value and key not in OF_READING and not (key == "model" and key in earlier):
             had = f"{key} = {earlier[key]!r}" if key in earlier else f"the default {key}"

@@ -9,7 +9,7 @@ from ..run_dir.record import read_record
 
 
 class RunKey(NamedTuple):
-    """What tells the runs of one study apart."""
+    """The fields that tell the runs of one study apart."""
 
     preset: str
     arm: str
@@ -32,7 +32,7 @@ class RunFolders:
         self._taken = {name.casefold() for name in self._names.values()}  # Some file systems ignore case.
 
     def assign(self, key: RunKey, name: str) -> Path:
-        """Gives the run's folder. That is called `name`, unless the run has one already or another run has that."""
+        """Returns the run's folder. That is called `name`, unless the run has one already or another run has that."""
         if key not in self._names:
             names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
             self._names[key] = next(each for each in names if each.casefold() not in self._taken)

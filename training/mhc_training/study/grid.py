@@ -1,4 +1,4 @@
-"""Which runs a study has. That follows from its grid and its finished results, and nothing here reads a file."""
+"""Lists a study's runs, as a pure function of its grid and its finished results."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ _MOST_RUNS = 10_000
 
 
 class Variant(NamedTuple):
-    """What the seeds repeat. None is the study's one value."""
+    """A configuration that is run on every seed. None stands for the study's only value."""
 
     preset: str
     arm: str
@@ -43,7 +43,7 @@ def check_size(variants: int, seeds: int = 1) -> None:
 
 
 class Grid(NamedTuple):
-    """The last three are None in a study that does without them."""
+    """The axes of a study. The last three are None in a study that does without them."""
 
     kinds: list[str]  # The arms' names.
     presets: list[str]
@@ -91,7 +91,7 @@ class Grid(NamedTuple):
         return run.seed >= self.seeds
 
     def is_trial(self, run: Run) -> bool:
-        """Tells whether the run helps to choose its arm's learning rate."""
+        """Returns whether the run helps to choose its arm's learning rate."""
         return self.is_on_a_tuning_seed(run) or not self.tuning_seeds
 
     def reported(self, losses: Mapping[Run, float | None]) -> set[Run]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from modeling_mhc.io.output_folder import OutputFolder
-from modeling_mhc.processes import of_the_first
+from modeling_mhc.processes import on_rank_0
 
 from ..config.settings import Settings
 from ..loop.guards import StopOnSignal
@@ -34,7 +34,7 @@ class Job:
                 train(settings, self.folder, resume=True, signals=signals, preset_recipe=self.recipe)
         except FloatingPointError as error:  # This is a result of the study, and no failure.
             logging.getLogger("mhc_training").warning(cause := str(error.__cause__ or error))
-            of_the_first(lambda: OutputFolder(self.folder, "study").write(DIVERGED, cause))
+            on_rank_0(lambda: OutputFolder(self.folder, "study").write(DIVERGED, cause))
         return signals.received_by_any(device)
 
     def __call__(self) -> int:

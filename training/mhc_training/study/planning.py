@@ -30,7 +30,7 @@ _IMPLIED = ("sequence_length", "global_batch_size", "bf16")  # Other settings ca
 
 
 class Planner:
-    """`begun` has the records of the study's runs so far, which further runs must be comparable with.
+    """Plans the runs. `begun` has the records of those so far, with which further runs must be comparable.
 
     Without `runs_here` the runs go to a cluster, so this machine's memory and device say nothing about them.
     """
@@ -54,7 +54,7 @@ class Planner:
         self._check_conditions()
 
     def _fine_tuning_recipe(self) -> Recipe:
-        """Gives the one that `mhc train --model` would have under the shared settings, with one pass by default."""
+        """Returns the recipe of `mhc train --model` under the shared settings, with one epoch by default."""
         shared = {key: value for key, value in self._study.settings.items() if not key.startswith(OPTION)}
         settings = shared | {"hc_kind": "mhc"}
         if budgets := self._study.grid.budgets:
@@ -106,7 +106,7 @@ class Planner:
         return {key: value for key, value in settings.items() if key not in self.idle.get(variant, ())}
 
     def recipe_of(self, variant: Variant) -> Recipe:
-        """Gives the preset's recipe. With another batch, it warms up over as many tokens as in the other arms."""
+        """Returns the preset's recipe. With another batch, it warms up over as many tokens as in the other arms."""
         recipe, steps, own_steps = self._study.recipe(variant.preset), self.steps(variant), self._own_steps(variant)
         shared, own = self._study.settings, self._study.settings | self._study.arms[variant.arm]
         if trains_all(own) != trains_all(shared):
@@ -140,7 +140,10 @@ class Planner:
         return int(steps)
 
     def _agreed_precision(self, variant: Variant, plan: Plan) -> Settings:
-        """The default depends on the machine, so a study that moves to another keeps the one that it began with."""
+        """Returns the precision setting.
+
+        The default depends on the machine, so a study keeps the one that it began with.
+        """
 
         def is_chosen(arm: str) -> bool:
             return bool(_OF_PRECISION & (self._study.settings | self._study.arms.get(arm, {})).keys())
@@ -152,7 +155,7 @@ class Planner:
         return {} if in_bf16 == (plan.args.mixed_precision == "bf16") else {"bf16": in_bf16}
 
     def _agreed_held_out(self, plan: Plan, plans: list[Plan]) -> Settings:
-        """Runs with one tokenizer are all scored on sequences of one length, which is the shortest of theirs."""
+        """Returns the held-out length. Runs with one tokenizer are all scored at one length, the shortest of theirs."""
         if plan.is_given("eval_sequence_length"):
             return {}
         own, vocabulary = plan.recipe.sequence_length, _trained_vocabulary(plan)
@@ -167,7 +170,7 @@ class Planner:
         return {} if length == own else {"eval_sequence_length": length}
 
     def facts(self, variant: Variant) -> dict[str, Any]:
-        """Gives what the report says of its runs, besides their results."""
+        """Returns what the report says of its runs, besides their results."""
         if variant not in self._facts:
             plan = self.plan(variant)
             cost = estimate(plan)
@@ -213,7 +216,7 @@ class Planner:
                     )
 
     def arm_settings(self) -> Arms:
-        """Gives each arm's value of every setting that an arm sets or implies, whether it sets that one or not."""
+        """Returns each arm's value of every setting that an arm sets or implies, whether it sets that one or not."""
         arms = {name: self._study.arms[name] for name in self._study.grid.kinds}
         plans = {name: [self.plan(variant) for variant in self.variants if variant.arm == name] for name in arms}
         implied = [key for key in _IMPLIED if len({_common_value(each, key) for each in plans.values()}) > 1]
@@ -235,7 +238,7 @@ def _was_in_bf16(record: Record) -> bool:
 
 
 def _common_value(plans: list[Plan], key: str) -> Any:
-    """Gives None for a default that is not known by that name, or that depends on the preset or the budget."""
+    """Returns None for a default that is not known by that name, or that depends on the preset or the budget."""
     first, *others = (_value(plan, key) for plan in plans)
     return first if all(each == first for each in others) else None
 
@@ -252,26 +255,26 @@ def _value(plan: Plan, key: str) -> Any:
 
 
 def _trained_vocabulary(plan: Plan) -> int | None:
-    """The study's data and this size decide the tokenizer. None stands for the one that the study was given."""
+    """Returns the size of the tokenizer that the run trains, or None if the study was given one."""
     return None if plan.tokenizer else int(plan.config.vocab_size)
 
 
 def _held_out(plan: Plan) -> str:
-    """Tells apart the held-out tokens of a study's runs, in words."""
+    """Describes a run's held-out tokens in words, which tell the study's held-out sets apart."""
     length, vocabulary = plan.settings.get("eval_sequence_length"), _trained_vocabulary(plan)
     sequences = f"sequences of {length or plan.recipe.sequence_length:,} tokens"
     return f"{sequences} from a vocabulary of {vocabulary:,}" if vocabulary else sequences
 
 
 def _full_rate_share(plan: Plan) -> float:
-    """Gives the share of the steps before the learning rate begins to fall."""
+    """Returns the share of the steps before the learning rate begins to fall."""
     if schedule := plan.settings.get("lr_scheduler_type"):
         return float(schedule in ("constant", "constant_with_warmup"))
     return plan.recipe.full_rate_share
 
 
 def _is_plain_pytorch(plan: Plan) -> bool:
-    """Whether its connections compute their maps, or all that they do, with no kernel of ours."""
+    """Returns whether its connections compute their maps, or all that they do, with no kernel of ours."""
     connection = skeleton(plan.config).get_decoder().layers[0].attn_hc
     if isinstance(connection, KernelConnection):
         return connection.backend_for(plan.args.device, plan.stream_dtype) == "reference"

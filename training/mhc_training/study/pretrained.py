@@ -18,14 +18,14 @@ _CONNECTION_FIELDS = {field.name for field in dataclasses.fields(ConnectionField
 
 
 class Pretrained:
-    """`name` is the stock model. The upgrades lie in `folder`, since an adapter needs its base on disk."""
+    """The stock model `name`, and its upgrades. Those are kept in `folder`, since an adapter needs its base on disk."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._folder = pinned(name), folder
 
     @cached_property
     def stamp(self) -> str:
-        """It changes when the model does."""
+        """A hash that changes when the model does."""
         return ModelSource(self.name, adapter=None).fingerprint()
 
     def fields_for(self, settings: Settings) -> Settings:
@@ -33,13 +33,16 @@ class Pretrained:
         return trained_model_fields(upgraded_config(self.name, _connection_of(settings)))
 
     def folder_for(self, settings: Settings) -> Path:
-        """Arms with the same connection share one."""
+        """Returns the folder of a run's upgraded model. Arms with the same connection share one."""
         fields = _connection_of(settings)
         suffix = f"-{fingerprint([], sorted(fields.items()))[:6]}" if len(fields) > 1 else ""
         return (self._folder / f"{fields['hc_kind']}{suffix}").absolute()
 
     def upgrade_for(self, settings: Settings) -> None:
-        """An upgrade writes its config last, so a folder that has one is whole."""
+        """Upgrades the model, unless that has been done.
+
+        The config is written last, so a folder with one is complete.
+        """
         if not ((folder := self.folder_for(settings)) / "config.json").exists():
             logging.getLogger("mhc_training").info(f"Upgrading {self.name} into {folder}")
             upgrade_checkpoint(self.name, folder, **_connection_of(settings))

@@ -1,4 +1,4 @@
-"""What `mhc compare --dry-run` prints."""
+"""Formats what `mhc compare --dry-run` prints."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +16,10 @@ def _duration(seconds: float | None) -> str:
 
 
 def preview(runs: Iterable[tuple[Path, object, Plan, bool]]) -> str:
-    """Each run has its folder, a key shared with those whose step is alike, its plan, and whether it is over."""
+    """Lists the runs.
+
+    Each comes with its folder, a key shared by runs with a like step, its plan, and if it is over.
+    """
     rows = [["Run", "Steps", "Parameters", "Time", "Disk"]]
     step_times: dict[object, float | None] = {}
     left: list[float | None] = []

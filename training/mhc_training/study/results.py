@@ -15,7 +15,10 @@ from .planning import Planner
 
 
 def gather_results(study: Definition, planner: Planner, runs: dict[Run, Path]) -> list[dict[str, Any]]:
-    """A run helps to choose its arm's learning rate (`is_trial`), gives its figures (`is_reported`), or both."""
+    """Returns a dict for each run.
+
+    It tunes its arm's learning rate (`is_trial`), is reported (`is_reported`), or both.
+    """
     outcomes = {run: read_outcome(path, planner.plan(run.variant)) for run, path in runs.items()}
     reported = study.grid.reported({run: outcome.final_loss for run, outcome in outcomes.items()})
     baselines, settings = planner.baselines(), shareable(planner.arm_settings())
@@ -40,7 +43,7 @@ def gather_results(study: Definition, planner: Planner, runs: dict[Run, Path]) -
 
 
 def _amounts_read(plan: Plan, record: Record) -> dict[str, float]:
-    """Conversations are shorter than the sequence length, by as much as only the run has found out."""
+    """Returns the real tokens and FLOPs of a run on conversations, whose mean length only the run has found out."""
     if not (mean_length := record["data"].get("mean_length")):
         return {}
     cost = estimate(dataclasses.replace(plan, mean_length=mean_length))

@@ -14,7 +14,7 @@ from accelerate.utils import wait_for_everyone
 from modeling_mhc.io.formats.migrations import study_file
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.storage import write_json
-from modeling_mhc.processes import of_the_first
+from modeling_mhc.processes import on_rank_0
 
 from ..config.idle_settings import IdleSettingError
 from ..config.plan import build_config
@@ -64,7 +64,7 @@ class Study:
         self._check_runs()
 
     def _look(self) -> tuple[bytes | None, dict[Path, bool]]:
-        """Gives what opening the study depends on, so that another job's changes are noticed."""
+        """Returns what opening the study depends on, so that another job's changes are noticed."""
         path = study_file(self.folder)
         return path.read_bytes() if path.exists() else None, {run: is_over(run) for run in self._begun_folders()}
 
@@ -75,7 +75,7 @@ class Study:
         # Only rank 0 is sure to see the files that it has just written.
         self._is_ready = self._study.grid.runs(
             lambda variant: self._planner.plan(variant).recipe.learning_rate,
-            lambda trials: of_the_first(partial(self._losses, {run: self._folder_of(run) for run in trials})),
+            lambda trials: on_rank_0(partial(self._losses, {run: self._folder_of(run) for run in trials})),
         )
         self._runs = {run: self._folder_of(run) for run in self._is_ready}
 
@@ -87,7 +87,7 @@ class Study:
         return self._study.run_folders.assign(key, f"{variant.preset}-{variant.arm}{steps}{rate}-seed{run.seed}")
 
     def _losses(self, runs: dict[Run, Path]) -> Losses:
-        """Gives the runs' final losses, or none until all of the runs are over."""
+        """Returns the runs' final losses, or none until all of the runs are over."""
         if not all(map(is_over, runs.values())):
             return []
         return [read_outcome(path, self._planner.plan(run.variant)).final_loss for run, path in runs.items()]
@@ -138,8 +138,8 @@ class Study:
         self._launcher.prepare(self.folder, self._device, use_cpu=bool(self.settings.get("use_cpu")))
         self._check_every_input()
         with ExitStack() as stack:
-            of_the_first(lambda: stack.enter_context(self._output.locked()))
-            if of_the_first(lambda: self._look() != self._seen):  # Another job was at work until now.
+            on_rank_0(lambda: stack.enter_context(self._output.locked()))
+            if on_rank_0(lambda: self._look() != self._seen):  # Another job was at work until now.
                 self._open()
                 self._check_every_input()
             wait_for_everyone()  # All have read the study before rank 0 writes it.
@@ -189,7 +189,7 @@ class Study:
                     yield run
 
     def _note_if_over(self, run: Run) -> bool:
-        if is_finished := of_the_first(partial(is_over, self._runs[run])):
+        if is_finished := on_rank_0(partial(is_over, self._runs[run])):
             self._finished[self._inputs_of(run.variant)] = self._runs[run]
         return is_finished
 
@@ -204,9 +204,9 @@ class Study:
     def _job(self, run: Run) -> Job:
         path, settings = self._runs[run].absolute(), self._planner.settings_of(*run)
         if pretrained := self._study.pretrained:
-            of_the_first(partial(pretrained.upgrade_for, settings))
+            on_rank_0(partial(pretrained.upgrade_for, settings))
             settings["model"] = str(pretrained.folder_for(settings))
-            if of_the_first((path / "run.json").exists):  # It knows its model, also if the study has moved since.
+            if on_rank_0((path / "run.json").exists):  # It knows its model, also if the study has moved since.
                 del settings["model"]
         return Job(self.folder.resolve(), path, run.variant.arm, settings, self._planner.recipe_of(run.variant))
 
@@ -239,7 +239,7 @@ class Study:
         return variant.preset, self._planner.plan(variant).options.model_config
 
     def _check_every_input(self) -> None:
-        self._check_inputs(self._planner.variants, of_the_first(self._begun_folders))
+        self._check_inputs(self._planner.variants, on_rank_0(self._begun_folders))
 
     def _check_inputs(self, variants: Iterable[Variant], earlier_runs: list[Path]) -> None:
         """Refuses data, a tokenizer or a config that has changed, since the settings hold only their names."""

@@ -10,7 +10,7 @@ _MOST_ADDED_RATES = 4
 
 
 def best_rate(trials: dict[float, Losses]) -> float:
-    """The fewest seeds diverged, and then the lowest mean loss."""
+    """Returns the learning rate at which the fewest seeds diverged, with ties going to the lowest mean loss."""
 
     def rank(rate: float) -> tuple[int, float]:
         finished = [loss for loss in trials[rate] if loss is not None]
@@ -20,7 +20,10 @@ def best_rate(trials: dict[float, Losses]) -> float:
 
 
 def search(grid: list[float], losses_at: Callable[[float], Losses]) -> tuple[list[float], float | None]:
-    """The rates to try, and the best. While a rate has no losses yet, there is no best and the list may still grow."""
+    """Returns the learning rates to try, and the best.
+
+    While any has no losses, there is no best and the list may grow.
+    """
     rates = list(grid)
     while all((trials := {rate: losses_at(rate) for rate in rates}).values()):
         best, ordered = best_rate(trials), sorted(rates)

@@ -1,1 +1,1 @@
-"""What runs a model for lm-eval: Transformers, or vLLM under the same protocol."""
+"""The engines that run a model for lm-eval: Transformers, and vLLM under the same protocol."""

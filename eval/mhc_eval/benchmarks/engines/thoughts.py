@@ -1,4 +1,4 @@
-"""Has a reasoning model answer at once. A task's stop strings and short answers leave no room for a thought."""
+"""Turns a reasoning model's thinking off, since a task's stop strings and short answers leave no room for it."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ _EMPTY_THOUGHT = f"{THOUGHT_START}\n\n{THOUGHT_END}\n\n"  # As Qwen3's template 
 
 
 def with_thought_closed(prompt: str) -> str:
-    """For a chat template that has no switch, and always opens a thought."""
+    """Closes the `<think>` block of a chat template that always opens one and has no switch."""
     stripped = prompt.rstrip()
     return stripped.removesuffix(THOUGHT_START) + _EMPTY_THOUGHT if stripped.endswith(THOUGHT_START) else prompt
 
@@ -20,7 +20,7 @@ def is_thought(answer: str) -> bool:
 
 
 def add_empty_thought(requests: Iterable[Instance]) -> None:
-    """For a model that opens a thought by itself. The requests are changed in place, so that the samples show it."""
+    """Adds an empty `<think>` block for a model that opens one by itself. The requests are changed in place."""
     for request in requests:
         prompt, *rest = request.args
         if prompt and not prompt.endswith(_EMPTY_THOUGHT):

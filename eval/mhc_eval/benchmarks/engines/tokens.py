@@ -23,7 +23,7 @@ from modeling_mhc.io.special_tokens import (
 
 
 class TrainedTokens(HFLM):  # type: ignore[misc]
-    """Every text has its opening once, and an answer ends at any end token.
+    """Gives every text its leading special tokens exactly once, and ends an answer at any end token.
 
     lm-eval knows only an opening of one BOS token, and gives a document that it scores a second one.
     """
@@ -56,7 +56,7 @@ class TrainedTokens(HFLM):  # type: ignore[misc]
         return self._special.sub("", answer)
 
     def document_tokens(self, document: str) -> list[int]:
-        """Returns those that are scored. The opening is given, and not predicted."""
+        """Returns the tokens that are scored. Leading special tokens, such as BOS, are context only."""
         return without_opening(self.tok_encode(document), self.opening)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:

@@ -67,7 +67,7 @@ def check_vllm_model(source: ModelSource, max_length: int | None) -> None:
 
 @contextmanager
 def _where_vllm_finds(source: ModelSource, dtype: str) -> Iterator[dict[str, Any]]:
-    """An adapter is first merged into its base, and Xing4.0 is put into our layout."""
+    """Provides a folder that vLLM can load. An adapter is first merged into its base, and Xing4.0 is converted."""
     repo, revision = repo_and_revision(source.base)
     if not source.adapter and PreTrainedConfig.get_config_dict(repo, revision=revision)[0].get("model_type") != XING:
         yield {"model": repo, "revision": revision, "tokenizer_revision": revision}

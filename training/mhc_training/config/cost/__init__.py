@@ -1,1 +1,1 @@
-"""What a run will take: memory, time and disk."""
+"""Estimates a run's memory, time and disk."""

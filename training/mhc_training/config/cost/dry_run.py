@@ -17,10 +17,10 @@ from ..settings import Settings
 from ..trainer_arguments import apply_recipe, find_conflict
 from .estimates import describe_batch, estimate, gib, host_memory, memory_shortage
 from .holdings import holdings, tuned_skeleton
-from .peak_memory import Step, peak_tensor_bytes, rehearse
+from .peak_memory import Step, peak_tensor_bytes, step_on_fake_tensors
 
 _LATER_GROWTH = 2**29  # Typical of what a run adds to the program: the kernels, the data, and holes in the heap.
-_USABLE_SHARE = 0.9  # Of a card. The rest is for CUDA's context, NCCL and what the allocator holds unused.
+_USABLE_SHARE = 0.9  # Of a GPU. The rest is for CUDA's context, NCCL and what the allocator holds unused.
 _SAVINGS: Settings = {"per_device_train_batch_size": 1, "stream_recompute": True, "activation_checkpointing": True}
 _PROCESSES_IN_A_NODE = 8
 _H100_FLOPS, _USUAL_MFU = 989e12, 0.3
@@ -29,7 +29,7 @@ _MOST_PASSES = 10  # Further ones teach next to nothing (arXiv 2305.16264).
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where the run is meant for. What is left out is as it is here."""
+    """The hardware that the run is meant for. A field that is left out takes this machine's value."""
 
     processes: int | None = None
     device_bytes: float | None = None
@@ -51,13 +51,13 @@ class _Device:
 
     def __init__(self, plan: Plan, cluster: Cluster) -> None:
         here = plan.args.device
-        self._is_card = bool(cluster.device_bytes) or here.type != "cpu"
+        self._is_gpu = bool(cluster.device_bytes) or here.type != "cpu"
         # On a CPU, Python and its libraries share the memory.
-        self._program = 0 if self._is_card else psutil.Process().memory_info().rss + _LATER_GROWTH
+        self._program = 0 if self._is_gpu else psutil.Process().memory_info().rss + _LATER_GROWTH
         self._model, self._steps = tuned_skeleton(plan), dict[object, Step]()
         if cluster.device_bytes:
             self.name, self.room = (
-                f"a card of {cluster.device_bytes / 2**30:g} GB",
+                f"a GPU of {cluster.device_bytes / 2**30:g} GB",
                 _USABLE_SHARE * cluster.device_bytes,
             )
         else:
@@ -67,7 +67,7 @@ class _Device:
         args = plan.args
         key = *_savings_of(plan), plan.layout.is_split or args.gradient_accumulation_steps
         if key not in self._steps:
-            self._steps[key] = rehearse(plan, self._is_card)
+            self._steps[key] = step_on_fake_tensors(plan, self._is_gpu)
         return self._program + peak_tensor_bytes(plan, self._steps[key], holdings(self._model, plan.layout, args.optim))
 
     def fits(self, plan: Plan) -> bool:
@@ -79,7 +79,7 @@ class _Device:
 
 
 def _variants(plan: Plan, layout: Layout) -> Iterator[tuple[str, Plan]]:
-    """The plan on that layout, with one saving after another, each with the flags that make it so."""
+    """Lists the plan on that layout with one memory saving after another, each with the flags that turn it on."""
     names = ("num_processes", "fsdp", "expert_parallel_size", "pipeline_parallel_size")
     before, after = (dict(zip(names, vars(each).values(), strict=True)) for each in (plan.layout, layout))
     before |= dict(zip(_SAVINGS, _savings_of(plan), strict=True))
@@ -100,7 +100,7 @@ def _variants(plan: Plan, layout: Layout) -> Iterator[tuple[str, Plan]]:
 
 
 def _layouts(plan: Plan, processes: int) -> Iterator[Layout]:
-    """The plan's own first, and then from the simplest on. Experts stay within a node."""
+    """Lists layouts to try: the plan's own, and then from the simplest on. Experts stay within a node."""
     own, experts = plan.layout, getattr(plan.config, "num_local_experts", 1)
     spread = max(size for size in range(1, _PROCESSES_IN_A_NODE + 1) if not (experts % size or processes % size))
     sizes = [(own.expert_size, own.pipeline_size), *((size, stages) for stages in (1, 2, 4, 8) for size in (1, spread))]
@@ -111,7 +111,7 @@ def _layouts(plan: Plan, processes: int) -> Iterator[Layout]:
 
 
 def _ways_to_fit(plan: Plan, device: _Device) -> list[str]:
-    """Up to three, on as few processes as will do."""
+    """Finds up to three sets of flags with which the run fits, on as few processes as will do."""
     batch, fewest = plan.recipe.global_batch_size, plan.layout.processes
     for processes in (fewest * 2**doublings for doublings in range((batch // fewest).bit_length())):
         firsts = (
@@ -127,7 +127,7 @@ def _ways_to_fit(plan: Plan, device: _Device) -> list[str]:
 
 
 def _room(plan: Plan, device: _Device) -> dict[str, str]:
-    """The largest micro-batch that fits, which on a card is usually the fastest."""
+    """Finds the largest micro-batch that fits, which on a GPU is usually the fastest."""
     own, found = plan.args.per_device_train_batch_size, {}
     settings = {key: value for key, value in plan.settings.items() if key != "gradient_accumulation_steps"}
     share = plan.recipe.global_batch_size // plan.layout.processes
@@ -142,7 +142,7 @@ def _room(plan: Plan, device: _Device) -> dict[str, str]:
 
 
 def _describe_repeats(plan: Plan, available: list[float]) -> dict[str, str]:
-    """With no weights, all sources are read equally often."""
+    """Says how often the data would be repeated. With no weights, all sources are read equally often."""
     wanted = estimate(plan).tokens
     passes = [(wanted / sum(available), ", ".join(source.name for source in plan.sources))]
     if plan.shares:

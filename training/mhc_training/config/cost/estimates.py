@@ -1,4 +1,4 @@
-"""What a run will take, worked out before any weight is allocated."""
+"""Estimates a run's cost before any weight is allocated."""
 
 import math
 import os
@@ -42,7 +42,7 @@ class Estimates:
 
     @property
     def least_bytes(self) -> int:
-        """The gradients can take the place of the activations as those are freed."""
+        """A lower bound on the memory. The gradients can take the place of the activations as those are freed."""
         return max(self.state_bytes, self.state_bytes - self.gradient_bytes + self.activation_bytes)
 
 
@@ -90,7 +90,7 @@ def estimate(plan: Plan) -> Estimates:
 
 
 def _head_sizes(config: ModelConfig) -> int:
-    """A query's and a value's."""
+    """Returns the head sizes of a query and of a value."""
     if hasattr(config, "v_head_dim"):
         return int(config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
     return int(2 * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads))
@@ -99,7 +99,7 @@ def _head_sizes(config: ModelConfig) -> int:
 def activation_bytes_per_token(
     config: ModelConfig, element_size: int, checkpointing: bool, stream_recompute: bool, keeps_logits: bool = True
 ) -> int:
-    """A lower bound: the large tensors that a forward pass keeps."""
+    """Returns a lower bound, from the large tensors that a forward pass keeps."""
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
     # Of a kind that is not fused, or one of Transformers' designs, only one hidden state is certain.
     kind = None if is_released(config.model_type) else kind_of(config)
@@ -118,7 +118,7 @@ def activation_bytes_per_token(
 
 
 def host_memory() -> int:
-    """Each process's share. A container or a batch job may have less than the machine."""
+    """Returns each process's share of main memory. A container or a batch job may have less than the machine."""
     limits = [psutil.virtual_memory().total]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
@@ -127,7 +127,7 @@ def host_memory() -> int:
 
 
 def memory_shortage(plan: Plan, estimates: Estimates) -> str | None:
-    """Why the run cannot fit, if that is certain."""
+    """Returns why the run cannot fit, if that is certain."""
     device = plan.args.device
     available = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_memory()
     offloads = plan.layout.is_split and (

@@ -1,4 +1,4 @@
-"""How much of a model each process holds."""
+"""Counts how much of a model each process holds."""
 
 import re
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from ..plan import Plan
 
 @dataclass
 class Holding:
-    """Of a process in one row of the pipeline. All are counts of numbers."""
+    """The weights that a process in one row of the pipeline holds. All fields count elements."""
 
     weights: float = 0
     gradients: float = 0

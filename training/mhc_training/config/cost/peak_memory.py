@@ -45,7 +45,7 @@ class _LiveBytes(TorchDispatchMode):
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """Torch's own rule for the shape takes bf16 alone."""
+    """Returns the output of a grouped product on fake tensors. Torch's own shape rule takes only bf16."""
     return left.new_empty(*([len(offsets)] if right.ndim == 2 else []), len(left), right.shape[-1])
 
 
@@ -62,22 +62,20 @@ class _FusedAttention(torch.autograd.Function):
         return tuple(map(torch.empty_like, ctx.saved_tensors[:3]))
 
 
-def _attention_as_on_a_card(
+def _attention_as_on_a_gpu(
     _: object, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
 ) -> Any:
-    """A CPU keeps the whole matrix of scores unless queries and values have one size. A card never does."""
+    """Allocates as a GPU does, which never keeps the scores. A CPU does, unless queries and values have one size."""
     return _FusedAttention.apply(query.to(value.dtype), key.to(value.dtype), value).transpose(1, 2), None
 
 
-AttentionInterface.register(_AS_ON_A_CARD := "mhc_rehearsal", _attention_as_on_a_card)
+AttentionInterface.register(_AS_ON_A_GPU := "mhc_as_on_a_gpu", _attention_as_on_a_gpu)
 
 
-def _model_for(plan: Plan, on_a_card: bool) -> Any:
+def _model_for(plan: Plan, on_a_gpu: bool) -> Any:
     options, args = plan.options, plan.args
-    # The other implementations need a card or the data's values, and keep much the same tensors.
-    attention = (
-        "eager" if plan.settings.get("attn_implementation") == "eager" else _AS_ON_A_CARD if on_a_card else "sdpa"
-    )
+    # The other implementations need a GPU or the data's values, and keep much the same tensors.
+    attention = "eager" if plan.settings.get("attn_implementation") == "eager" else _AS_ON_A_GPU if on_a_gpu else "sdpa"
     experts = {"experts_implementation": "grouped_mm"} if expert_width_field(plan.config) else {}
     dtype = (plan.layout.is_split and args.autocast_dtype) or torch.float32
     model = fresh_model(plan, dtype, attn_implementation=attention, **experts)
@@ -88,7 +86,7 @@ def _model_for(plan: Plan, on_a_card: bool) -> Any:
 
 
 def _fake_weights(model: nn.Module) -> None:
-    """Gives a model from the meta device fake CPU tensors. PEFT cannot add its adapters to fake ones."""
+    """Puts fake CPU tensors into a model from the meta device. PEFT cannot add its adapters to fake ones."""
     fakes: dict[Tensor, Tensor] = {}  # So that tied weights stay tied.
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -107,15 +105,15 @@ class Step(NamedTuple):
 
 
 def _holds_gradients(plan: Plan) -> bool:
-    """Such a run has its gradients all along, and a step's own are added to them and freed at once."""
+    """Returns whether the run keeps its gradients throughout, so that a step's own are added and freed at once."""
     return plan.args.gradient_accumulation_steps > 1 or plan.layout.is_split
 
 
-def rehearse(plan: Plan, on_a_card: bool) -> Step:
+def step_on_fake_tensors(plan: Plan, on_a_gpu: bool) -> Step:
     args, live, marks = plan.args, _LiveBytes(), []
     states: list[Tensor] = []
     with torch.device("meta"):
-        model = _model_for(plan, on_a_card)
+        model = _model_for(plan, on_a_gpu)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         _fake_weights(model)
         for weight in model.parameters() if _holds_gradients(plan) else ():
@@ -135,7 +133,7 @@ def rehearse(plan: Plan, on_a_card: bool) -> Step:
 
 
 def peak_tensor_bytes(plan: Plan, step: Step, rows: list[Holding]) -> int:
-    """On the fullest process."""
+    """Returns the peak size of the tensors on the process that holds the most."""
     return int(max((_peak_in_pipeline if len(rows) > 1 else _peak)(plan, step, row) for row in rows))
 
 

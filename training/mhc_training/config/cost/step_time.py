@@ -14,7 +14,7 @@ _TIMED_PASSES = 3
 
 
 def seconds_per_step(plan: Plan) -> float | None:
-    """Of the model alone. None for a layout that splits it, which one process cannot time."""
+    """Times the model alone. Returns None for a layout that splits it, which one process cannot time."""
     if plan.layout.is_split:
         return None
     args, times = plan.args, []

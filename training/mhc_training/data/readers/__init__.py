@@ -1,1 +1,1 @@
-"""One file in, its documents out."""
+"""Each reader takes one file, and yields its documents."""

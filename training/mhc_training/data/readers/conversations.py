@@ -25,7 +25,7 @@ class Conversation:
 
     @cached_property
     def text(self) -> str:
-        """All that decides its tokens, in one form, whatever file it came from."""
+        """A canonical text of all that decides the conversation's tokens, whatever file it came from."""
         content = [self.messages, self.replies, self.template_options, self.is_plain_pair]
         return json.dumps(content, ensure_ascii=False, default=str)
 

@@ -11,7 +11,7 @@ _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
 def cut_point(text: str, limit: int) -> int:
-    """Where to end a part of at most `limit` characters: before a blank line, else a line end, else a space."""
+    """Returns where to end a part of at most `limit` characters: before a blank line, else a line end, else a space."""
     for boundary in ("\n\n", "\n", " "):
         if (place := text.rfind(boundary, limit // 2, limit)) > 0:
             return place
@@ -35,5 +35,5 @@ def read_prose(reading: Reading) -> Iterator[str]:
 
 
 def _trim(text: str) -> str:
-    """Keeps the first line's indentation."""
+    """Strips the text, but keeps the first line's indentation."""
     return _LEADING_BLANK_LINES.sub("", text).rstrip()

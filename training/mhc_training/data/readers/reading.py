@@ -1,4 +1,4 @@
-"""What the readers of all formats share."""
+"""Defines what the readers of all formats share."""
 
 import io
 from collections.abc import Callable, Iterable, Sequence
@@ -45,5 +45,5 @@ def fold(name: str) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Cuts long names, since the first row of a table with no header holds whole documents."""
+    """Lists names for a message. Long ones are cut, since the first row of a table with no header holds documents."""
     return ", ".join(repr(name[:60]) for name in names) or "none"

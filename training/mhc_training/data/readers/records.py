@@ -67,7 +67,7 @@ def _not_json(error: Exception) -> str:
 
 
 def _is_json_lines(reading: Reading) -> bool:
-    """A file whose first line is a whole value, with more after it, cannot be one JSON document."""
+    """Returns whether the first line is a whole value with more after it, which one JSON document cannot be."""
     lines = list(itertools.islice((line for _, line in numbered_lines(reading) if line.strip()), 2))
     if len(lines) < 2 or len(lines[0]) > MAX_RECORD:
         return False
@@ -98,7 +98,7 @@ def _load_json(reading: Reading) -> object:
 
 
 def _records_in(reading: Reading, value: object) -> list[object]:
-    """In an object, the records are the array that has the text field, or is that field, or is all that it holds."""
+    """Finds the records. In an object, they are the array that has the text field, is that field, or stands alone."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     if chat_fields(reading, value) or any(has_turns(value[name]) for name in matching_fields(reading, value)):

@@ -31,7 +31,7 @@ class _Row(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Its cells as a header's names. Quotes that follow a space were not parsed as quotes."""
+        """The cells as a header's names. Quotes that follow a space were not parsed as quotes."""
         return [name.strip('"') for name in _trimmed(self.cells)]
 
     @property
@@ -89,7 +89,7 @@ def _quoting(reading: Reading) -> Literal[0, 3]:
 
 
 def _find_header(reading: Reading, lines: Iterator[Line]) -> _Header | None:
-    """Returns None for a file that is all blank."""
+    """Finds the header, or returns None for a file that is all blank."""
     lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
     if (first := next(lines, None)) is None:
         return None
@@ -135,7 +135,7 @@ def _earliest_then_widest(row: _Row) -> tuple[int, int]:
 
 
 def _check_titles(reading: Reading, titles: list[_Row], header: _Row) -> None:
-    """Below a row that is as wide, a cell that reads "text" may be data, such as the value of a column `type`."""
+    """Refuses an ambiguous header. Below a row that is as wide, a cell that reads "text" may be data."""
     if reading.text_fields or len(header.names) == 1 or len(chat_fields(reading, header.names)) > 1:
         return
     for title in titles:
@@ -192,7 +192,7 @@ def _rows(reading: Reading, lines: Iterable[Line], header: _Header, is_tsv: bool
 
 
 def _with_quotes_as_text(reading: Reading, line: Line, separator: str, error: csv.Error) -> list[str]:
-    """In a TSV or a single column, a cell may start with a quotation that is closed before the cell ends."""
+    """Rereads a row with quotes as text. In a TSV or a single column, a cell may merely start with a quotation."""
     number, text = line
     cells = text.removesuffix("\n").split(separator)
     # With its quotes in pairs, the reader took no further line.

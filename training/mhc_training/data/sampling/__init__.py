@@ -1,1 +1,1 @@
-"""Which sequence a run reads when: the order within a source, and the mixture of several."""
+"""Decides which sequence a run reads when: the order within a source, and the mixture of several."""

@@ -25,7 +25,10 @@ _UNIGRAM_TOKENS = 5_000_000
 
 
 def mixed_sources(source: Source, weights: str | Sequence[float] | None) -> tuple[list[Source], list[Fraction] | None]:
-    """Those that are shuffled apart, and their shares. With no weights, several sources of text are one corpus."""
+    """Returns the sources that are shuffled separately, and their shares.
+
+    With no weights, text sources are one corpus.
+    """
     sources = source.parts
     if weights is None:
         return sources if any(isinstance(each, TokenShards) for each in sources) else [source], None
@@ -50,7 +53,7 @@ def _at_most(limit: int | None, available: int) -> Iterator[int]:
 
 
 def _shuffled_text(source: HubDataset, split: Survey, seed: int) -> Iterator[Document]:
-    """No closure, since a worker that is spawned gets it as a pickle."""
+    """Makes one shuffled pass. It is not a closure, since a spawned worker gets it as a pickle."""
     documents: Any = source.shuffled_documents(seed)
     return split.training_conversations(documents) if split.has_conversations else split.training_text(documents)
 
@@ -74,7 +77,7 @@ class Mixture:
 
     @cached_property
     def chat_format(self) -> ChatFormat | None:
-        """It is None if the data is text."""
+        """The format of the conversations, or None if the data is text."""
         return ChatFormat(self.tokenizer, self.length) if self.parts[0].chat_counts else None
 
     def tokens_by_source(self) -> list[float]:
@@ -82,12 +85,12 @@ class Mixture:
 
     @property
     def mean_length(self) -> float:
-        """The tokens in a sequence that the run reads, without padding."""
+        """The mean number of tokens in a sequence, without padding."""
         triples = zip(self.shares, self.tokens_by_source(), self.parts, strict=True)
         return float(sum(share * Fraction(tokens) / len(part.rows) for share, tokens, part in triples))
 
     def describe(self) -> dict[str, object]:
-        """What decides the sequence at each step, besides the text and the settings."""
+        """Returns what decides the sequence at each step, besides the text and the settings."""
         is_listed = all(len(part.rows) <= order.MOST_LISTED for part in self.parts)
         described: dict[str, object] = {
             "opening": self.parts[0].opening,
@@ -110,7 +113,10 @@ class Mixture:
         return Shuffled(passes, self.shares, count)
 
     def collator(self, masks_documents: bool, padding_multiple: int) -> Callable[..., Any]:
-        """Returns what makes a batch. Conversations are always apart, and documents are with `masks_documents`."""
+        """Returns the collate function.
+
+        Conversations never attend to each other, nor documents with `masks_documents`.
+        """
         end = self.tokenizer.eos_token_id
         if self.chat_format:
             return partial(collate_padded, padding=end, multiple=padding_multiple, limit=self.length)
@@ -120,7 +126,7 @@ class Mixture:
         return partial(collate_documents, end=end, opening=self.parts[0].opening, next_turn=next_turn)
 
     def held_out(self, limit: int | None = None) -> InOrder:
-        """At most `limit` sequences, evenly spaced. Those of several sources are in the mixture's own proportions."""
+        """Returns at most `limit` held-out sequences, evenly spaced, and in the mixture's own proportions."""
         if self.for_evaluation:
             return self.for_evaluation.held_out(limit)
         if self.own_held_out:

@@ -41,7 +41,7 @@ class Passes:
 
 
 def permuted(place: int, count: int, key: list[int]) -> int:
-    """One entry of a random permutation of `range(count)`: a Feistel network, applied until it lands in the range."""
+    """Returns one entry of a random permutation of `range(count)`, by a Feistel network with cycle walking."""
     side = math.isqrt(count - 1) + 1
     while True:
         left, right = divmod(place, side)
@@ -53,7 +53,7 @@ def permuted(place: int, count: int, key: list[int]) -> int:
 
 
 def source_and_place(index: int, shares: Sequence[Fraction]) -> tuple[int, int]:
-    """Each source takes its share of the items, evenly spaced, and leaves the rest to those after it."""
+    """Maps an item to its source and its index there. Each source's share of the items is evenly spaced."""
     left = Fraction(1)
     for source, share in enumerate(shares[:-1]):
         taken = math.floor(index * share / left)

@@ -1,4 +1,4 @@
-"""What a study needs of a launcher, and the launcher that trains in the study's own process."""
+"""Defines what a study needs of a launcher, and the launcher that trains in the study's own process."""
 
 import gc
 import signal

@@ -57,7 +57,10 @@ def _on_a_node(job: Job, needs_gpu: bool) -> int:
 
 
 class SlurmArrays(Launcher):
-    """`jobs` is the most that run at once. The next array is submitted once all of the last one have ended."""
+    """Submits job arrays, with at most `jobs` runs at once.
+
+    The next array waits until all of the last one have ended.
+    """
 
     runs_here = False
 
@@ -96,7 +99,7 @@ class SlurmArrays(Launcher):
         return bool(self._live)
 
     def start(self, jobs: list[Job]) -> None:
-        """A run that an earlier command submitted, and that SLURM still has, is not submitted again."""
+        """Submits the jobs, except those that an earlier command submitted and that SLURM still has."""
         ids = self._job_ids()
         earlier: list[tuple[Job, SlurmJob[int]]] = [
             (job, SlurmJob(self._folder, ids[job.folder.name])) for job in jobs if job.folder.name in ids
