@@ -87,7 +87,7 @@ class StreamModel(ModelHooks):
         The gradients do not change, and no attention or MLP runs twice.
 
         Args:
-            block_size: The streams are kept once in this many sublayers. The default is the paper's, which needs the
+            block_size: The streams are stored every this many sublayers. The default is the paper's, which needs the
                 least memory.
         """
         if block_size is None:

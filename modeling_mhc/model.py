@@ -72,7 +72,11 @@ class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
 
 
 class MHCDeepseekV3Model(StreamDecoder, MHCDeepseekV3PreTrainedModel):
-    """DeepSeek-V3's decoder with mHC in place of its residual connections."""
+    """DeepSeek-V3's decoder with mHC in place of its residual connections.
+
+    Args:
+        config: An `MHCDeepseekV3Config`.
+    """
 
     config: MHCDeepseekV3Config
 
@@ -91,7 +95,11 @@ class MHCDeepseekV3Model(StreamDecoder, MHCDeepseekV3PreTrainedModel):
 
 
 class MHCDeepseekV3ForCausalLM(DraftingHooks, StreamCausalLM, MHCDeepseekV3PreTrainedModel, DeepseekV3ForCausalLM):
-    """`DeepseekV3ForCausalLM` with mHC. Generation, weight tying and the parallel plans are inherited."""
+    """`DeepseekV3ForCausalLM` with mHC. Generation, weight tying and the parallel plans are inherited.
+
+    Args:
+        config: An `MHCDeepseekV3Config`.
+    """
 
     config: MHCDeepseekV3Config
     stock_class = DeepseekV3ForCausalLM
@@ -131,13 +139,21 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, StreamCausalLM, MHCDeepseekV3PreTr
 
 
 class MHCDeepseekV3ForSequenceClassification(GenericForSequenceClassification, MHCDeepseekV3PreTrainedModel):
-    """Classifies a sequence by its last token that is not `config.pad_token_id`."""
+    """Classifies a sequence by its last token that is not `config.pad_token_id`.
+
+    Args:
+        config: An `MHCDeepseekV3Config`, whose `num_labels` is the number of classes.
+    """
 
     forward = with_stream_outputs(GenericForSequenceClassification.forward, MHCSequenceClassifierOutput)
 
 
 class MHCDeepseekV3ForTokenClassification(GenericForTokenClassification, MHCDeepseekV3PreTrainedModel):
-    """Classifies each token."""
+    """Classifies each token.
+
+    Args:
+        config: An `MHCDeepseekV3Config`, whose `num_labels` is the number of classes.
+    """
 
     forward = with_stream_outputs(GenericForTokenClassification.forward, MHCTokenClassifierOutput)
 

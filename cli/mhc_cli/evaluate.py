@@ -32,7 +32,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="a folder or a Hub id, of any causal language model")
+    add("models", nargs="+", metavar="MODEL", help="a folder or a Hub id, of any causal language model or an adapter")
     add("--output-dir", type=Path, required=True, metavar="O", help="the folder for the results and samples")
     add(
         "--tasks",

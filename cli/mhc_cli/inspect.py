@@ -9,7 +9,7 @@ from . import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub id, of a model with streams or attention residuals")
+    add("model", metavar="MODEL", help="a folder or a Hub id, of a model or an adapter with any residual design")
     add("--output-dir", type=Path, required=True, metavar="O", help="the folder for the report and its figures")
     add("--data", action=options.Repeatable, metavar="D", help=options.DATA_HELP)
     add("--max-tokens", type=options.count, default=4096, metavar="N", help="how much text to read (default: 4096)")

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mtp-loss-weight",
         type=options.non_negative,
         metavar="W",
-        help="the weight of the MTP loss (default: 0.3, then 0.1)",
+        help="the weight of the MTP loss (default: 0.3, and 0.1 once the learning rate decays)",
     )
     add("--hc-stream-dtype", metavar="T", help="bfloat16 (default with --bf16), float32 (default otherwise) or float16")
     add("--stream-recompute", action="store_const", const=True, help="recompute the streams, to save memory")

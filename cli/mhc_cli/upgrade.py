@@ -14,13 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-dir", type=Path, required=True, metavar="O", help="a new or empty folder")
     add("--hc-kind", default="mhc", metavar="K", help="mhc (default), or any kind that starts as a plain residual")
     add("--hc-mult", type=options.count, default=4, metavar="N", help="the number of streams (default: 4)")
+    add("--hc-options", default="{}", metavar="YAML", help="the options of a kind of your own, as in '{rank: 8}'")
 
 
 def run(args: argparse.Namespace) -> None:
+    from mhc_training.config.settings import parse_setting
     from modeling_mhc.upgrade.on_disk import upgrade_checkpoint
 
     folder = args.output_dir.expanduser()
-    upgrade_checkpoint(args.model, folder, on_config=_say_what_is_lost, hc_kind=args.hc_kind, hc_mult=args.hc_mult)
+    _, hc_options = parse_setting("hc_options", args.hc_options)
+    fields = {"hc_kind": args.hc_kind, "hc_mult": args.hc_mult, "hc_options": hc_options}
+    upgrade_checkpoint(args.model, folder, on_config=_say_what_is_lost, **fields)
     print(f"Saved to {args.output_dir}", file=sys.stderr)
 
 

@@ -27,8 +27,8 @@ _KEYWORDS = (
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     """The config of our DeepSeek-V3. It has the fields of `DeepseekV3Config`, and those below.
 
-    In training, the model balances its experts by itself. A stored config that lacks `bias_update_rate` and
-    `sequence_loss_weight` has 0 for both.
+    In training, the routing biases get a gradient, so any optimizer balances the experts. For DeepSeek's exact rule,
+    add an `ExpertBalancer`. A stored config that lacks `bias_update_rate` and `sequence_loss_weight` has 0 for both.
 
     Args:
         norm_topk_prob: Whether a token's expert weights are divided by their sum. By default they are, unless

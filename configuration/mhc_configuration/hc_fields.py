@@ -89,6 +89,7 @@ class ConnectionFields:
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
+        self.hc_options = self.hc_options or {}  # The migration may run a user's class.
         migrate_connection(self)
         check_common_fields(self)
         resolve_options(self)

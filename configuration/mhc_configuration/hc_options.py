@@ -22,7 +22,7 @@ def check_declared_options(options: object) -> dict[str, Option]:
 
 def resolve_options(config: Any) -> None:
     """Checks the config's options by name and type, and adds the defaults, so that a saved model keeps them all."""
-    defaults, given = kind_of(config).options, config.hc_options or {}
+    defaults, given = kind_of(config).options, config.hc_options
     for name in given:
         if name not in defaults:
             known = f"Its options are {', '.join(defaults)}" if defaults else "It has none"

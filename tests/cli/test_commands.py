@@ -95,7 +95,7 @@ def test_generate_runs_without_cudnns_attention(checkpoint, monkeypatch):
 
 def test_generate_out_of_memory(refusal, checkpoint, monkeypatch):
     monkeypatch.setattr(GENERATE, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-    assert f"{2**60} bytes more were needed. Shorten --prompt" in refusal("generate", checkpoint, "--prompt", "We")
+    assert f"tried to allocate {2**60} bytes. Shorten --prompt" in refusal("generate", checkpoint, "--prompt", "We")
 
 
 def edit_config(folder, **changes):

@@ -3,10 +3,13 @@
 import json
 import shutil
 
+import pytest
+
 from mhc_cli.main import main
 from support.runs import byte_tokenizer, snapshot, train, train_command
 
 
+@pytest.mark.slow
 def test_no_report_model_or_shard_has_a_path(tmp_path):
     (home := tmp_path / "secret/work").mkdir(parents=True)
     model, text = train(home, max_steps=1), str(home / "*.jsonl")

@@ -25,8 +25,18 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("kind", "tokens", "n", "width", "dtype", "has_norm"), CASES, ids=str)
+def on_each_backend(case):
+    """Triton's interpreter takes long, so there the other kinds' further sizes and dtypes are slow tests."""
+    is_quick = case[0] == "mhc" or case[1:] == (19, 4, 40, torch.float32, True)
+    for backend in BACKENDS:
+        yield pytest.param(backend, *case, marks=[pytest.mark.slow] * (backend == "triton" and not is_quick))
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "tokens", "n", "width", "dtype", "has_norm"),
+    [each for case in CASES for each in on_each_backend(case)],
+    ids=str,
+)
 def test_fused_and_unfused_match_float64(backend, kind, tokens, n, width, dtype, has_norm):
     upstream, inputs = make_inputs(kind, tokens, n, width, dtype)
     expected = results("float64", kind, upstream, inputs, has_norm)

@@ -200,6 +200,7 @@ def test_a_step_that_fp16_skips_does_not_move_them(model):
     assert torch.equal(biases(model), before)
 
 
+@pytest.mark.slow
 def test_two_processes():
     assert torchrun("-m", "support.balancing").stdout.count("agreed") == 2
 

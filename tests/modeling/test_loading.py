@@ -69,6 +69,7 @@ def test_one_missing_weight_leaves_its_neighbours_alone(tmp_path):
     assert_equal_weights(AutoModelForCausalLM.from_pretrained(tmp_path), model)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_gets_fast_experts_and_no_heavy_imports():
     code = """
 import sys
@@ -152,6 +153,7 @@ def test_load_state_dict_takes_saved_experts_as_trainer_needs_to_resume(tmp_path
     assert_equal_weights(model, saved)
 
 
+@pytest.mark.slow
 def test_remote_code_leads_to_the_package_and_saves_as_the_package_does(tmp_path):
     stirred_model().save_pretrained(tmp_path / "first")
     code = """

@@ -31,6 +31,7 @@ def test_gradients_are_the_same_bit_for_bit(backend, dtype, block_size):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_on_the_triton_path():
     model = stirred_model(num_hidden_layers=1, hc_sinkhorn_iters=2).to(device_for("triton"))
     model.set_hc_backend("triton")

@@ -46,7 +46,7 @@ def test_the_wheel_trains_and_the_docs_examples_load_the_result(tmp_path):
 
 
 @pytest.mark.usefixtures("only_built_in_kinds")
-@pytest.mark.parametrize("page", ["docs/model.md", "docs/kernels.md", "docs/pretrained.md"])
+@pytest.mark.parametrize("page", ["docs/model.md", "docs/kernels.md", "docs/pretrained.md", "docs/integrations.md"])
 def test_the_docs_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Where small models stand under the names that the docs use.
     saved(stock("llama"), tmp_path / "HuggingFaceTB/SmolLM2-135M")

@@ -59,7 +59,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("only_built_in_kinds", "quick_reports")
 def test_the_readme(tmp_path, capsys):
     saved(stock("llama"), tmp_path / "HuggingFaceTB/SmolLM2-135M")
-    saved(small_released("deepseek_v4"), tmp_path / "path/to/deepseek-v4")
+    saved(stock("deepseek_v4"), tmp_path / "path/to/deepseek-v4")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     list(follow("README.md", capsys))
     assert (tmp_path / "runs/tiny/model.safetensors").is_file()

@@ -175,7 +175,7 @@ def losses(run):
 
 
 def assert_finished_as_before(sample):
-    """`expected.json` has the runs as they were when the last release of format 3 had finished the study."""
+    """`expected.json` has the runs as they were when an earlier release had finished the study."""
     expected = json.loads((sample / "expected.json").read_text())
     assert {run.name for run in (sample / "study/runs").iterdir()} == expected.keys()
     for name, facts in expected.items():
@@ -203,6 +203,15 @@ def test_a_study_keeps_its_folders_recipes_and_streams_and_drops_what_did_nothin
     assert json.loads((sample / "study/study.json").read_text())["format_version"] == 4
     assert main(RESUME_STUDY) == 0
     assert snapshot(sample / "study/runs") == after
+
+
+@pytest.mark.usefixtures("quick_reports", "only_built_in_kinds")
+def test_a_study_keeps_its_options_its_learning_rate_scales_and_its_shared_hardware(enter):
+    sample = enter("study_format_4")
+    assert main([*RESUME_STUDY, "--plugin", "low_rank.py"]) == 0
+    assert_finished_as_before(sample)
+    assert record(sample / "study/runs/tiny-low_rank-seed0")["model"]["hc_options"] == {"rank": 2}
+    assert json.loads((sample / "study/summary.json").read_text())["runs_on_shared_hardware"] == 2
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ def test_it_learns_and_records(tmp_path, kind):
         "loss",
         "eval_loss",
         "grad_norm",
+        "peak_grad_norm",
         "learning_rate",
         "tokens_per_second",
         "flops_per_second",

@@ -79,7 +79,7 @@ class ExpertBalancer:
     def step(self) -> None:
         """Moves the biases, and clears their gradients so that clipping and the optimizer pass them by.
 
-        Every process that trains the model calls it. A call after the optimizer's step takes back the optimizer's move.
+        Every rank must call it. If you call it after `optimizer.step()`, it first undoes that update of the biases.
         """
         for bias in self._biases:
             copies = self._after_backward.pop(bias, None)

@@ -92,5 +92,5 @@ def of_experts(report: dict[str, Any]) -> Iterator[str]:
         idle = sum(load < _IDLE_LOAD for load in loads)
         yield (
             f"The busiest expert takes {max(loads):.1f} times an even share of this text, and {idle} of {len(loads)} "
-            f"take under {_IDLE_LOAD:.0%} of one."
+            f"take under {_IDLE_LOAD:.0%} of an even share."
         )

@@ -11,6 +11,7 @@ pytestmark = [needs_triton, pytest.mark.skipif(torch.cuda.is_available(), reason
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.slow
 def test_no_program_reads_much_for_one_token(is_fused):
     import launch_counts
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from mhc_cli.main import main
 from mhc_cli.plugins import run_plugins
 from mhc_configuration.kinds import KINDS
 from mhc_training import parameter_groups
@@ -84,6 +85,9 @@ def test_an_upgrade_takes_options(tmp_path, register):
     loaded = AutoModelForCausalLM.from_pretrained(saved(model, tmp_path / "model"))
     assert loaded.model.layers[0].attn_hc.up.shape[0] == 3
     assert_same(loaded(ids).logits, expected)
+    flags = "--hc-kind", "low_rank", "--hc-options", "{rank: 2}", "--output-dir", str(tmp_path / "upgraded")
+    assert main(["upgrade", str(saved(stock("llama"), tmp_path / "llama")), *flags]) == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "upgraded").model.layers[0].attn_hc.up.shape[0] == 2
 
 
 def test_a_constraint_has_options_too():

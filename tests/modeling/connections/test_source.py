@@ -124,6 +124,7 @@ def test_a_command_names_the_file_to_read_and_pass(tmp_path, refusal, only_built
     assert not (run / "mhc_connection.py").exists()
 
 
+@pytest.mark.slow
 def test_two_models_with_one_name_each_keep_their_source(model_of, tmp_path):
     ids, expected = random_ids(), []
     for name, edit in (("a", ()), ("b", ("GAIN = 3.0", "GAIN = -1.0"))):
@@ -144,6 +145,7 @@ for name, model in zip("ab", models):
         assert (first.parents[1] / "again" / first.name).read_bytes() == first.read_bytes()
 
 
+@pytest.mark.slow
 def test_without_our_package_the_error_says_to_install_it(model_of, tmp_path):
     for name, text in (("plain", CODE), ("with_source", WITH_SOURCE)):
         model_of(text).save_pretrained(tmp_path / name)

@@ -37,6 +37,7 @@ CASES = [
     ("qwen3", {"hc_kind": "identity"}),
     ("qwen3_moe", {"hc_kind": "single_pass"}),
     ("smollm3", {"hc_kind": "depth_attention"}),
+    ("llama", {"hc_kind": "embedding_skip"}),
     ("phi3", {"hc_kind": "residual", "rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
     ("gemma3_text", {"hc_kind": "kronecker", "final_logit_softcapping": 2.0}),
     ("olmo2", {"hc_kind": "mhc", "hc_pre": "static", "hc_post": "fixed"}),

@@ -83,6 +83,7 @@ def test_a_corpus_that_is_far_too_small_is_the_first_thing_said(tmp_path, capsys
     assert "too little" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_names_the_largest_micro_batch_that_fits(tmp_path, capsys):
     def report(*flags):
         sizes = {"global_batch_size": 64, "max_micro_batch_size": 1, "sequence_length": 256}

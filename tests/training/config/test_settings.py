@@ -120,6 +120,7 @@ def test_a_model_that_cannot_fit_is_refused(refusal, tmp_path, monkeypatch):
     assert "Lower per_device_train_batch_size" in refusal("train", *batch, "--output-dir", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_table_5s_figures_and_writes_nothing(tmp_path, capsys):
     assert (
         main(["train", "--preset", "27b", "--dry-run", "--device-memory", "600", "--output-dir", str(tmp_path / "run")])

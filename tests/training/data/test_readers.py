@@ -424,7 +424,7 @@ def test_splits_are_those_that_datasets_finds(save, read, tmp_path, names):
         save(name, json.dumps({"text": name}))
     theirs = datasets.load_dataset(str(tmp_path))
     assert read(tmp_path) == read(tmp_path / "**/*.jsonl") == list(theirs["train"]["text"]) == names[:1]
-    assert "of another split" in read.report
+    assert "in another split" in read.report
     for split in ("test", "validation"):
         assert read(tmp_path, "--split", split) == list(theirs[split]["text"])
     assert read(tmp_path, "--split", "all") == sorted(names)

@@ -64,9 +64,9 @@ def alone(tmp_path_factory, settings):
     ("first", "second"),
     [
         ("experts", "pipeline"),
-        ("pipeline+FSDP2", "experts+FSDP2"),
-        ("one", "pipeline+experts"),
-        ("copies of experts", "one"),
+        pytest.param("pipeline+FSDP2", "experts+FSDP2", marks=pytest.mark.slow),
+        pytest.param("one", "pipeline+experts", marks=pytest.mark.slow),
+        pytest.param("copies of experts", "one", marks=pytest.mark.slow),
         ("pipeline", "DDP"),
     ],
 )

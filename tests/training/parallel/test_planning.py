@@ -92,6 +92,7 @@ def test_an_upgraded_family_has_no_pipeline(tmp_path, refusal):
     assert "Shard a mhc_llama with FSDP2" in refusal("train", "--model", start, *flags)
 
 
+@pytest.mark.slow
 def test_the_dry_runs_advice_does_make_the_run_fit(capsys):
     def report(*flags):
         size = "--preset", "3b", "--num-hidden-layers", "4", "--num-processes", "2", "--device-memory", "8"

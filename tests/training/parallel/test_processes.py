@@ -67,6 +67,7 @@ def test_a_signal_to_one_process_saves_all_and_the_run_resumes(tmp_path, setting
 
 
 @pytest.mark.parametrize("environment", [{}, FSDP2], ids=["DDP", "FSDP2"])
+@pytest.mark.slow
 def test_muon_gives_one_processs_run_across_a_stop(tmp_path, settings, environment):
     settings = settings | {"optim": "muon", "embedding_lr_scale": 3}
     command = [*train_command(tmp_path, **settings), "--resume"]

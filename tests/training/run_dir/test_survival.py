@@ -188,8 +188,8 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
 def test_a_stored_run_still_resumes(tmp_path, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/data/run_format_{version}", tmp_path / "copy"))
     resume("run")
-    # The samples have no gains.
-    resumed = [{key: value for key, value in row.items() if "gain" not in key} for row in rows(tmp_path / "copy/run")]
+    newer = "gain_forward", "gain_backward", "peak_grad_norm"  # The samples lack these.
+    resumed = [{key: value for key, value in row.items() if key not in newer} for row in rows(tmp_path / "copy/run")]
     assert resumed == [pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "copy")]
 
 

@@ -58,6 +58,7 @@ def test_a_sweep_can_be_previewed_run_and_added_to(compare, tmp_path, capsys, re
     assert "Give it another name" in refusal(*compare("--arms", tmp_path / "arms.yaml"))
 
 
+@pytest.mark.usefixtures("quick_reports")
 def test_arms_with_another_batch_and_with_no_maps(compare, tmp_path, capsys):
     (tmp_path / "arms.yaml").write_text(
         "plain:\n\nhalf batch".replace(" ", "_") + ":\n  global-batch-size: 2\nqwen: {hc_kind: gated}"
@@ -118,6 +119,7 @@ def test_bad_arms_are_named_before_any_run(compare, tmp_path, refusal, flags, ar
 
 
 @pytest.mark.usefixtures("quick_reports")
+@pytest.mark.slow
 def test_a_study_on_two_processes_is_that_on_one(compare, tmp_path):
     flags = "--kinds", "residual,depth_attention", "--adam-epsilon", "1e-6"
     quick = partial(make_reports_quick, pytest.MonkeyPatch())
@@ -156,6 +158,26 @@ def test_the_laboratory_page(compare, tmp_path, monkeypatch):
             exec(block, {})
         for line in block.splitlines() if language == "sh" else ():
             assert main(compare(*shlex.split(line)[2:])) == 0, line
-    assert list(arms_of(tmp_path / "runs/momentum")) == ["residual", "mhc", "momentum"]
-    assert len(arms_of(tmp_path / "runs/streams")) == len(arms_of(tmp_path / "runs/ablation")) == 4
+    assert list(arms_of(tmp_path / "runs/momentum")) == ["residual", "embedding_skip", "mhc", "momentum"]
+    assert "low_rank+hc_options.rank=16" in arms_of(tmp_path / "runs/ranks")
     assert "momentum against residual" in (tmp_path / "runs/momentum/report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_reports")
+def test_the_sweeps_and_fits_of_the_page_on_studies(compare, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    lines = re.findall(
+        r"^mhc compare (.*runs/(?:streams|ablation|budgets|widths))$", (ROOT / "docs/studies.md").read_text(), re.M
+    )
+    for line in lines:
+        assert main(compare(*shlex.split(line.replace("1000,2000,4000", "2,4,8")))) == 0, line
+    assert len(arms_of(tmp_path / "runs/streams")) == len(arms_of(tmp_path / "runs/ablation")) == 4
+    for study, along in {"budgets": "budgets", "widths": "sizes"}.items():
+        (fit,) = json.loads((tmp_path / "runs" / study / "summary.json").read_text())["scaling"]
+        assert (fit["along"], fit["kinds"]["mhc"]["baseline"], len(fit["kinds"]["mhc"]["points"])) == (
+            along,
+            "residual",
+            3,
+        )

@@ -52,6 +52,7 @@ def test_kinds_see_the_same_data_and_a_stopped_study_resumes(tmp_path, monkeypat
     assert "has max_steps = 4, not 5" in refusal(*command, "--max-steps", 5)
 
 
+@pytest.mark.slow
 def test_each_kind_is_compared_at_its_best_rate_on_each_budget_across_a_kill(tmp_path, capsys):
     grid = "--kinds", "residual,mhc", "--seeds", 1, "--learning-rates", "1e-2,1e-5", "--max-steps", "2,4"
     command, runs = compare_command(tmp_path, *grid, learning_rate=0.5), tmp_path / "study/runs"

@@ -89,6 +89,7 @@ def test_rates_are_chosen_on_other_seeds_across_a_kill(tmp_path, capsys, refusal
     assert done == {run.name for run in runs.iterdir()}  # Those that the search added keep their folders too.
 
 
+@pytest.mark.slow
 def test_processes_agree_on_the_rates(tmp_path):
     quick = partial(make_reports_quick, pytest.MonkeyPatch())
     statuses, log = in_children(command(tmp_path), quick, quick, environments=ranks(2))

@@ -135,7 +135,7 @@ class LocalFiles(Source):
         self.of_other_splits = [file for file, split in zip(files, splits, strict=True) if split not in chosen]
 
     def read(self) -> Iterator[Document]:
-        noted = {"left out": self.left_out, "left out, as of another split (see --split)": self.of_other_splits}
+        noted = {"left out": self.left_out, "in another split, so left out (see --split)": self.of_other_splits}
         noted[f"left out. {SHARDS_ADVICE}"] = self.shards
         for file, open_file in opened(self.files):
             reading = self.options.reading(str(file), open_file)

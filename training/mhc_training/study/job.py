@@ -25,12 +25,13 @@ class Job:
     arm: str
     settings: Settings
     recipe: Recipe
+    trackers: list[str]
 
     def train(self, device: torch.device) -> signal.Signals | None:
         """Starts or resumes the run, and returns any signal that came. The ranks agree on that through `device`."""
         signals = StopOnSignal()
         try:
-            with tracked(self.study, self.folder, self.arm, self.settings) as settings:
+            with tracked(self.trackers, self.study, self.folder, self.arm, self.settings) as settings:
                 train(settings, self.folder, resume=True, signals=signals, preset_recipe=self.recipe)
         except FloatingPointError as error:  # This is a result of the study, and no failure.
             logging.getLogger("mhc_training").warning(cause := str(error.__cause__ or error))

@@ -208,7 +208,8 @@ class Study:
             settings["model"] = str(pretrained.folder_for(settings))
             if on_rank_0((path / "run.json").exists):  # It knows its model, also if the study has moved since.
                 del settings["model"]
-        return Job(self.folder.resolve(), path, run.variant.arm, settings, self._planner.recipe_of(run.variant))
+        recipe, trackers = self._planner.recipe_of(run.variant), self._planner.plan(run.variant).args.report_to
+        return Job(self.folder.resolve(), path, run.variant.arm, settings, recipe, list(trackers or ()))
 
     def _save_study(self) -> None:
         """Writes `study.json`, which must have a run's folder before the run begins.

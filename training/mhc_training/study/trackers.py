@@ -3,11 +3,11 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest import mock
 
 import torch.distributed as dist
+from accelerate.utils import patch_environment
 
 from modeling_mhc.io.storage import write_whole
 
@@ -17,22 +17,19 @@ LOGS = "logs"
 
 
 @contextmanager
-def tracked(study: Path, run: Path, arm: str, settings: Settings) -> Iterator[Settings]:
+def tracked(trackers: list[str], study: Path, run: Path, arm: str, settings: Settings) -> Iterator[Settings]:
     """Yields the settings with the run's name. A `run_name` among them names the group, in place of the study."""
-    wanted = settings.get("report_to") or []
-    trackers = {wanted} if isinstance(wanted, str) else set(wanted)
-    if not trackers - {"none"}:
+    if not trackers:
         yield settings
         return
     group = settings.get("run_name") or study.name
-    with ExitStack() as stack:
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            # Transformers takes TensorBoard's folder only from the environment.
-            root = os.environ.get("TENSORBOARD_LOGGING_DIR")
-            folder = Path(root, group, run.name) if root else study / "tensorboard" / run.name
-            stack.enter_context(mock.patch.dict(os.environ, TENSORBOARD_LOGGING_DIR=str(folder)))
-            if "wandb" in trackers:
-                stack.enter_context(_wandb_run(study, run, arm, group))
+    root = os.environ.get("TENSORBOARD_LOGGING_DIR")  # Transformers takes that folder only from the environment.
+    folder = Path(root, group, run.name) if root else study / "tensorboard" / run.name
+    opens_wandb = "wandb" in trackers and (not dist.is_initialized() or dist.get_rank() == 0)
+    with (
+        patch_environment(TENSORBOARD_LOGGING_DIR=folder),
+        _wandb_run(study, run, arm, group) if opens_wandb else nullcontext(),
+    ):
         yield settings | {"run_name": run.name}
 
 

@@ -44,9 +44,13 @@ def slots_for(jobs: int, device: torch.device) -> list[Environment]:
         return [threads] * jobs
     if jobs > (count := torch.cuda.device_count() if device.type == "cuda" else 1):
         raise ValueError(f"--jobs {jobs} needs a GPU for each run, and this process can use {count}.")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    # With ROCm the first of these overrules the second.
+    variable = (
+        "HIP_VISIBLE_DEVICES" if torch.version.hip and os.environ.get("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
+    )
+    visible = os.environ.get(variable)
     gpus = visible.split(",") if visible else map(str, range(count))
-    return [threads | {"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus][:jobs]
+    return [threads | {variable: gpu.strip()} for gpu in gpus][:jobs]
 
 
 class LocalProcesses(Launcher):
