@@ -60,7 +60,7 @@ study-streams: install
 	$(KEEP_REPORT)
 
 stability: install
-	$(BIN)/mhc compare --output-dir "$(STUDY_DIR)/stability" --presets deep --config examples/stability.yaml --use-cpu \
+	OMP_NUM_THREADS=1 $(BIN)/mhc compare --output-dir "$(STUDY_DIR)/stability" --presets deep --config examples/stability.yaml --use-cpu \
 		--kinds residual,embedding_skip,hc,mhc --learning-rates 3e-3,1e-2,3e-2,1e-1 --seeds 3 --eval-steps 30 --jobs $(JOBS)
 	for name in rates training gains small_gains; do cp "$(STUDY_DIR)/stability/$$name.png" "docs/figures/stability_$$name.png"; done
 

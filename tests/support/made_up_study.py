@@ -11,7 +11,7 @@ def made_up_run(arm, seed=0, steps=40, rate=0.01, diverged=None, **changes):
     offset = -0.1 * (arm != "residual") + 0.01 * seed + abs(rate - 0.01)
     rows = [
         {"step": step, "loss": 3 + 9 / step**0.5 + offset, "eval_loss": 3 + 9 / step**0.5 + offset}
-        | {"grad_norm": 1.0, "peak_grad_norm": 500 * rate * (step == 10), "tokens_per_second": 100.0}
+        | {"grad_norm": 1.0, "peak_grad_norm": 500 * rate if step == 10 else 1.0, "tokens_per_second": 100.0}
         | {"gain_forward": 10 ** (100 * rate) if arm == "hc" and step == 10 else 1.0, "gain_backward": 1.0}
         for step in range(5, 11 if diverged else steps + 1, 5)
     ]

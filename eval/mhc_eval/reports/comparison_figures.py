@@ -64,7 +64,7 @@ def comparison_sections(summary: Summary) -> list[Section]:
 
     training = [
         _Curve("loss_gap", "training loss gap", gap, is_gap=True),
-        _Curve("grad_norm", "gradient norm", "Norm before clipping"),
+        _Curve("peak_grad_norm", "largest gradient norm since the last point", "Norm before clipping"),
     ]
     sections.append(Section("training", "Loss gap and gradient norm", at_best, _curves(summary, [training], "Step")))
     if has_gaps:

@@ -67,8 +67,9 @@ def log_scale_if_wide(axes: Axes) -> None:
 
 def _log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-    axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(1.5, 0.4)))
+    if axes.dataLim.y1 < 1e4:  # Larger values read better as the default powers of ten.
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(1.5, 0.4)))
 
 
 def heat_maps(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
@@ -95,4 +96,7 @@ def heat_maps(rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
 
 
 def _short(value: float) -> str:
-    return f"{value:.2f}" if abs(value) < 10 else f"{value:.0f}" if abs(value) < 1e4 else f"{value:.0e}"
+    """Formats a number in about four characters, which is all that fits in a cell."""
+    if abs(value) >= 1e4:
+        return f"{value:.0e}".replace("e+0", "e").replace("e+", "e")
+    return f"{value:.2f}" if abs(value) < 10 else f"{value:.0f}"

@@ -76,6 +76,8 @@ def band(axes: Axes, curve: dict[str, list[float]], look: Look, per_step: float 
     x = per_step * np.array(curve["step"])
     axes.plot(x, curve["mean"], markevery=max(1, len(x) // 12), **look)
     axes.fill_between(x, curve["min"], curve["max"], color=look["color"], alpha=0.15, linewidth=0)
+    if len(x) == 1:  # Its band has no width.
+        axes.vlines(x, curve["min"], curve["max"], color=look["color"], alpha=0.5)
 
 
 def band_of_spreads(axes: Axes, points: dict[float, Spread | None], look: Look) -> None:

@@ -140,6 +140,8 @@ def summarize_kind(ladder: Ladder, baselines: Ladder, steps: int) -> dict[str, A
     held_out = [(series(run, "eval_loss"), series(base, "eval_loss")) for run, base in pairs]
     shared = [[(step, own[step], base[step]) for step in own if step in base] for own, base in held_out]
     curves = {key: [series(run, key) for run in runs] for key in _LOGGED_CURVES} | {
+        # A run from an earlier release has only the norms of the steps that it logged.
+        "peak_grad_norm": [series(run, "grad_norm") | series(run, "peak_grad_norm") for run in runs],
         "loss_gap": [_training_gap(*pair) for pair in pairs],
         "eval_loss_gap": [{step: own - base for step, own, base in points} for points in shared],
         "eval_loss_ratio": [{step: own / base for step, own, base in points} for points in shared],

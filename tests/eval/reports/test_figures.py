@@ -40,6 +40,11 @@ def test_the_loss_curve_has_the_range_over_seeds():
     assert sorted(at_step_20) == pytest.approx([3 + 9 / 20**0.5, 3 + 9 / 20**0.5 + 0.02])
 
 
+def test_the_curve_of_gradient_norms_shows_a_spike_between_two_logged_steps():
+    _, norms = figures_of(made_up_runs())["training"].axes
+    assert list(norms.lines[0].get_ydata()[:3]) == [1, 5, 1]
+
+
 def test_a_kind_has_one_colour_in_every_figure_of_every_study():
     colours = {}
     for arms in (("residual", "hc", "mine"), ("mine", "mhc", "residual", "hc")):

@@ -50,6 +50,13 @@ def test_each_job_has_a_gpu_of_its_own_and_a_share_of_the_cores(monkeypatch, vis
         slots_for(4, torch.device("cuda:0"))
 
 
+@pytest.mark.parametrize(("threads", "policy"), [(4, None), (8, "PASSIVE")])
+def test_on_a_cpu_each_job_sums_in_the_order_of_a_serial_run(monkeypatch, threads, policy):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    slots = slots_for(2, torch.device("cpu"))
+    assert [(slot["OMP_NUM_THREADS"], slot.get("OMP_WAIT_POLICY")) for slot in slots] == [(str(threads), policy)] * 2
+
+
 def test_too_many_jobs_are_refused_before_any_run(tmp_path, refusal):
     assert "needs a CPU core for each run" in refusal(*compare_command(tmp_path, "--jobs", 9))
     assert not (tmp_path / "study").exists()

@@ -34,14 +34,23 @@ class _Child(NamedTuple):
             cast(IO[bytes], self.process.stdin).close()
 
 
+def _with_threads(count: int) -> Environment:
+    return dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(count))
+
+
 def slots_for(jobs: int, device: torch.device) -> list[Environment]:
     """Returns the environment that gives each of the jobs its part of this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if jobs > cores:
         raise ValueError(f"--jobs {jobs} needs a CPU core for each run, and this process may use {cores}.")
-    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(max(1, torch.get_num_threads() // jobs)))
-    if device.type == "cpu" or jobs == 1:
-        return [threads] * jobs
+    if jobs == 1:
+        return [_with_threads(torch.get_num_threads())]
+    if device.type == "cpu":
+        # The number of threads decides the order of sums, and training amplifies that to about 0.01 nats. So each job
+        # keeps a serial run's. If they then outnumber the cores, idle ones must sleep and not spin.
+        is_crowded = jobs * torch.get_num_threads() > cores
+        return [_with_threads(torch.get_num_threads()) | ({"OMP_WAIT_POLICY": "PASSIVE"} if is_crowded else {})] * jobs
+    threads = _with_threads(max(1, torch.get_num_threads() // jobs))
     if jobs > (count := torch.cuda.device_count() if device.type == "cuda" else 1):
         raise ValueError(f"--jobs {jobs} needs a GPU for each run, and this process can use {count}.")
     # With ROCm the first of these overrules the second.
