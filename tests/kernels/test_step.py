@@ -28,8 +28,9 @@ CASES = [
 def on_each_backend(case):
     """Triton's interpreter takes long, so there the other kinds' further sizes and dtypes are slow tests."""
     is_quick = case[0] == "mhc" or case[1:] == (19, 4, 40, torch.float32, True)
-    for backend in BACKENDS:
-        yield pytest.param(backend, *case, marks=[pytest.mark.slow] * (backend == "triton" and not is_quick))
+    *others, triton = BACKENDS
+    yield from ((backend, *case) for backend in others)
+    yield pytest.param(*triton.values, *case, marks=[*triton.marks, *[pytest.mark.slow] * (not is_quick)])
 
 
 @pytest.mark.parametrize(
