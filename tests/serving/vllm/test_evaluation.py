@@ -27,7 +27,7 @@ def data_dir(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _restoring_what_the_command_sets(monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0")
-    monkeypatch.setattr("mhc_cli.main._leave_process_group", lambda: None)  # It is vLLM's, here.
+    monkeypatch.setattr("mhc_cli.running._leave_process_group", lambda: None)  # It is vLLM's, here.
 
 
 def stored(folder, *arguments):
