@@ -143,7 +143,8 @@ def test_a_change_that_the_adapter_would_lose_is_refused(base, tmp_path, refusal
 
 def test_an_earlier_adapter_keeps_the_config_of_its_run(base, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("mhc_training.config.plan._check_base_is_unchanged", lambda *_: None)  # As up to format 3.
+        # Run formats up to 3 had no such check.
+        patch.setattr("mhc_training.config.plan._check_base_is_unchanged", lambda *_: None)
         flags = "--lora", "--rope-theta", 50, "--max-position-embeddings", 128
         adapter = train(tmp_path, "adapter", *flags, model=str(base), max_steps=1)
     assert main(["train", "--output-dir", str(adapter), "--resume", "--max-steps", "2"]) == 0

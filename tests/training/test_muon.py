@@ -42,7 +42,8 @@ def test_it_takes_the_projections_and_experts_alone(make):
 
 @pytest.mark.parametrize("make", [stirred_model, lambda: add_hyper_connections(stock("phi3"))])
 def test_each_matrix_steps_as_torchs_muon_and_the_rest_as_adamw(monkeypatch, make):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # Torch's would round to it, on a CPU too.
+    # torch.optim.Muon would round to bfloat16, even on a CPU.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     model = make()
     groups = parameter_groups(model, 0.1, learning_rate=0.01, embedding_lr_scale=10, hc_lr_scale=3)
     ours, theirs, twins = Muon(with_muon_groups(groups, model), hidden_matrices(model), **ADAM), [], []
@@ -62,7 +63,7 @@ def test_each_matrix_steps_as_torchs_muon_and_the_rest_as_adamw(monkeypatch, mak
     for _ in range(3):
         for name, weight in model.named_parameters():
             weight.grad = torch.randn_like(weight)
-            if ".experts." in name:  # One that got no token, and one that would drown the rest.
+            if ".experts." in name:  # Expert 0 got no tokens, and expert 1's gradient dwarfs the others'.
                 weight.grad[0], weight.grad[1] = 0, 1000 * weight.grad[1]
         for weight, rows_of_one, twin in twins:
             twin.grad = torch.atleast_2d(weight.grad).flatten(0, -2)[rows_of_one].clone()

@@ -70,7 +70,7 @@ def test_each_scale_multiplies_the_step_of_its_own_weights(tmp_path):
     start = saved(stirred_model(vocab_size=290), tmp_path / "start")
     flags = "--embedding-lr-scale", 5, "--hc-lr-scale", 3, "--preset", "3b"
     run = train(tmp_path, "run", *flags, model=str(start), max_steps=1, warmup_steps=0, weight_decay=0)
-    for name, before in weights(start).items():  # Adam's first step is the rate times the gradient's sign.
+    for name, before in weights(start).items():  # Adam's first step is the learning rate times the gradient's sign.
         if not name.endswith("correction_bias"):
             expected = 0.05 if "embed" in name else 0.03 if is_connection(name) else 0.01
             assert float((weights(run)[name] - before).abs().max()) == pytest.approx(expected, rel=1e-3), name

@@ -71,7 +71,7 @@ def test_each_type_is_tuned_inspected_scored_and_sampled_on_the_kernels(tmp_path
     for name, connection in connections_in(tuned).items():
         pairs = list(zip(connection.parameters(), original.get_submodule(name).parameters(), strict=True))
         assert all(new.dtype == torch.float32 for new, _ in pairs)
-        # At this size the messages have one source, so their queries have no gradient.
+        # At this size, a message_input connection has only one source to attend to, so its query has no gradient.
         assert any(not torch.equal(new, old) for new, old in pairs) or name.endswith("message_input"), name
 
     text = write_json_lines(tmp_path / "text.jsonl", sentences(2))

@@ -66,7 +66,7 @@ def test_one_step_has_the_balance_loss_once_however_the_batch_is_split(tmp_path,
     assert_same(run("split", 1), whole)
     if family == "mixtral":
         assert_same(run("two", 2, environments=two_ranks()), whole)
-    else:  # Trainer then computes the loss itself.
+    else:  # With label smoothing, Trainer computes the loss itself.
         assert_same(run("smoothed", 2, "--label-smoothing-factor", "1e-9"), whole)
 
 

@@ -21,7 +21,8 @@ BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 def test_it_learns_and_records(tmp_path, kind):
     folder = train(tmp_path, hc_kind=kind, max_steps=30, warmup_steps=4, save_steps=10)
     rates = {row["step"]: row["learning_rate"] for row in rows(folder)}
-    assert rates == pytest.approx({1: 0.0025, 10: 0.01, 20: 0.01, 30: 0.01 / 9})  # It falls over the last 9.
+    # The learning rate decays over the last 9 steps.
+    assert rates == pytest.approx({1: 0.0025, 10: 0.01, 20: 0.01, 30: 0.01 / 9})
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     assert set(last) == {
         "step",
@@ -85,7 +86,8 @@ def test_flags_override_the_file_and_reach_the_model_the_optimizer_and_the_recor
 
 def test_epochs_a_stock_schedule_and_a_tokenizer_of_the_users(tmp_path):
     byte_tokenizer().save_pretrained(tmp_path / "bytes")
-    (tmp_path / "corpus.txt").write_text("x" * 135)  # 129 characters and the end to train on: 8 sequences.
+    # 129 characters and EOS are left to train on, which makes 8 sequences.
+    (tmp_path / "corpus.txt").write_text("x" * 135)
     folder = train(
         tmp_path,
         data=str(tmp_path / "corpus.txt"),

@@ -34,7 +34,8 @@ def test_tuning_keeps_the_generation_config(tmp_path, way):
         shutil.rmtree(base)
         assert main(["train", "--output-dir", str(tmp_path / "run"), "--resume", "--max-steps", "3"]) == 0
     kept = GenerationConfig.from_pretrained(tmp_path / "run")
-    assert (kept.eos_token_id, kept.pad_token_id, kept.top_k) == ([2, 299, 0], 7, 20)  # Its documents ended on 0.
+    # Token 0 is added to the end tokens because it ended the training documents.
+    assert (kept.eos_token_id, kept.pad_token_id, kept.top_k) == ([2, 299, 0], 7, 20)
 
 
 def test_the_families_own_balance_loss_is_on_in_pretraining_and_is_not_saved(tmp_path):
@@ -54,14 +55,16 @@ def test_the_families_own_balance_loss_is_on_in_pretraining_and_is_not_saved(tmp
     plans = [make_plan(start | {"vocab_size": 4096}, tmp_path / "next") for start in starts]
     assert [plan.config.output_router_logits for plan in plans] == [True, True, False]
 
-    config = json.loads((run / "config.json").read_text()) | {"output_router_logits": True}  # As it was once saved.
+    # Earlier releases saved the config with output_router_logits on.
+    config = json.loads((run / "config.json").read_text()) | {"output_router_logits": True}
     (run / "config.json").write_text(json.dumps(config))
     assert main(["eval", str(run), "--text", data, "--batch-size", "2", "--output-dir", str(tmp_path / "scores")]) == 0
 
 
 def test_a_long_document_gets_the_tokenizers_own_ids():
     tokenizer, document = byte_tokenizer(), "We the people.\n\n" * 30_000
-    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("_")  # As SentencePiece does to each text.
+    # SentencePiece also prepends a marker to each text.
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("_")
     [tokens] = pack([document], tokenizer, length=10**6)
     assert tokens.tolist() == [*tokenizer(document).input_ids, tokenizer.eos_token_id]
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .optimization import step_schedule as step_schedule
     from .parallel.sharding import shard_model as shard_model
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "ExpertBalancer": "balancing",
     "ExpertBalancingCallback": "balancing",
     "lora_config": "lora",
@@ -19,11 +19,11 @@ _HOMES = {
     "shard_model": "parallel.sharding",
     "step_schedule": "optimization",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, which only a name can do, so that `mhc data` need not wait for torch."""
-    if name not in _HOMES:
+    """Imports a public name on first use, so that `mhc data` need not wait for torch."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(import_module(f".{_MODULE_BY_NAME[name]}", __name__), name)

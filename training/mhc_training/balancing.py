@@ -15,7 +15,7 @@ from modeling_mhc.moe import MHCDeepseekV3TopkRouter
 
 from .parallel.weights import own_part
 
-_DEEPSEEKS_RATE = 0.001
+_DEFAULT_BIAS_UPDATE_RATE = 0.001  # DeepSeek-V3's value.
 
 
 class _AfterBackward(NamedTuple):
@@ -44,7 +44,7 @@ class ExpertBalancer:
     def __init__(self, model: nn.Module, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
         self._routers = routers_of(model)
         if rate is None:
-            rate = next((router.config.bias_update_rate for router in self._routers), 0) or _DEEPSEEKS_RATE
+            rate = next((router.config.bias_update_rate for router in self._routers), 0) or _DEFAULT_BIAS_UPDATE_RATE
         if not (0 <= rate < math.inf and 0 <= sequence_loss_weight < math.inf):
             raise ValueError(
                 f"rate and sequence_loss_weight must be at least 0; got {rate} and {sequence_loss_weight}."
@@ -56,7 +56,7 @@ class ExpertBalancer:
         # DDP or FSDP2 may have wrapped the model already, and then does not average a new parameter's gradient.
         self._new_biases = set(make_biases_trainable(model))
         self._after_backward: dict[Tensor, _AfterBackward] = {}
-        self.peak_gradients: dict[Tensor, Tensor] = {}  # The busiest expert's, by bias.
+        self.peak_gradients: dict[Tensor, Tensor] = {}  # Maps each bias to its busiest expert's gradient.
         self._hooks = [bias.register_post_accumulate_grad_hook(self._keep_copies) for bias in self._biases]
 
     @property
@@ -66,7 +66,7 @@ class ExpertBalancer:
 
     @property
     def max_violation(self) -> float | None:
-        # It is read only when asked for, so that a step need not wait for the GPU.
+        # The values are copied from the GPU only here, so that a training step never waits for them.
         peaks = [float(peak) for peak in self.peak_gradients.values()]
         return sum(peaks) / len(peaks) / BIAS_GRADIENT_SCALE if peaks else None
 
@@ -84,15 +84,16 @@ class ExpertBalancer:
         for bias in self._biases:
             copies = self._after_backward.pop(bias, None)
             if bias.grad is not None:
-                gradient = _whole(bias.grad, is_averaged=bias not in self._new_biases)
+                gradient = _global_gradient(bias.grad, is_averaged=bias not in self._new_biases)
             elif copies is not None:
-                gradient = _whole(copies.gradient, is_averaged=False)
+                gradient = _global_gradient(copies.gradient, is_averaged=False)
             else:
                 continue
             own_bias, own_experts = own_part(bias)
-            if copies is not None:  # A gradient that was zeroed in place says nothing, so the optimizer's move stays.
+            # Undo the optimizer's update, unless the gradient was zeroed in place and so no longer gives the loads.
+            if copies is not None:
                 own_bias.copy_(own_part(copies.bias)[0].where(gradient.any().to(own_bias.device), own_bias))
-            own_bias.sub_(_sign(gradient)[own_experts].to(own_bias.device), alpha=self.rate)
+            own_bias.sub_(_sign_ignoring_rounding(gradient)[own_experts].to(own_bias.device), alpha=self.rate)
             self.peak_gradients[bias], bias.grad = gradient.max(), None
 
     def remove(self) -> None:
@@ -150,7 +151,7 @@ def make_biases_trainable(model: nn.Module) -> list[Tensor]:
     return [router.e_score_correction_bias for router in with_buffers]
 
 
-def _whole(gradient: Tensor, is_averaged: bool) -> Tensor:
+def _global_gradient(gradient: Tensor, is_averaged: bool) -> Tensor:
     """Returns the gradient of the global batch, for every expert."""
     if isinstance(gradient, DTensor):
         on_device: Any = gradient.to(gradient.device_mesh.device_type)  # FSDP2 may have offloaded it.
@@ -160,7 +161,10 @@ def _whole(gradient: Tensor, is_averaged: bool) -> Tensor:
     return gradient
 
 
-def _sign(gradient: Tensor) -> Tensor:
-    """An even load is 0, though a sum over micro-batches leaves some rounding. A millionth is less than one token."""
+def _sign_ignoring_rounding(gradient: Tensor) -> Tensor:
+    """Returns the sign, or 0 for the rounding error that summing micro-batches leaves on a balanced expert.
+
+    The threshold is at most a millionth of the mean load, which is less than one token.
+    """
     rounding = (1e-4 * gradient.abs().max()).clamp(max=1e-6 * BIAS_GRADIENT_SCALE)
     return gradient.sign() * (gradient.abs() > rounding)

@@ -12,7 +12,8 @@ from modeling_mhc.connections.base import ALL_CONNECTION_NAMES, is_connection_we
 from modeling_mhc.io.sizes import tower_names
 
 _RANK = 16
-_MISNAMED_ON_LOADING = ".weight_proj"  # Of Inkling's convolutions. PEFT renames its LoRA weights, and loses them.
+# LoRA skips this layer of Inkling's convolutions: PEFT renames its LoRA weights on loading, and loses them.
+_MISNAMED_ON_LOADING = ".weight_proj"
 
 
 def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool = True, **options: Any) -> LoraConfig:
@@ -26,7 +27,7 @@ def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool 
     """
     towers = _towers_of(model)
     weights = [name for name, _ in model.named_parameters() if towers.isdisjoint(name.split("."))]
-    # With the parent's name, or PEFT would take `up_proj` to mean the experts too, and double their rank.
+    # Include the parent module's name, or PEFT would match `up_proj` to the experts too, and double their rank.
     linear = {
         ".".join(name.split(".")[-2:]): module
         for name, module in model.named_modules()
@@ -34,7 +35,8 @@ def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool 
         if not is_connection_weight(name) and towers.isdisjoint(name.split("."))
         if not name.endswith(_MISNAMED_ON_LOADING)
     }
-    # Stacked experts are no modules, and a model's own kind of linear layer, as in DeepSeek-V4, is no plain product.
+    # LoRA targets two things by parameter: stacked experts, which are not separate modules, and a model's own subclass
+    # of Linear, as in DeepSeek-V4, which is not a plain matrix product.
     special = {name for name, module in linear.items() if type(module).__module__.startswith("transformers.models.")}
     routed = {"experts." + name.rpartition(".")[2] for name in weights if ".experts." in name}
     parts = {part for name in weights for part in name.split(".")}
@@ -101,7 +103,7 @@ class Tuning:
     def apply_tuning(self, model: PreTrainedModel, revision: str | None = None) -> Any:
         """Returns the model, or PEFT's wrapper of it, which records the `revision` that it has on the Hub."""
         tuned: Any = model
-        towers = _towers_of(model)  # They stay frozen, since no text goes through them.
+        towers = _towers_of(model)  # Non-text towers stay frozen, since no text goes through them.
         if self.lora:
             config = lora_config(model, self.lora_rank or _RANK, train_connections=not self.freeze_connections)
             tuned = get_peft_model(model, config, revision=revision)

@@ -20,11 +20,12 @@ from .optimization import Group
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ROUNDS = 5
-_ADAMW_RMS = 0.2  # Of a typical AdamW update.
+_NEWTON_SCHULZ_STEPS = 5
+_ADAMW_RMS = 0.2  # Muon's update is scaled to this RMS, which is typical of AdamW's.
 
 
-Parts = tuple[int, ...]  # The rows of each matrix that a weight joins. The pattern repeats if they are by head.
+# The row count of each matrix that is fused into one weight. For per-head matrices, the pattern repeats.
+Parts = tuple[int, ...]
 
 
 def hidden_matrices(model: Any) -> dict[nn.Parameter, Parts]:
@@ -103,7 +104,7 @@ class Muon(Optimizer):
 
 def _update(direction: Tensor, parts: Parts) -> Tensor:
     if isinstance(direction, DTensor):
-        # Each process takes whole experts of a stack. Any other matrix is gathered.
+        # Each rank orthogonalises whole experts from a stack. Any other matrix is gathered in full.
         mesh = direction.device_mesh
         whole: list[Placement] = [Replicate()] * mesh.ndim
         if direction.ndim == 3:
@@ -113,10 +114,10 @@ def _update(direction: Tensor, parts: Parts) -> Tensor:
         update = DTensor.from_local(local, mesh, whole, shape=direction.shape, stride=direction.stride())
         return update.redistribute(mesh, direction.placements)
     by_head = direction.unflatten(-2, (direction.shape[-2] // sum(parts), sum(parts)))
-    return torch.cat([_update_of_one(part) for part in by_head.split(parts, dim=-2)], dim=-2).flatten(-3, -2)
+    return torch.cat([_matrix_update(part) for part in by_head.split(parts, dim=-2)], dim=-2).flatten(-3, -2)
 
 
-def _update_of_one(part: Tensor) -> Tensor:
+def _matrix_update(part: Tensor) -> Tensor:
     """Returns the update for `[..., heads, rows, columns]`, whose heads together make one matrix."""
     rows, columns = part.shape[-3] * part.shape[-2], part.shape[-1]
     matrices = _orthogonalised(part.reshape(part.numel() // (rows * columns), rows, columns))
@@ -125,12 +126,12 @@ def _update_of_one(part: Tensor) -> Tensor:
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
     """Returns `[count, rows, columns]`, with each matrix's singular values brought near 1."""
-    if matrices.shape[1] > matrices.shape[2]:  # The products are cheaper the wide way round.
+    if matrices.shape[1] > matrices.shape[2]:  # The products are cheaper for a wide matrix than a tall one.
         return _orthogonalised(matrices.mT).mT
     x: Tensor = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if x.is_cuda else x  # Most CPUs are slower in it.
+    x = x.bfloat16() if x.is_cuda else x  # Most CPUs are slower in bfloat16.
     linear, cubic, quintic = _NEWTON_SCHULZ
-    for _ in range(_ROUNDS):
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
     return x

@@ -92,11 +92,11 @@ def step_schedule(optimizer: Optimizer, warmup_steps: int, total_steps: int, *, 
         )
     if not 0 <= decay_share <= 1:
         raise ValueError(f"decay_share must be from 0 to 1; got {decay_share}.")
-    factor = partial(_rate_factor, warmup_steps=warmup_steps, total_steps=total_steps, decay_share=decay_share)
+    factor = partial(_lr_factor, warmup_steps=warmup_steps, total_steps=total_steps, decay_share=decay_share)
     return LambdaLR(optimizer, factor)
 
 
-def _rate_factor(finished_steps: int, warmup_steps: int, total_steps: int, decay_share: float) -> float:
+def _lr_factor(finished_steps: int, warmup_steps: int, total_steps: int, decay_share: float) -> float:
     warmed_up = min(1.0, (finished_steps + 1) / max(1, warmup_steps))
     if decay_share:
         return warmed_up * min(1.0, max(0, total_steps - finished_steps) / (decay_share * total_steps))

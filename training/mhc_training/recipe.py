@@ -112,7 +112,8 @@ def _table_5(global_batch_size: int, max_steps: int, learning_rate: float) -> Re
     return Recipe(4096, global_batch_size, 1, max_steps, warmup_steps=2000, save_steps=250, learning_rate=learning_rate)
 
 
-# Tuned on `tiny`. In so short a run a token's embedding gets few updates, so it needs a far higher learning rate.
+# This recipe was tuned on `tiny`. In so short a run each token's embedding gets few updates, so the embedding needs a
+# far higher learning rate.
 _TINY = Recipe(
     sequence_length=256,
     global_batch_size=8,
@@ -149,7 +150,7 @@ RECIPES = {
 }
 
 FINE_TUNING = "fine-tuning"
-PARTIAL_TUNING_FACTOR = 10  # On the learning rate, if only adapters or connections are trained.
+PARTIAL_TUNING_FACTOR = 10  # This multiplies the learning rate if only part of the model is trained.
 
 
 def fine_tuning_recipe(hidden_size: int, trains_all: bool, batch_multiple: int) -> Recipe:

@@ -49,8 +49,9 @@ def dry_run(
     earlier = RunFolder(output_dir).find_run() if resume and output_dir else None
     cluster = cluster or Cluster()
     if cluster.device_bytes and not {"bf16", "fp16"} & {*settings, *(earlier["settings"] if earlier else ())}:
-        settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings  # As on a GPU.
-    with _advising(RunFolder(output_dir or Path()), earlier):
+        # A GPU run would default to bf16.
+        settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": True} | settings
+    with _advising_on_resume_errors(RunFolder(output_dir or Path()), earlier):
         plan = _plan(settings, output_dir or Path(), earlier, processes=cluster.processes)
         if plan.is_given("num_train_epochs") or all(isinstance(source, TokenShards) for source in plan.sources):
             return describe(plan, cluster, prepare_data(plan, earlier).tokens_by_source())
@@ -74,8 +75,8 @@ def train(
         _check_inputs_survive(settings, output_dir)
     elif not resume:
         folder.check_unused()
-    with _advising(folder, earlier):
-        # Planning joins the processes, so only then is there a rank 0 to take the lock.
+    with _advising_on_resume_errors(folder, earlier):
+        # Planning sets up the process group, so only after it is there a rank 0 to take the lock.
         plan = _plan(settings, output_dir, earlier, bool(earlier and seen.whole_steps), preset_recipe=preset_recipe)
         if plan.args.use_liger_kernel and plan.args.device.type == "cpu":
             raise ValueError("use_liger_kernel needs a GPU, and this run is on a CPU.")
@@ -96,7 +97,7 @@ def _locked_by_rank_0(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def _advising(folder: RunFolder, earlier: Record | None) -> Iterator[None]:
+def _advising_on_resume_errors(folder: RunFolder, earlier: Record | None) -> Iterator[None]:
     try:
         yield
     except NotTheSameRunError as error:
@@ -155,19 +156,22 @@ def _train(
         folder.write_record(record)
         folder.rewind(checkpoint)
         if checkpoint:
-            trainer.checkpoints.remove_old(trainer.state)  # A kill may have come between a save and that.
+            # The last job may have been killed after a save, but before it removed the old checkpoints.
+            trainer.checkpoints.remove_old(trainer.state)
         else:
             folder.publish(save_inputs)
 
     holds_a_run = on_rank_0(lambda: bool(folder.files))
-    wait_for_everyone()  # All have looked at the folder before one changes it.
+    wait_for_everyone()  # Every rank must finish reading the folder before rank 0 changes it.
     take_over = TakeOverFolder(prepare_folder)
     trainer = trainer_class(plan)(model, plan, data, folder, take_over, signals)
     trainer.place_model(resuming=checkpoint is not None)
     if checkpoint:
         trainer.add_callback(CheckResumed(checkpoint))
-    if plan.args.should_save:  # Again, since tokenising can take hours, and may decide the steps.
-        folder.check_room(range(first_step, plan.recipe.max_steps + 1), *[] if checkpoint else _names(save_inputs))
+    if plan.args.should_save:  # Check again, since tokenising can take hours and may change max_steps.
+        folder.check_room(
+            range(first_step, plan.recipe.max_steps + 1), *[] if checkpoint else _names_written_by(save_inputs)
+        )
     with explaining_failures(folder, trainer):
         if not holds_a_run:
             take_over.now()
@@ -175,7 +179,7 @@ def _train(
             _logger.info(f"Resuming from {checkpoint}" if checkpoint else "No checkpoint yet: starting at step 0")
         with signals.listening():
             trainer.train(str(checkpoint) if checkpoint else None)
-            take_over.now()  # If no step was left.
+            take_over.now()  # This is needed if no step was left to run.
             if not (signals.stopped_by or was_finished):
                 cause = runaway_loss(trainer.state.log_history, plan.text_config.vocab_size)
                 if cause and not plan.args.load_best_model_at_end:
@@ -197,7 +201,7 @@ def _has_reached_its_end(earlier: Record, plan: Plan, checkpoint: Path | None) -
 
 
 def _checkpoint_to_resume(folder: RunFolder, contents: Contents, plan: Plan) -> Path | None:
-    folder.rows()  # Damage is refused now, before any work.
+    folder.rows()  # This raises on a damaged metrics.jsonl, before any work is done.
     checkpoint = folder.last_sound_checkpoint(contents)
     if checkpoint is None:
         folder.check_nothing_saved()
@@ -206,7 +210,7 @@ def _checkpoint_to_resume(folder: RunFolder, contents: Contents, plan: Plan) -> 
     return checkpoint
 
 
-def _names(save: Callable[[Path], None]) -> list[str]:
+def _names_written_by(save: Callable[[Path], None]) -> list[str]:
     with TemporaryDirectory() as trial:
         save(Path(trial))
         return [path.relative_to(trial).as_posix() for path in Path(trial).rglob("*") if path.is_file()]
@@ -240,13 +244,14 @@ def _save_model(trainer: RecipeTrainer, folder: RunFolder, record: Record) -> No
     def publish(save: Callable[[Path], None]) -> None:
         def save_without_card(path: Path) -> None:
             save(path)
-            trainer.unwrapped_model.generation_config.save_pretrained(path)  # An adapter would come without it.
-            (path / "README.md").unlink(missing_ok=True)  # PEFT's blank form would replace the user's own.
+            # PEFT does not save the generation config with an adapter.
+            trainer.unwrapped_model.generation_config.save_pretrained(path)
+            (path / "README.md").unlink(missing_ok=True)  # PEFT's blank model card would replace the user's README.
 
         folder.publish_model(save_without_card)
 
     def finish_record() -> None:
-        # So that a model card can tell whether the folder still holds what this run made.
+        # The stamp lets a model card tell whether the folder still holds the model that this run made.
         record["model_stamp"] = ModelSource.find(str(folder.path.absolute()), adapter=None).fingerprint()
         record["outcome"] = _outcome(trainer, folder)
         folder.write_record(record)

@@ -25,8 +25,8 @@ from .data.tokenizer import load_training_tokenizer, opening_tokens, tokenizer_d
 
 _logger = logging.getLogger("mhc_training")
 
-_SHARD_CHARACTERS = 1 << 24  # At least. A kill loses the work on one shard.
-_MOST_SHARDS = 1024  # So that a run starts as soon on any corpus.
+_SHARD_CHARACTERS = 1 << 24  # Shards are larger only for a huge corpus. A killed job loses the work on one shard.
+_MAX_SHARDS = 1024  # A run checks every shard as it starts, so this limit bounds the start-up time.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -55,7 +55,7 @@ def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers:
         )
         for name, documents in _documents_by_shard(corpus):
             shard = Shard.of(output_dir, manifest, name)
-            if name in manifest["tokens"] and _is_sound(shard):
+            if name in manifest["tokens"] and _is_intact(shard):
                 kept += 1
                 continue
             folder.claim(name)
@@ -74,12 +74,13 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
         "tokenizer_digest": tokenizer_digest(tokenizer),
         "opening": opening_tokens(tokenizer),
         "dtype": "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4",
-        "tokens": {},  # By shard, in order.
+        "tokens": {},  # Each shard's token count, in order.
         "special_tokens": corpus.source.options.special_tokens,
         "repeat_special_tokens": False,
-        "survey": dataclasses.asdict(corpus.survey) | {"notes": []},  # Those name the files by their paths.
+        # The notes are dropped because they contain local paths.
+        "survey": dataclasses.asdict(corpus.survey) | {"notes": []},
     }
-    del manifest["survey"]["has_conversations"]  # Shards never have.
+    del manifest["survey"]["has_conversations"]  # Shards never hold conversations.
     if not exists(output_dir / SHARDS_MANIFEST):
         return manifest
     earlier = read_manifest(output_dir)
@@ -95,7 +96,7 @@ def _manifest(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, output_dir: Pa
 def _documents_by_shard(corpus: Corpus) -> Iterator[tuple[str, Iterable[str]]]:
     """Groups the documents by shard. The text alone decides where a shard ends, so any one can be written again."""
     survey, held_out = corpus.survey, {}
-    size = max(_SHARD_CHARACTERS, survey.characters // _MOST_SHARDS + 1)
+    size = max(_SHARD_CHARACTERS, survey.characters // _MAX_SHARDS + 1)
 
     def numbered() -> Iterator[tuple[int, str]]:
         characters = 0
@@ -112,7 +113,7 @@ def _documents_by_shard(corpus: Corpus) -> Iterator[tuple[str, Iterable[str]]]:
     yield HELD_OUT, held_out.values()
 
 
-def _is_sound(shard: Shard) -> bool:
+def _is_intact(shard: Shard) -> bool:
     try:
         retrying(lambda _: shard.check(), shard.path)
     except ValueError:

@@ -83,7 +83,7 @@ def test_the_cache_tells_lengths_and_tokenizers_apart(tmp_path):
 
 def test_unigram_loss_by_hand():
     training, held_out = (list(pack([text], byte_tokenizer(), 4)) for text in ("aab", "zab"))
-    # 4 tokens and 257 pseudo-counts. "a", "b" and the end are predicted, and "z" is only context.
+    # There are 4 tokens and 257 pseudo-counts. "a", "b" and EOS are predicted, and "z" is only context.
     assert unigram_loss(training, held_out, 257) == pytest.approx(-math.log(3 * 2 * 2 / 261**3) / 3)
 
 
@@ -99,7 +99,8 @@ def test_a_second_run_reads_nothing_until_the_file_changes(tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr("mhc_training.data.sources.opened", lambda files: pytest.fail("It read the file."))
         assert prepare() == first
-    path.write_text(path.read_text().replace("free", "fine"))  # The same size, and then the same date.
+    # The edit keeps the file's size, and the next line restores its modification time.
+    path.write_text(path.read_text().replace("free", "fine"))
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert prepare() != first
 
@@ -154,7 +155,7 @@ def test_a_streamed_run_resumes_at_its_place(tmp_path, hub):
     run = train(tmp_path, data=hub, stream=True, per_device_train_batch_size=2)
     expected = weights(run), rows(run)
     (run / "checkpoint-6/manifest.json").unlink()
-    for _ in range(2):  # The second finds it finished.
+    for _ in range(2):  # The second resume finds the run finished.
         train(tmp_path, "run", "--resume", data=hub)
         torch.testing.assert_close((weights(run), rows(run)), expected, rtol=0, atol=0)
 
@@ -194,7 +195,7 @@ def test_a_cache_that_was_cut_short_is_made_again(tmp_path, monkeypatch, pattern
     assert paths
     for path in paths:
         half = path.read_bytes()[: path.stat().st_size // 2]
-        path.unlink()  # It may still be mapped.
+        path.unlink()  # The old file may still be memory-mapped.
         path.write_bytes(half)
     assert rows(train(tmp_path, "second", max_steps=1)) == expected
 
@@ -207,7 +208,7 @@ def test_a_table_that_lacks_whole_batches_is_made_again(tmp_path, monkeypatch):
     path = max((tmp_path / "cache").rglob("*.arrow"), key=os.path.getsize)
     stream = pa.BufferReader(content := path.read_bytes())
     pa.ipc.open_stream(stream).read_next_batch()
-    path.unlink()  # It may still be mapped.
+    path.unlink()  # The old file may still be memory-mapped.
     path.write_bytes(content[: stream.tell()])
     assert len(datasets.Dataset.from_file(str(path))) == 4
     assert corpus.tokenise(tokenizer, 16).rows["input_ids"][:].tolist() == expected

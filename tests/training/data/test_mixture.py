@@ -66,7 +66,8 @@ def test_a_mixture_is_the_same_on_two_processes_and_across_a_stop(tmp_path, two_
     )
 
     command = [*train_command(tmp_path, **settings), "--resume", "--document-masking"]
-    terminate = partial(signal_at, SIGTERM, "transformers.Trainer.training_step", call=3)  # Two calls a step.
+    # Each optimizer step calls training_step twice.
+    terminate = partial(signal_at, SIGTERM, "transformers.Trainer.training_step", call=3)
     for _ in range(2):
         statuses, log = in_children(command, None, terminate, environments=two_ranks())
         assert statuses == [128 + SIGTERM] * 2, log

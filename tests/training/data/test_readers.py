@@ -454,4 +454,4 @@ def test_an_archives_index_is_read_as_often_for_any_number_of_members(read, tmp_
             archive.writestr(f"{index:03}.txt", f"Text {index}")
     monkeypatch.setattr("mhc_training.data.files.ZipFile", opener := mock.Mock(wraps=zipfile.ZipFile))
     assert read(tmp_path / "a.zip") == [f"Text {index}" for index in range(200)]
-    assert opener.call_count == 3  # To list, to check and to show.
+    assert opener.call_count == 3  # The archive is opened to list, to check and to show its files.

@@ -28,7 +28,7 @@ from support.runs import (
 )
 
 DOCUMENTS = ["", *sentences(300), "Ünïon 🙂 " * 200, sentences(1)[0]]
-SIZES = {"mhc_training.tokenizing._SHARD_CHARACTERS": 4000, "mhc_training.data.sequences._BATCH": 300}
+SIZES = {"mhc_training.tokenizing._SHARD_CHARACTERS": 4000, "mhc_training.data.sequences._BATCH_CHARACTERS": 300}
 
 
 @pytest.fixture
@@ -64,7 +64,8 @@ def flip(path, place=2500):
 def test_shards_give_the_run_that_their_text_gives(tmp_path, tokenize, has_eval_data):
     assert main(tokenize()) == 0
     assert len(list((tmp_path / "shards").glob("train-*.tokens"))) > 1
-    settings = {"sequence_length": 60, "global_batch_size": 64, "max_steps": 5, "save_steps": 5}  # Over one pass.
+    # These steps take more than one epoch.
+    settings = {"sequence_length": 60, "global_batch_size": 64, "max_steps": 5, "save_steps": 5}
     settings["eval_data"] = str(write_json_lines(tmp_path / "e.jsonl", sentences(9, seed=1))) if has_eval_data else None
     text = train(tmp_path, "text", tokenizer=str(tmp_path / "bytes"), **settings)
     shards = train(tmp_path, "run", data=str(tmp_path / "shards"), **settings)
@@ -77,7 +78,7 @@ def test_the_shards_hold_every_document_and_any_row_can_be_read(tmp_path, tokeni
     assert set(map(json.loads, capsys.readouterr().out.splitlines())) == set(DOCUMENTS) - {""}
     shards = open_shards(tmp_path / "shards")[1]
     stream = np.concatenate([block for shard in shards for block in shard.read_blocks(range(shard.blocks))])
-    for length in (7, 1024, 9000):  # The last spans three shards.
+    for length in (7, 1024, 9000):  # A row of 9000 tokens spans three shards.
         found = ShardRows(shards, length)
         assert [found[index]["input_ids"].tolist() for index in range(len(found))] == (
             stream[: len(stream) // length * length].reshape(-1, length).tolist()
@@ -93,7 +94,7 @@ def test_ids_past_16_bits_survive(tmp_path, tokenize):
 
 
 def kill_in_the_third_shard():
-    tokenizing._SHARD_CHARACTERS, sequences._BATCH = SIZES.values()
+    tokenizing._SHARD_CHARACTERS, sequences._BATCH_CHARACTERS = SIZES.values()
     signal_at(signal.SIGKILL, "mhc_training.data.shards.Shard.write", call=3)
 
 

@@ -98,7 +98,7 @@ def test_a_study_goes_on_with_the_same_documents_and_no_others(enter, refusal, h
     assert main([*command, *flags]) == 0
     assert [record(run)["data"]["digest"] for run in (stopped, added)] == [digest, digest]
     assert [row["step"] for row in rows(stopped)] == [1, 2]
-    assert main(command) == 0  # It has kept the flags.
+    assert main(command) == 0  # The study has stored the flags.
 
 
 def test_unfinished_shards_keep_what_they_have(enter, refusal, capsys):

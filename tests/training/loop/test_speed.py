@@ -40,7 +40,8 @@ def test_mfu_is_each_gpus_share_of_its_peak(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda device: 5)
     clock = [0]
     monkeypatch.setattr(speed.time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr("torch.cuda.synchronize", lambda: clock.insert(0, clock[0] + 2))  # What the GPU has left to do.
+    # Waiting for the GPU's queued work takes 2 seconds.
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: clock.insert(0, clock[0] + 2))
     speedometer = speed.Speedometer(plan)
     speedometer.on_epoch_begin()
     speedometer.on_step_end()

@@ -17,11 +17,11 @@ from support.runs import assert_same_run, in_children, rows, train, train_comman
 from support.small_models import SIZES, fresh_model, stirred_model
 from support.stock_models import saved, stir, stock
 
-LAYERS = 5  # Four stages cannot share them evenly.
+LAYERS = 5  # Five layers do not divide evenly into four stages.
 SETTINGS = {"global_batch_size": 16, "logging_steps": 1, "max_steps": 4, "num_hidden_layers": LAYERS}
 SETTINGS |= {"sequence_loss_weight": 0.1, "eval_steps": 2, "max_eval_sequences": 5, "embedding_lr_scale": 2}
 INERT = ("layers.0.attn_hc.", f"layers.{LAYERS - 1}.ffn_hc.")
-LAYOUTS = {  # Processes, FSDP2, experts, pipeline.
+LAYOUTS = {  # (processes, FSDP2, expert-parallel size, pipeline size)
     "one": (1, False, 1, 1),
     "DDP": (2, False, 1, 1),
     "FSDP2": (2, True, 1, 1),
@@ -50,7 +50,7 @@ def finish(command, layout, *flags, **options):
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    torch.manual_seed(2)  # No token is then near a tie between two experts, which rounding would decide.
+    torch.manual_seed(2)  # With this seed, no token is near a routing tie, which rounding error would decide.
     start = saved(stirred_model(vocab_size=290, num_hidden_layers=LAYERS), tmp_path_factory.mktemp("start"))
     return SETTINGS | {"model": str(start), "preset": "3b", "per_device_train_batch_size": 2}
 
@@ -204,12 +204,12 @@ def test_format_1s_fsdp2_checkpoints_resume(tmp_path, monkeypatch, saved_as, lay
 @pytest.mark.slow
 def test_every_kind_in_a_pipeline_with_fsdp2(tmp_path, settings, kind):
     torch.manual_seed(2)
-    # With random connections, these would amplify rounding a thousandfold.
+    # With random connection weights, these three kinds would amplify rounding error a thousandfold.
     model = (fresh_model if kind in ("hc", "depth_attention", "embedding_skip") else stirred_model)(
         vocab_size=290, num_hidden_layers=LAYERS, hc_kind=kind
     )
     start = saved(model, tmp_path / "start")
-    # Or Adam would take a whole step on each gradient that is rightly zero, in the direction of its rounding.
+    # With a tiny epsilon, Adam would turn the rounding error of a gradient that should be zero into a full step.
     settings = settings | {"model": str(start), "max_steps": 2, "adam_epsilon": 1e-4}
     log = finish(train_command(tmp_path, **settings), "pipeline+FSDP2")
     assert ("backend: cpu, fused across layers" in log) == (kind not in ("residual", "embedding_skip"))

@@ -157,7 +157,7 @@ def test_resuming_runs_no_code_from_a_checkpoint(tmp_path, prepare):
     command = [*train_command(tmp_path, max_steps=2), "--fsdp", "--resume"]
     assert in_children(command, environments=two_ranks())[0] == [0, 0]
     checkpoint, mark = tmp_path / "run/checkpoint-2", tmp_path / "ran"
-    (checkpoint / "manifest.json").write_text('{"sizes": {}}')  # Its author can write that too.
+    (checkpoint / "manifest.json").write_text('{"sizes": {}}')  # Whoever edits a checkpoint can edit its manifest too.
     index = checkpoint / "optimizer_0/.metadata"
     sound = pickle.loads(index.read_bytes())
     place = next(place for key, place in sound.storage_data.items() if key.fqn.endswith(".lr"))

@@ -38,7 +38,7 @@ def test_one_module_at_a_time_gives_from_configs_weights(make_config):
 
 
 def test_the_head_counts_towards_the_last_stage():
-    model = skeleton(MHCDeepseekV3Config.from_preset("27b"))  # Its head is as much work as 2.6 layers.
+    model = skeleton(MHCDeepseekV3Config.from_preset("27b"))  # The head costs as much as 2.6 layers.
     assert [len(each) for each in Layout(4, pipeline_size=4).stage_layers(model)] == [4, 4, 4, 4, 4, 4, 5, 1]
     assert [len(each) for each in Layout(15, pipeline_size=15).stage_layers(model)] == [1] * 30
 
@@ -49,7 +49,7 @@ def test_rounds():
 
 def test_what_the_processes_hold_adds_up_to_the_model():
     model = skeleton(small_config(num_hidden_layers=4))
-    total, experts = model.num_parameters(), 3 * 4 * 3 * 16 * 32  # Layers, experts, matrices, and one's size.
+    total, experts = model.num_parameters(), 3 * 4 * 3 * 16 * 32  # layers x experts x matrices x matrix size
 
     def held(*layout):
         return sum(row.weights for row in holdings(model, Layout(*layout), "adamw_torch"))
@@ -75,7 +75,7 @@ def test_what_the_processes_hold_adds_up_to_the_model():
         ("--pipeline-parallel-size 2 --label-smoothing-factor 0.1", "cannot be used with label_smoothing_factor"),
     ],
 )
-@mock.patch.dict("os.environ")  # --torch-compile sets a variable.
+@mock.patch.dict("os.environ")  # --torch-compile sets an environment variable.
 def test_layouts_that_are_refused(tmp_path, refusal, flags, message):
     assert message in refusal(*train_command(tmp_path), "--dry-run", "--num-processes", 4, *flags.split())
 

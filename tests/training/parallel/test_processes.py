@@ -17,14 +17,14 @@ from support.stock_models import saved
 
 SETTINGS = {"global_batch_size": 8, "per_device_train_batch_size": 2, "logging_steps": 1}
 SETTINGS |= {"sequence_loss_weight": 0.1, "eval_steps": 2, "eval_on_start": True}
-# The recipe's eps of 1e-20 turns the rounding error of a gradient that is rightly zero into a whole step. That is so
-# for mixing equal streams, as all are at first, and for mixing just before their mean is taken.
+# The recipe's eps of 1e-20 turns the rounding error of a gradient that should be zero into a full step. That affects
+# the first connection, which mixes identical streams, and the last, whose mixed streams are then averaged.
 INERT = ("layers.0.attn_hc.", "layers.2.ffn_hc.")
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    torch.manual_seed(2)  # No token is then near a tie between two experts, which rounding would decide.
+    torch.manual_seed(2)  # With this seed, no token is near a routing tie, which rounding error would decide.
     start = saved(stirred_model(vocab_size=290), tmp_path_factory.mktemp("start"))
     return SETTINGS | {"model": str(start), "preset": "3b"}
 
@@ -38,7 +38,8 @@ def alone(tmp_path_factory, settings):
 
 @pytest.mark.slow
 def test_torchrun_gives_one_processs_run_from_fresh_weights(tmp_path):
-    settings = SETTINGS | {"adam_epsilon": 1e-6}  # The streams start out equal, so at 1e-20 rounding moves their gains.
+    # The streams start out equal, so with an epsilon of 1e-20 rounding error would change the Amax gains.
+    settings = SETTINGS | {"adam_epsilon": 1e-6}
     log = torchrun("-m", "mhc_cli", *train_command(tmp_path, **settings)).stderr
     assert log.count("2 processes (DDP) x 2 at once x 2 accumulated") == 1
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), inert=["_hc."])

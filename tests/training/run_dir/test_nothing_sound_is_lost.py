@@ -68,7 +68,7 @@ def test_a_read_that_keeps_failing_is_named_and_nothing_is_lost(run, refusal, na
 
 @pytest.mark.parametrize("name", ["trainer_state.json", "optimizer.pt"])
 def test_a_run_does_not_go_on_without_a_file_that_trainer_failed_to_see(run, refusal, monkeypatch, name):
-    before, isfile = snapshot(run), os.path.isfile  # Which answers False on any error.
+    before, isfile = snapshot(run), os.path.isfile  # isfile returns False on any error.
     monkeypatch.setattr(os.path, "isfile", lambda path: isfile(path) and not str(path).endswith(name))
     assert f"Trainer did not load all of {run / 'checkpoint-4'}" in refusal(*resuming(run, "--max-steps", 5))
     assert snapshot(run) == before
@@ -143,7 +143,8 @@ def test_the_next_run_finishes_a_removal_that_was_killed_at_any_step(tmp_path, m
     assert len(states) > 8
     for state in states:
         had_begun = not (state / "checkpoint-1/manifest.json").exists()
-        (folder := RunFolder(state)).rewind(state / "checkpoint-2")  # With no limit on the checkpoints.
+        # Rewinding alone must finish the removal, with no save_total_limit.
+        (folder := RunFolder(state)).rewind(state / "checkpoint-2")
         assert visible_files(state) == (after if had_begun else before)
         if had_begun:
             assert checkpoints(state) == ["checkpoint-1"] * bool(mine) + ["checkpoint-2"]
@@ -196,7 +197,7 @@ def test_a_full_disk_under_a_checkpoint_in_shards_is_named(run, refusal, monkeyp
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def save_in_shards(trainer, output_dir):
-        monkeypatch.setattr(os, "fsync", fsync)  # It stays full, so the record cannot be written either.
+        monkeypatch.setattr(os, "fsync", fsync)  # The disk stays full, so the record cannot be written either.
         save(trainer.model.state_dict(), checkpoint_id=f"{output_dir}/optimizer_0", no_dist=True)
 
     monkeypatch.setattr(Trainer, "_save_optimizer_and_scheduler", save_in_shards)

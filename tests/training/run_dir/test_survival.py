@@ -27,7 +27,7 @@ from support.runs import (
     write_json_lines,
 )
 
-# Dropout needs the random state. The 12 steps of 16 sequences pass the end of the data.
+# Dropout tests that the random state is restored. The 12 steps of 16 sequences run into a second epoch.
 SETTINGS = {"max_steps": 12, "save_steps": 3, "attention_dropout": 0.1, "global_batch_size": 16}
 SETTINGS |= {"gradient_accumulation_steps": 2, "logging_steps": 2, "eval_steps": 4}
 MICRO_BATCH = "transformers.Trainer.training_step"
@@ -63,7 +63,7 @@ def test_a_run_killed_at_many_moments_ends_as_the_unbroken_one(tmp_path, unbroke
         (MICRO_BATCH, 10, ["3"]),  # Within an accumulation, with rows logged since the checkpoint.
         ("torch.save", 2, ["3"]),  # Between the weights and the optimizer.
         ("mhc_training.run_dir.checkpoints.write_json", 1, ["3"]),  # With every file written but the last.
-        ("pathlib.Path.rmdir", 1, ["6", "9"]),  # As an old checkpoint goes.
+        ("pathlib.Path.rmdir", 1, ["6", "9"]),  # While an old checkpoint is being removed.
         ("modeling_mhc.io.output_folder.settle", 3, ["9", "12"]),  # As the final model is saved.
     ]
     for target, call, checkpoints in moments:
@@ -123,7 +123,8 @@ def test_divergence_stops_at_its_step_and_replaces_nothing(copy, refusal, monkey
         loss = training_step(trainer, model, *args)
         if trainer.state.global_step == 14:
             target = {"the loss": loss, "the gradient": model.lm_head.weight.grad}
-            target.get(fault, model.model.embed_tokens.weight.data[1]).fill_(torch.inf)  # A token that never occurs.
+            # Token 1 never occurs, so an infinite embedding there leaves the loss finite.
+            target.get(fault, model.model.embed_tokens.weight.data[1]).fill_(torch.inf)
         return loss
 
     before = snapshot(copy / "checkpoint-12"), (copy / "model.safetensors").read_bytes()
@@ -161,7 +162,7 @@ def test_another_model_corpus_or_order_is_refused(copy, refusal, tmp_path):
     assert snapshot(copy) == before
 
     (tmp_path / "moved.csv").write_text("\n".join(["text", *sentences(100)]))
-    resume(copy, "--data", str(tmp_path / "moved.csv"))  # The same documents.
+    resume(copy, "--data", str(tmp_path / "moved.csv"))  # The moved file has the same documents.
 
 
 def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
@@ -188,7 +189,7 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
 def test_a_stored_run_still_resumes(tmp_path, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/data/run_format_{version}", tmp_path / "copy"))
     resume("run")
-    newer = "gain_forward", "gain_backward", "peak_grad_norm"  # The samples lack these.
+    newer = "gain_forward", "gain_backward", "peak_grad_norm"  # The stored runs predate these metrics.
     resumed = [{key: value for key, value in row.items() if key not in newer} for row in rows(tmp_path / "copy/run")]
     assert resumed == [pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "copy")]
 

@@ -27,17 +27,20 @@ def starting_fields(options: RunOptions, preset: str, overrides: Settings) -> Se
     if len(given) > 1:
         raise ValueError(f"Give {given[0]} or {given[1]}, not both: each decides the architecture.")
     if options.model:
-        fields = _of_trained_model(options.model)
+        fields = _fields_from_model(options.model)
         return _with_own_balance_loss(fields) if options.preset else fields
     if options.model_config:
         # A padding token's embedding would be zero, and the run's tokenizer may use that id for text.
-        return _with_own_balance_loss(_of_config(options.model_config)) | {"dtype": "float32", "pad_token_id": None}
+        return _with_own_balance_loss(_fields_from_config(options.model_config)) | {
+            "dtype": "float32",
+            "pad_token_id": None,
+        }
     model_type = "mhc_" + (options.model_type or "deepseek_v3").lower().removeprefix("mhc_")
     if model_type not in CONFIGS:
         known = ", ".join(each.removeprefix("mhc_") for each in CONFIGS)
         raise ValueError(f"model_type must be one of {known}; got {options.model_type!r}.")
     sizes = PRESETS[preset]
-    return sizes if model_type == MHCDeepseekV3Config.model_type else _of_family(model_type, sizes | overrides)
+    return sizes if model_type == MHCDeepseekV3Config.model_type else _fields_for_family(model_type, sizes | overrides)
 
 
 def _with_own_balance_loss(fields: Settings) -> Settings:
@@ -46,7 +49,7 @@ def _with_own_balance_loss(fields: Settings) -> Settings:
     return fields | {"output_router_logits": True} if has_one else fields
 
 
-def _of_trained_model(name: str) -> Settings:
+def _fields_from_model(name: str) -> Settings:
     if Path(name).is_file() or (Path(name, "config.json").is_file() and not _has_weights(Path(name))):
         raise ValueError(
             f"--model needs a folder with weights, and {name} has no model.safetensors. "
@@ -59,7 +62,7 @@ def _of_trained_model(name: str) -> Settings:
         advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
         known = ", ".join([*CONFIGS, *MODEL_TYPES])
         raise ValueError(f"--model must be of type {known}; {name} is {config.model_type}. {advice}.")
-    if is_local(name):  # So that a damaged file is named before the data is tokenised, which can take hours.
+    if is_local(name):  # Report a damaged weight file now, because tokenising the data can take hours.
         find_shards(Path(name))
     _check_generation_config(name)
     return trained_model_fields(config)
@@ -93,13 +96,13 @@ def _has_weights(folder: Path) -> bool:
     return any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())
 
 
-def _of_config(name: str) -> Settings:
+def _fields_from_config(name: str) -> Settings:
     stored = {key: value for key, value in read_config(name).items() if key != "quantization_config"}
     fields = dict(with_connections(name, stored, {}).to_dict())
     return {key: value for key, value in fields.items() if key not in ("mhc_upgraded_from", "architectures")}
 
 
-def _of_family(model_type: str, sizes: Settings) -> Settings:
+def _fields_for_family(model_type: str, sizes: Settings) -> Settings:
     heads = sizes["num_attention_heads"]
     head_size, experts = sizes["hidden_size"] // max(1, heads), sizes["n_routed_experts"]
     fields = {key: sizes[key] for key in _SHARED_SIZES} | {
@@ -110,7 +113,7 @@ def _of_family(model_type: str, sizes: Settings) -> Settings:
     }
     own = {field.name for field in dataclasses.fields(CONFIGS[model_type])}
     if "num_experts_per_tok" in own:
-        fields["output_router_logits"] = True  # It turns on the family's own balance loss.
+        fields["output_router_logits"] = True  # This turns on the family's own balance loss.
         if "moe_intermediate_size" not in own:
             fields["intermediate_size"] = sizes["moe_intermediate_size"]
     return {"model_type": model_type} | {key: value for key, value in fields.items() if key in own}

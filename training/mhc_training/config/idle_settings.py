@@ -7,8 +7,8 @@ from mhc_configuration.mtp import STORED_COUNT
 from .arguments import MUON, RunArguments
 from .settings import Settings, lacks_option
 
-# Why each of these does nothing, and the values that only say what happens anyway.
-_ALWAYS: dict[str, Settings] = {
+# Maps a reason to the settings that are ignored for it. Each may still be set to the value listed here.
+_ALWAYS_IGNORED: dict[str, Settings] = {
     "the model's layers do not read it": {"pretraining_tp": 1, "chunk_size_feed_forward": 0},
     "the model is a causal language model": {
         **dict.fromkeys(["id2label", "label2id", "problem_type", "label_names"]),
@@ -43,7 +43,7 @@ class IdleSettingError(ValueError):
 
 def idle_settings(settings: Settings, args: RunArguments, base: Settings) -> Iterator[tuple[str, str]]:
     """Yields each ignored setting with the reason. `base` has the config's fields before the settings change them."""
-    for reason, values in _ALWAYS.items():
+    for reason, values in _ALWAYS_IGNORED.items():
         yield from ((key, reason) for key in values if settings.get(key, values[key]) != values[key])
     for reason, keys in _in_this_run(settings, args, base).items():
         yield from ((key, reason) for key in keys if settings.get(key) and settings[key] != (_NEUTRAL | base).get(key))
@@ -55,7 +55,8 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
     optimizer, schedule = getattr(args.optim, "value", args.optim), settings.get("lr_scheduler_type")
     is_deepseek = base.get("model_type", "mhc_deepseek_v3") == "mhc_deepseek_v3"
     is_partial = bool(settings.get("lora") or settings.get("connections_only"))
-    has_mtp = "num_mtp_layers" in settings or base.get(STORED_COUNT)  # One arm of a study may set it to 0.
+    # Setting num_mtp_layers to 0 counts too, because one arm of a study may do that.
+    has_mtp = "num_mtp_layers" in settings or base.get(STORED_COUNT)
     cases = [
         (not schedule, "the recipe's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
         (schedule in ("constant", "reduce_lr_on_plateau", "greedy"), f"{schedule} has no warm-up", "warmup_steps"),

@@ -41,7 +41,7 @@ from .trainer_arguments import apply_recipe, batch_multiple, build_arguments, bu
 _PATHS = ("data", "eval_data", "model", "model_config", "tokenizer")
 _STREAM_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LENGTHS = {"max_steps", "num_train_epochs"}
-_LARGE_VOCABULARY = 4096  # Below it the logits are too small to be worth taking in chunks.
+_LARGE_VOCABULARY = 4096  # With a smaller vocabulary, computing the logits in chunks is not worthwhile.
 
 
 class Record(TypedDict):
@@ -54,12 +54,12 @@ class Record(TypedDict):
     model: Settings
     training_arguments: Settings
     processes: int
-    device: str  # Its name, since a study compares times only on the same hardware.
+    device: str  # The device's name is stored because a study compares times only on the same hardware.
     sharded: bool
     versions: dict[str, str]
     hc_stream_dtype: str
-    model_commit: str | None  # Of a --model on the Hub.
-    notice: NotRequired[str]  # For the user, from its migration. It is never stored.
+    model_commit: str | None  # The commit of a --model that is on the Hub.
+    notice: NotRequired[str]  # A format migration may leave this warning for the user. It is never stored.
     data: NotRequired[Settings]
     outcome: NotRequired[Settings]
     model_stamp: NotRequired[str]  # The finished model's fingerprint.
@@ -67,19 +67,19 @@ class Record(TypedDict):
 
 @dataclass
 class Plan:
-    settings: Settings  # As the user gave them, for the record.
+    settings: Settings  # These are the settings as the user gave them, to be stored in run.json.
     options: RunOptions
     preset: str
     config: ModelConfig
     recipe: Recipe
     args: RunArguments
     layout: Layout
-    sources: list[Source]  # Several, if they are a mixture.
-    shares: list[Fraction] | None  # Of the sequences. None goes by the sources' sizes.
+    sources: list[Source]  # A mixture has several sources.
+    shares: list[Fraction] | None  # Each source's fraction of the sequences. None weights the sources by size.
     eval_source: Source | None
-    tokenizer: PreTrainedTokenizerBase | None  # None if one is to be trained.
+    tokenizer: PreTrainedTokenizerBase | None  # This is None if the run will train its own tokenizer.
     stream_dtype: torch.dtype
-    mean_length: float | None = None  # Of the sequences, once the data is known to be conversations.
+    mean_length: float | None = None  # The mean sequence length, which is set only for conversations.
 
     def is_given(self, setting: str) -> bool:
         return setting in self.settings
@@ -159,7 +159,9 @@ def make_plan(
         args.ddp_find_unused_parameters = True
     layout = build_layout(options, args, processes or args.world_size)
     for key, reason in idle_settings(settings, args, base):
-        if key in given:  # An inherited setting cannot be unset, as `fsdp_config` after `--fsdp false`.
+        # Refuse only new settings, because a resumed run cannot unset an old one, such as `fsdp_config` after `--fsdp
+        # false`.
+        if key in given:
             raise IdleSettingError(key, reason)
     if earlier:
         recipe = Recipe(**earlier["recipe"])
@@ -245,7 +247,7 @@ def _find_tokenizer(
 ) -> PreTrainedTokenizerBase | None:
     name = options.tokenizer or options.model
     if resumed_folder is not None:
-        own = load_tokenizer(str(resumed_folder))  # The original may be gone.
+        own = load_tokenizer(str(resumed_folder))  # The original tokenizer may no longer exist.
         is_new = name and options.tokenizer != earlier_name
         if is_new and tokenizer_digest(load_tokenizer(str(name))) != tokenizer_digest(own):
             raise ValueError("Cannot resume: the tokenizer is not the run's.")
@@ -265,7 +267,7 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
     if "num_mtp_layers" in overrides:
         fields.pop(STORED_COUNT, None)
     if overrides.get("rope_parameters") and "rope_theta" in (before := base.get("rope_parameters") or {}):
-        # Otherwise a scaling that is added to a trained model would reset its frequencies to the family's default.
+        # Keep rope_theta, or adding RoPE scaling to a trained model would reset it to the family's default.
         fields["rope_parameters"] = {"rope_theta": before["rope_theta"]} | overrides["rope_parameters"]
     if "rope_theta" in fields and fields.get("rope_parameters"):
         fields["rope_parameters"] = fields["rope_parameters"] | {"rope_theta": fields.pop("rope_theta")}
@@ -273,7 +275,7 @@ def build_config(base: Settings, overrides: Settings) -> ModelConfig:
 
 
 def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:
-    # Not float16 by default, which a trained model's largest activations can overflow.
+    # The default is never float16, because a trained model's largest activations can overflow it.
     name = name or ("bfloat16" if args.mixed_precision == "bf16" else "float32")
     if name not in _STREAM_DTYPES:
         raise ValueError(f"hc_stream_dtype must be one of {', '.join(_STREAM_DTYPES)}; got {name!r}.")
@@ -327,7 +329,8 @@ def _check_fit(plan: Plan) -> None:
 
 def _check_own_model(plan: Plan) -> None:
     config, args = plan.config, plan.args
-    if isinstance(kind_of(config), OwnKind):  # So that wrong shapes are named before any run begins.
+    # Try a user-defined kind now, so that wrong shapes are reported before any run begins.
+    if isinstance(kind_of(config), OwnKind):
         states_between_layers(config)
     if plan.options.document_masking:
         _check_masking(plan)
@@ -340,7 +343,7 @@ def _check_own_model(plan: Plan) -> None:
     if (width := expert_width_field(config)) and plan.settings.get(
         "experts_implementation", "grouped_mm"
     ) == "grouped_mm":
-        multiple = 4 if args.mixed_precision == "no" else 8  # The default experts need rows of 16 bytes.
+        multiple = 4 if args.mixed_precision == "no" else 8  # grouped_mm needs rows that are a multiple of 16 bytes.
         for field in ("hidden_size", width):
             if getattr(config, field) % multiple:
                 raise ValueError(f"{field} must be a multiple of {multiple}, unless experts_implementation is eager.")

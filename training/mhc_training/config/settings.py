@@ -23,7 +23,8 @@ from ..data.sources import DataOptions
 from ..lora import Tuning
 from ..recipe import Recipe
 
-Settings = dict[str, Any]  # As typed and as stored. `make_plan` turns them into a `Plan`, which is all that a run sees.
+# These are raw settings, as typed or stored. `make_plan` turns them into the `Plan` that a run uses.
+Settings = dict[str, Any]
 
 
 def _types_of(cls: type) -> dict[str, object]:
@@ -53,11 +54,12 @@ class RunOptions(Tuning):
 RUN = _types_of(RunOptions)
 DATA = _types_of(DataOptions)
 RECIPE = _types_of(Recipe)
-# Under the newer names too, whichever Transformers this is.
+# The newer names for gradient checkpointing are accepted with every version of Transformers.
 TRAINER = {"activation_checkpointing": bool, "activation_checkpointing_kwargs": dict | None} | _types_of(
     TrainingArguments
 )
-IMPLEMENTATIONS = {"attn_implementation": str, "experts_implementation": str}  # They change no weight.
+# These settings choose kernels, and change no weights.
+IMPLEMENTATIONS = {"attn_implementation": str, "experts_implementation": str}
 
 
 def model_settings(config_class: type) -> dict[str, object]:
@@ -139,7 +141,8 @@ def check_stored_settings(settings: Settings, path: Path) -> None:
     """Checks the settings in a run's or a study's file as if they had been typed."""
     try:
         for key, value in settings.items():
-            kind = Option if key.startswith(OPTION) else _type_of(key)  # The config checks an option.
+            # The model's config checks an hc_option's value.
+            kind = Option if key.startswith(OPTION) else _type_of(key)
             if not (type(value) is int and float in (kind, *get_args(kind))):
                 type_validator(key, value, kind)
     except (ValueError, TypeError) as error:
@@ -155,7 +158,7 @@ def parse_setting(name: str, text: str) -> tuple[str, object]:
     with suppress(yaml.YAMLError, ValueError):
         value = yaml.load(text, _Loader)
         if type(value) is int and re.fullmatch(r"\s*0\d+\s*", text):
-            value = int(text)  # Not octal.
+            value = int(text)  # YAML would read a leading 0 as octal.
         if type(value) is int:
             readings = [value, float(value), *readings]
         elif type(value) is float and value.is_integer():

@@ -74,7 +74,8 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
         for key in among(settings, TRAINER)
         if key != "output_dir"
     }
-    if fields.get("use_liger_kernel"):  # Its fused loss would drop the maps that evaluation needs, and we have our own.
+    # Liger's fused loss would drop the connection maps that evaluation needs, and our models have their own.
+    if fields.get("use_liger_kernel"):
         fields["liger_kernel_config"] = (fields.get("liger_kernel_config") or {}) | {
             "fused_linear_cross_entropy": False
         }
@@ -84,7 +85,7 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
         join_processes(use_cpu, timeout, "--use-cpu", backend)
     try:
         args = RunArguments(**fields)
-    except (TypeError, ImportError) as error:  # From a nested setting, or one that needs another package.
+    except (TypeError, ImportError) as error:  # A nested setting is invalid, or a setting needs a missing package.
         raise ValueError(str(error)) from error
     _check_trackers(list(args.report_to or ()))
     return args

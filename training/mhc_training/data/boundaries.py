@@ -34,7 +34,7 @@ def document_starts(ids: Tensor, end: int, opening: Sequence[int], next_turn: Se
     """Marks each token that starts a document, in rows of `[batch, length]`. A row's first token is never marked."""
     starts = (ids == end).roll(1, dims=1)
     starts[:, 0] = False
-    if opening:  # It may be the end-of-text token too, and the text after it is no new document.
+    if opening:  # The BOS token may also be the end-of-text token, and the text after a BOS is not a new document.
         starts &= ids == opening[0]
     if next_turn:
         ahead = torch.nn.functional.pad(ids, (0, len(next_turn) - 1), value=-1).unfold(1, len(next_turn), 1)
@@ -50,7 +50,7 @@ def split_documents(
 ) -> Iterator[list[int]]:
     """Cuts a stream of packed tokens into its documents, each still with its opening and its end."""
     tokens: list[int] = []
-    checked = 0  # No document starts before this place, but for the first.
+    checked = 0  # All document starts before this index have been found.
     for block in blocks:
         tokens += block
         # Whether a token starts a document depends on the one before it, and on those of a next turn after it.

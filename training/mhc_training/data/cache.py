@@ -10,7 +10,7 @@ import datasets
 from modeling_mhc.io.reading import exists, retrying
 from modeling_mhc.io.storage import file_lock, fingerprint, writing_whole
 
-FORMAT_VERSION = 4  # Raise it if the same files and options would give other documents or sequences.
+FORMAT_VERSION = 4  # Increase this whenever the same files and options would give different documents or sequences.
 
 _Result = TypeVar("_Result")
 
@@ -29,10 +29,9 @@ def cached(
         try:
             if exists(path):
                 return retrying(read, path)
-        except (OSError, ValueError) as error:  # A damaged one is made again.
-            if getattr(
-                error, "errno", None
-            ):  # The disk failed, which says nothing of the file. Others may be using it.
+        except (OSError, ValueError) as error:  # A damaged file is rebuilt below.
+            # An errno means that the read failed. The file may be intact and in use by other processes, so keep it.
+            if getattr(error, "errno", None):
                 raise
         with writing_whole(path) as file:
             write(file)

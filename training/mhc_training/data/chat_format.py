@@ -24,7 +24,7 @@ from .sequences import Tokens
 
 _QUESTION: Message = {"role": "user", "content": "Question"}
 _ANSWER: Message = {"role": "assistant", "content": "Answer"}
-_LONG_TOKEN = 8  # Characters. A prompt with more than this for each token of a sequence is unlikely to fit.
+_MAX_CHARACTERS_PER_TOKEN = 8  # A prompt longer than this many characters times the sequence length is unlikely to fit.
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Rendered:
     """The text of one sequence."""
 
     text: str
-    replies: list[tuple[int, int]] = field(default_factory=list)  # Where each starts and stops, in characters.
+    replies: list[tuple[int, int]] = field(default_factory=list)  # Each reply's start and stop, in characters.
 
 
 @dataclass
@@ -54,7 +54,8 @@ class ChatFormat:
         self._tokenizer, self._length, self._opening = tokenizer, length, opening_tokens(tokenizer)
         self._added_tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self._own_end: str | None = None  # The token with which the template ends a reply.
-        self._missing_ends: dict[str, str] = {}  # By the next message's role, if the template leaves a reply open.
+        # If the template has no end token, this maps the next message's role to the token that ends a reply.
+        self._missing_ends: dict[str, str] = {}
         if tokenizer.chat_template:
             self._find_end_tokens()
 
@@ -80,7 +81,8 @@ class ChatFormat:
             ending = self._text_after_answer()
         except TemplateError as error:
             raise ValueError(f"The tokenizer's chat template fails on a plain conversation: {error}") from error
-        # The tokenizer's end token, or else the last: one before that may end each thought too, as Inkling's does.
+        # Prefer the tokenizer's EOS, or else take the last token. An earlier one may also end each thinking block, as
+        # it does in Inkling's template.
         tokens = self._added_tokens_in(ending)
         self._own_end = (
             self._tokenizer.eos_token if self._tokenizer.eos_token in tokens else next(reversed(tokens), None)
@@ -135,7 +137,7 @@ class ChatFormat:
             except (TemplateError, TypeError, ValueError) as error:
                 raise ReadingError(f"{conversation.place}: {self._describe_failure(error, index)}") from None
             # Stopping here keeps the time for a very long conversation from growing with the square of its turns.
-            if len(prompt) > _LONG_TOKEN * self._length and self._count_tokens(prompt) >= self._length:
+            if len(prompt) > _MAX_CHARACTERS_PER_TOKEN * self._length and self._count_tokens(prompt) >= self._length:
                 return sequences, True
             if not (sequences and prompt.startswith(sequences[-1].text)):
                 sequences.append(_Rendered(""))
@@ -175,7 +177,7 @@ class ChatFormat:
         prompt, whole = self._render(history, options, is_prompt=True), self._render([*history, message], options)
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
-        # The generation prompt may open a thought that a finished reply lacks.
+        # The generation prompt may open a thinking block that a finished reply lacks.
         shared = _common_start(prompt, whole)
         if len(shared) < len(_common_start(prompt, self._render(history, options))):
             return None
@@ -183,7 +185,7 @@ class ChatFormat:
 
 
 def _common_start(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071  These are no paths.
+    return os.path.commonprefix([one, other])  # noqa: RUF071  These are not paths.
 
 
 def _check_nothing_dropped(message: Message, reply: str) -> None:

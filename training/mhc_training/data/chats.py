@@ -14,8 +14,8 @@ from .sequences import Tokens, batches_of, token_ids
 @dataclass
 class ChatCounts:
     conversations: int = 0
-    cut: int = 0  # Those that lost their end, or were left out.
-    left_out: int = 0  # Those whose first reply starts beyond the sequence length.
+    cut: int = 0  # Counts the conversations that were truncated or left out.
+    left_out: int = 0  # Counts the conversations whose first reply starts beyond the sequence length.
     sequences: int = 0
     tokens: int = 0
     scored_tokens: int = 0

@@ -28,16 +28,17 @@ from .tokenizer import bpe_tokenizer, tokenizer_digest, train_bpe
 
 _TOKENS_PER_WRITE = 1 << 20
 _ROWS = pa.schema({"input_ids": pa.list_(pa.int32())})
-_END_OF_TABLE = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow writes it, but takes a table without it for whole.
+# Arrow writes this end-of-stream marker, but does not notice when it is missing.
+_END_OF_TABLE = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 @dataclass
 class Sequences:
     corpus: "Corpus"
     opening: list[int]
-    rows: Any  # To train on, each with its `input_ids`. Of a stream, only the start.
+    rows: Any  # The training rows, each with `input_ids`. For a stream, they cover only its start.
     held_out: list[Tokens]
-    chat_counts: ChatCounts | None = None  # Of the rows, if they are conversations.
+    chat_counts: ChatCounts | None = None  # This is set only if the rows are conversations.
 
 
 class Corpus:
@@ -183,7 +184,7 @@ def _cached_chat_rows(
 
     def count() -> object:
         rows(counts := ChatCounts())
-        # Nothing has been counted if the rows were cached, and their counts were not.
+        # If the rows came from the cache, nothing was counted, so a separate pass is needed.
         return dataclasses.asdict(counts if counts.conversations else count_chats(conversations(), chat_format))
 
     counts = ChatCounts(**cache.cached_json(count, "counts", length, *inputs))

@@ -48,7 +48,7 @@ _DAMAGE = (OSError, EOFError, UnicodeError, RuntimeError, zlib.error, LZMAError,
 @dataclass(frozen=True)
 class DataFile:
     path: Path
-    member: str | None = None  # Its name inside a zip archive.
+    member: str | None = None  # The file's name inside a zip archive.
 
     def __str__(self) -> str:
         return str(self.path / self.member if self.member else self.path)
@@ -69,7 +69,7 @@ def opened(files: Iterable[DataFile]) -> Iterator[tuple[DataFile, Opener]]:
                 yield from ((file, partial(archive.open, str(file.member))) for file in members)
         else:
             if path.suffix.lower() == ".lz4":
-                import lz4  # noqa: F401  Without it, fsspec would hand on the bytes as they are.
+                import lz4  # noqa: F401  Without lz4, fsspec would silently return the compressed bytes.
             yield DataFile(path), partial(OpenFile, LocalFileSystem(), str(path), compression="infer")
 
 
@@ -115,11 +115,11 @@ def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list
     files = sorted({file for root in roots for file in _files_under(root)}, key=str)
     shards = [DataFile(file.path.parent) for file in files if file.path.name == SHARDS_MANIFEST]
     if not path.is_file():
-        is_output = _output_test(root_of(data), output_dir)
+        is_output = _make_is_output(root_of(data), output_dir)
         files = [file for file in files if not is_output(file.path.absolute())]
     readable = [file for file in files if file.reader]
     if any(file.reader is not read_prose for file in readable):
-        # Beside records, this is a dataset's card.
+        # Next to structured data files, a README.md is the dataset card and not training text.
         readable = [file for file in readable if PurePath(str(file)).name.lower() != "readme.md"]
     if shards and not readable:
         raise ValueError(f"{data} holds only folders of token shards, such as {shards[0]}. {SHARDS_ADVICE}.")
@@ -128,15 +128,15 @@ def find_files(data: str, output_dir: Path | None) -> tuple[list[DataFile], list
     return readable, sorted(set(files) - set(readable), key=str), shards
 
 
-def _output_test(root: Path, output_dir: Path | None) -> Callable[[Path], bool]:
-    # Of an output folder that holds the corpus itself, only the recorded files.
+def _make_is_output(root: Path, output_dir: Path | None) -> Callable[[Path], bool]:
+    # Skip the whole output folder, unless the corpus is inside it. Then skip only the files that we recorded writing.
     apart = output_dir.resolve() if output_dir and not root.resolve().is_relative_to(output_dir.resolve()) else None
 
     @cache
     def recorded(folder: Path) -> set[Path]:
         ours = {folder} if folder.resolve() == apart else set()
         if (folder / ".mhc-files.json").is_file():
-            from modeling_mhc.io.output_folder import RECORD, read_record  # Only now, since it brings torch.
+            from modeling_mhc.io.output_folder import RECORD, read_record  # Imported late: it loads torch.
 
             ours |= {folder / name for files in read_record(folder / RECORD).values() for name in files}
         return ours | recorded(folder.parent) if folder != folder.parent else ours

@@ -11,8 +11,9 @@ from .readers.conversations import conversations_in
 from .sequences import token_ids
 from .sources import Source
 
-_LONGEST_CONVERSATION = 1 << 17  # Tokens. One is split as a text is, so that a long prompt does not leave it out.
-_CHARACTERS_PER_TOKEN = 50  # More than any text needs, so that a long document is not tokenised whole.
+# This token limit is high so that a long prompt does not drop a conversation. It is split later, like text.
+_LONGEST_CONVERSATION = 1 << 17
+_CHARACTERS_PER_TOKEN = 50  # This generous bound avoids tokenising the whole of a long document.
 
 
 def sample_sequences(source: Source, tokenizer: Any, length: int, tokens: int) -> Iterator[list[int]]:

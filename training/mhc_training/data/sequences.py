@@ -23,9 +23,9 @@ from .boundaries import document_starts
 from .readers.conversations import Document, text_of
 
 Tokens = np.ndarray[Any, np.dtype[np.int32]]
-_Batch = list[str]  # Whole documents: a tokenizer gives other ids where a text is cut.
+_Batch = list[str]  # A batch holds whole documents, because cutting a text can change its token ids.
 _Document = TypeVar("_Document", bound=Document)
-_BATCH = 1 << 18  # Characters that are tokenised at once.
+_BATCH_CHARACTERS = 1 << 18  # About this much text is tokenised at once.
 
 
 def pack(
@@ -86,7 +86,7 @@ def batches_of(documents: Iterable[_Document]) -> Iterator[list[_Document]]:
     size = 0
     for document in documents:
         batch.append(document)
-        if (size := size + len(text_of(document))) >= _BATCH:
+        if (size := size + len(text_of(document))) >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:

@@ -47,7 +47,7 @@ class Shard:
     path: Path
     tokens: int
     dtype: np.dtype[Any]
-    origin: str  # In every checksum, so that a shard of another corpus or tokenizer fails them.
+    origin: str  # This seeds every checksum, so a shard from another corpus or tokenizer fails the check.
 
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, name: str) -> "Shard":

@@ -35,14 +35,14 @@ _SHUFFLE_BUFFER = 10_000  # Documents.
 @dataclass(frozen=True)
 class DataOptions:
     data: str | list[str] | None = None
-    text_field: str | list[str] | None = None  # Several, for files that name it differently.
+    text_field: str | list[str] | None = None  # A list is for files that name the field differently.
     encoding: str | None = None
     subset: str | None = None
     split: str | None = None
     stream: bool = False
     quoting: str | None = None
-    special_tokens: str = "text"  # Or "parse": a special token that a document spells out becomes that token.
-    repeat_special_tokens: bool = False  # A document that spells out its BOS or end token gets a second one.
+    special_tokens: str = "text"  # With "parse", a special token written in a document becomes that token.
+    repeat_special_tokens: bool = False  # If True, a document that already has its BOS or EOS gets a second one.
 
     @property
     def names(self) -> list[str]:
@@ -63,7 +63,7 @@ class Source(ABC):
     options = DataOptions()
 
     def __init__(self) -> None:
-        self.notes: list[str] = []  # What the user should know of the last full pass, such as files left out.
+        self.notes: list[str] = []  # Messages for the user from the last full pass, such as skipped files.
 
     @property
     def short_name(self) -> str:
@@ -142,7 +142,7 @@ class LocalFiles(Source):
             yield from read_documents(file, reading)
             for note in reading.notes:
                 noted.setdefault(note, []).append(file)
-        self.notes = [f"{_some(files)}: {note}" for note, files in noted.items() if files]
+        self.notes = [f"{_list_first_files(files)}: {note}" for note, files in noted.items() if files]
 
     def signature(self) -> object:
         statuses = [_file_status(file.path) for file in self.files]
@@ -179,9 +179,9 @@ class HubDataset(Source):
         return self._documents_in(self._dataset)
 
     def fetch_together(self) -> None:
-        from modeling_mhc.processes import fetched_on_rank_0, on_rank_0  # Only now, since it brings torch.
+        from modeling_mhc.processes import fetched_on_rank_0, on_rank_0  # Imported late: it loads torch.
 
-        # A stream is only a list of files, which the first can hand on.
+        # A streamed dataset is only a list of files, so rank 0 can send it to the other ranks.
         self._dataset = (on_rank_0 if self.is_streamed else fetched_on_rank_0)(lambda: self._dataset)
 
     def shuffled_documents(self, seed: int) -> Iterator[Document]:
@@ -230,7 +230,7 @@ class TokenShards(Source):
     @cached_property
     def parses_special_tokens(self) -> bool:
         """Whether special tokens are parsed. The shards decide, since their decoded text spells those tokens out."""
-        from .shards import read_manifest  # Only now, since it brings torch.
+        from .shards import read_manifest  # Imported late: it loads torch.
 
         return bool(read_manifest(self.folder)["special_tokens"] == "parse")
 
@@ -335,5 +335,5 @@ def _file_status(path: Path) -> object:
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _some(files: list[DataFile]) -> str:
+def _list_first_files(files: list[DataFile]) -> str:
     return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")

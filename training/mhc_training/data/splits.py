@@ -34,7 +34,7 @@ def choose_split(data: str, splits: list[str | None], asked: str | None, usual: 
     wanted = asked or usual
     if wanted not in found:
         wanted = split_of(PurePath(wanted)) or wanted  # "dev" is "validation".
-    # Among files of no split, a name such as training-notes.txt may mean nothing.
+    # If some files name no split, a name such as training-notes.txt may match only by accident.
     if wanted in found and (asked or None not in found):
         return {wanted}
     names = ", ".join(sorted(filter(None, found))) or "no split"

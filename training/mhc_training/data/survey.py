@@ -20,7 +20,7 @@ from .sources import Source
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 2_000_000  # Characters.
-STREAM_HEAD = 20_000_000  # The characters of a streamed dataset that stand for all of it.
+STREAM_HEAD = 20_000_000  # Only this many characters are surveyed at the start of a streamed dataset.
 _CANDIDATES = 50_000
 _Document = TypeVar("_Document", bound=Document)
 _END_TOKEN = re.compile(r"<(\|(end_?of_?text|im_end|eot_id)\||/s|eos|\uff5cend\u2581of\u2581sentence\uff5c)>")
@@ -31,8 +31,9 @@ class Survey:
     documents: int = 0
     empty: int = 0
     characters: int = 0
-    digest: str = ""  # Of the documents in order, whatever format they were saved in.
-    held_out: dict[str, int] = field(default_factory=dict)  # By document key: where its held-out part starts.
+    digest: str = ""  # A hash of the documents in order, independent of their file format.
+    # Maps a document's key to the offset where its held-out part starts.
+    held_out: dict[str, int] = field(default_factory=dict)
     is_partial: bool = False
     has_conversations: bool = False
     notes: list[str] = field(default_factory=list)
@@ -94,7 +95,8 @@ def progress(documents: Iterable[_Document], task: str, characters: int | None =
 
 def survey(source: Source) -> Survey:
     result, digest = Survey(), hashlib.sha256()
-    candidates: dict[str, _Candidate] = {}  # The documents with the lowest keys: a fair sample, of bounded size.
+    # Keeping the documents with the lowest hashes gives a uniform sample of bounded size.
+    candidates: dict[str, _Candidate] = {}
     highest_first: list[tuple[int, str]] = []
     spelled = Counter[str]()
     for item in progress(source.read(), "Reading"):

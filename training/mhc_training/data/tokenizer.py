@@ -15,7 +15,7 @@ from .readers.prose import cut_point
 END_OF_TEXT = "<|endoftext|>"
 MIN_VOCABULARY = 257  # The bytes and the end-of-text token.
 _SAMPLE_PER_TOKEN = 2500  # Characters of training text for each token of the vocabulary.
-_PIECE = 1 << 15  # A tokenizer takes about a hundred times its input in memory.
+_PIECE = 1 << 15  # Characters. A tokenizer needs about a hundred times its input's size in memory.
 
 
 def load_training_tokenizer(name: str) -> PreTrainedTokenizerBase:

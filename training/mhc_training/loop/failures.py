@@ -26,15 +26,17 @@ def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[N
         yield
     except FloatingPointError as error:
         raise FloatingPointError(f"{error} {what_is_left()} --resume takes a lower --learning-rate.") from error
-    except (Exception, CheckpointException) as error:  # The latter, from saving in shards, is no `Exception`.
+    except (Exception, CheckpointException) as error:
+        # A sharded save raises CheckpointException, which is not a subclass of Exception.
         unfinished = trainer.checkpoints.unfinished
         failure = error if isinstance(error, WriteError) else unfinished and as_write_error(error, unfinished)
         if unfinished and isinstance(error, CheckpointException):
-            wait_for_everyone()  # Every process has it, and looks for the file before rank 0 removes that.
+            # Every rank gets this error and inspects the checkpoint, so wait before rank 0 removes it.
+            wait_for_everyone()
         if not failure:
             raise
         if unfinished and trainer.args.should_save:
-            with suppress(OSError):  # The next run tries again.
+            with suppress(OSError):  # If the removal fails, the next run tries again.
                 if not exists(unfinished / MANIFEST):
                     folder.discard(unfinished)
         raise OSError(f"{failure} {what_is_left()} If the disk is full, make room, then pass --resume.") from error

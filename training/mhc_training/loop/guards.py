@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-# Schedulers send the last two before a job's time ends. Windows lacks them.
+# Job schedulers send SIGUSR1 or SIGUSR2 before a job's time runs out. Windows has neither.
 _SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
-_RUNAWAY = 1.5  # Times ln(vocabulary size), or times the run's first loss if that was higher.
+# A run has diverged if its last loss exceeds this multiple of both ln(vocabulary size) and its first loss.
+_DIVERGENCE_FACTOR = 1.5
 
 
 class StopOnSignal(TrainerCallback):
@@ -29,7 +30,8 @@ class StopOnSignal(TrainerCallback):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()  # No other may set a handler.
+        # Only the main thread may set a signal handler.
+        in_main_thread = threading.current_thread() is threading.main_thread()
         numbers = _SIGNALS if in_main_thread else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
@@ -42,7 +44,8 @@ class StopOnSignal(TrainerCallback):
         if self._received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = number
-        os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what the signal interrupted.
+        # `print` is unsafe here, because the signal may have interrupted another `print`.
+        os.write(2, b"\nSaving after this step, then stopping.\n")
 
     @property
     def received(self) -> signal.Signals | None:
@@ -65,7 +68,7 @@ class StopOnDivergence(TrainerCallback):
     """Checks every step before the optimizer takes it, and the weights before they are saved."""
 
     def __init__(self) -> None:
-        self.losses: list[Tensor] = []  # The trainer adds each micro-batch's.
+        self.losses: list[Tensor] = []  # The trainer appends each micro-batch's loss.
 
     def on_pre_optimizer_step(self, args: TrainingArguments, state: TrainerState, *_: object, **kwargs: Any) -> None:
         # fp16's loss scaling overflows on purpose, and skips those steps itself.
@@ -86,7 +89,7 @@ class StopOnDivergence(TrainerCallback):
 def runaway_loss(rows: Sequence[dict[str, float]], vocab_size: int) -> str | None:
     """Returns why a finished run counts as diverged, if it does. A high loss on the way may be only a spike."""
     losses = [(row["step"], row[key]) for row in rows for key in ("loss", "eval_loss") if key in row]
-    if losses and losses[-1][1] > _RUNAWAY * max(math.log(vocab_size), losses[0][1]):
+    if losses and losses[-1][1] > _DIVERGENCE_FACTOR * max(math.log(vocab_size), losses[0][1]):
         (_, first), (step, last) = losses[0], losses[-1]
         return f"Training diverged: the loss went from {first:,.1f} to {last:,.1f} at step {step}."
     return None

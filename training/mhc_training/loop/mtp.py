@@ -6,7 +6,7 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from ..config.plan import Plan
 
-_LATE_SHARE = 1 / 3  # DeepSeek-V3 goes from 0.3 to 0.1.
+_LATE_WEIGHT_FACTOR = 1 / 3  # DeepSeek-V3 lowers the MTP loss weight from 0.3 to 0.1.
 
 
 class MtpSchedule(TrainerCallback):
@@ -20,7 +20,7 @@ class MtpSchedule(TrainerCallback):
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         is_late = not self._is_fixed and state.global_step >= self._full_share * state.max_steps
-        self.weight = self._first_weight * (_LATE_SHARE if is_late else 1)
+        self.weight = self._first_weight * (_LATE_WEIGHT_FACTOR if is_late else 1)
         self._steps += 1
 
     def take_out(self, loss: Tensor, mtp_loss: Tensor) -> Tensor:

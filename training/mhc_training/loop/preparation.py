@@ -44,7 +44,7 @@ from ..run_dir.record import NotTheSameRunError, changed_fields, check_same_data
 
 _logger = logging.getLogger("mhc_training")
 _CHARACTERS_PER_TOKEN = 4
-_SAMPLED_CHARACTERS = 200_000_000  # Some seconds of reading.
+_SAMPLED_CHARACTERS = 200_000_000  # Reading this much takes a few seconds.
 
 
 def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
@@ -61,7 +61,7 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
     if evaluated and any(corpus.survey.digest == evaluated.survey.digest for corpus in corpora):
         raise ValueError(f"--eval-data {evaluated.source.name} is the very text that the run trains on.")
     if evaluated:
-        evaluated.survey.held_out = {}  # Its text is scored as it stands.
+        evaluated.survey.held_out = {}  # All of --eval-data is evaluated, so nothing is split off from it.
     if earlier:
         check_same_data(earlier, describe_data(corpora, plan.shares, evaluated))
 
@@ -79,7 +79,7 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
 
     mixture = in_sequences_of(length)
     if (eval_length := plan.options.eval_sequence_length or length) != length:
-        # With the training rows too, since their numbers can decide the sources' shares of the held-out ones.
+        # The training rows are packed again too, because their counts can decide each source's held-out share.
         mixture.for_evaluation = in_sequences_of(eval_length)
     if earlier:
         check_same_sequences(earlier, mixture.describe())
@@ -122,7 +122,7 @@ def changed_input(folder: Path, run: Record, plan: Plan) -> str | None:
     template = run["data"].get("sequences", {}).get("chat_template")
     if template and template != ChatFormat(plan.tokenizer, plan.recipe.sequence_length).digest:
         return "chat template"
-    own = {*run["settings"], *plan.settings, "mhc_connection"}  # In these the arms may differ.
+    own = {*run["settings"], *plan.settings, "mhc_connection"}  # A study's arms may differ in these fields.
     is_alike = run["preset"] == plan.preset and run["settings"].get("model_config") == plan.options.model_config
     if plan.options.model_config and is_alike and set(changed_fields(run, plan)) - own:
         return "model's config"
@@ -184,8 +184,9 @@ def build_model(plan: Plan, data: Mixture, checkpoint: Path | None) -> Any:
     if start and not plan.is_released and config.tie_word_embeddings:
         _keep_own_head(plan, checkpoint or fetch_weights(start))
     set_seed(plan.args.seed)
-    is_split = plan.layout.is_split  # Its trainer then gives each process its part.
-    if start and (not resuming or plan.options.lora):  # An adapter's checkpoint lacks its base.
+    # A split model is built on the meta device, and the trainer fills each rank's shard.
+    is_split = plan.layout.is_split
+    if start and (not resuming or plan.options.lora):  # A LoRA checkpoint does not hold the base model.
         placing: dict[str, Any] = {"device_map": "meta", "use_kernels": False} if is_split else {}
         model = load_model(start, keeps_towers=True, config=config, dtype=torch.float32, **placing)
     else:
@@ -194,9 +195,12 @@ def build_model(plan: Plan, data: Mixture, checkpoint: Path | None) -> Any:
     set_up_connections(model, plan)
     model.generation_config = _generation_config(plan, data, checkpoint)
     if plan.options.lora:
-        set_seed(plan.args.seed)  # So that LoRA starts alike in every arm of a study, whatever loading has drawn.
+        # Reseed, so that LoRA's initialisation is the same in every arm of a study, whatever loading drew.
+        set_seed(plan.args.seed)
     model = plan.options.apply_tuning(model, repo_and_revision(start)[1] if start else None)
-    make_biases_trainable(model)  # Before DDP or FSDP2 wraps the model. At a rate of 0 their gradient is still logged.
+    # This must come before DDP or FSDP2 wraps the model. Even at a bias_update_rate of 0, the biases' gradients are
+    # needed to log the experts' load.
+    make_biases_trainable(model)
 
     total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
     counts = f"{total:,} parameters" + f" ({trained:,} trained)" * (trained < total)
@@ -226,7 +230,7 @@ def _has_other_tokens(plan: Plan, tokenizer: PreTrainedTokenizerBase, resuming: 
         return False
     try:
         own = load_tokenizer(str(plan.options.model))
-    except (OSError, ValueError):  # It has none, which is why one was given.
+    except (OSError, ValueError):  # The model has no tokenizer, which is why --tokenizer was given.
         return True
     return bool(own.eos_token_id != tokenizer.eos_token_id or own.get_vocab().items() - tokenizer.get_vocab().items())
 
@@ -236,7 +240,8 @@ def _generation_config(plan: Plan, data: Mixture, checkpoint: Path | None) -> Ge
     config, start, tokenizer = plan.text_config, plan.options.model, data.tokenizer
     if checkpoint and (checkpoint / "generation_config.json").is_file():
         return load_generation_config(str(checkpoint))
-    if checkpoint and start and is_local(start) and not Path(start).exists():  # Resuming does not need it.
+    # A run can resume after its starting model has been deleted.
+    if checkpoint and start and is_local(start) and not Path(start).exists():
         start = None
     generation = load_generation_config(start) if start else GenerationConfig.from_model_config(config)
     if not start or _has_other_tokens(plan, tokenizer, resuming=False):
@@ -245,7 +250,8 @@ def _generation_config(plan: Plan, data: Mixture, checkpoint: Path | None) -> Ge
     if data.chat_format and not plan.is_given("eos_token_id"):
         ends = list(dict.fromkeys([*ends, *data.chat_format.end_token_ids]))
     generation.eos_token_id = ends[0] if len(ends) == 1 else ends or None
-    if generation.pad_token_id is None:  # Only generation pads with it. In the config it would zero its embedding.
+    # Set the pad token only for generation. In the model's config it would zero that token's embedding.
+    if generation.pad_token_id is None:
         generation.pad_token_id = tokenizer.eos_token_id
     generation.use_cache = True
     return generation

@@ -37,13 +37,13 @@ class MetricsFile(TrainerCallback):
 
     def __init__(self, path: Path, take_over: TakeOverFolder) -> None:
         self.path, self._take_over = path, take_over
-        self._waiting = ""  # Rows from before the folder was this run's.
+        self._waiting = ""  # Rows are buffered here until the run has taken over the folder.
         self._row: dict[str, float] = {}
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step == state.max_steps and args.eval_strategy != "no":
             control.should_evaluate = True
-        # A row at each checkpoint, so that no mean of losses spans a resumption.
+        # Log a row at each checkpoint, so that no averaged loss spans a resume.
         control.should_log |= control.should_evaluate or control.should_save or control.should_training_stop
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:

@@ -73,7 +73,7 @@ class WholeCheckpoints(TrainerCallback):
 
     def remove_old(self, state: TrainerState) -> None:
         if self.limit:
-            # The best evaluation may be of a step that was not saved. Trainer then loads the best one that was.
+            # The best evaluation may be at a step with no checkpoint. Trainer then loads the best saved one.
             self.folder.keep_last(self.limit, state.global_step, {state.best_global_step, best_saved_step(state)})
 
 

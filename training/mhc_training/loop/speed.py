@@ -10,13 +10,15 @@ from transformers import TrainerCallback
 from ..config.cost.estimates import estimate
 from ..config.plan import Plan
 
-# The makers' dense 16-bit TFLOP/s, by words of a GPU's name. The first that fits counts.
-_PEAKS = {"H100 NVL": 835, "H100 PCIe": 756, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+# These are NVIDIA's dense 16-bit figures. The first key whose words are all in the GPU's name is used.
+_PEAK_TFLOPS = {"H100 NVL": 835, "H100 PCIe": 756, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 def peak_flops(gpu: str) -> float | None:
     words = set(gpu.replace("-", " ").split())
-    return next((1e12 * peak for name, peak in _PEAKS.items() if {*name.split()} <= words and "MIG" not in words), None)
+    return next(
+        (1e12 * peak for name, peak in _PEAK_TFLOPS.items() if {*name.split()} <= words and "MIG" not in words), None
+    )
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -48,12 +48,14 @@ class ShardedTrainer(RecipeTrainer):
         super().create_accelerator_and_postprocess()
         state, layout = self.accelerator.state, self.plan.layout
         if not self.is_fsdp_enabled:
-            defaults = {} if layout.uses_fsdp else {"fsdp_version": 2}  # Else the launcher's variables say it.
-            # On a CPU, Accelerate would run plain DDP without a word, though FSDP2 works there.
+            # With FSDP requested, the version comes from the FSDP config or the launcher's environment variables.
+            defaults = {} if layout.uses_fsdp else {"fsdp_version": 2}
+            # On a CPU, Accelerate would silently fall back to DDP, though FSDP2 works there.
             state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args or defaults)
             PartialState().distributed_type = state.distributed_type = DistributedType.FSDP
             self.is_fsdp_enabled = True
-            if self.args.device.type == "cpu":  # Its barrier for FSDP is on the accelerator that torch was built for.
+            # Accelerate's FSDP barrier would use the accelerator that torch was built for, not the CPU.
+            if self.args.device.type == "cpu":
                 PartialState().wait_for_everyone = torch.distributed.barrier
         if state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("FSDP1 cannot keep the connections in float32. Set fsdp_version to 2.")
@@ -86,7 +88,7 @@ class ShardedTrainer(RecipeTrainer):
 
         config, options = self.plan.config, self.plan.options
         weights.fill(self.model.get_base_model() if options.lora else self.model, weights.initial_buffers(config))
-        if options.model and (options.lora or not resuming):  # An adapter's checkpoint lacks its base.
+        if options.model and (options.lora or not resuming):  # A LoRA checkpoint does not hold the base model.
             weights.fill_from_folder(self.model, fetch(options.model, "config.json"))
         set_seed(self.args.seed)
         if options.lora:
@@ -144,7 +146,9 @@ class ShardedTrainer(RecipeTrainer):
         def save(path: Path) -> None:
             if is_adapter:
                 model.save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors})
-            elif self.plan.is_released:  # Only Transformers knows their layout on disk, and FSDP2's classes mislead it.
+            elif self.plan.is_released:
+                # Only Transformers knows these models' on-disk layout. FSDP2's wrapper classes mislead it, so save
+                # through an unwrapped skeleton.
                 skeleton(model.config).save_pretrained(path, state_dict={name: each.cpu() for name, each in tensors})
             else:
                 model.save_pretrained(path, state_dict={})
@@ -152,7 +156,7 @@ class ShardedTrainer(RecipeTrainer):
 
         if self.args.should_save:
             publish(save)
-        deque(tensors, maxlen=0)  # The others only hand over their parts.
+        deque(tensors, maxlen=0)  # The other ranks write nothing, but must join every gather.
 
 
 class PipelineTrainer(ShardedTrainer):
@@ -169,7 +173,8 @@ class PipelineTrainer(ShardedTrainer):
         self.pipeline, self._waiting = Pipeline(stages, mesh, self.args.device), list[Batch]()
         self._micro_batches = mesh.size() * self.args.gradient_accumulation_steps
         for stage in stages.values():
-            self._shard(stage, **options | {"reshard_after_forward": False})  # The schedule gathers once a round.
+            # The pipeline schedule gathers the weights once per round.
+            self._shard(stage, **options | {"reshard_after_forward": False})
         # The model itself is never called. This only tells Accelerate that it is sharded.
         fully_shard(self.model, mesh=self.meshes.dense, ignored_params=set(self.model.parameters()))
         return [*stages.values()]
@@ -180,12 +185,13 @@ class PipelineTrainer(ShardedTrainer):
         if len(self._waiting) < round_size(self.args.gradient_accumulation_steps):
             return torch.zeros((), device=self.args.device)
         batches, self._waiting = self._waiting, []
-        # Of the whole step, for each copy of the pipeline, since FSDP2 takes the mean over those.
+        # Count the whole step's target tokens per pipeline replica, since FSDP2 averages over the replicas.
         targets: float = self._micro_batches * inputs["labels"][:, 1:].numel()
         if self.data.chat_format:  # Trainer has counted the scored tokens of all processes.
             targets = float(args[0]) / self.plan.layout.data_size
         losses = self.pipeline.train(batches, 1 / targets, self.mtp.weight if self.mtp else 0.0)
-        loss, mtp_loss = (each * self.plan.layout.pipeline_size for each in losses)  # Trainer averages the processes.
+        # Trainer averages the loss over all ranks, but only the rank with the head has one.
+        loss, mtp_loss = (each * self.plan.layout.pipeline_size for each in losses)
         return self.mtp.take_out(loss, mtp_loss) if self.mtp else loss
 
     def max_violation(self) -> float | None:

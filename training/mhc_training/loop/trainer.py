@@ -48,7 +48,8 @@ from .reporting import MetricsFile, ProgressBar
 from .saving import TakeOverFolder, WholeCheckpoints
 from .speed import Speedometer
 
-_PADDING_ON_A_GPU = 64  # Tokens. Attention and compiled kernels prepare anew for each length, so lengths are kept few.
+# Attention and compiled kernels are set up again for each new length, so lengths are rounded up to this many tokens.
+_PADDING_ON_A_GPU = 64
 
 
 class _ApplyChangedSettings(TrainerCallback):
@@ -101,7 +102,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         self.plan, recipe, args = plan, plan.recipe, copy.copy(plan.args)
         self._has_maps = not plan.is_released and model.get_decoder().kind.has_maps
         self._has_switch_loss = has_switch_loss(plan.config)
-        self._gradient_norms: list[Tensor] = []  # Of the steps since the last row.
+        self._gradient_norms: list[Tensor] = []  # One norm per step since the last logged row.
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
         self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
@@ -114,7 +115,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
             train_dataset=data.for_training(recipe.max_steps * recipe.global_batch_size, data_seed),
             eval_dataset=self.held_out,
             compute_loss_func=_next_token_loss if plan.is_released else None,
-            # In this order: a signal asks for a save, which those after it must see.
+            # The order matters: a signal requests a save, and the later callbacks must see that request.
             callbacks=[self.signals, self.divergence, take_over, metrics, self.checkpoints, self.speedometer],
         )
         self.base = AdapterBase.of(str(plan.options.model)) if plan.options.lora and args.should_save else None
@@ -124,7 +125,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
             self.add_callback(self.mtp)
         if self.pop_callback(ProgressCallback):
             self.add_callback(self.progress_bar)
-        self._groups = self._named_groups(model)  # Of the whole model, so that every layout has the same ones.
+        # Build the groups before the model is split, so that every layout has the same ones.
+        self._groups = self._named_groups(model)
 
     @property
     def padding_multiple(self) -> int:
@@ -178,7 +180,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
         return is_split and self.plan.args.optimizer_fits_any_layout
 
     def load_weights(self, checkpoint: str) -> bool:
-        check_pickles(Path(checkpoint))  # Trainer loads nothing of a checkpoint before its weights.
+        # The weights are the first thing that Trainer loads, so this check comes before any unpickling.
+        check_pickles(Path(checkpoint))
         # Trainer would silently skip each weight that a released family stores under another name.
         has_other_names = self.plan.is_released and not self.plan.options.lora
         if is_ours_to_read := has_other_names or self._needs_resharding(checkpoint):
@@ -236,7 +239,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
         options = dict(self.plan.loss_options)
         if self._has_switch_loss:
             options["router_aux_loss_coef"] = 0.0  # `compute_loss` adds ours in its place.
-        if self.label_smoother:  # Trainer then computes the loss itself, so the model cannot see its scale.
+        # With label smoothing Trainer computes the loss, so the model has to be told how it is scaled.
+        if self.label_smoother:
             options["balance_scale"] = self._loss_scale / self.args.gradient_accumulation_steps
         if not self.mtp:
             return super().training_step(model, inputs | options, *args)
@@ -251,12 +255,12 @@ class RecipeTrainer(TrainerHooks, Trainer):
             inputs = inputs | {"use_cache": False}
         loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
         if self._has_switch_loss:
-            # Given the batch's size, the loss is already divided among the micro-batches.
+            # With num_items_in_batch, Trainer does not divide the loss by the accumulation steps, so divide here.
             share = 1 if num_items_in_batch is None else 1 / self.args.gradient_accumulation_steps
             term = mean_switch_loss(output.router_logits, self.plan.config.num_experts_per_tok, _is_token(inputs))
             loss = scaled_with(loss, term, share * self.plan.config.router_aux_loss_coef)
         if self.mtp:
-            # Trainer scales the model's whole loss so, and the MTP loss is a part of that.
+            # Scale the MTP loss as Trainer scales the total loss, of which it is a part.
             processes = self.args.world_size if self.args.average_tokens_across_devices else 1
             scale = 1 / self.args.gradient_accumulation_steps if num_items_in_batch is None else processes
             self._mtp_loss: Tensor = output.mtp_loss.detach() * scale
@@ -283,24 +287,25 @@ class RecipeTrainer(TrainerHooks, Trainer):
     def evaluation_loop(self, dataloader: DataLoader[Any], *_: object, **__: object) -> EvalLoopOutput:
         """Computes the exact held-out loss. Trainer's own loop would also count the copies that fill the last batch."""
         count, (rank, processes) = len(self.held_out), (self.args.process_index, self.args.world_size)
-        # Summed as it goes: small tensors kept between the large ones fragment the heap.
+        # Keep running sums, because small tensors kept between large ones would fragment the heap.
         sums, seen = torch.zeros(3 + 2 * 2 * self.plan.text_config.num_hidden_layers, dtype=torch.float64), 0
-        # Iterating draws a random number, and training must not depend on when it was evaluated.
+        # Iterating a DataLoader draws a random number, and evaluating must not change the training that follows.
         with torch.random.fork_rng(devices=[]):
             for batch in dataloader:
                 labels = batch["labels"].clone()
-                own = max(0, count - seen - rank * len(labels))  # The rest are copies.
+                # Any further rows are duplicates that fill the last batch.
+                own = max(0, count - seen - rank * len(labels))
                 labels[own:], seen = IGNORED, seen + processes * len(labels)
                 *losses, res = self.score(batch | {"labels": labels})
                 sums[:3] += sums.new_tensor([*losses, int(labels[:, 1:].ne(IGNORED).sum())])
-                if res:  # Each sequence's mean over its tokens.
+                if res:  # Average each sequence's gains over its tokens.
                     is_token = _is_token(batch)[:own, :, None, None].cpu()
                     gains = amax_gains(res)[:own, :, -2:].where(is_token, 0).sum(1) / is_token.sum(1)
                     sums[3:] += gains.sum(0).flatten()
         sums = self.accelerator.reduce(sums.float().to(self.args.device), "sum")
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
-                module.reshard()  # No backward pass follows to do it.
+                module.reshard()  # FSDP2 reshards in the backward pass, and evaluation has none.
         loss, mtp_loss = (sums[:2] / sums[2]).tolist()
         metrics = {"eval_loss": loss} | ({"eval_mtp_loss": mtp_loss} if self.mtp else {})
         if self._has_maps:
@@ -311,7 +316,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
         """Adds our metrics to the logs. That is done here, not in a callback, so that the trackers get them too."""
         if "loss" in logs:
             logs |= self.speedometer.take_reading()
-            # Trainer logs only the last step's, which would miss most spikes. In fp16 some overflow on purpose.
+            # Trainer logs only the last step's gradient norm, which misses most spikes. Non-finite norms are skipped,
+            # because fp16's loss scaling overflows on purpose.
             if norms := list(filter(math.isfinite, map(torch.Tensor.item, self._gradient_norms))):
                 logs["peak_grad_norm"] = max(norms)
             self._gradient_norms.clear()
@@ -330,7 +336,8 @@ class RecipeTrainer(TrainerHooks, Trainer):
             super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
             self.data.tokenizer.save_pretrained(output_dir)
-            self.unwrapped_model.generation_config.save_pretrained(output_dir)  # Shards would come without it.
+            # A sharded checkpoint would otherwise lack the generation config.
+            self.unwrapped_model.generation_config.save_pretrained(output_dir)
             if self.base:
                 self.base.save_beside(Path(output_dir))
 

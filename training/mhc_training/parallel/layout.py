@@ -15,7 +15,8 @@ from mhc_configuration.hc_fields import ModelConfig
 from modeling_mhc.io.sizes import count_parameters
 from modeling_mhc.upgrade.fused.families import is_released
 
-_MOST_IN_A_ROUND = 8  # Micro-batches for each process. The schedule keeps buffers of streams for every one.
+# This limit is per process. The schedule keeps stream buffers for every micro-batch of a round.
+_MAX_MICRO_BATCHES_PER_ROUND = 8
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,8 @@ class Layout:
         """Splits the layers into stages of about equal work, counting the head and MTP. Each has at least one layer."""
         layers, stages = model.config.num_hidden_layers, 2 * self.pipeline_size
         sizes = count_parameters(model)
-        work = (
-            layers * (sizes.active + sizes.active_in_mtp) / (sizes.active - model.lm_head.weight.numel())
-        )  # In layers.
+        # The total work is measured in units of one average layer.
+        work = layers * (sizes.active + sizes.active_in_mtp) / (sizes.active - model.lm_head.weight.numel())
         ends = [min(round(work * stage / stages), layers - stages + stage) for stage in range(stages + 1)]
         return list(map(range, ends, ends[1:]))
 
@@ -105,4 +105,4 @@ class Layout:
 def round_size(accumulation: int) -> int:
     """Returns the number of micro-batches that each process puts into one round of the pipeline."""
     sizes = [size for size in range(2, accumulation + 1) if accumulation % size == 0]
-    return max((size for size in sizes if size <= _MOST_IN_A_ROUND), default=sizes[0])
+    return max((size for size in sizes if size <= _MAX_MICRO_BATCHES_PER_ROUND), default=sizes[0])

@@ -43,9 +43,10 @@ class Stage(nn.Module):
         decoder, self.config, self.weight_dtype = model.model, model.config, weight_dtype
         self.first_layer, self.is_last = layers.start, layers.stop == len(decoder.layers)
         self.has_maps, self.stream_dtype = decoder.kind.has_maps, decoder.stream_dtype
-        self.predicts_ahead = bool(model.mtp and model.config.mtp_loss_weight)
-        embeddings = (torch.empty(0, 0, self.config.hidden_size, dtype=weight_dtype),) * self.predicts_ahead
-        self.first_state, self.last_state = (states[end] + embeddings for end in (layers.start, layers.stop))  # Shapes.
+        self.trains_mtp = bool(model.mtp and model.config.mtp_loss_weight)
+        embeddings = (torch.empty(0, 0, self.config.hidden_size, dtype=weight_dtype),) * self.trains_mtp
+        # These tensors only describe the shapes that the stage receives and sends.
+        self.first_state, self.last_state = (states[end] + embeddings for end in (layers.start, layers.stop))
         self.block_size, self.rotary_emb = decoder.recompute_block_size, decoder.rotary_emb
         self.layers = decoder.layers[layers.start : layers.stop]
         if layers.start == 0:
@@ -65,12 +66,12 @@ class Stage(nn.Module):
         loss_scale: float = 1.0,
         mtp_loss_weight: float = 0.0,
     ) -> Tensor | State:
-        # The loss is on another process than most routers, so they are told this micro-batch's share of it.
+        # Most routers are on a different rank from the loss, so their balance loss needs this micro-batch's scale.
         targets = next_labels(labels)
         count = labels[:, 1:].numel() if attention_mask is None else int(targets.ne(IGNORED).sum())
         balance_scale = loss_scale * count
         if self.first_layer:
-            embeddings, streams = state[-1], shown(state[: len(state) - self.predicts_ahead])
+            embeddings, streams = state[-1], shown(state[: len(state) - self.trains_mtp])
         else:
             embeddings = self.embed_tokens(input_ids)
             streams = shown(self.start_state(embeddings.to(self.stream_dtype or embeddings.dtype)))
@@ -84,13 +85,13 @@ class Stage(nn.Module):
         if ran.maps:
             self.kept_res.append(torch.stack([maps.res.float() for maps in ran.maps]))
         if not self.is_last:
-            state = as_state(ran.state) + (embeddings,) * self.predicts_ahead
-            # The schedule cannot detach a view.
+            state = as_state(ran.state) + (embeddings,) * self.trains_mtp
+            # Clone the outputs, because the schedule cannot detach a view.
             return tuple(each.clone(memory_format=torch.contiguous_format) for each in state)
 
         hidden = last_hidden_state(self.hc_head, self.norm, ran.state)
         loss = summed_loss(self.lm_head, hidden, targets, self.loss_backend)
-        if not self.predicts_ahead:
+        if not self.trains_mtp:
             return loss
         mtp_inputs = MtpInputs(embeddings, as_state(ran.state), hidden, inputs["position_embeddings"])
         mtp_loss, _ = summed_mtp_loss(
@@ -136,7 +137,7 @@ class Pipeline:
     def __init__(self, stages: dict[int, Stage], mesh: DeviceMesh, device: torch.device) -> None:
         self.stages, self._mesh, self._device = stages, mesh, device
         self._schedule: ScheduleDualPipeV | None = None
-        self._loss_scale = 1.0  # Of the present step.
+        self._loss_scale = 1.0  # `train` sets this for each step.
 
     def train(self, batches: Sequence[Batch], loss_scale: float, mtp_loss_weight: float) -> tuple[Tensor, Tensor]:
         """Adds the gradients of `loss_scale` times the summed loss.
@@ -183,12 +184,14 @@ class Pipeline:
         return Score(*losses, list(res.chunk(self._mesh.size(), dim=1)[self._mesh.get_local_rank()]))
 
     def _run(self, schedule: ScheduleDualPipeV, batches: Sequence[Batch], is_training: bool, **options: Any) -> None:
-        inputs: dict[str, Any] = {key: self._from_all(torch.cat([each[key] for each in batches])) for key in batches[0]}
+        inputs: dict[str, Any] = {
+            key: self._all_gather(torch.cat([each[key] for each in batches])) for key in batches[0]
+        }
         for stage in self.stages.values():
             stage.train(is_training)
         schedule.step(*[inputs["input_ids"]] * (0 in self.stages), target=inputs["labels"], **inputs, **options)
 
-    def _from_all(self, own: Tensor) -> Tensor:
+    def _all_gather(self, own: Tensor) -> Tensor:
         parts = [torch.empty_like(own) for _ in range(self._mesh.size())]
         dist.all_gather(parts, own, group=self._mesh.get_group())
         return torch.cat(parts)
@@ -203,7 +206,7 @@ class Pipeline:
             return tuple(each.requires_grad_(loss_fn is not None and each.is_floating_point()) for each in tensors)
 
         for index, stage in self.stages.items():
-            # With the shapes given, the schedule makes no trial pass.
+            # Giving the shapes saves the schedule a trial pass to infer them.
             loss = torch.empty((), dtype=torch.float32, device="meta")
             shapes: Any = {
                 "input_args": like(stage.first_state) if index else ids,

@@ -44,7 +44,8 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
         )
     unchanged = MixedPrecisionPolicy(cast_forward_inputs=False)
     mixed = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=torch.float32)
-    # They are small, and the root is needed again at once, so neither is gathered twice.
+    # The float32 modules are small and the root is needed again at once, so neither is resharded after the forward
+    # pass.
     gathered_once: dict[str, Any] = options | {"reshard_after_forward": False}
     within: set[nn.Module] = set()
     for name, module in list(model.named_modules()):
@@ -53,11 +54,12 @@ def shard_model(model: nn.Module, param_dtype: torch.dtype | None = None, **opti
             fully_shard(module, mp_policy=unchanged, **gathered_once)
     for module in list(model.modules()):
         if isinstance(module, GradientCheckpointingLayer):
-            # The streams keep the dtype that the model gave them, and a pending write's maps keep theirs.
+            # Do not cast a layer's inputs: the streams and the maps of a deferred write must keep their dtypes.
             vars(module)["is_sharded_plainly"] = True
             fully_shard(module, mp_policy=replace(mixed, cast_forward_inputs=False), **options)
     fully_shard(model, mp_policy=mixed, **gathered_once)
-    # A connection's carry holds views of the state, also within a pending write. Nothing changes those in place.
+    # FSDP2 warns about outputs that are views. A connection's carry, also in a deferred write, holds views of the
+    # state, but nothing changes them in place.
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if names := {type(each).__name__ for each in (*layers, *within)}:
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \(({'|'.join(sorted(names))})\) returned a view")

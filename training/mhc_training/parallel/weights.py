@@ -45,10 +45,12 @@ def fill(model: nn.Module, values: Iterable[tuple[str, Tensor]]) -> None:
 def initial_weights(config: ModelConfig) -> Named:
     """Yields the initial weights that `from_config` would draw now, one module at a time."""
     model = skeleton(config)
-    for prefix, part in model.named_children():  # The decoder is initialised before the head is made.
-        for module in () if prefix == "mtp" else part.modules():  # The blocks are built with numbers of their own.
+    # Follow `from_config`'s order, which initialises the decoder before it builds the head.
+    for prefix, part in model.named_children():
+        # Constructing the MTP blocks does not advance the global random state.
+        for module in () if prefix == "mtp" else part.modules():
             if isinstance(module, nn.Linear | nn.Embedding) and "make_initial_values" not in vars(module):
-                # Their constructors draw numbers too, unless they are within a connection.
+                # Repeat the random draws of these modules' constructors. Those inside a connection draw nothing.
                 module.to_empty(device="cpu").reset_parameters()
                 module.to_empty(device="meta")
         yield from _initialised(model, prefix)

@@ -16,7 +16,7 @@ from modeling_mhc.io.reading import children, descendants, exists, file_size, is
 from modeling_mhc.io.storage import flush, settle, write_json
 
 MANIFEST = "manifest.json"
-_REMOVING = ".mhc-removing.json"  # The manifest's name, from the moment that the checkpoint's removal begins.
+_REMOVING = ".mhc-removing.json"  # The manifest is renamed to this when a checkpoint's removal begins.
 
 
 class Manifest(NamedTuple):
@@ -107,10 +107,10 @@ def is_being_removed(checkpoint: Path) -> bool:
 
 def discard(checkpoint: Path) -> None:
     """Removes what the manifest lists, and then the manifest. Of one that was never sealed, it removes everything."""
-    if is_link(checkpoint):  # The user has moved it elsewhere, to keep it.
+    if is_link(checkpoint):  # The user moved the checkpoint elsewhere to keep it, so remove only the link.
         checkpoint.unlink()
     elif manifest := any_manifest(checkpoint):
-        with suppress(FileNotFoundError):  # A job that was killed has done that.
+        with suppress(FileNotFoundError):  # A job that was killed may have renamed it already.
             (checkpoint / MANIFEST).replace(checkpoint / _REMOVING)
         for name in manifest.sizes:
             (checkpoint / name).unlink(missing_ok=True)
@@ -123,5 +123,5 @@ def discard(checkpoint: Path) -> None:
 
 
 def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):  # It holds a file of the user's.
+    with suppress(OSError):  # The folder still holds one of the user's files.
         folder.rmdir()

@@ -47,7 +47,7 @@ class Contents(NamedTuple):
     """A snapshot of the folder, on which a job bases its decisions."""
 
     record: bytes | None
-    damage: dict[int, str | None]  # Of each checkpoint, by its step, oldest first.
+    damage: dict[int, str | None]  # Maps each checkpoint's step, oldest first, to its damage or None.
 
     @property
     def whole_steps(self) -> set[int]:
@@ -170,9 +170,10 @@ class RunFolder(OutputFolder):
         self.claim(checkpoint.name)
 
     def discard(self, checkpoint: Path) -> None:
-        if added_files(checkpoint):  # Otherwise, after a kill, they could pass for a checkpoint that was never sealed.
+        # Disown the folder first, or after a kill the user's files could pass for an unsealed checkpoint of ours.
+        if added_files(checkpoint):
             self.release(checkpoint.name)
-        else:  # So that the folder is known as ours even when it is empty.
+        else:  # Record the folder, so that it is recognised as ours even when it is empty.
             self._record(self.files | {checkpoint.name: None})
         discard(checkpoint)
         self.release(checkpoint.name)

@@ -43,7 +43,8 @@ def _check_index(path: Path) -> None:
     for key, place in index.storage_data.items():
         if getattr(place, "transform_descriptors", None):
             raise pickle.UnpicklingError("its values are encoded")
-        if not isinstance(index.state_dict_metadata[key.fqn], TensorStorageMetadata):  # Such as a learning rate.
+        # A value that is not a tensor, such as a learning rate, is stored as a pickle of its own.
+        if not isinstance(index.state_dict_metadata[key.fqn], TensorStorageMetadata):
             with (path.parent / place.relative_path).open("rb") as file:
                 file.seek(place.offset)
                 torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)

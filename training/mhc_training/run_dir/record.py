@@ -19,8 +19,9 @@ from ..config.settings import Settings, check_stored_settings
 from ..data.corpus import Corpus
 from ..recipe import Recipe
 
-# They decide the run's place in its data, or the saved optimizer would silently overrule them.
-_FIXED = {
+# These settings cannot change on --resume, for instance because they decide the run's position in its data, or because
+# the saved optimizer state would silently override them.
+_FIXED_ON_RESUME = {
     "settings": (
         "model",
         "model_type",
@@ -97,7 +98,7 @@ def changed_fields(earlier: Record, plan: Plan) -> list[str]:
 
 def check_same_plan(earlier: Record, plan: Plan) -> None:
     now: Settings = dict(describe_plan(plan))
-    # Through this release's config, so that a field which a later one adds is no difference.
+    # Rebuild the stored config with this release's class, so that a newly added field is not seen as a change.
     model = json.loads(json.dumps(build_config(earlier["model"], {}).to_dict(), default=str))
     before: Settings = dict(earlier)
     pairs = [(key, before[key], now[key]) for key in ("preset", "hc_stream_dtype")]
@@ -105,8 +106,11 @@ def check_same_plan(earlier: Record, plan: Plan) -> None:
     pairs.append(("special_tokens", had, plan.settings.get("special_tokens", "text")))
     if not plan.args.optimizer_fits_any_layout:
         pairs.append(("sharded", earlier["sharded"], plan.layout.is_split))
-    pairs += [(key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED.items() for key in keys]
-    checked_elsewhere = (*now["recipe"], "mhc_connection")  # Building the config has checked a user's class.
+    pairs += [
+        (key, before[part].get(key), now[part].get(key)) for part, keys in _FIXED_ON_RESUME.items() for key in keys
+    ]
+    # Building the config has already checked a user's connection class.
+    checked_elsewhere = (*now["recipe"], "mhc_connection")
     pairs += [(key, model.get(key), value) for key, value in now["model"].items() if key not in checked_elsewhere]
     if plan.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         pairs.append(("learning_rate", earlier["recipe"]["learning_rate"], plan.recipe.learning_rate))

@@ -30,7 +30,7 @@ def is_from_split_run(checkpoint: Path) -> bool:
 
 def _read_shards(folder: Path, targets: dict[str, Any]) -> None:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # That is what `no_dist` asks for.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # This is expected with `no_dist`.
         load(targets, storage_reader=FileSystemReader(folder), no_dist=True)
 
 
@@ -59,7 +59,7 @@ def read_optimizer(checkpoint: Path, optimizer: Optimizer, weights: dict[str, Te
         entries = FileSystemReader(checkpoint / _OPTIMIZER_SHARDS).read_metadata().state_dict_metadata
         stored: dict[str, Any] = {key: entry for key, entry in entries.items() if key.startswith(_STATE)}
     else:
-        # FSDP2's whole file goes by the weights' names, and the optimizer's own by their places.
+        # FSDP2's optimizer.bin is keyed by parameter name, and a plain optimizer.pt by parameter index.
         path = checkpoint / ("optimizer.bin" if is_from_split_run(checkpoint) else "optimizer.pt")
         saved = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
         names = names_in_optimizer_file(saved["param_groups"], all_names)

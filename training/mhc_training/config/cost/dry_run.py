@@ -19,12 +19,17 @@ from .estimates import describe_batch, estimate, gib, host_memory, memory_shorta
 from .holdings import holdings, tuned_skeleton
 from .peak_memory import Step, peak_tensor_bytes, step_on_fake_tensors
 
-_LATER_GROWTH = 2**29  # Typical of what a run adds to the program: the kernels, the data, and holes in the heap.
-_USABLE_SHARE = 0.9  # Of a GPU. The rest is for CUDA's context, NCCL and what the allocator holds unused.
-_SAVINGS: Settings = {"per_device_train_batch_size": 1, "stream_recompute": True, "activation_checkpointing": True}
+# A process typically grows this much during a run, from kernels, data and heap fragmentation.
+_PROCESS_GROWTH_BYTES = 2**29
+_USABLE_SHARE = 0.9  # The rest of a GPU's memory goes to the CUDA context, NCCL and the allocator's cache.
+_MEMORY_SAVINGS: Settings = {
+    "per_device_train_batch_size": 1,
+    "stream_recompute": True,
+    "activation_checkpointing": True,
+}
 _PROCESSES_IN_A_NODE = 8
 _H100_FLOPS, _USUAL_MFU = 989e12, 0.3
-_MOST_PASSES = 10  # Further ones teach next to nothing (arXiv 2305.16264).
+_MAX_USEFUL_EPOCHS = 10  # More epochs teach next to nothing (arXiv 2305.16264).
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class _Device:
         here = plan.args.device
         self._is_gpu = bool(cluster.device_bytes) or here.type != "cpu"
         # On a CPU, Python and its libraries share the memory.
-        self._program = 0 if self._is_gpu else psutil.Process().memory_info().rss + _LATER_GROWTH
+        self._process_bytes = 0 if self._is_gpu else psutil.Process().memory_info().rss + _PROCESS_GROWTH_BYTES
         self._model, self._steps = tuned_skeleton(plan), dict[object, Step]()
         if cluster.device_bytes:
             self.name, self.room = (
@@ -68,11 +73,14 @@ class _Device:
         key = *_savings_of(plan), plan.layout.is_split or args.gradient_accumulation_steps
         if key not in self._steps:
             self._steps[key] = step_on_fake_tensors(plan, self._is_gpu)
-        return self._program + peak_tensor_bytes(plan, self._steps[key], holdings(self._model, plan.layout, args.optim))
+        return self._process_bytes + peak_tensor_bytes(
+            plan, self._steps[key], holdings(self._model, plan.layout, args.optim)
+        )
 
     def fits(self, plan: Plan) -> bool:
         tokens = plan.args.per_device_train_batch_size * plan.recipe.sequence_length
-        if 2 * tokens * plan.config.hidden_size > self.room:  # Not even one hidden state fits, so spare the trial step.
+        # If not even one hidden state fits, skip the step on fake tensors.
+        if 2 * tokens * plan.config.hidden_size > self.room:
             return False
         rows = holdings(self._model, plan.layout, plan.args.optim)
         return all(row.state_bytes < self.room for row in rows) and self.peak(plan) < self.room
@@ -82,13 +90,13 @@ def _variants(plan: Plan, layout: Layout) -> Iterator[tuple[str, Plan]]:
     """Lists the plan on that layout with one memory saving after another, each with the flags that turn it on."""
     names = ("num_processes", "fsdp", "expert_parallel_size", "pipeline_parallel_size")
     before, after = (dict(zip(names, vars(each).values(), strict=True)) for each in (plan.layout, layout))
-    before |= dict(zip(_SAVINGS, _savings_of(plan), strict=True))
-    savings = [(key, value) for key, value in _SAVINGS.items() if value != before[key]]
+    before |= dict(zip(_MEMORY_SAVINGS, _savings_of(plan), strict=True))
+    savings = [(key, value) for key, value in _MEMORY_SAVINGS.items() if value != before[key]]
     for count in range(len(savings) + 1):
         changes, args = dict(savings[:count]), copy.copy(plan.args)
         setattr(args, CHECKPOINTING, args.recomputes_layers or "activation_checkpointing" in changes)
         options = replace(plan.options, stream_recompute=plan.options.stream_recompute or "stream_recompute" in changes)
-        with suppress(ValueError):  # The model or the batch does not divide.
+        with suppress(ValueError):  # Skip a variant whose layout does not divide the model or the batch.
             layout.check_model(plan.config)
             apply_recipe(args, plan.recipe, plan.settings | changes, layout)
             flags = [
@@ -126,7 +134,7 @@ def _ways_to_fit(plan: Plan, device: _Device) -> list[str]:
     return ["a smaller model or a shorter sequence_length"]
 
 
-def _room(plan: Plan, device: _Device) -> dict[str, str]:
+def _larger_micro_batch(plan: Plan, device: _Device) -> dict[str, str]:
     """Finds the largest micro-batch that fits, which on a GPU is usually the fastest."""
     own, found = plan.args.per_device_train_batch_size, {}
     settings = {key: value for key, value in plan.settings.items() if key != "gradient_accumulation_steps"}
@@ -149,7 +157,7 @@ def _describe_repeats(plan: Plan, available: list[float]) -> dict[str, str]:
         parts = zip(plan.shares, available, plan.sources, strict=True)
         passes = [(share * wanted / tokens, source.name) for share, tokens, source in parts]
     most, name = max(passes)
-    if most <= _MOST_PASSES:
+    if most <= _MAX_USEFUL_EPOCHS:
         return {}
     return {"Data": f"too little: {name} would be read about {float(f'{most:.2g}'):,.0f} times. Pass more with --data"}
 
@@ -175,7 +183,9 @@ def _describe_memory(plan: Plan, cluster: Cluster) -> dict[str, str]:
     rows = {"Memory": f"about {gib(peak)} at the peak on each process, with {state}"}
     if peak < device.room:
         return rows | (
-            {title: f"no. {shortage}"} if shortage else {title: f"yes, on {device.name}"} | _room(plan, device)
+            {title: f"no. {shortage}"}
+            if shortage
+            else {title: f"yes, on {device.name}"} | _larger_micro_batch(plan, device)
         )
     verdict = "no" if shortage or estimates.least_bytes > device.room else "probably not"
     ways = f"\n{'or':12}".join(_ways_to_fit(plan, device))

@@ -31,7 +31,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 class Estimates:
     parameters: int
     trainable_parameters: int
-    active_parameters: int  # Those that one token is multiplied by, as Table 5 counts them.
+    active_parameters: int  # Counts the parameters used for one token, as the paper's Table 5 does.
     tokens: int
     flops: float
     state_bytes: int  # On each process: weights, gradients and the optimizer's moments, in float32.
@@ -54,10 +54,11 @@ def estimate(plan: Plan) -> Estimates:
     held = max(holdings(model, plan.layout, args.optim), key=lambda row: row.state_bytes)
     (whole,) = holdings(model, Layout(processes=1), args.optim)
 
-    # Causal attention meets half of the sequence. The backward pass costs twice the forward one, or as much if frozen.
+    # Causal attention reads half of the sequence on average. The backward pass costs twice the forward pass, or the
+    # same as it if the weights are frozen.
     attention = config.num_attention_heads * _head_sizes(config) * length / 2
     own = (4 if is_frozen else 6) * active + 6 * config.num_hidden_layers * attention
-    if plan.options.mtp_only:  # No gradient reaches the model.
+    if plan.options.mtp_only:  # The main model runs only its forward pass.
         own /= 3
     ahead = (4 if is_frozen else 6) * in_mtp + 6 * config.num_mtp_layers * attention if plan.trains_mtp else 0
     tokens = round(recipe.max_steps * recipe.global_batch_size * length)
@@ -101,7 +102,7 @@ def activation_bytes_per_token(
 ) -> int:
     """Returns a lower bound, from the large tensors that a forward pass keeps."""
     width, layers, top_k = config.hidden_size, config.num_hidden_layers, getattr(config, "num_experts_per_tok", 0)
-    # Of a kind that is not fused, or one of Transformers' designs, only one hidden state is certain.
+    # For an unfused kind, or one of Transformers' own models, only one hidden state is sure to be kept.
     kind = None if is_released(config.model_type) else kind_of(config)
     streams = config.hc_mult if kind and kind.has_streams and kind.is_fused else 1
     dense_layers = min(layers, getattr(config, "first_k_dense_replace", 0)) if top_k else layers
@@ -114,7 +115,8 @@ def activation_bytes_per_token(
     kept = dense_layers * dense + (layers - dense_layers) * sparse
     if checkpointing:
         kept = layers * streams * width + kept // layers
-    return int(element_size * kept + keeps_logits * 2 * 4 * config.vocab_size)  # With their softmax, in float32.
+    # The logits and their softmax are both kept, in float32.
+    return int(element_size * kept + keeps_logits * 2 * 4 * config.vocab_size)
 
 
 def host_memory() -> int:

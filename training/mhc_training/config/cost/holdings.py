@@ -20,8 +20,8 @@ class Holding:
 
     weights: float = 0
     gradients: float = 0
-    moments: float = 0  # Muon keeps one for a weight, and any other optimizer is taken to keep AdamW's two.
-    # What it computes with, once FSDP2 has gathered it: for each layer, and under None for all else.
+    moments: float = 0  # Muon keeps one moment per weight. Any other optimizer is assumed to keep two, like AdamW.
+    # Maps each layer to its size after FSDP2's all-gather. The key None is for the weights outside the layers.
     gathered: dict[int | None, int] = field(default_factory=dict)
 
     @property
@@ -43,7 +43,7 @@ def holdings(model: Any, layout: Layout, optimizer: str) -> list[Holding]:
     row_of = {layer: min(index, len(stages) - 1 - index) for index, layers in enumerate(stages) for layer in layers}
     for name, weight in model.named_parameters():
         layer = int(found[1]) if (found := re.search(r"\.layers\.(\d+)\.", name)) else None
-        if found := re.search(r"\bmtp\.(\d+)\.", name):  # It lies with the head.
+        if found := re.search(r"\bmtp\.(\d+)\.", name):  # An MTP block is in the same stage as the head.
             layer = model.config.num_hidden_layers + int(found[1])
         row = rows[0 if layer is None else row_of.get(layer, 0)]
         gathered = weight.numel() // (layout.expert_size if ".experts." in name else 1)

@@ -87,7 +87,7 @@ def _model_for(plan: Plan, on_a_gpu: bool) -> Any:
 
 def _fake_weights(model: nn.Module) -> None:
     """Puts fake CPU tensors into a model from the meta device. PEFT cannot add its adapters to fake ones."""
-    fakes: dict[Tensor, Tensor] = {}  # So that tied weights stay tied.
+    fakes: dict[Tensor, Tensor] = {}  # Reusing each fake tensor keeps tied weights tied.
     for module in model.modules():
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             fake = torch.empty(tensor.shape, dtype=tensor.dtype)
@@ -100,8 +100,8 @@ class Step(NamedTuple):
     """What one micro-batch allocates in the whole model."""
 
     peak_bytes: int
-    kept_bytes: int  # By the layers, for the backward pass.
-    state_bytes: int  # Of one token, after the last layer.
+    kept_bytes: int  # The activations that the layers save for the backward pass.
+    state_bytes: int  # The size of one token's state after the last layer.
 
 
 def _holds_gradients(plan: Plan) -> bool:
@@ -128,7 +128,8 @@ def step_on_fake_tensors(plan: Plan, on_a_gpu: bool) -> Step:
             with torch.autocast("cpu", args.autocast_dtype, enabled=args.autocast_dtype is not None):
                 loss = model(ids, labels=ids, use_cache=False, **plan.loss_options).loss
             loss.backward()
-    embeddings = plan.trains_mtp * plan.config.hidden_size * _weight_bytes(plan)  # They go down a pipeline too.
+    # With MTP, the embeddings are also sent from each pipeline stage to the next.
+    embeddings = plan.trains_mtp * plan.config.hidden_size * _weight_bytes(plan)
     return Step(live.peak, marks[0], embeddings + sum(each.shape[2:].numel() * each.itemsize for each in states))
 
 
@@ -141,25 +142,28 @@ def _peak(plan: Plan, step: Step, held: Holding) -> float:
     layout, accumulates = plan.layout, plan.args.gradient_accumulation_steps > 1
     state = held.state_bytes - (0 if accumulates else 4 * held.gradients)
     if not layout.is_split:
-        return state + step.peak_bytes + 4 * held.gradients * (layout.processes > 1)  # DDP's copy of the gradients.
-    # With no accumulation, the gradients' shards grow as the activations go.
+        # DDP keeps a second copy of the gradients.
+        return state + step.peak_bytes + 4 * held.gradients * (layout.processes > 1)
+    # Without accumulation, the gradient shards grow only as the activations are freed.
     passing = step.peak_bytes if accumulates else max(step.peak_bytes, 4 * held.gradients)
     second, largest = sorted([0, *(size for layer, size in held.gathered.items() if layer is not None)])[-2:]
-    # The root and two layers are gathered at a time. One has its gradients, while another's are reduced in float32.
+    # FSDP2 gathers the root and two layers at a time. One layer also holds its full gradients, while another layer's
+    # gradients are being reduced in float32.
     return state + passing + _weight_bytes(plan) * (held.gathered[None] + 2 * largest + second) + 4 * second
 
 
 def _peak_in_pipeline(plan: Plan, step: Step, held: Holding) -> float:
     args, config, size = plan.args, plan.config, plan.layout.pipeline_size
     in_round = round_size(args.gradient_accumulation_steps)
-    # For a round, both stages stay gathered, and so do their gradients in float32. The shards are of earlier rounds.
+    # During a round, both stages stay gathered, with their full gradients in float32. Gradient shards exist only if the
+    # step had an earlier round.
     gathered = (_weight_bytes(plan) + 4) * sum(held.gathered.values())
     state = held.state_bytes - 4 * held.gradients * (in_round == args.gradient_accumulation_steps)
     # DualPipeV has 2 x size + 1 micro-batches under way on a process, each in one of its stages.
     stage_share = len(held.gathered.keys() - {None}) / 2 / config.num_hidden_layers
     activations = (2 * size + 1) * stage_share * step.kept_bytes + step.peak_bytes - step.kept_bytes
     streams = args.per_device_train_batch_size * plan.recipe.sequence_length * step.state_bytes
-    # Each micro-batch has a buffer for what arrives at a boundary, and what left there is kept until the round ends.
+    # At each stage boundary, a micro-batch has a receive buffer, and its sent output is kept until the round ends.
     boundaries = 2 if None in held.gathered else 4
     return float(state + gathered + activations + 2 * boundaries * size * in_round * streams)
 

@@ -24,7 +24,7 @@ def seconds_per_step(plan: Plan) -> float | None:
     length = max(2, round(plan.mean_length or plan.recipe.sequence_length))
     ids = torch.randint(plan.config.vocab_size, (args.per_device_train_batch_size, length))
     ids = ids.to(args.device)
-    for _ in range(1 + _TIMED_PASSES):  # In the first, the kernels compile.
+    for _ in range(1 + _TIMED_PASSES):  # The first pass compiles the kernels, so it is not counted.
         start = time.perf_counter()
         with torch.autocast(args.device.type, args.autocast_dtype, enabled=args.autocast_dtype is not None):
             loss = model(ids, labels=ids, use_cache=False, **plan.loss_options).loss

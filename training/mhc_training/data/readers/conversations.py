@@ -21,7 +21,7 @@ class Conversation:
     replies: list[int]  # The indices of the assistant's messages that the loss is on.
     template_options: dict[str, Any]  # `tools`, and the record's `chat_template_kwargs`.
     is_plain_pair: bool  # Whether it was a prompt and a completion as two strings.
-    place: str  # Its file and line, for error messages.
+    place: str  # The file and line, for error messages.
 
     @cached_property
     def text(self) -> str:
@@ -130,7 +130,7 @@ def _text_content(name: str, content: object) -> str:
 
 def _template_options(record: Mapping[str, Any]) -> dict[str, Any]:
     options, tools = record.get("chat_template_kwargs") or {}, record.get("tools") or []
-    if isinstance(tools, str):  # Datasets store them so, since their schemas differ from row to row.
+    if isinstance(tools, str):  # Datasets often store tools as JSON text, since their schemas differ by row.
         try:
             tools = json.loads(tools)
         except ValueError:

@@ -8,11 +8,12 @@ from functools import partial
 
 from .reading import MAX_RECORD, Reading
 
-Line = tuple[int, str]  # Its number and its text.
+Line = tuple[int, str]  # (line number, text)
 
 _BYTE_ORDER_MARKS = {
     "utf-8-sig": (codecs.BOM_UTF8,),
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # Before UTF-16, whose mark is the start of this one.
+    # Test UTF-32 first, because its little-endian mark starts with UTF-16's.
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
@@ -28,7 +29,7 @@ def numbered_lines(reading: Reading, limit: int = MAX_RECORD + 1) -> Iterator[Li
         file.seek(0)
         declared = next((name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), None)
         encoding = declared or reading.encoding or "utf-8-sig"
-        # Strict decoding would fail a whole buffer at once, and so could not tell the line.
+        # Strict decoding fails on a whole buffer at once, so it could not report the line number.
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
         number, starts_line = 1, True
         for line in iter(partial(text.readline, limit), ""):
@@ -40,7 +41,8 @@ def numbered_lines(reading: Reading, limit: int = MAX_RECORD + 1) -> Iterator[Li
                 )
             if not line.isascii() and (escaped := _ESCAPED_BYTE.search(line)):
                 raise reading.error(f"line {number}", _describe_bad_byte(escaped[0], encoding, bool(declared)))
-            yield number, line.removeprefix("\ufeff") if starts_line else line  # Joined files have one at each joint.
+            # Concatenated files have a byte-order mark at the start of each part.
+            yield number, line.removeprefix("\ufeff") if starts_line else line
             starts_line = line.endswith("\n")
             number += starts_line
 

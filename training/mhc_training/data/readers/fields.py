@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from .conversations import Document, conversation_fields, has_turns, read_conversation, text_of
 from .reading import MAX_RECORD, Reading, fold, listed
 
-Record = tuple[str, object]  # Its place in the file, such as "line 3", and its value.
+Record = tuple[str, object]  # A location in the file, such as "line 3", and the value there.
 
 
 def documents_of(reading: Reading, records: Iterable[Record]) -> Iterator[Document]:

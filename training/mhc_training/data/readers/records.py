@@ -12,7 +12,7 @@ from .decoding import numbered_lines, whole_lines
 from .fields import Record, chat_fields, content_fields, documents_of, matching_fields
 from .reading import MAX_RECORD, Reading, fold, listed
 
-MAX_JSON = 100_000_000  # Characters. Such a file is parsed whole, in memory.
+MAX_JSON = 100_000_000  # Characters. A .json file is parsed whole, in memory.
 _PARQUET_BUFFER = 1 << 16  # Bytes.
 
 

@@ -18,14 +18,14 @@ from .reading import MAX_RECORD, Reading, ReadingError, listed
 
 MAX_TITLE_ROWS = 10
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\0"  # For a single column, whose commas need no quotes. No line of text has this character.
+_NO_SEPARATOR = "\0"  # A single column may have unquoted commas, so it is split on a character that text never has.
 _EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?\n?')
 
 
 class _Row(NamedTuple):
     """A row near the start of a file, as one of the separators would split it."""
 
-    line: int  # The number of its first line.
+    line: int  # The number of the row's first line.
     cells: list[str]
     separator: str
 
@@ -43,7 +43,7 @@ class _Row(NamedTuple):
 class _Header(NamedTuple):
     line: int
     separator: str
-    length: int  # In cells, with any empty ones on the right.
+    length: int  # The number of cells, including empty ones on the right.
     skips_spaces: bool  # Whether the spaces after a separator belong to it, and not to the next cell.
 
 
@@ -51,7 +51,7 @@ def read_table(reading: Reading, is_tsv: bool) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     lines, start = itertools.tee(whole_lines(reading))
     header = _find_header(reading, start)
-    del start  # While it lives, `tee` keeps every line for it.
+    del start  # As long as `start` exists, `tee` buffers every line for it.
     if header is None:
         return
 
@@ -67,7 +67,7 @@ def read_table(reading: Reading, is_tsv: bool) -> Iterator[Document]:
                 "A cell that holds a separator or a line break needs double quotes.",
             )
         repeats_header = len(names) > 1 and cells[column].strip() == names[column] and _trimmed(cells) == names
-        if repeats_header:  # Joined files have one at each joint.
+        if repeats_header:  # Concatenated files repeat the header at the start of each part.
             continue
         if fields:
             yield read_conversation(reading, f"line {number}", dict(zip(names, cells, strict=False)), fields)
@@ -99,7 +99,7 @@ def _find_header(reading: Reading, lines: Iterator[Line]) -> _Header | None:
     starts = [_first_rows(reading, copy, separator) for copy, separator in zip(copies, separators, strict=True)]
 
     found = [row for rows in starts for row in rows if content_fields(reading, row.names)]
-    # A line that holds the name alone may lie within a quoted cell, which only the right separator shows.
+    # A line with only the field's name may be inside a quoted cell, so it must start a row under every separator.
     row_starts = set.intersection(*({row.line for row in rows} for rows in starts))
     found = [row for row in found if len(row.cells) > 1 or row.line in row_starts]
     if not found:
@@ -139,7 +139,8 @@ def _check_titles(reading: Reading, titles: list[_Row], header: _Row) -> None:
     if reading.text_fields or len(header.names) == 1 or len(chat_fields(reading, header.names)) > 1:
         return
     for title in titles:
-        names_every_column = len(title.names) >= len(header.names) and all(title.names[1:])  # pandas names no index.
+        # pandas leaves the index column unnamed.
+        names_every_column = len(title.names) >= len(header.names) and all(title.names[1:])
         is_prose = title.is_spaced and not header.is_spaced
         if names_every_column and not is_prose:
             raise reading.error(
@@ -186,7 +187,7 @@ def _rows(reading: Reading, lines: Iterable[Line], header: _Header, is_tsv: bool
             cells = _with_quotes_as_text(reading, taken[0], separator, error)
         if may_be_unquoted and len(taken) > 1:
             _check_one_row(reading, taken, header)
-        if _width(cells) or cells == [""]:  # The second is an empty cell in quotes.
+        if _width(cells) or cells == [""]:  # A row that is just "" is an empty document, not a blank line.
             yield taken[0][0], cells
         taken.clear()
 
@@ -195,7 +196,7 @@ def _with_quotes_as_text(reading: Reading, line: Line, separator: str, error: cs
     """Rereads a row with quotes as text. In a TSV or a single column, a cell may merely start with a quotation."""
     number, text = line
     cells = text.removesuffix("\n").split(separator)
-    # With its quotes in pairs, the reader took no further line.
+    # If the quotes are paired, the CSV reader has consumed only this line.
     are_paired = all(cell.count('"') % 2 == 0 for cell in cells if cell.startswith('"'))
     if are_paired and separator in ("\t", _NO_SEPARATOR) and not reading.quoting:
         reading.note("quotes that enclose part of a cell were read as text. If all are text, pass --quoting none")

@@ -62,7 +62,7 @@ def _shuffled_text(source: HubDataset, split: Survey, seed: int) -> Iterator[Doc
 class Mixture:
     parts: list[Sequences]
     given_shares: list[Fraction] | None
-    own_held_out: Sequences | None  # Of --eval-data.
+    own_held_out: Sequences | None  # This comes from --eval-data.
     tokenizer: PreTrainedTokenizerBase
     length: int
     for_evaluation: "Mixture | None" = None  # The same data in sequences of `eval_sequence_length`.

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from ..sequences import Tokens, example
 
-MOST_LISTED = 1 << 22  # Rows. A list of the order of more would take each process seconds and gigabytes to make.
+MOST_LISTED = 1 << 22  # Above this many rows, an explicit permutation would cost each process seconds and gigabytes.
 _FEISTEL_ROUNDS = 6
 
 
