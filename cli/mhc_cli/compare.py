@@ -1,4 +1,4 @@
-"""Train several kinds of connection alike, and report how they differ. The same command resumes it."""
+"""Train several kinds of connection with the same data and settings, and compare them. Run it again to resume."""
 
 import argparse
 from functools import partial

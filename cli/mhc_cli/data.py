@@ -66,5 +66,5 @@ def _show(values: Iterable[object], count: int) -> None:
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     for value in itertools.islice(values, count):
         line = json.dumps(value, ensure_ascii=not is_unicode, default=str)
-        # JSON allows these, but many readers end a line at them and a terminal may obey them.
+        # JSON allows these characters unescaped, but many readers end a line at them, and a terminal may obey them.
         print(re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line))

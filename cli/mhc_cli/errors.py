@@ -7,7 +7,7 @@ import traceback
 
 _OUR_PACKAGES = ("mhc_", "modeling_mhc")
 _REFUSALS = (ValueError, OSError, MemoryError, FloatingPointError)
-_EXTRAS = {  # By the module that is missing.
+_EXTRAS = {  # Maps a missing module to the extra that installs it.
     **dict.fromkeys(["fastapi", "pydantic", "uvicorn"], "serve"),
     **dict.fromkeys(["matplotlib", "scipy"], "reports"),
     **dict.fromkeys(["sentencepiece", "google"], "xing"),
@@ -22,7 +22,8 @@ def report_error(command: str, error: Exception, with_traceback: bool) -> None:
     """Prints the error. Among several processes, each line begins with the rank and the machine."""
     is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
     extra = _EXTRAS.get(str(error.name).partition(".")[0]) if isinstance(error, ModuleNotFoundError) else None
-    # These name their file or package. Among several processes an OSError may be the network's, so its place matters.
+    # These errors name their file or package. In a distributed run an OSError may be a network fault, so it keeps its
+    # traceback.
     is_plain = isinstance(error, ImportError) or (isinstance(error, OSError) and not is_launched)
     explains_itself = is_plain or _is_our_refusal(error)
 
@@ -34,7 +35,7 @@ def report_error(command: str, error: Exception, with_traceback: bool) -> None:
     if is_launched:
         place = f"[rank {os.environ.get('RANK', '?')} on {socket.gethostname()}] "
         report = "".join(place + line for line in report.splitlines(keepends=True))
-    sys.stderr.write(report)  # At once, so that the lines of two processes do not mix.
+    sys.stderr.write(report)  # A single write keeps the lines of two processes from mixing.
 
 
 def _is_our_refusal(error: Exception) -> bool:

@@ -60,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--vllm-args", type=_json_object, metavar="JSON", help=f"arguments of vLLM's LLM, such as '{_VLLM_ARGS}'")
     add("--peft", metavar="ADAPTER", help="a PEFT adapter for each MODEL")
-    add("--apply-chat-template", action="store_true", help="put the tasks' prompts to the model as a chat")
-    add("--overwrite", action="store_true", help="score again what O already holds")
+    add("--apply-chat-template", action="store_true", help="format each prompt with the model's chat template")
+    add("--overwrite", action="store_true", help="replace results that are already in O")
     options.add_reading_flags(parser, usual_split="test")
 
 
@@ -93,7 +93,8 @@ def run(args: argparse.Namespace) -> None:
 
     from mhc_eval.benchmarks.run import Request, run_evaluation
 
-    for name in ("lm_eval", "transformers.tokenization_utils_base"):  # They warn of long prompts, which we count.
+    # These loggers warn of each long prompt, and we report a count instead.
+    for name in ("lm_eval", "transformers.tokenization_utils_base"):
         logging.getLogger(name).setLevel(logging.ERROR)
     request = Request(
         models=list(dict.fromkeys(args.models)),

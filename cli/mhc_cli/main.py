@@ -9,7 +9,7 @@ from . import compare, data, evaluate, export, generate, inspect, push, serve, t
 from .plugins import run_plugins
 from .running import run_command
 
-_DEBUG_HELP = "show the traceback of a refusal too, as of any other error"
+_DEBUG_HELP = "show a traceback for every error, even one about bad input"
 _COMMANDS = {
     "train": train,
     "data": data,
@@ -26,7 +26,7 @@ _COMMANDS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    # No abbreviations: a later flag could make one that scripts rely on ambiguous.
+    # Abbreviated flags are off, since a new flag could make an abbreviation in a user's script ambiguous.
     parser = argparse.ArgumentParser(
         prog="mhc", description="Train, study and share models with mHC connections.", allow_abbrev=False
     )
@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
         command.add_argument("--plugin", **plugin, dest="later_plugin", help="Python to run first, to register a kind")
-        # With a value it is Trainer's setting of that name.
+        # With a value, --debug is passed on as Trainer's `debug` setting.
         kind: Any = (
             {"action": "store_true"} if command.get_default("other_flags") is None else {"nargs": "?", "const": True}
         )

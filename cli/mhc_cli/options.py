@@ -125,7 +125,7 @@ def _pairs(flags: list[str]) -> Iterator[tuple[str, str]]:
     while flags:
         flag, *flags = flags
         if not (match := re.fullmatch(r"--([^=]+)(=(.*))?", flag, re.DOTALL)):
-            raise ValueError(f"{flag!r} follows no flag. Put quotes around a glob, or the shell makes it many words.")
+            raise ValueError(f"{flag!r} does not belong to any flag. Quote a glob, or the shell expands it.")
         value = match[3]
         if value is None:
             value = flags.pop(0) if flags and not flags[0].startswith("--") else "true"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# As torch's allocators, CUDA, cuBLAS, NumPy and C++ put it. Python's own has no text.
+# This matches the messages of torch's allocators, CUDA, cuBLAS, NumPy and C++. Python's MemoryError has no message.
 _SIGNS = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|Unable to allocate|bad_alloc|^MemoryError$")
 _ADVICE = {
     "generate": "Shorten --prompt, lower --max-new-tokens, or pass --dtype bfloat16 or --device cpu.",

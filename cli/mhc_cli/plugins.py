@@ -14,7 +14,7 @@ class Plugin(NamedTuple):
     source: bytes
 
     def run(self) -> None:
-        # As a module, so that `include_source` can find its file, and pickle its classes.
+        # It is imported as a module, so that `include_source` can find its file and pickle can find its classes.
         spec = importlib.util.spec_from_file_location(f"mhc_plugin_{len(sys.modules)}", self.path)
         assert spec is not None
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _find_exports(folder: Path, fingerprint: str, chat_template: Any) -> dict[str, Path]:
     if not (paths := [*sorted(folder.glob("*.gguf")), *sorted(folder.glob("[!.]*/*.gguf"))]):
         return {}
-    from mhc_serving.export.gguf_file import exports_among  # Only now, since it needs an extra.
+    from mhc_serving.export.gguf_file import exports_among  # It is imported late, since it needs an extra.
 
     return exports_among(paths, fingerprint, chat_template)
 

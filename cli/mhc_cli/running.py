@@ -19,7 +19,7 @@ def run_command(command: str, debug: bool, action: Callable[[], int | None]) -> 
     if command not in ("data", "upgrade"):
         from transformers.utils.logging import disable_progress_bar
 
-        disable_progress_bar()  # That of loading and saving. Training keeps its own.
+        disable_progress_bar()  # This hides the bars for loading and saving, and not the one for training.
     try:
         with explaining_out_of_memory(command):
             status = action() or 0
@@ -34,7 +34,7 @@ def run_command(command: str, debug: bool, action: Callable[[], int | None]) -> 
             traceback.print_exc()
         print(f"\nmhc {command}: interrupted", file=sys.stderr)
         return 130
-    _leave_process_group()  # Not after an error, when it could wait for ever on processes that know of none.
+    _leave_process_group()  # After an error this is skipped, since it could wait for ever on the other ranks.
     return status
 
 

@@ -1,4 +1,4 @@
-"""Write a corpus as token shards, which mhc train takes as its --data. The same command carries on after a kill."""
+"""Write a corpus as token shards, which mhc train takes as its --data. Run it again to resume."""
 
 import argparse
 import os
@@ -22,6 +22,6 @@ def run(args: argparse.Namespace) -> None:
 
     from mhc_training.tokenizing import write_shards
 
-    # A batch job may have a few of its machine's cores.
+    # A batch job may be limited to a few of its machine's cores.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     write_shards(source, args.tokenizer, output_dir, args.workers or cores)

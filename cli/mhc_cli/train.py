@@ -1,4 +1,4 @@
-"""Train a model from random weights, or tune a trained one."""
+"""Train a model from random weights, or fine-tune a pretrained one."""
 
 import argparse
 from pathlib import Path
@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stream-recompute", action="store_const", const=True, help="recompute the streams, to save memory")
     add("--dry-run", action="store_true", help="print parameters, tokens, FLOPs and memory, and train nothing")
     existing = parser.add_mutually_exclusive_group()
-    existing.add_argument("--resume", action="store_true", help="continue the run in O from its last whole checkpoint")
+    existing.add_argument(
+        "--resume", action="store_true", help="continue the run in O from its last complete checkpoint"
+    )
     existing.add_argument("--overwrite", action="store_true", help="replace the run in O")
     spread = parser.add_argument_group("distributed training").add_argument
     spread("--expert-parallel-size", type=options.count, metavar="N", help="split the experts over N processes")

@@ -1,4 +1,4 @@
-"""Give a pretrained checkpoint, such as a Llama, Qwen or DeepSeek-V3, connections that keep its function."""
+"""Add hyper-connections to a pretrained Llama, Qwen, DeepSeek-V3 or similar model, without changing its logits."""
 
 import argparse
 import sys

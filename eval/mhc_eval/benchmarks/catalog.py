@@ -160,7 +160,7 @@ def _datasets_settings(offline: bool) -> Iterator[None]:
     was_offline, had_bars = datasets.config.HF_HUB_OFFLINE, datasets.is_progress_bar_enabled()
     datasets.config.HF_HUB_OFFLINE = was_offline or offline
     if offline or not sys.stderr.isatty():
-        datasets.disable_progress_bars()  # With no download to watch they are noise: several for each of 96 subtasks.
+        datasets.disable_progress_bars()  # With nothing to download, 96 subtasks would each print several empty bars.
     try:
         yield
     finally:

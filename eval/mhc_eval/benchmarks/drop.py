@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_eval.tasks.drop.utils import process_results
 
-_SEPARATOR = ";"  # Spans often hold commas.
+_SEPARATOR = ";"  # A comma would not do, since answers often contain one.
 _DECIMAL = re.compile(r"(?<!\S)[^\w\s.-]*(-?\d[\d,]*\.\d+)[^\w\s]*(?!\S)")
 
 
@@ -17,7 +17,7 @@ def score(doc: dict[str, Any], results: list[str]) -> dict[str, float]:
     gold = {"answers": [[_bare_decimals(span) for span in spans] for spans in doc["answers"]]}
     answer = _bare_decimals(results[0])
     spans = [span for span in answer.split(_SEPARATOR) if span.strip()]
-    # Also as one span, since a span may hold the separator.
+    # The whole answer is also tried as one span, since a span may contain the separator.
     scores = [process_results(gold, prediction) for prediction in (spans or [answer], [answer])]
     return {metric: float(max(each[metric] for each in scores)) for metric in ("em", "f1")}
 

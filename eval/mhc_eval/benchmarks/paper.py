@@ -7,9 +7,9 @@ class Benchmark(NamedTuple):
     title: str
     metric: str  # lm-eval's key: the metric, and the filter that extracts the answer.
     dataset: str
-    stock_folder: str  # Within lm_eval/tasks.
-    # In the whole of it, by lm-eval's task table. TriviaQA's is from a copy of its card, and those of BBH, GSM8K and
-    # MMLU agree with published runs.
+    stock_folder: str  # The task's folder under lm_eval/tasks.
+    # The size of the whole benchmark, from lm-eval's task table. TriviaQA's is from a copy of its dataset card, and
+    # those of BBH, GSM8K and MMLU agree with published runs.
     samples: int
 
 

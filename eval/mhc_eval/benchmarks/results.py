@@ -33,7 +33,8 @@ class Results:
         """Rereads the results, under the lock. The first read, which decided what to score, was made without it."""
         entries, self._not_comparable = self._read()
         for model in models:
-            if json.dumps(entries.get(model)) != json.dumps(self.entries.get(model)):  # As text, since NaN != NaN.
+            # The entries are compared as text, since NaN != NaN.
+            if json.dumps(entries.get(model)) != json.dumps(self.entries.get(model)):
                 raise FileExistsError(
                     f"Another job wrote results of {model} to {self.path} while this one was starting. "
                     "Run the command again."

@@ -38,7 +38,7 @@ class Request:
     models: list[str]
     tasks: list[str]
     output_dir: Path
-    read_text: Callable[[], Text] = Text  # For perplexity.
+    read_text: Callable[[], Text] = Text  # It returns the text on which perplexity is measured.
     is_chat: bool = False
     adapter: str | None = None
     data_dir: Path | None = None
@@ -48,7 +48,7 @@ class Request:
     device: str | None = None
     dtype: str | None = None
     overwrite: bool = False
-    vllm_args: dict[str, Any] | None = None  # With these, even if there are none, vLLM runs the models.
+    vllm_args: dict[str, Any] | None = None  # Any dict, even an empty one, selects vLLM as the engine.
 
 
 def run_evaluation(request: Request) -> str | None:
@@ -73,7 +73,7 @@ def run_evaluation(request: Request) -> str | None:
     loaded = {name: load(name) for name in names if name != TEXT and any(name in tasks for tasks in pending.values())}
 
     with results.folder.locked() if processes.is_main_process else nullcontext():
-        if processes.is_main_process:  # Another job may have added some while the tasks were loaded.
+        if processes.is_main_process:  # Another job may have added results while the tasks were loading.
             results.read_again(pending)
         results.put_first(list(given))
         for model, tasks in pending.items():
@@ -89,7 +89,7 @@ def run_evaluation(request: Request) -> str | None:
                     results.add(model, name, entry, samples)
                 _logger.info(f"{model}, {name}: {describe(entry)}")
             del harness
-            gc.collect()  # Before the next model is loaded.
+            gc.collect()  # This frees the model before the next one is loaded.
         return results.save() if processes.is_main_process else None
 
 

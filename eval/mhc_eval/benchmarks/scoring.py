@@ -15,9 +15,11 @@ from .paper import BENCHMARKS
 Entry = dict[str, Any]  # One model's result on one task.
 Sample = dict[str, Any]
 
-SEEDS = {"python": 0, "numpy": 1234, "torch": 1234, "fewshot": 1234}  # The stock command's.
-PROTOCOL = 2  # Stored with each result. Raise it, with a migration, if a change here would give a model another score.
-_SHARES = ("acc", "acc_norm", "exact_match", "math_verify")  # Metrics of other tasks that are given in percent.
+SEEDS = {"python": 0, "numpy": 1234, "torch": 1234, "fewshot": 1234}  # These are the `lm_eval` command's defaults.
+# This version is stored with each result. Raise it, with a migration, if a change here would alter a model's score.
+PROTOCOL = 2
+# These metrics are shown in percent, also for tasks that are not the paper's.
+_PERCENT_METRICS = ("acc", "acc_norm", "exact_match", "math_verify")
 
 
 def score_task(
@@ -42,9 +44,9 @@ def score_task(
         if row["filter"] == answer_filter
     ]
     score, stderr = metrics[key], metrics.get(f"{metric}_stderr,{answer_filter}")
-    in_percent = name in BENCHMARKS or (metric in _SHARES and score is not None and score <= 1)
+    in_percent = name in BENCHMARKS or (metric in _PERCENT_METRICS and score is not None and score <= 1)
     if stderr is None and name in BENCHMARKS and len(samples) > 1:
-        # lm-eval pools none when a subtask has a single sample.
+        # lm-eval gives no pooled standard error when a subtask has a single sample.
         stderr = statistics.stdev(sample["score"] for sample in samples) / math.sqrt(len(samples))
     shots = {task.get_config("num_fewshot") for task in loaded["tasks"].values()}
     entry = {
@@ -87,9 +89,9 @@ def _sample(subtask: str, row: dict[str, Any], metric: str, was_cut: bool) -> Sa
     if rest and isinstance(rest[0], str):
         likelihoods = [response[0] for response in responses]
         if any(map(math.isnan, likelihoods)):
-            raise FloatingPointError(f"The model's likelihoods on {subtask} are not numbers. Try --dtype float32.")
+            raise FloatingPointError(f"The model's likelihoods on {subtask} are NaN. Try --dtype float32.")
         choices = [choice for _, choice in row["arguments"]]
-        # As lm-eval does: by the choice's characters, without the space before it.
+        # Like lm-eval, this divides by the choice's length in characters, without its leading space.
         lengths = [max(1, len(choice.removeprefix(" "))) if metric == "acc_norm" else 1 for choice in choices]
         chosen = max(range(len(choices)), key=lambda index: likelihoods[index] / lengths[index])
         sample |= {"choices": choices, "loglikelihoods": likelihoods, "answer": chosen}

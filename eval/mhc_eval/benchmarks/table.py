@@ -15,7 +15,7 @@ Entries = dict[str, dict[str, Entry]]  # By model, then by task.
 class _Column(NamedTuple):
     task: str
     title: str
-    entries: dict[str, Entry]  # By model. They can all be compared.
+    entries: dict[str, Entry]  # Each model's result. All of them were scored with the same settings.
 
     @property
     def first(self) -> Entry:

@@ -12,7 +12,7 @@ from modeling_mhc.io.special_tokens import opening_tokens, tokens_before_a_docum
 from .engines.harness import Harness
 from .scoring import Entry, Sample
 
-TEXT = "text"  # Its name among the tasks.
+TEXT = "text"  # The task name under which --text is reported.
 
 
 class Text(NamedTuple):

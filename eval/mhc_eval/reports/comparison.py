@@ -7,6 +7,7 @@ from modeling_mhc.io.formats import SUMMARY
 from modeling_mhc.io.output_folder import OutputFolder
 from modeling_mhc.io.sources import ModelSource
 
+from ..stability.entries import Summary, entries_of, has_several_budgets, has_step_times
 from ..stability.gaps import Run, Spread
 from ..stability.measuring import Stability
 from ..stability.runs import peak_gain
@@ -15,8 +16,7 @@ from .comparison_figures import FIGURES, comparison_sections
 from .drawing import LARGE_GAIN
 from .inspection import Sampler, measure
 from .page import report_folder, write_page
-from .study_drawing import Summary, has_ladder
-from .tables import as_csv, as_latex, as_markdown, entries_of, main_table, with_deviation
+from .tables import as_csv, as_latex, as_markdown, main_table, with_deviation
 
 _INSPECTED_TOKENS = 2048
 _METHOD = (
@@ -25,8 +25,8 @@ _METHOD = (
     "0. Each kind is shown at the learning rate, of those tried, with its lowest mean loss."
 )
 _TUNED_APART = "The learning rates were chosen on other seeds than those that are reported."
-_TIME_ON_A_LADDER = "At equal time, the loss of a run of that length is interpolated between the budgets' final losses."
-_PLAIN_PYTORCH = "A kind that is marked as plain PyTorch ran with no fused kernel, which its times count against it."
+_TIME_ACROSS_BUDGETS = "The loss at equal time is interpolated between the final losses of runs of different lengths."
+_PLAIN_PYTORCH = "A kind that is marked as plain PyTorch ran with no fused kernel, so its times overstate its cost."
 _TIME_IN_A_RUN = "Equal time is the moment at which the faster of the two runs begins its learning-rate decay."
 
 
@@ -40,7 +40,7 @@ def write_comparison(runs: list[Run], sample: Sampler, folder: OutputFolder) -> 
 
     def inspect(run: Run) -> Stability:
         source = ModelSource.find(str(run["folder"].absolute()), adapter=None)
-        # In float32, as it was trained, since the gains of some kinds differ from 1 by very little.
+        # The model is inspected in float32, since the gains of some kinds differ from 1 by very little.
         return measure(source, sample, _INSPECTED_TOKENS, dtype="float32", context=context)
 
     summary = summarize_study(runs, inspect)
@@ -48,8 +48,8 @@ def write_comparison(runs: list[Run], sample: Sampler, folder: OutputFolder) -> 
     verdicts, table = [line for part in parts for line in part(summary)], main_table(summary)
     title = f"{', '.join(summary['kinds'])}: {summary['seeds']} seed{'s' * (summary['seeds'] > 1)}"
     notes = [_METHOD, *[_TUNED_APART] * bool(summary["tuning_seeds"])]
-    if any(entry["seconds_per_step"] for _, _, entry in entries_of(summary)):
-        notes += [_TIME_ON_A_LADDER if has_ladder(summary) else _TIME_IN_A_RUN, _PLAIN_PYTORCH]
+    if has_step_times(summary):
+        notes += [_TIME_ACROSS_BUDGETS if has_several_budgets(summary) else _TIME_IN_A_RUN, _PLAIN_PYTORCH]
     with folder.locked():
         folder.write_json("summary.json", SUMMARY.stamped(summary))
         folder.write("results.csv", as_csv(summary).encode(errors="replace"))
@@ -60,9 +60,9 @@ def write_comparison(runs: list[Run], sample: Sampler, folder: OutputFolder) -> 
 
 def _verdict(gap: Spread | None) -> str:
     if gap is None:
-        return "no figure"
+        return "not available"
     if gap["std"] is None:
-        return f"{with_deviation(gap, '+.3f')} (one seed cannot be told from noise)"
+        return f"{with_deviation(gap, '+.3f')} (one seed gives no estimate of the noise)"
     word = "within noise" if gap["within_noise"] else "better" if gap["mean"] < 0 else "worse"
     return f"{with_deviation(gap, '+.3f')} ({word})"
 
@@ -77,7 +77,7 @@ def _start(summary: Summary) -> Iterator[str]:
 
 def _verdicts(summary: Summary) -> Iterator[str]:
     for preset, kind, entry in entries_of(summary):
-        name = preset + f" at {entry['tokens']:,} tokens" * has_ladder(summary) + f", {kind}"
+        name = preset + f" at {entry['tokens']:,} tokens" * has_several_budgets(summary) + f", {kind}"
         if (baseline := entry["baseline"]) is None:
             yield f"{name} has no gap, since no other arm differs from it in one thing, on the same tokens."
         elif baseline != kind:
@@ -95,7 +95,7 @@ def _verdicts(summary: Summary) -> Iterator[str]:
                 seeds = summary["tuning_seeds"] or summary["seeds"]
                 yield f"{name}: {trial['diverged']} of {seeds} seeds diverged at {trial['learning_rate']:g}."
         for seed, cause in entry["diverged"].items():
-            yield f"{name}, seed {seed} is in no final figure. {cause}"
+            yield f"{name}, seed {seed} is left out of the final results. {cause}"
 
 
 def _arms(summary: Summary) -> Iterator[str]:
@@ -128,7 +128,7 @@ def _multiplier(found: Spread | None) -> str:
         return "no compute multiplier, since their losses do not both fall with compute over a common range"
     words = f"a compute multiplier of {found['mean']:.2f} at a loss of {found['at_loss']:.3f}"
     if not found["interval_95"]:
-        return f"{words} (one seed cannot be told from noise)"
+        return f"{words} (one seed gives no estimate of the noise)"
     low, high = found["interval_95"]
     return f"{words} (95% interval {low:.2f} to {high:.2f}{', within noise' * found['within_noise']})"
 

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from mhc_configuration.presets import PRESETS
 
+from ..stability.entries import Summary, budgets_of, has_several_budgets, has_step_times
 from ..stability.gaps import Spread
 from .drawing import LARGE_GAIN, heat_maps, label, log_scale_if_wide, panels, scale_for_gains, with_one_legend
 from .inspection_figures import GAINS_CAPTION, HEAT_MAPS_CAPTION
@@ -14,11 +15,8 @@ from .scaling_figure import SCALING_CAPTION, scaling_figure
 from .stability_figure import STABILITY_CAPTION, stability_figure
 from .study_drawing import (
     BANDS,
-    Summary,
     band,
     band_of_spreads,
-    budgets_of,
-    has_ladder,
     held_out_mark,
     log_axis,
     looks_of,
@@ -30,14 +28,14 @@ from .study_drawing import (
 FIGURES = ["loss", "cost", "ladder", "scaling", "rates", "training", "flops", "sizes", "gains_by_step", "gains"]
 FIGURES += ["small_gains", *(f"heat_maps_{preset}" for preset in PRESETS)]
 _FLOPS = "Training FLOPs"
-_TICK_SHARE = 0.2  # Of the axis of sizes, for one label.
+_TICK_WIDTH = 0.2  # One tick label needs this fraction of the model-size axis.
 _WAYS = ("forward", "backward")
 
 
 class _Curve(NamedTuple):
     """One panel, with a line for each arm."""
 
-    key: str  # Among an arm's `curves`.
+    key: str  # The key in an arm's `curves`.
     title: str
     y: str
     is_gap: bool = False
@@ -54,7 +52,7 @@ def comparison_sections(summary: Summary) -> list[Section]:
     if any(entry["gap_at_equal_tokens"] and entry["seconds_per_step"] for entry in entries):
         caption = "Lower and further left is better. Bars are 95% intervals. Hollow markers are in plain PyTorch."
         sections.append(Section("cost", "The gap against the time of a step", caption, _cost(summary)))
-    if has_ladder(summary):
+    if has_several_budgets(summary):
         caption = f"Each point is a finished run. {at_best}"
         sections.append(Section("ladder", "The gap across token budgets", caption, _ladder(summary)))
     if summary["scaling"]:
@@ -166,7 +164,7 @@ def _ladder(summary: Summary) -> Figure:
         "eval_loss": ("held-out loss", "Nats"),
         "gap_at_equal_tokens": ("gap at equal tokens", _gap_label(summary)),
     }
-    if is_timed := any(run["seconds_per_step"] for run in summary["runs"] if run["is_reported"]):
+    if is_timed := has_step_times(summary):
         columns["gap_at_equal_time"] = "gap at equal time", _gap_label(summary)
     figure, grid = panels(len(summary["presets"]), len(columns), width=12)
     looks = looks_of(summary["kinds"])
@@ -190,7 +188,7 @@ def _sizes(summary: Summary) -> Figure:
     by_kind = {kind: [each["kinds"][kind] for each in summary["presets"].values()] for kind in summary["kinds"]}
     flops = [entry["flops"] for entries in by_kind.values() for entry in entries]
     limits = min(flops) / 1.5, max(flops) * 1.7
-    ticks = _size_ticks(summary, least_ratio=(limits[1] / limits[0]) ** _TICK_SHARE)
+    ticks = _size_ticks(summary, least_ratio=(limits[1] / limits[0]) ** _TICK_WIDTH)
     columns = {"gap_at_equal_tokens": _gap_label(summary), "loss_ratio": _ratio_label(summary)}
     for axes, (key, y) in zip(grid.flat, columns.items(), strict=True):
         for kind, entries in by_kind.items():

@@ -26,6 +26,11 @@ def panels(rows: int, columns: int, height: float = 3.1, width: float = 10) -> t
     return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
 
 
+def as_text(name: str) -> str:
+    """Escapes a user's text for a figure, since Matplotlib reads $ as the start of a formula."""
+    return name.replace("$", r"\$")
+
+
 def label(axes: Axes, title: str, x: str, y: str) -> None:
     """Adds the titles, the grid and the legend. Call it after drawing."""
     axes.set(xlabel=x, ylabel=y)

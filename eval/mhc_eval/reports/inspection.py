@@ -18,7 +18,7 @@ from ..stability.measuring import Stability, inspect_model
 from .inspection_figures import FIGURES, MOVEMENT, inspection_sections
 from .page import Table, report_folder, write_page
 
-# From a tokenizer, the most tokens in a sequence and the most in all, to the sequences.
+# It takes a tokenizer, the maximum sequence length and the maximum number of tokens, and returns the sequences.
 Sampler = Callable[[PreTrainedTokenizerBase, int, int], Iterable[list[int]]]
 
 _SEQUENCE_LENGTH = 512

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..stability.findings import maps_to_show
 from ..stability.measuring import Stability
-from .drawing import heat_maps, label, panels, scale_for_gains, style
+from .drawing import as_text, heat_maps, label, panels, scale_for_gains, style
 from .page import Section
 
 Panel = Callable[[Axes], None]
@@ -84,7 +84,7 @@ def _by_sublayer(
     image = axes.imshow(padded.T, cmap="cividis", vmin=lowest, aspect="auto", extent=extent)
     axes.figure.colorbar(image, label=unit)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    label(axes, title.replace("$", r"\$"), "Sublayer", y)
+    label(axes, as_text(title), "Sublayer", y)
 
 
 def _size(report: Stability) -> Panel:

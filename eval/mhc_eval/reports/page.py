@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 from modeling_mhc.io.output_folder import OutputFolder
 
 Table = list[list[str]]  # The first row is the header.
-# With no date, so that the same numbers give the same files.
+# The date is left out, so that the same numbers give the same files.
 _METADATA: dict[str, dict[str, None]] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 _FOR_PAPERS: Any = {"pdf.fonttype": 42, "svg.hashsalt": "mhc"}  # Publishers refuse the default Type 3 fonts.
 
 
 class Section(NamedTuple):
-    name: str  # Of its image.
+    name: str  # The image's file name, without its extension.
     title: str
     caption: str
     figure: Figure
@@ -49,5 +49,5 @@ def write_page(
 def _draw(figure: Figure, form: str) -> bytes:
     with matplotlib.rc_context(_FOR_PAPERS):
         figure.savefig(content := io.BytesIO(), format=form, dpi=130, metadata=_METADATA[form])
-    figure.set_layout_engine(None)  # The first format's layout serves the others, and is slow to make.
+    figure.set_layout_engine(None)  # The layout is slow to compute, so the other formats reuse the first one's.
     return content.getvalue()

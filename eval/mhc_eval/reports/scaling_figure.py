@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..stability.entries import Summary
 from ..stability.scaling import Law
-from .drawing import label, panels, with_one_legend
-from .study_drawing import Look, Summary, log_axis, looks_of
+from .drawing import as_text, label, panels, with_one_legend
+from .study_drawing import Look, log_axis, looks_of
 
 SCALING_CAPTION = (
     "Points are mean final losses, with the range over seeds. Each line is a fit of E + A / FLOPs^alpha. The compute "
@@ -24,17 +25,12 @@ def scaling_figure(summary: Summary) -> Figure:
     looks = looks_of(dict.fromkeys(names))
     for (losses, multipliers), fit in zip(grid, summary["scaling"], strict=True):
         for name, line in fit["kinds"].items():
-            _draw_law(losses, line, looks[name] | {"label": _as_text(name)})
+            _draw_law(losses, line, looks[name] | {"label": as_text(name)})
         flops = [point["flops"] for line in fit["kinds"].values() for point in line["points"]]
         log_axis(losses, list(np.geomspace(min(flops), max(flops), 3)), ".1e")
         label(losses, fit["title"], "Training FLOPs (log scale)", "Final held-out loss (nats)")
         _draw_multipliers(multipliers, fit["kinds"], looks)
     return with_one_legend(figure)
-
-
-def _as_text(name: str) -> str:
-    """A design's name can hold a user's setting, and Matplotlib reads $ as the start of a formula."""
-    return name.replace("$", r"\$")
 
 
 def _draw_law(axes: Axes, line: dict[str, Any], look: Look) -> None:
@@ -55,6 +51,6 @@ def _draw_multipliers(axes: Axes, lines: dict[str, Any], looks: dict[str, Look])
         axes.plot(multiplier["mean"], place, color=looks[name]["color"], marker=looks[name]["marker"])
         if multiplier["interval_95"]:
             axes.hlines(place, *multiplier["interval_95"], color=looks[name]["color"])
-    axes.set_yticks(range(len(found)), map(_as_text, found), fontsize=8)
+    axes.set_yticks(range(len(found)), map(as_text, found), fontsize=8)
     axes.set_ylim(max(1, len(found)) - 0.5, -0.5)
     label(axes, "Compute multiplier" if found else "No compute multiplier", "Baseline's FLOPs / arm's FLOPs", "")

@@ -7,9 +7,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..stability.entries import Summary, budgets_of
 from ..stability.runs import peak_gain
 from .drawing import label, log_scale_if_wide, panels, scale_for_gains, with_one_legend
-from .study_drawing import Look, Summary, budgets_of, held_out_mark, log_axis, looks_of
+from .study_drawing import Look, held_out_mark, log_axis, looks_of
 
 Record = dict[str, Any]  # One of a summary's `runs`.
 
@@ -20,7 +21,7 @@ STABILITY_CAPTION = (
     "peaks that it logged."
 )
 _RING: Look = {"marker": "o", "markersize": 9, "fillstyle": "none", "linestyle": "none"}
-_DODGE = 0.025  # Of the learning rate, between the points of two arms, so that neither hides the other.
+_DODGE = 0.025  # Arms are shifted apart by this fraction of the learning rate, so that their points do not overlap.
 
 
 _COLUMNS: dict[tuple[str, str], Callable[[Record], float | None]] = {
@@ -70,7 +71,7 @@ def _scale(row: list[Axes], has_diverged: bool) -> None:
     loss, gain, norm = row
     scale_for_gains(gain)
     log_scale_if_wide(norm)
-    if has_diverged:  # The rings get a strip of their own.
+    if has_diverged:  # The rings that mark diverged runs get a strip of their own.
         low, high = loss.get_ylim()
         loss.set_ylim(low, low + (high - low) / 0.9)
         loss.axhspan(high, loss.get_ylim()[1], color="grey", alpha=0.12, linewidth=0)

@@ -9,10 +9,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..stability.entries import Summary
 from ..stability.gaps import Spread
 from .drawing import style, with_one_legend
 
-Summary = dict[str, Any]
 Look = dict[str, Any]
 
 BANDS = "Lines are means over seeds, and bands run from the lowest seed to the highest."
@@ -28,7 +28,7 @@ _OTHER_COLOURS = ("#E7298A", "#17BECF", "#66A61E", "#7F7F7F", "#882255", "#B8A00
 def looks_of(arms: Iterable[str]) -> dict[str, Look]:
     """Returns each arm's colour, dash and marker. A built-in kind has the same ones in every study.
 
-    So has any other arm, whose look follows from its name, unless an arm before it in the study has that look.
+    Any other arm's look is derived from its name, so it stays the same too, unless an earlier arm has taken that look.
     """
     arms = list(arms)
     count = max(len(_OTHER_COLOURS), sum(arm not in _KIND_COLOURS for arm in arms))
@@ -41,14 +41,6 @@ def looks_of(arms: Iterable[str]) -> dict[str, Look]:
             taken.add(index := next(each for each in choices if each not in taken))
             looks[arm] = style(index + 1) | {"color": _OTHER_COLOURS[index % len(_OTHER_COLOURS)]}
     return looks
-
-
-def has_ladder(summary: Summary) -> bool:
-    return any(results["smaller_budgets"] for results in summary["presets"].values())
-
-
-def budgets_of(results: dict[str, Any]) -> list[dict[str, Any]]:
-    return [*results["smaller_budgets"], results]
 
 
 def only_baseline(summary: Summary) -> str | None:
@@ -76,7 +68,7 @@ def band(axes: Axes, curve: dict[str, list[float]], look: Look, per_step: float 
     x = per_step * np.array(curve["step"])
     axes.plot(x, curve["mean"], markevery=max(1, len(x) // 12), **look)
     axes.fill_between(x, curve["min"], curve["max"], color=look["color"], alpha=0.15, linewidth=0)
-    if len(x) == 1:  # Its band has no width.
+    if len(x) == 1:  # A band at a single point would be invisible.
         axes.vlines(x, curve["min"], curve["max"], color=look["color"], alpha=0.5)
 
 

@@ -3,12 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
 from typing import Any
 
+from ..stability.entries import Summary, entries_of, has_step_times
 from ..stability.gaps import Spread
 from .page import Table
-from .study_drawing import Summary, budgets_of, held_out_mark, only_baseline
+from .study_drawing import held_out_mark, only_baseline
 
 _ONLY_IN_THE_CSV = ("Parameters", "FLOPs")  # A page is too narrow for them.
 _TEXT_COLUMNS = ("Preset", "Kind", "Baseline")
@@ -17,13 +17,6 @@ _TEX = {
     **{"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "±": r"$\pm$"},
 }
-
-
-def entries_of(summary: Summary) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Yields each arm's results at each budget, after its preset and its name."""
-    for preset, results in summary["presets"].items():
-        for budget in budgets_of(results):
-            yield from ((preset, kind, entry) for kind, entry in budget["kinds"].items())
 
 
 def with_deviation(spread: Spread | None, form: str, factor: float = 1) -> str:
@@ -44,9 +37,8 @@ def _gap(gap: Spread | None) -> str:
 
 def main_table(summary: Summary) -> Table:
     rows = [_row(summary, *each) for each in entries_of(summary)]
-    is_timed = any(entry["seconds_per_step"] for _, _, entry in entries_of(summary))
     left_out = ["Baseline"] * bool(only_baseline(summary)) + ["Trainable parameters"] * (not summary["model"])
-    left_out += ["Gap at equal time", "ms per step"] * (not is_timed)
+    left_out += ["Gap at equal time", "ms per step"] * (not has_step_times(summary))
     header = [name for name in rows[0] if name not in left_out]
     return [header, *([row[name] for name in header] for row in rows)]
 

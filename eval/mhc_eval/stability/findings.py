@@ -7,11 +7,11 @@ from typing import Any
 from .movement import MAPS
 
 _GROWING, _RUNAWAY, _FADING = 2, 10, 0.1  # The paper's 27B models peak near 1.6 with mHC, and 3000 with HC.
-_COLLAPSED_COSINE = 0.9999  # By direction, since a sublayer's norm undoes any difference in size.
+_COLLAPSED_COSINE = 0.9999  # Streams are compared by direction, since a sublayer's norm undoes any difference in size.
 _DOMINANT_SHARE = 0.9
 _UNCONVERGED_ERROR = 0.05
 _IDLE_LOAD = 0.05
-_NOTICEABLE = 0.01  # In an entry of a map, which starts between 0 and 1.
+_NOTICEABLE = 0.01  # This is the smallest change in a map's entry that is reported. Entries start between 0 and 1.
 
 
 def readable(value: float) -> str:

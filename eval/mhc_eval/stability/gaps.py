@@ -9,7 +9,7 @@ from scipy import stats
 
 Run = dict[str, Any]  # One of `Study.results`: what the run was, whether it diverged, and the rows of metrics.jsonl.
 Spread = dict[str, Any]
-Ladder = dict[int, list[Run]]  # By steps, in rising order: one run for each seed.
+Ladder = dict[int, list[Run]]  # Maps each run length in steps, in rising order, to one run for each seed.
 
 _LOGGED_CURVES = ("loss", "eval_loss", "grad_norm", "gain_forward", "gain_backward")
 
@@ -46,7 +46,8 @@ def final_loss(run: Run) -> float:
 def step_times(run: Run) -> list[float]:
     """Returns the seconds for a step in each logged row. A run that shared its hardware with others has none."""
     speeds = [] if run["shared_hardware"] else list(series(run, "tokens_per_second").values())
-    return [run["tokens"] / run["steps"] / each for each in speeds[1:] or speeds]  # Kernels compile in the first.
+    # The first row includes the time to compile the kernels.
+    return [run["tokens"] / run["steps"] / each for each in speeds[1:] or speeds]
 
 
 def with_step_times(runs: list[Run], hardware: str) -> list[Run]:
@@ -89,7 +90,7 @@ def _gap_at_equal_time(pair: tuple[Run, Run], ladders: tuple[Ladder, Ladder]) ->
         }
         for ladder in ladders
     ]
-    # On the lowest rung the slower kind has no shorter run, so the faster one gets more steps.
+    # At the smallest budget the slower kind has no shorter run to interpolate, so the faster kind gets more steps.
     return _gap_at(slower if pair[0]["steps"] == min(ladders[0]) else faster, pair, curves)
 
 

@@ -47,12 +47,14 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
             stack.enter_context(observe_state(connection, partial(_with_weights, recorder.see_state)))
         for name, module in model.named_modules():
             stack.callback(setattr, module, "training", module.training)
-            if ".experts" in name and "num_experts" in vars(module):  # Within any wrappers of PEFT's.
+            # `vars` skips PEFT's wrappers, which forward attribute access.
+            if ".experts" in name and "num_experts" in vars(module):
                 hook = partial(_count_routed, loads, name.partition(".experts")[0], vars(module)["num_experts"])
                 stack.enter_context(module.register_forward_pre_hook(hook))
         _run(model.eval(), input_ids, recorder.end_sequence)
     report = recorder.report() | {"uses_sinkhorn": uses_sinkhorn(first), "mixes_streams": mixes_streams(first)}
-    report["first_sublayer"] = int(design_of(first) == "attention")  # Inkling's first one takes the embedding as it is.
+    # Inkling's first sublayer has no connection, and reads the embedding directly.
+    report["first_sublayer"] = int(design_of(first) == "attention")
     report["expert_load"] = {name: (load / load.double().mean()).tolist() for name, load in loads.items()}
     return report | {"findings": [*(find_trouble if has_maps(first) else describe)(report), *of_experts(report)]}
 
@@ -66,7 +68,7 @@ def _with_weights(see: Callable[[nn.Module, State], None], connection: nn.Module
     """Fetches weights that a `device_map` has offloaded, which are otherwise present only while their module runs."""
     with ExitStack() as stack:
         for module in connection.modules():
-            if not isinstance(module, nn.Linear):  # Those are called, and so bring their own.
+            if not isinstance(module, nn.Linear):  # A Linear is called, so its own hook fetches its weights.
                 stack.enter_context(align_module_device(module))
         see(connection, state)
 
@@ -96,7 +98,8 @@ class _Recorder:
 
     def __init__(self) -> None:
         self._movement, self._streams = Movement(), StreamSums()
-        self._starts: dict[nn.Module, StreamMaps | None] = {}  # Of those that run: under PEFT each has an idle twin.
+        # Initial maps are added as connections run, since PEFT keeps an unused copy of each.
+        self._starts: dict[nn.Module, StreamMaps | None] = {}
         self._maps: list[StreamMaps] = []
         self._sums: dict[str, Tensor] = {}
         self._worst_error = torch.zeros((), dtype=torch.float64)

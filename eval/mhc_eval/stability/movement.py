@@ -31,7 +31,7 @@ def _entries(maps: list[StreamMaps]) -> dict[str, Tensor]:
 
 class Movement:
     def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}  # Of each entry and of its square.
+        self._sums: dict[str, Tensor] = {}  # The sums of each entry and of its square.
         self._tokens = 0
 
     def add_sequence(self, maps: list[StreamMaps]) -> None:

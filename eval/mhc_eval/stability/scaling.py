@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
+from .entries import Entry, budgets_of
 from .gaps import Spread, spread
 
-Entry = dict[str, Any]  # One arm's results in a summary, at one preset and budget.
-
-LEAST_POINTS = 3
+_MIN_POINTS = 3
 _EXPONENTS = np.geomspace(1e-3, 2, 60)
 # Arms that differ only in these are one design at several sizes. Each size may have its own learning rate.
 _SIZE_SETTINGS = {
@@ -91,7 +90,7 @@ def summarize_scaling(summary: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns a fit for each way in which the study has at least three amounts of compute on one held-out set."""
     found = []
     for about, series, baseline_names in _series_of(summary):
-        usable = {name: points for name, entries in series.items() if len(points := _points(entries)) >= LEAST_POINTS}
+        usable = {name: points for name, entries in series.items() if len(points := _points(entries)) >= _MIN_POINTS}
         if usable:
             found.append(about | {"kinds": {name: _fit(name, usable, baseline_names) for name in usable}})
     return found
@@ -104,8 +103,7 @@ def _series_of(summary: dict[str, Any]) -> Iterator[tuple[dict[str, str], dict[s
     """
     presets, arms = summary["presets"], summary["kinds"]
     for preset, results in presets.items():
-        budgets = [*results["smaller_budgets"], results]
-        series = {arm: [budget["kinds"][arm] for budget in budgets] for arm in arms}
+        series = {arm: [budget["kinds"][arm] for budget in budgets_of(results)] for arm in arms}
         yield {"along": "budgets", "title": f"{preset}, across token budgets"}, series, {arm: arm for arm in arms}
     designs = _designs(summary["arms"])
     for held_out in summary["held_out_sets"]:

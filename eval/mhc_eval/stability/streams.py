@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_TOKENS_AT_ONCE = 32  # Larger float64 copies leave holes in the heap that add up to a third of a 2 GB model.
+_TOKENS_AT_ONCE = 32  # Larger float64 copies fragment the heap, which wasted a third of a 2 GB model's size.
 
 
 class StreamSums:

@@ -15,7 +15,7 @@ from .scaling import summarize_scaling
 def summarize_study(runs: list[Run], inspect: Callable[[Run], Stability]) -> dict[str, Any]:
     """Returns the study's summary. `inspect` measures a finished run's model."""
     reported_seeds = {run["seed"] for run in runs if run["is_reported"]}
-    counted = [run for run in runs if run["seed"] in reported_seeds]  # No time comes from a tuning seed.
+    counted = [run for run in runs if run["seed"] in reported_seeds]  # Runs on a tuning seed are not timed.
     alone = [run for run in counted if not run["shared_hardware"]]
     hardware = Counter(run["hardware"] for run in alone or counted).most_common(1)[0][0]
     held_out = dict.fromkeys(run["held_out"] for run in runs)

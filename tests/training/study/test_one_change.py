@@ -193,10 +193,10 @@ def test_a_damaged_or_foreign_run_is_named_before_any_training(finished, compare
         assert f"{metrics} is {state}" in refusal(*command)
     metrics.write_text(whole)
     shutil.copytree(finished / "runs/tiny-residual-seed0", copy := finished / "runs/tiny-hc-seed0")
-    assert "has hc_kind = 'residual', and its study 'hc'" in refusal(*command, "--kinds", "residual,hc")
+    assert "has hc_kind = 'residual', but its study has 'hc'" in refusal(*command, "--kinds", "residual,hc")
     shutil.rmtree(copy)
     (finished / "study.json").unlink()
-    assert "has weight_decay = None, and its study 0.5" in refusal(*command, "--weight-decay", 0.5)
+    assert "has weight_decay = None, but its study has 0.5" in refusal(*command, "--weight-decay", 0.5)
     assert len(list(finished.glob("runs/*"))) == 2
 
 

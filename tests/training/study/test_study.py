@@ -100,7 +100,7 @@ def test_a_plugins_kind_that_diverges_is_a_result(tmp_path, capsys):
     summary = summary_of(tmp_path)
     assert summary["baseline"] == "mhc"
     assert summary["presets"]["tiny"]["kinds"]["orthogonal"]["eval_loss"] is None
-    assert "orthogonal, seed 0 is in no final figure. Training diverged" in capsys.readouterr().out
+    assert "orthogonal, seed 0 is left out of the final results. Training diverged" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_the_list_of_runs_is_checked(tmp_path, refusal):
     path.write_text(json.dumps(stored))
     run = tmp_path / "study/runs/tiny-mhc-seed0"
     assert main(["train", "--output-dir", str(run), "--resume", "--max-steps", "2"]) == 0
-    assert "tiny-mhc-seed0 has another length or learning rate" in refusal(*command)
+    assert "tiny-mhc-seed0 differs from its study in length or learning rate" in refusal(*command)
 
 
 def test_a_signal_in_a_runs_last_step_stops_the_study(tmp_path):

@@ -121,7 +121,7 @@ def varied(arms: Arms, sweeps: dict[str, list[object]], stored: Arms) -> Arms:
         own = as_stored(settings | {"hc_kind": kind} | changes)
         if own in result.values():
             continue
-        # An arm that has a path keeps its name, which depended on the other paths that there were.
+        # A stored arm with a path in its settings keeps its name, since short names depend on the study's other paths.
         has_path = shareable(changes) != changes
         earlier = [each for each in stored if stored[each] == own and has_path]
         label = _label(name, kind if "hc_kind" in sweeps else None, changes)

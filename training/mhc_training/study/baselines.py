@@ -12,7 +12,7 @@ def choose_baselines(arms: Arms, conditions: Mapping[str, object]) -> dict[str, 
     `arms` has each arm's value of every setting that any of them sets. Two arms are compared only under equal
     `conditions`, which are the tokens that they read and the held-out tokens that they are scored on.
     """
-    # A plain residual leads, wherever it is listed.
+    # A plain residual is the preferred baseline, wherever it is listed.
     order = sorted(arms, key=lambda name: (arms[name]["hc_kind"] != "residual", name != "residual"))
     groups = {name: {each: arms[each] for each in order if conditions[each] == conditions[name]} for name in arms}
     chosen = {name: _baseline_of(name, group) for name, group in groups.items()}

@@ -17,7 +17,8 @@ from .folders import RunFolders
 from .grid import Grid
 from .pretrained import Pretrained
 
-OF_READING = ("data", "eval_data", "text_field", "encoding", "quoting")  # The documents are compared, and not these.
+# These settings may change on resuming, since the documents that they give are compared instead.
+_READER_SETTINGS = ("data", "eval_data", "text_field", "encoding", "quoting")
 _NEW_STUDY = {"kinds": ["residual", "hc", "mhc"], "presets": ["tiny"], "seeds": 3}
 _REFUSED = REFUSED | {"hc_kind": "use --kinds"}
 
@@ -25,14 +26,14 @@ _REFUSED = REFUSED | {"hc_kind": "use --kinds"}
 @dataclass
 class Definition:
     folder: Path
-    settings: Settings  # Those that all arms share.
+    settings: Settings  # The settings that all arms share.
     grid: Grid
-    arms: Arms  # Also those that the grid had earlier.
-    recipes: dict[str, Recipe]  # A study keeps them, as a run keeps its own, so that all of its runs are comparable.
+    arms: Arms  # This includes arms that only an earlier command asked for.
+    recipes: dict[str, Recipe]  # A study stores its recipes, so that its runs stay comparable if a default changes.
     run_folders: RunFolders
-    stored_arms: set[str]  # Those that `study.json` has already. A new study has none.
-    notice: str | None  # For the user, from its migration.
-    pretrained: Pretrained | None  # The --model.
+    stored_arms: set[str]  # The arms that are already in `study.json`. A new study has none.
+    notice: str | None  # A message for the user, if the study was migrated.
+    pretrained: Pretrained | None  # The model that --model names.
 
     def recipe(self, preset: str) -> Recipe:
         return self.recipes.get(preset, RECIPES["tiny"])  # `make_plan` refuses an unknown preset.
@@ -95,7 +96,7 @@ def _pretrained(settings: Settings, earlier: dict[str, Any], folder: Path) -> Pr
     if "model_stamp" in earlier and earlier["model_stamp"] != pretrained.stamp:
         raise ValueError(
             f"The study in {folder} began with other weights than {settings['model']} has now, so the runs could not "
-            "be compared. Name those with --model, or choose another --output-dir."
+            "be compared. Pass the original weights as --model, or choose another --output-dir."
         )
     return pretrained
 
@@ -103,7 +104,7 @@ def _pretrained(settings: Settings, earlier: dict[str, Any], folder: Path) -> Pr
 def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
         if path.with_name("run.json").exists():
-            raise FileExistsError(f"{path.parent} has a run.json that is no study's. Choose another --output-dir.")
+            raise FileExistsError(f"{path.parent} holds a training run, and not a study. Choose another --output-dir.")
         return _NEW_STUDY | {"arms": {}, "recipes": {}, "runs": []}
     earlier = STUDY.read(path)
     for settings in (earlier["settings"], *earlier["arms"].values()):
@@ -114,7 +115,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _check_unchanged(settings: Settings, earlier: Settings, folder: Path) -> None:
     """Refuses a changed setting. The model may have moved, since it is known by its weights."""
     for key, value in settings.items():
-        if earlier.get(key) != value and key not in OF_READING and not (key == "model" and key in earlier):
+        if earlier.get(key) != value and key not in _READER_SETTINGS and not (key == "model" and key in earlier):
             had = f"{key} = {earlier[key]!r}" if key in earlier else f"the default {key}"
             raise ValueError(f"The study in {folder} has {had}, not {value!r}. Choose another --output-dir.")
 
@@ -138,7 +139,7 @@ def _kinds_to_vary(sweeps: Settings) -> list[str]:
 def _check_arms(chosen: Arms, stored: Arms, grid: Grid, folder: Path) -> None:
     if len(chosen) < 2:
         raise ValueError("--kinds must name at least two kinds to compare, unless --vary or --arms gives more.")
-    grid.variants()  # It refuses a grid that is too large.
+    grid.variants()  # This call refuses a grid that is too large.
     for name, settings in chosen.items():
         if stored.get(name) != settings:
             check_arm(name, settings)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from .tuning import FIRST_TUNING_SEED, Losses, best_rate, search
 
-_MOST_VARIANTS = 1_000  # Each is planned before the first run.
-_MOST_RUNS = 10_000
+_MAX_VARIANTS = 1_000  # Every variant is planned before the first run starts, which takes time.
+_MAX_RUNS = 10_000
 
 
 class Variant(NamedTuple):
@@ -30,15 +30,15 @@ class Run(NamedTuple):
 
 def check_size(variants: int, seeds: int = 1) -> None:
     """Refuses a grid that is too large to plan, before anything is listed."""
-    if variants > _MOST_VARIANTS:
+    if variants > _MAX_VARIANTS:
         raise ValueError(
             f"This study would have at least {variants:,} combinations of arm, preset, budget and learning rate. "
-            f"The most is {_MOST_VARIANTS:,}."
+            f"The limit is {_MAX_VARIANTS:,}."
         )
-    if variants * seeds > _MOST_RUNS:
+    if variants * seeds > _MAX_RUNS:
         raise ValueError(
             f"This study would have {variants * seeds:,} runs, {variants:,} for each of {seeds:,} seeds. "
-            f"The most is {_MOST_RUNS:,}."
+            f"The limit is {_MAX_RUNS:,}."
         )
 
 
@@ -71,7 +71,7 @@ class Grid(NamedTuple):
                 runs, best = self._search(variant, self.learning_rates or [usual_rate(variant)], losses_of)
                 trials += runs
                 variants[variant.at(best) if best else runs[0].variant] = best is not None
-        # Arms take turns, so that a drift in the machine's speed reaches them alike.
+        # Arms take turns, so that a drift in the machine's speed affects them equally.
         reported = {Run(each, seed): is_ready for seed in range(self.seeds) for each, is_ready in variants.items()}
         return dict.fromkeys(trials, True) | reported
 

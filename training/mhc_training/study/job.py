@@ -33,7 +33,7 @@ class Job:
         try:
             with tracked(self.trackers, self.study, self.folder, self.arm, self.settings) as settings:
                 train(settings, self.folder, resume=True, signals=signals, preset_recipe=self.recipe)
-        except FloatingPointError as error:  # This is a result of the study, and no failure.
+        except FloatingPointError as error:  # Divergence is a result of the study, and not a failure.
             logging.getLogger("mhc_training").warning(cause := str(error.__cause__ or error))
             on_rank_0(lambda: OutputFolder(self.folder, "study").write(DIVERGED, cause))
         return signals.received_by_any(device)

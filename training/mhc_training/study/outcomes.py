@@ -13,9 +13,9 @@ DIVERGED = "diverged.txt"
 
 
 class Outcome(NamedTuple):
-    rows: list[dict[str, float]]  # Of `metrics.jsonl`.
-    diverged: str | None  # The cause.
-    final_loss: float | None  # On the held-out text, unless it diverged.
+    rows: list[dict[str, float]]  # The rows of `metrics.jsonl`.
+    diverged: str | None  # Why the run diverged, if it did.
+    final_loss: float | None  # The held-out loss, or None if the run diverged.
 
 
 def is_over(run: Path) -> bool:

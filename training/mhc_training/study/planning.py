@@ -23,7 +23,8 @@ from .definition import Definition
 from .folders import RunKey
 from .grid import Variant
 
-_SHORTER_RUNS = {"tiny": 150, "deep": 150}  # Steps, so that nine runs suit a laptop.
+# With this many steps, the default study's nine runs are quick enough for a laptop.
+_SHORTER_RUNS = {"tiny": 150, "deep": 150}
 _EVALUATIONS = 10
 _OF_PRECISION = {"bf16", "fp16", "use_cpu"}
 _IMPLIED = ("sequence_length", "global_batch_size", "bf16")  # Other settings can change these.
@@ -38,10 +39,11 @@ class Planner:
     def __init__(self, study: Definition, begun: dict[RunKey, Record], runs_here: bool) -> None:
         self._study, self._begun, self._runs_here = study, begun, runs_here
         self.variants = study.grid.variants()
-        self.idle: dict[Variant, dict[str, str]] = {}  # The shared settings that it cannot use, and why.
+        self.idle: dict[Variant, dict[str, str]] = {}  # The shared settings that each variant cannot use, and why.
         self._plans: dict[Variant, Plan] = {}
         self._facts: dict[Variant, dict[str, Any]] = {}
-        self._agreed: dict[tuple[str, str], Settings] = {}  # By preset and arm: what a run would choose otherwise.
+        # Settings that the study overrides to keep its runs comparable, by preset and arm.
+        self._agreed: dict[tuple[str, str], Settings] = {}
         if study.pretrained and FINE_TUNING not in study.recipes:
             study.recipes[FINE_TUNING] = self._fine_tuning_recipe()
         alone = {variant: self.plan(variant) for variant in self.variants}
@@ -98,7 +100,7 @@ class Planner:
             shared.pop("warmup_steps", None)  # `recipe_of` converts it to the arm's own steps.
         own = self._study.arms[variant.arm] | {"seed": seed, "max_steps": steps}
         if self._study.pretrained:
-            defaults["eval_on_start"] = True  # It shows that all arms start from the same function.
+            defaults["eval_on_start"] = True  # The loss at step 0 shows that all arms start from the same function.
         else:
             own["preset"] = variant.preset
         rate = {"learning_rate": variant.learning_rate} if variant.learning_rate else {}
@@ -120,7 +122,7 @@ class Planner:
             warmup = math.ceil(warmup * own_steps / steps)
         for key, record in self._begun.items():
             if (key.preset, key.arm, key.max_steps) == (variant.preset, variant.arm, own_steps):
-                warmup = record["recipe"]["warmup_steps"]  # An arm's seeds must not differ.
+                warmup = record["recipe"]["warmup_steps"]  # All seeds of an arm need the same warm-up.
         return dataclasses.replace(recipe, max_steps=own_steps, warmup_steps=warmup)
 
     def steps(self, variant: Variant) -> int:
@@ -151,7 +153,7 @@ class Planner:
         earlier = next((record for key, record in self._begun.items() if not is_chosen(key.arm)), None)
         if is_chosen(variant.arm) or (earlier is None and self._runs_here):
             return {}
-        in_bf16 = earlier is None or _was_in_bf16(earlier)  # A cluster's runs are on GPUs, where that is the default.
+        in_bf16 = earlier is None or _was_in_bf16(earlier)  # A cluster's runs are on GPUs, where bf16 is the default.
         return {} if in_bf16 == (plan.args.mixed_precision == "bf16") else {"bf16": in_bf16}
 
     def _agreed_held_out(self, plan: Plan, plans: list[Plan]) -> Settings:

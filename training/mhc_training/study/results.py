@@ -27,7 +27,8 @@ def gather_results(study: Definition, planner: Planner, runs: dict[Run, Path]) -
         variant, folder = run.variant, runs[run]
         plan, record = planner.plan(variant), read_record(folder / "run.json")
         steps, own_steps = planner.steps(variant), plan.recipe.max_steps
-        if own_steps != steps:  # An arm with another batch is shown by the study's steps that hold as many tokens.
+        # An arm with another batch size is reported at the study's step count with as many tokens.
+        if own_steps != steps:
             rows = [row | {"step": row["step"] * steps / own_steps} for row in rows]
         results.append(
             planner.facts(variant)

@@ -100,21 +100,22 @@ class Study:
     def _check_run(self, run: Run, path: Path) -> None:
         """Refuses a folder that holds another run than the study would train there, or a damaged one."""
         record, plan = read_record(path / "run.json"), self._planner.plan(run.variant)
-        config = build_config(record["model"], {})  # It refuses a user's kind that has been edited since.
+        config = build_config(record["model"], {})  # This refuses a user's kind that has been edited since the run.
         if config.hc_options != plan.config.hc_options:
             raise ValueError(
                 f"{path} has the options {config.hc_options}, but their defaults now give {plan.config.hc_options}. "
                 "Put the earlier defaults back, and compare other values with --vary."
             )
         if any(record["recipe"][key] != getattr(plan.recipe, key) for key in ("max_steps", "learning_rate")):
-            raise ValueError(f"{path} has another length or learning rate than its study. Move it out of there.")
+            raise ValueError(f"{path} differs from its study in length or learning rate. Move it out of the study.")
         had, wanted = record["settings"], self._planner.settings_of(*run)
         # A stored study has checked its own settings, and a migration may have added to them.
         keys = had.keys() & wanted.keys() if self._study.stored_arms else had.keys() | wanted.keys()
         for key in sorted(keys.difference(_CHECKED_OTHERWISE)):
             if had.get(key) != wanted.get(key):
                 raise ValueError(
-                    f"{path} has {key} = {had.get(key)!r}, and its study {wanted.get(key)!r}. Move it out of there."
+                    f"{path} has {key} = {had.get(key)!r}, but its study has {wanted.get(key)!r}. "
+                    "Move it out of the study."
                 )
         if is_over(path):
             read_outcome(path, plan)
@@ -139,10 +140,10 @@ class Study:
         self._check_every_input()
         with ExitStack() as stack:
             on_rank_0(lambda: stack.enter_context(self._output.locked()))
-            if on_rank_0(lambda: self._look() != self._seen):  # Another job was at work until now.
+            if on_rank_0(lambda: self._look() != self._seen):  # Another job changed the study before we got the lock.
                 self._open()
                 self._check_every_input()
-            wait_for_everyone()  # All have read the study before rank 0 writes it.
+            wait_for_everyone()  # Every rank must read the study before rank 0 writes it.
             self._save_study()
             if self.is_main_process:
                 self._log_notices()
@@ -155,7 +156,7 @@ class Study:
                 f"{len(failed)} of the runs did not finish, so there is no report yet. The others are kept, and the "
                 f"same command tries these again: {', '.join(failed)}."
             )
-        if not isinstance(self._launcher, InThisProcess):  # A job reads its inputs later, once it has left the queue.
+        if self._launcher.reads_inputs_later:  # They may have changed while a job was in the queue.
             self._check_every_input()
             self._check_runs()
         return None
@@ -194,7 +195,7 @@ class Study:
         return is_finished
 
     def _start(self, runs: list[Run]) -> None:
-        # Again, since a study takes hours. One finished run stands for all that have the same inputs.
+        # The inputs are checked again, since a study takes hours. One finished run represents all with the same inputs.
         self._check_inputs((run.variant for run in runs), list(self._finished.values()))
         for run in runs:
             self._study.run_folders.note_start(self._runs[run], self._launcher.shares_hardware)
@@ -206,7 +207,8 @@ class Study:
         if pretrained := self._study.pretrained:
             on_rank_0(partial(pretrained.upgrade_for, settings))
             settings["model"] = str(pretrained.folder_for(settings))
-            if on_rank_0((path / "run.json").exists):  # It knows its model, also if the study has moved since.
+            # A started run has recorded its model, even if the study has moved.
+            if on_rank_0((path / "run.json").exists):
                 del settings["model"]
         recipe, trackers = self._planner.recipe_of(run.variant), self._planner.plan(run.variant).args.report_to
         return Job(self.folder.resolve(), path, run.variant.arm, settings, recipe, list(trackers or ()))

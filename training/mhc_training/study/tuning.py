@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 Losses = list[float | None]  # Each seed's final held-out loss, or None where it diverged.
 
-FIRST_TUNING_SEED = 1000  # So that a study can report more seeds later.
+FIRST_TUNING_SEED = 1000  # Lower seeds stay free, so that a study can add reported seeds later.
 _MOST_ADDED_RATES = 4
 
 

@@ -16,10 +16,10 @@ from transformers import PreTrainedTokenizerBase
 from .thoughts import add_empty_thought, is_thought, with_thought_closed
 from .tokens import TrainedTokens
 
-Question = tuple[str, int]  # Its subtask and its number there.
+Question = tuple[str, int]  # A subtask's name, and the question's index in it.
 
 _MAX_CPU_BATCH = 8
-_START_OF_A_REPLY = 16  # Tokens, enough to tell a thought from an answer.
+_START_OF_A_REPLY = 16  # This many tokens are enough to tell a reasoning block from an answer.
 
 
 class Harness(TrainedTokens):
@@ -54,10 +54,10 @@ class Harness(TrainedTokens):
             length = len(self.tok_encode(context + continuation))
             longest = max(longest, length)
             if length > self.max_length:
-                # Only the last token is never an input.
+                # The last token is never an input, so it may lie beyond the context.
                 if length > self.max_length + 1:
                     self.cut_prompts.add(_question(request))
-                # lm-eval refuses a continuation that is longer than the context. Its start then goes unscored.
+                # lm-eval refuses a continuation that is longer than the context, so its start is left unscored.
                 while len(self.tok_encode(continuation)) >= self.max_length and len(continuation) > 1:
                     start = max(1, len(continuation) // 20)
                     context, continuation = context + continuation[:start], continuation[start:]
@@ -89,7 +89,7 @@ class Harness(TrainedTokens):
             context, options = request.args
             options = dict(normalize_gen_kwargs(options, self.max_gen_toks))
             length, wanted = len(self.tok_encode(context)), options["max_gen_toks"]
-            # lm-eval keeps all the room that the answer may want, even if that leaves none for the prompt.
+            # lm-eval reserves the answer's maximum length, even if that leaves no room for the prompt.
             if wanted > self.max_length // 2:
                 options["max_gen_toks"] = self.answer_limit = self.max_length // 2
             if length + options["max_gen_toks"] > self.max_length:
@@ -103,7 +103,7 @@ class Harness(TrainedTokens):
 
     def _share(self, answer: Callable[..., list[Any]], requests: list[Instance], longest: int) -> list[Any]:
         rank, count = (self.processes.process_index, self.processes.num_processes) if self.processes else (0, 1)
-        # By question, since its choices can share one forward pass.
+        # Requests are grouped by question, since a question's choices can share one forward pass.
         owners = {key: index % count for index, key in enumerate(dict.fromkeys(map(_question, requests)))}
         own = [index for index, request in enumerate(requests) if owners[_question(request)] == rank]
         is_quiet = rank > 0 or not sys.stderr.isatty()
@@ -118,7 +118,7 @@ class Harness(TrainedTokens):
         """lm-eval's `auto` grows a batch until memory runs out, which on a CPU gets the process killed."""
         asked: Any = self.batch_size
         if asked == "auto" and self.device.type == "cpu":
-            logits = 3 * 4 * length * len(self.tokenizer)  # With their softmax and a copy, in float32.
+            logits = 3 * 4 * length * len(self.tokenizer)  # The logits, their softmax and a copy are all float32.
             share = psutil.virtual_memory().available // (4 * (self.processes.num_processes if self.processes else 1))
             self.batch_size_per_gpu = max(1, min(_MAX_CPU_BATCH, share // logits))
         try:

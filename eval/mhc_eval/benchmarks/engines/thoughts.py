@@ -6,7 +6,7 @@ from lm_eval.api.instance import Instance
 
 from modeling_mhc.io.special_tokens import THOUGHT_END, THOUGHT_START
 
-_EMPTY_THOUGHT = f"{THOUGHT_START}\n\n{THOUGHT_END}\n\n"  # As Qwen3's template writes it when thinking is off.
+_EMPTY_THOUGHT = f"{THOUGHT_START}\n\n{THOUGHT_END}\n\n"  # Qwen3's template writes this when thinking is off.
 
 
 def with_thought_closed(prompt: str) -> str:

@@ -27,14 +27,14 @@ from modeling_mhc.io.weights import find_shards
 
 from .harness import Harness
 
-_OURS_TO_SET = {
+_RESERVED_ARGS = {
     "dtype": "--dtype",
     "max_model_len": "--max-length",
     **dict.fromkeys(["model", "revision", "tokenizer", "tokenizer_revision"], "MODEL"),
     **dict.fromkeys(["generation_config", "logprobs_mode", "skip_tokenizer_init"], "the protocol"),
 }
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_TOP_K = 50  # What Transformers samples from, unless a task says otherwise.
+_TOP_K = 50  # This is Transformers' default for sampling. A task may override it.
 
 
 def prepare_vllm(vllm_args: dict[str, Any], process_count: int) -> None:
@@ -42,9 +42,9 @@ def prepare_vllm(vllm_args: dict[str, Any], process_count: int) -> None:
         raise ValueError(
             """vLLM starts its own processes. Run one command, with --vllm-args '{"tensor_parallel_size": N}'."""
         )
-    if taken := sorted(vllm_args.keys() & _OURS_TO_SET):
-        raise ValueError(f"--vllm-args cannot set {taken[0]}, which comes from {_OURS_TO_SET[taken[0]]}.")
-    # The standard output is for the table.
+    if taken := sorted(vllm_args.keys() & _RESERVED_ARGS):
+        raise ValueError(f"--vllm-args cannot set {taken[0]}, which comes from {_RESERVED_ARGS[taken[0]]}.")
+    # Standard output is reserved for the results table.
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     importlib.import_module("vllm")
@@ -54,7 +54,7 @@ def check_vllm_model(source: ModelSource, max_length: int | None) -> None:
     config = source.load_config()
     if is_local(source.base):
         find_shards(Path(source.base))  # vLLM would not name a damaged file.
-    # vLLM's own code for a stock model has a table of positions, and would read past its end.
+    # vLLM's own code for a stock model has a fixed table of positions, and would read past its end.
     context = None if hasattr(config, "hc_kind") else getattr(config.get_text_config(), "max_position_embeddings", None)
     if max_length and context and max_length > context:
         raise ValueError(f"vLLM cannot run {source.base} past its context of {context} tokens. Lower --max-length.")
@@ -102,7 +102,8 @@ class _VllmAnswers(HFLM):  # type: ignore[misc]
         prompts = [(context + scored)[-self.max_length - 1 : -1] for _, context, scored in requests]
         settings = [
             {"temperature": 0, "max_tokens": 1, "allowed_token_ids": scored[-1:], "logprobs": 0, "detokenize": False}
-            # With the prompt's probabilities vLLM cannot reuse a prefix, and one token does not need them.
+            # vLLM cannot use its prefix cache if asked for the prompt's log-probabilities. A one-token continuation
+            # does not need them.
             | {"prompt_logprobs": 0 if len(scored) > 1 else None}
             for *_, scored in requests
         ]
@@ -129,11 +130,12 @@ class _VllmAnswers(HFLM):  # type: ignore[misc]
         stops = handle_stop_sequences(options.pop("until"), self.tok_decode(self.eot_token_id, False))
         settings = {"max_tokens": options.pop("max_gen_toks"), "stop": list(filter(None, stops))}
         settings |= {"stop_token_ids": self.end_ids, "ignore_eos": True}
-        settings |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}  # A stop may be one.
+        # A stop string may be a special token.
+        settings |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         settings |= {"top_k": _TOP_K} if options.pop("do_sample") else {"temperature": 0}
         if unknown := sorted(options.keys() - set(_SAMPLING)):
             raise ValueError(
-                f"This task generates with {unknown[0]}, which vLLM is not given. Leave out --engine vllm."
+                f"This task generates with {unknown[0]}, which we cannot pass to vLLM. Leave out --engine vllm."
             )
         return settings | options
 
@@ -143,11 +145,12 @@ class VllmHarness(Harness, _VllmAnswers):
         from vllm import LLM
 
         config, tokenizer = source.load_config(), source.tokenizer_for_prompts()
-        if dtype == "auto":  # vLLM would lower a float32 checkpoint.
+        if dtype == "auto":  # vLLM would cast a float32 checkpoint to 16 bits.
             dtype = str(config.dtype or torch.float32).removeprefix("torch.")
         described = SimpleNamespace(config=config, device=torch.device("cpu"), dtype=getattr(torch, dtype))
         described.generation_config = source.load_generation_config()
-        super().__init__(described, tokenizer, batch_size=1024, max_length=max_length)  # Windows of text at a time.
+        # `batch_size` is the number of text windows that are passed to vLLM at once.
+        super().__init__(described, tokenizer, batch_size=1024, max_length=max_length)
         # vLLM counts a reply's last token towards the context, though that is never an input.
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
         settings = {"dtype": dtype, "max_model_len": self.max_length + 1, "generation_config": "vllm"}

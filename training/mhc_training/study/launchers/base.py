@@ -18,7 +18,8 @@ class Launcher:
     """The study starts as many jobs as there is `room` for, and calls `wait` for as long as the launcher `is_busy`."""
 
     runs_here = True  # Whether the runs get the kind of device that this process has.
-    shares_hardware = False  # If so, their times are not reported.
+    shares_hardware = False  # Runs that share hardware are not timed.
+    reads_inputs_later = True  # A job in another process reads its data and config only once it has started.
     stopped_by: signal.Signals | None = None  # After a signal, the study starts no further job.
 
     def prepare(self, study: Path, device: torch.device, use_cpu: bool) -> None:
@@ -48,6 +49,8 @@ class Launcher:
 
 class InThisProcess(Launcher):
     """Trains one run after another. Under `torchrun`, each run takes all ranks. An error ends the study."""
+
+    reads_inputs_later = False
 
     def __init__(self) -> None:
         self._jobs: list[Job] = []

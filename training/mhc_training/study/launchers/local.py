@@ -46,14 +46,15 @@ def slots_for(jobs: int, device: torch.device) -> list[Environment]:
     if jobs == 1:
         return [_with_threads(torch.get_num_threads())]
     if device.type == "cpu":
-        # The number of threads decides the order of sums, and training amplifies that to about 0.01 nats. So each job
-        # keeps a serial run's. If they then outnumber the cores, idle ones must sleep and not spin.
+        # The thread count decides the order of floating-point sums, and training amplifies that to about 0.01 nats. So
+        # each job keeps a serial run's thread count. If threads then outnumber cores, idle ones must sleep and not
+        # spin.
         is_crowded = jobs * torch.get_num_threads() > cores
         return [_with_threads(torch.get_num_threads()) | ({"OMP_WAIT_POLICY": "PASSIVE"} if is_crowded else {})] * jobs
     threads = _with_threads(max(1, torch.get_num_threads() // jobs))
     if jobs > (count := torch.cuda.device_count() if device.type == "cuda" else 1):
         raise ValueError(f"--jobs {jobs} needs a GPU for each run, and this process can use {count}.")
-    # With ROCm the first of these overrules the second.
+    # With ROCm, HIP_VISIBLE_DEVICES takes precedence over CUDA_VISIBLE_DEVICES.
     variable = (
         "HIP_VISIBLE_DEVICES" if torch.version.hip and os.environ.get("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
     )
@@ -79,7 +80,7 @@ class LocalProcesses(Launcher):
         try:
             with self._signals.listening():
                 yield
-        finally:  # Any that are left follow an error or a second Ctrl-C. Their last checkpoints stay whole.
+        finally:  # Jobs remain only after an error or a second Ctrl-C. Their last checkpoints stay intact.
             for child in self._children.values():
                 child.process.kill()
                 child.process.wait()
@@ -121,7 +122,7 @@ class LocalProcesses(Launcher):
             time.sleep(_POLL_SECONDS)
 
     def _release(self, child: _Child) -> str:
-        child.ask_to_stop()  # Only to close the pipe.
+        child.ask_to_stop()  # The process has ended, so this only closes its pipe.
         self._free.append(child.slot)
         status = child.process.returncode
         how = f"It was killed by {signal.Signals(-status).name}" if status < 0 else f"It ended with status {status}"

@@ -26,7 +26,7 @@ from .base import AsCommand, Launcher, check_one_process, describe_ending
 _logger = logging.getLogger("mhc_training")
 
 _LARGEST_ARRAY = 1000  # SLURM's default limit.
-_POLL_SECONDS = 1.0  # For the result files. submitit asks `sacct` far less often.
+_POLL_SECONDS = 1.0  # This is for the result files. submitit calls `sacct` far less often.
 _OUT_OF_TIME = 128 + signal.SIGUSR2  # submitit has SLURM send that signal 90 seconds before the time limit.
 _LIVE_STATES = ("PENDING", "RUNNING", "REQUEUED", "COMPLETING", "CONFIGURING", "SUSPENDED")
 _ASK_FOR_GPUS = {"gres", "gpus", "gpus_per_node", "gpus_per_task"}
@@ -50,7 +50,8 @@ def read_sbatch_options(text: str) -> dict[str, str | bool]:
 
 
 def _on_a_node(job: Job, needs_gpu: bool) -> int:
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # The run listens for it while it trains. The study then resubmits.
+    # The training loop installs its own handler, and the study resubmits a run that stopped.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     if needs_gpu and not torch.accelerator.is_available():
         raise OSError("PyTorch finds no GPU on this node. To train on CPUs, pass --use-cpu.")
     return job()
