@@ -54,7 +54,7 @@ def test_a_block_is_added_later_and_trained_alone(tmp_path, refusal):
         assert "would stay random" in refusal(*train_command(tmp_path, "other", **tuning), flag)
     for settings, cause in (
         (tuning | {"num_mtp_layers": None, "mtp_only": True}, "--mtp-only needs --num-mtp-layers 1"),
-        ({"num_mtp_layers": 1, "mtp_only": True}, "the block of a trained --model"),
+        ({"num_mtp_layers": 1, "mtp_only": True}, "prediction block and nothing else. It needs --model"),
         ({"num_mtp_layers": 1, "label_smoothing_factor": 0.1}, "loss of multi-token"),
         ({"num_mtp_layers": 1, "model_type": "llama"}, "is not a field of MHCLlamaConfig"),
     ):

@@ -80,9 +80,15 @@ class Tuning:
         if (lora or only or frozen) and not is_pretrained:
             raise ValueError("--lora, --connections-only and --freeze-connections tune a trained model. Pass --model.")
         if self.mtp_only and (lora or only or frozen or not is_pretrained):
-            raise ValueError("--mtp-only trains the block of a trained --model, and nothing else.")
+            raise ValueError(
+                "--mtp-only trains the multi-token prediction block and nothing else. It needs --model, and cannot be "
+                "combined with --lora, --connections-only or --freeze-connections."
+            )
         if only and (lora or frozen):
-            raise ValueError("--connections-only trains nothing else. --lora alone trains adapters and connections.")
+            raise ValueError(
+                "--connections-only cannot be combined with --lora or --freeze-connections. "
+                "--lora alone trains adapters and connections."
+            )
         if only and not has_connections:
             raise ValueError("--connections-only has nothing to train in a residual model.")
         if self.lora_rank is not None and not (lora and self.lora_rank > 0):

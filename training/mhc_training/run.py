@@ -34,7 +34,7 @@ from .run_dir.record import NotTheSameRunError, check_same_plan, describe_data, 
 _logger = logging.getLogger("mhc_training")
 
 _READING_ADVICE = (
-    "The run keeps its place only if it reads the same documents as before, so leave its files as they are. Add the "
+    "The run can resume only if it reads the same documents as before, so leave its files as they are. Add the "
     "flag to --resume, or name a converted copy with --data."
 )
 
@@ -277,5 +277,5 @@ def _report(trainer: RecipeTrainer, folder: RunFolder, record: Record, was_finis
         unigram_loss = trainer.data.unigram_loss(trainer.held_out.sequences)
         _logger.info(f"Held-out loss: {loss:.3f} nats (unigram model: {unigram_loss:.3f})")
     _logger.info(
-        f"The run was finished, so its model stays in {folder.path}" if was_finished else f"Saved to {folder.path}"
+        f"The run had already finished. Its model is in {folder.path}" if was_finished else f"Saved to {folder.path}"
     )

@@ -36,7 +36,7 @@ def write_shards(source: Source, tokenizer_name: str, output_dir: Path, workers:
         if isinstance(each, TokenShards):
             raise ValueError(f"{each.name} is tokenised already. Name the text that it was made from.")
     if source.is_streamed:
-        raise ValueError("--stream does not apply: tokenising reads the data twice, so let it download.")
+        raise ValueError("--stream does not apply: tokenising reads the data twice, so it must be downloaded.")
     tokenizer, folder = load_training_tokenizer(tokenizer_name), OutputFolder(output_dir, "tokenize")
     folder.check_free([SHARDS_MANIFEST, *_TOKENIZER_FILES, *(path.name for path in output_dir.glob("[!.]*.tokens"))])
     corpus = Corpus(source)
@@ -117,6 +117,6 @@ def _is_intact(shard: Shard) -> bool:
     try:
         retrying(lambda _: shard.check(), shard.path)
     except ValueError:
-        _logger.warning(f"{shard.path} is damaged, and is written again.")
+        _logger.warning(f"{shard.path} is damaged, and will be rewritten.")
         return False
     return True

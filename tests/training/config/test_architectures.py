@@ -57,7 +57,7 @@ def test_a_study_of_another_family(tmp_path, command):
 def test_refusals(tmp_path, command, refusal):
     stock("llama").config.save_pretrained("given")
     (tmp_path / "other.json").write_text(json.dumps({"model_type": "gpt2"}))
-    assert "--model-config starts fresh" in refusal(*command("train", "--model given"))
+    assert "To train from random weights, pass it as --model-config" in refusal(*command("train", "--model given"))
     assert "not both" in refusal(*command("train", "--model-config given --model-type llama"))
     assert "model_type must be one of deepseek_v3, llama" in refusal(*command("train", "--model-type gpt2"))
     assert "another architecture: gpt2" in refusal(*command("train", "--model-config other.json"))

@@ -98,7 +98,7 @@ def test_the_users_held_out_set_is_scored_and_all_their_data_is_trained_on(tmp_p
         ("--data-weights 1,0", "numbers above 0"),
         ("--data-weights 1,nan", "numbers above 0"),
         ("--data-weights=1,-2", "numbers above 0"),
-        ("--eval-data {folder}/capitals.jsonl", "the very text that the run trains on"),
+        ("--eval-data {folder}/capitals.jsonl", "is identical to the training data"),
         ("--eval-data {folder}/none.jsonl", "none.jsonl does not exist"),
         ("--eval-data {folder}/small.jsonl --eval-strategy no", "eval_data would have no effect"),
         ("--sequence-length 256", "shards is too short to hold a whole sequence out"),

@@ -203,7 +203,7 @@ def test_a_table_with_no_header_is_refused_and_loses_no_row(save, refusal, conte
     message = refusal("data", save("a.csv", content))
     assert "line 1: there is no field 'text'" in message
     assert "'Good film'" in message
-    assert "If this row is no header, add one" in message
+    assert "If this row is not a header, add one" in message
 
 
 @pytest.mark.parametrize(
@@ -334,7 +334,7 @@ def test_what_is_passed_over_is_reported(save, read):
         ("a.jsonl", r'{"text": "\ud83d"}', ", line 1: the text has half of a surrogate pair"),
         ("a.jsonl", '{"a":' * 100_000, ", line 1: this JSON cannot be read"),
         ("a.json", "[" * 100_000, ": this JSON cannot be read"),
-        ("a.json", '{\n"text": "One"}\n{\n"text": "Two"}', ", line 3: this is not valid JSON (Extra data). Records in"),
+        ("a.json", '{\n"text": "One"}\n{\n"text": "Two"}', ", line 3: this is not valid JSON (Extra data). Put each"),
         ("a.json", '["One", {"id": 2}, {"text": "Three"}]', ", record 2: text was expected, but this is int"),
         ("a.json", '[\n{"text": "One"},\n{"text":\n oops}]', ", line 4: this is not valid JSON"),
         ("a.json", '[\n{"text": "One"}\n', ", line 3: this is not valid JSON"),

@@ -87,7 +87,7 @@ def test_a_run_does_not_start_again_over_checkpoints_whose_manifests_are_lost(ru
     for path in run.glob("*/manifest.json"):
         damage(path)
     before = snapshot(run)
-    assert "has no whole checkpoint" in refusal(*resuming(run))
+    assert "has no complete checkpoint" in refusal(*resuming(run))
     assert snapshot(run) == before
 
 
@@ -226,4 +226,4 @@ def test_a_full_disk_under_the_metrics_is_named(run, refusal, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     message = refusal(*resuming(run, "--max-steps", 5))
     assert f"Could not write to {run / 'metrics.jsonl'} (No space left on device)" in message
-    assert f"The last whole checkpoint is {run / 'checkpoint-4'}" in message
+    assert f"The last complete checkpoint is {run / 'checkpoint-4'}" in message

@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(copy, unbroken, too_large):
     statuses, log = in_children(command, partial(limit_file_size, limit))
     assert statuses == [1]
     assert f"error: Could not write to {copy / 'checkpoint-12'}" in log
-    assert f"The last whole checkpoint is {copy / 'checkpoint-9'}" in log
+    assert f"The last complete checkpoint is {copy / 'checkpoint-9'}" in log
     assert "Traceback" not in log
     assert not (copy / "checkpoint-12").exists()
     assert snapshot(copy / "checkpoint-9") == before
@@ -130,7 +130,7 @@ def test_divergence_stops_at_its_step_and_replaces_nothing(copy, refusal, monkey
     before = snapshot(copy / "checkpoint-12"), (copy / "model.safetensors").read_bytes()
     monkeypatch.setattr(Trainer, "training_step", faulty)
     message = refusal("train", "--output-dir", copy, "--resume", "--max-steps", 18)
-    assert f"{fault} is not finite at step 15. The last whole checkpoint is {copy / 'checkpoint-12'}" in message
+    assert f"{fault} is not finite at step 15. The last complete checkpoint is {copy / 'checkpoint-12'}" in message
     assert (snapshot(copy / "checkpoint-12"), (copy / "model.safetensors").read_bytes()) == before
     assert whole(copy) == ["9", "12"]
 
@@ -151,8 +151,8 @@ def test_another_model_corpus_or_order_is_refused(copy, refusal, tmp_path):
         (["--hidden-size", 48], "hidden_size = 32"),
         (["--preset", "small"], "preset = 'tiny'"),
         (["--model", copy], "model = None"),
-        (["--data", other], "the corpus is not the run's"),
-        (["--tokenizer", tmp_path / "bytes"], "the tokenizer is not the run's"),
+        (["--data", other], "the corpus differs from the one that the run began with"),
+        (["--tokenizer", tmp_path / "bytes"], "the tokenizer differs from the one that the run began with"),
         (["--seed", 1], "seed = 0"),
         (["--global-batch-size", 8], "global_batch_size = 16"),
         (["--weight-decay", 0], "weight_decay = 0.02"),
@@ -176,7 +176,7 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
         assert "Another run is writing" in refused()
     for checkpoint in whole_checkpoints(copy):
         shutil.rmtree(checkpoint)
-    assert "no whole checkpoint" in refused()
+    assert "no complete checkpoint" in refused()
     (copy / "run.json").write_text(json.dumps({"format_version": 5}))
     assert "Upgrade mhc-transformers" in refused()
     (copy / "run.json").write_text("{")
@@ -199,7 +199,7 @@ def test_a_checkpoint_with_zeroed_weights_is_named_and_passed_over(copy, unbroke
     path.write_bytes(path.read_bytes()[:-8192] + bytes(8192))
     resume(copy)
     said = capsys.readouterr().err
-    assert f"Passing over {path.parent}: model.safetensors is not as it was written" in said
+    assert f"Skipping {path.parent}: model.safetensors does not match its checksum" in said
     assert f"Resuming from {copy / 'checkpoint-9'}" in said
     assert_same_weights(copy, unbroken)
 

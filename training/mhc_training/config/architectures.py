@@ -53,13 +53,13 @@ def _fields_from_model(name: str) -> Settings:
     if Path(name).is_file() or (Path(name, "config.json").is_file() and not _has_weights(Path(name))):
         raise ValueError(
             f"--model needs a folder with weights, and {name} has no model.safetensors. "
-            "--model-config starts fresh ones."
+            "To train from random weights, pass it as --model-config."
         )
     config = load_config(name)
     if is_released(config.model_type):
         _check_released(name, config)
     elif config.model_type not in CONFIGS:
-        advice = f"`mhc upgrade {name} --output-dir O` gives it connections"
+        advice = f"`mhc upgrade {name} --output-dir O` adds hyper-connections to it"
         known = ", ".join([*CONFIGS, *MODEL_TYPES])
         raise ValueError(f"--model must be of type {known}; {name} is {config.model_type}. {advice}.")
     if is_local(name):  # Report a damaged weight file now, because tokenising the data can take hours.

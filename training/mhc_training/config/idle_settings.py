@@ -15,13 +15,17 @@ _ALWAYS_IGNORED: dict[str, Settings] = {
         "is_encoder_decoder": False,
         "return_dict": True,
     },
-    "saving writes it": dict.fromkeys(["architectures", "transformers_version"]),
+    "it is overwritten when the model is saved": dict.fromkeys(["architectures", "transformers_version"]),
     "evaluation sums the held-out loss as it goes, in the run's precision": {
         **dict.fromkeys(["bf16_full_eval", "fp16_full_eval", "batch_eval_metrics", "eval_use_gather_object"], False),
         **{"eval_accumulation_steps": None, "include_for_metrics": []},
         **dict.fromkeys(["prediction_loss_only", "eval_do_concat_batches"], True),
     },
-    "the command trains, and eval_strategy decides the rest": {"do_train": True, "do_eval": True, "do_predict": False},
+    "the command always trains and never predicts, and eval_strategy controls evaluation": {
+        "do_train": True,
+        "do_eval": True,
+        "do_predict": False,
+    },
     "the seed alone decides the batches, which are all full": {
         "dataloader_drop_last": False,
         "dataloader_in_order": True,
@@ -58,9 +62,9 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
     # Setting num_mtp_layers to 0 counts too, because one arm of a study may do that.
     has_mtp = "num_mtp_layers" in settings or base.get(STORED_COUNT)
     cases = [
-        (not schedule, "the recipe's schedule takes none. Set lr_scheduler_type", "lr_scheduler_kwargs"),
+        (not schedule, "the recipe's schedule takes no arguments. Set lr_scheduler_type", "lr_scheduler_kwargs"),
         (schedule in ("constant", "reduce_lr_on_plateau", "greedy"), f"{schedule} has no warm-up", "warmup_steps"),
-        (bool(schedule), "lr_scheduler_type decides", "decay_share"),
+        (bool(schedule), "lr_scheduler_type replaces the recipe's schedule", "decay_share"),
         (args.optimizer_groups_itself, f"{optimizer} makes its own groups", "embedding_lr_scale hc_lr_scale"),
         (is_partial or bool(settings.get("mtp_only")), "the embedding is frozen", "embedding_lr_scale"),
         (bool(settings.get("freeze_connections")), "the connections are frozen", "hc_lr_scale"),
@@ -70,7 +74,7 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
             "optim_args optim_target_modules",
         ),
         (optimizer.startswith(_WITHOUT_MOMENTS), f"{optimizer} is not Adam", "adam_beta1 adam_beta2 adam_epsilon"),
-        (not args.recomputes_layers, "checkpointing is off", "activation_checkpointing_kwargs"),
+        (not args.recomputes_layers, "activation checkpointing is off", "activation_checkpointing_kwargs"),
         (args.eval_strategy == "no", "eval_strategy is no", "eval_data"),
         (not args.use_liger_kernel, "it needs use_liger_kernel", "liger_kernel_config"),
         (not args.fsdp, "it needs fsdp", "fsdp_config"),
@@ -82,12 +86,12 @@ def _in_this_run(settings: Settings, args: RunArguments, base: Settings) -> dict
         (bool(settings.get("model")), "the weights come from --model", "initializer_range hc_scale_init"),
         (
             bool(base.get("layer_types")) and "layer_types" not in settings,
-            "layer_types decides",
+            "the config's layer_types takes precedence",
             "use_sliding_window max_window_layers",
         ),
         (
             any(isinstance(each, dict) for each in ((base | settings).get("rope_parameters") or {}).values()),
-            "each type of layer has its own. Set rope_parameters",
+            "each type of layer has its own RoPE settings. Set rope_parameters",
             "rope_theta",
         ),
         (not is_deepseek, "it is for DeepSeek-V3's routers", "bias_update_rate sequence_loss_weight"),

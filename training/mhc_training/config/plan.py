@@ -250,7 +250,9 @@ def _find_tokenizer(
         own = load_tokenizer(str(resumed_folder))  # The original tokenizer may no longer exist.
         is_new = name and options.tokenizer != earlier_name
         if is_new and tokenizer_digest(load_tokenizer(str(name))) != tokenizer_digest(own):
-            raise ValueError("Cannot resume: the tokenizer is not the run's.")
+            raise ValueError(
+                "Cannot resume: the tokenizer differs from the one that the run began with. Omit --tokenizer."
+            )
         return own
     name = name or shards
     return load_training_tokenizer(name) if name else None
@@ -280,7 +282,7 @@ def _stream_dtype(name: str | None, args: RunArguments) -> torch.dtype:
     if name not in _STREAM_DTYPES:
         raise ValueError(f"hc_stream_dtype must be one of {', '.join(_STREAM_DTYPES)}; got {name!r}.")
     if name == "float16" and args.mixed_precision != "fp16":
-        raise ValueError("hc_stream_dtype float16 needs --fp16, without whose loss scaling the gradients underflow.")
+        raise ValueError("hc_stream_dtype float16 needs --fp16, because the gradients underflow without loss scaling.")
     return _STREAM_DTYPES[name]
 
 
@@ -339,7 +341,10 @@ def _check_own_model(plan: Plan) -> None:
         if rope not in ("default", *ROPE_INIT_FUNCTIONS):
             raise ValueError(f"rope_type must be default or one of {', '.join(ROPE_INIT_FUNCTIONS)}; got {rope!r}.")
     if plan.trains_mtp and args.label_smoothing_factor:
-        raise ValueError("With label_smoothing_factor, Trainer would leave out the loss of multi-token prediction.")
+        raise ValueError(
+            "With label_smoothing_factor, Trainer would leave out the loss of multi-token prediction. "
+            "Unset it, or pass --mtp-loss-weight 0."
+        )
     if (width := expert_width_field(config)) and plan.settings.get(
         "experts_implementation", "grouped_mm"
     ) == "grouped_mm":

@@ -32,7 +32,10 @@ def released_config(fields: Settings, overrides: Settings) -> Any:
 def check_released_settings(settings: Settings, model_type: str) -> None:
     """Refuses the settings that such a model cannot take."""
     for key in sorted(settings.keys() & MODEL.keys() - IMPLEMENTATIONS.keys()):
-        raise ValueError(f"{key} cannot be set: a {model_type} keeps its own config. Edit a copy's config.json.")
+        raise ValueError(
+            f"{key} cannot be set: a {model_type} keeps its own config. "
+            "Copy the model, and edit the copy's config.json."
+        )
     if settings.get("optim") == MUON:
         raise ValueError(f"--optim muon does not know which weights of a {model_type} are hidden matrices. Use AdamW.")
     for reason, keys in _ONLY_FOR_OUR_MODELS.items():

@@ -61,7 +61,7 @@ def build_arguments(settings: Settings, output_dir: Path) -> RunArguments:
             raise ValueError(f"{key} must be from 0 to {2**32 - 1}; got {settings[key]}.")
     for key in ("logging_strategy", "eval_strategy", "save_strategy"):
         if settings.get(key) == "epoch":
-            raise ValueError(f"{key} cannot be 'epoch': a run counts steps, and its batches run on across epochs.")
+            raise ValueError(f"{key} cannot be 'epoch': batches cross epoch boundaries, so use 'steps'.")
     if settings.get("stream") and settings.get("dataloader_num_workers", 0) > 1:
         raise ValueError("dataloader_num_workers must be 0 or 1 with --stream, or each would read the same text.")
 
@@ -125,7 +125,7 @@ def find_conflict(layout: Layout, options: RunOptions, args: RunArguments) -> st
     """Names a setting that expert or pipeline parallelism cannot take."""
     with_either = {
         "--lora. Use FSDP2": options.lora,
-        "fp16, whose loss scale the processes would each choose alone. Use bf16": args.mixed_precision == "fp16",
+        "fp16, because each process would choose its own loss scale. Use bf16": args.mixed_precision == "fp16",
         "this optim. Use AdamW or muon": not args.optimizer_fits_any_layout,
         "use_liger_kernel": args.use_liger_kernel,
         "torch_compile": args.torch_compile or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no",

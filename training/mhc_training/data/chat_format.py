@@ -162,7 +162,7 @@ class ChatFormat:
             # Mistral's template moves the system prompt once a reply follows. So the reply is rendered on its own.
             alone = self._split_at_reply([_QUESTION], message, options)
             if alone is None:
-                raise ValueError("its text with a reply does not start with the text that prompts for that reply.")
+                raise ValueError("the text that it renders with a reply does not start with that reply's prompt.")
             parts = self._render(history, options, is_prompt=True), alone[1]
         prompt, reply = parts
         _check_nothing_dropped(message, reply)

@@ -30,7 +30,7 @@ class ChatCounts:
         if self.cut:
             lines.append(
                 f"{self.cut:,} of {self.conversations:,} conversations are cut at {length:,} tokens, and "
-                f"{self.left_out:,} of those are left out, with no reply left. A higher --sequence-length keeps more"
+                f"{self.left_out:,} of those are left out because no reply fits. A higher --sequence-length keeps more"
             )
         return lines
 

@@ -84,7 +84,7 @@ class Corpus:
         make = self._from_shards if isinstance(self.source, TokenShards) else self._from_text
         rows, held_out = make(tokenizer, length, opening, holds_out)
         if holds_out and len(held_out[0]) < 2:
-            raise ValueError(f"{self.source.name} is too short to hold any text out.")
+            raise ValueError(f"{self.source.name} is too short to hold any text out. Add text, or pass --eval-data.")
         return Sequences(self, opening, rows, held_out)
 
     def _check_fills_a_sequence(self, tokens: int, length: int) -> None:
@@ -203,7 +203,7 @@ def _cached_rows(sequences: Callable[[], Iterator[Tokens]], length: int, *inputs
     def read(path: Path) -> Any:
         with pa.memory_map(str(path)) as file:
             if file.read_buffer()[-len(_END_OF_TABLE) :].to_pybytes() != _END_OF_TABLE:
-                raise OSError(f"{path} is cut short.")
+                raise OSError(f"{path} is truncated.")
         return datasets.Dataset.from_file(str(path)).with_format("numpy")
 
     return cache.cached(write, read, ".arrow", length, *inputs)

@@ -64,7 +64,7 @@ class Shard:
     def _damage(self, cause: str) -> ValueError:
         return ValueError(
             f"{self.path} is damaged, or is from another corpus or tokenizer: {cause}. "
-            "The same mhc tokenize command writes it again."
+            "Run the same mhc tokenize command again to rewrite it."
         )
 
     def write(self, blocks: Iterable[Tokens]) -> int:
@@ -125,7 +125,7 @@ class ShardRows:
 def open_shards(folder: Path) -> tuple[Manifest, list[Shard]]:
     """Opens the shards, with the held-out one last. In a large corpus, an even sample of the blocks is checked now."""
     if not (manifest := read_manifest(folder))["finished"]:
-        raise ValueError(f"{folder} is not finished. The same mhc tokenize command carries on.")
+        raise ValueError(f"{folder} is not finished. Run the same mhc tokenize command again to finish it.")
     names = [*(name for name in manifest["tokens"] if name != HELD_OUT), HELD_OUT]
     shards = [Shard.of(folder, manifest, name) for name in names]
     every = math.ceil(sum(shard.blocks for shard in shards) / _BLOCKS_CHECKED_AT_START)
@@ -141,8 +141,8 @@ def is_tokenizer_of(manifest: Manifest, tokenizer: PreTrainedTokenizerBase) -> b
 
 def replaced_tokenizer(folder: Path) -> ValueError:
     return ValueError(
-        f"The tokenizer in {folder} (tokenizer.json and its like) is not the one that its shards were made with. "
-        "Put that one back, or run mhc tokenize again into another folder."
+        f"The tokenizer in {folder} (tokenizer.json and related files) is not the one that its shards were made with. "
+        "Restore the original, or run mhc tokenize again into another folder."
     )
 
 
@@ -151,7 +151,7 @@ def repeated_token_notes(manifest: Manifest, first: Shard) -> list[str]:
     twice, start = manifest["opening"] * 2, next(first.read_blocks(range(min(1, first.blocks))), np.empty(0))
     if not twice or start[: len(twice)].tolist() != twice:
         return []
-    return ["Its first document has the BOS token twice. For one in each, run mhc tokenize again into another folder."]
+    return ["Its first document has the BOS token twice. To fix that, run mhc tokenize again into another folder."]
 
 
 def decoded_documents(folder: Path) -> Iterator[str]:

@@ -172,7 +172,7 @@ class HubDataset(Source):
 
             cause = hub_refusal(error) or str(error).strip().split("\n\n")[0] or type(error).__name__
             raise ValueError(
-                f"{self.name} is no file or folder here, and it could not be loaded from the Hub: {cause}"
+                f"{self.name} is not a local file or folder, and it could not be loaded from the Hub: {cause}"
             ) from error
 
     def read(self) -> Iterator[Document]:
@@ -289,7 +289,7 @@ def open_source(options: DataOptions, output_dir: Path | None = None, usual_spli
     if not any(type(source) is HubDataset for source in sources):
         _refuse(options, ("subset", "stream"), "it is only for a dataset on the Hub")
     if not any(isinstance(source, LocalFiles) for source in sources):
-        _refuse(options, ("encoding", "quoting"), f"{names[0]} is no file of text here")
+        _refuse(options, ("encoding", "quoting"), f"{names[0]} is not a local text file")
     if all(isinstance(source, TokenShards) for source in sources):
         _refuse(options, ("text_field", "split"), f"{names[0]} is tokenised already")
     if len(sources) == 1:

@@ -41,5 +41,5 @@ def choose_split(data: str, splits: list[str | None], asked: str | None, usual: 
     others = ", and others" if None in found and len(found) > 1 else ""
     raise ValueError(
         f"{data} has files that are named for {names}{others}, so it is unclear what to read as {wanted}. "
-        "Name the files, or pass --split with one of those, or with all."
+        "Name the files, or pass --split with one of those names, or --split all."
     )

@@ -20,12 +20,12 @@ def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[N
 
     def what_is_left() -> str:
         whole = whole_checkpoints(folder.path)
-        return f"The last whole checkpoint is {whole[-1]}." if whole else "No checkpoint has been saved."
+        return f"The last complete checkpoint is {whole[-1]}." if whole else "No checkpoint has been saved."
 
     try:
         yield
     except FloatingPointError as error:
-        raise FloatingPointError(f"{error} {what_is_left()} --resume takes a lower --learning-rate.") from error
+        raise FloatingPointError(f"{error} {what_is_left()} Try --resume with a lower --learning-rate.") from error
     except (Exception, CheckpointException) as error:
         # A sharded save raises CheckpointException, which is not a subclass of Exception.
         unfinished = trainer.checkpoints.unfinished

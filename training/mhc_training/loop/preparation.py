@@ -59,7 +59,7 @@ def prepare_data(plan: Plan, earlier: Record | None) -> Mixture:
     if evaluated:
         _report(evaluated, "Held-out data", holds_out=False)
     if evaluated and any(corpus.survey.digest == evaluated.survey.digest for corpus in corpora):
-        raise ValueError(f"--eval-data {evaluated.source.name} is the very text that the run trains on.")
+        raise ValueError(f"--eval-data {evaluated.source.name} is identical to the training data. Pass other text.")
     if evaluated:
         evaluated.survey.held_out = {}  # All of --eval-data is evaluated, so nothing is split off from it.
     if earlier:
@@ -265,8 +265,8 @@ def _backend_in_use(model: Any, plan: Plan) -> str:
     names = gather_object([connection.backend_for(plan.args.device, plan.stream_dtype)])
     if "reference" in names and len(set(names)) > 1:
         raise ValueError(
-            f"Process {names.index('reference')} would run the reference backend, and hold all others back. Fix its "
-            "machine, or set MHC_BACKEND=reference for all."
+            f"Process {names.index('reference')} would run the reference backend, and slow all the others down. Fix "
+            "its machine, or set MHC_BACKEND=reference for all."
         )
     if isinstance(connection, KernelConnection):
         fuses_writes = names[0] != "reference"

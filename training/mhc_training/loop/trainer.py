@@ -1,4 +1,4 @@
-"""Transformers' `Trainer`, set up with a plan's recipe, expert balancing, whole checkpoints and guards."""
+"""Transformers' `Trainer`, set up with a plan's recipe, expert balancing, verified checkpoints and guards."""
 
 import copy
 import math
@@ -151,7 +151,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         if self.plan.args.optimizer_groups_itself and (scaled := scaled_by_connections(model)):
             raise ValueError(
                 f"This optim makes its own parameter groups, so {scaled[0]} would not get its learning-rate scale. "
-                "Choose another."
+                "Choose another --optim."
             )
         rates = {key: getattr(recipe, key) for key in ("learning_rate", "embedding_lr_scale", "hc_lr_scale")}
         groups = _without_routing_biases(parameter_groups(model, recipe.weight_decay, **rates), model)

@@ -80,7 +80,7 @@ class Layout:
                 raise ValueError(f"pipeline_parallel_size is for DeepSeek-V3. Shard a {config.model_type} with FSDP2.")
             if config.tie_word_embeddings:
                 raise ValueError(
-                    "pipeline_parallel_size cannot tie the embedding to the head, which is another stage's."
+                    "pipeline_parallel_size cannot tie the embedding to the head, which is in another stage."
                 )
             if config.num_hidden_layers < 2 * self.pipeline_size:
                 raise ValueError(

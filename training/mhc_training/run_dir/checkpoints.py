@@ -52,7 +52,7 @@ def whole_checkpoints(folder: Path) -> list[Path]:
 def find_damage(checkpoint: Path) -> str | None:
     """Looks for damage by the files' sizes, which is quick."""
     if (manifest := read_manifest(checkpoint)) is None:
-        return f"it has no sound {MANIFEST}"
+        return f"its {MANIFEST} is missing or invalid"
     for name, size in manifest.sizes.items():
         if file_size(checkpoint / name) != size:
             return f"{name} is missing, or has another size"
@@ -62,10 +62,10 @@ def find_damage(checkpoint: Path) -> str | None:
 def find_corruption(checkpoint: Path) -> str | None:
     """Verifies the digests of a complete checkpoint. All ranks call it."""
     if (manifest := read_manifest(checkpoint)) is None:
-        raise OSError(f"{checkpoint / MANIFEST} was sound a moment ago, and is not now. Run the command again.")
+        raise OSError(f"{checkpoint / MANIFEST} was valid a moment ago, but is not now. Run the command again.")
     for name, digest in _digests(checkpoint, list(manifest.sha256)).items():
         if digest != manifest.sha256[name]:
-            return f"{name} is not as it was written"
+            return f"{name} does not match its checksum"
     return None
 
 

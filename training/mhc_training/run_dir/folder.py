@@ -82,10 +82,10 @@ class RunFolder(OutputFolder):
         return Contents(read_if_present(self.record), damage)
 
     def check_unchanged(self, seen: Contents, now: Contents) -> None:
-        """Refuses to go on if there is another record, or a whole checkpoint that the job had not seen as one."""
+        """Refuses to go on if there is another record, or a complete checkpoint that the job had not seen as one."""
         if now.record != seen.record or now.whole_steps - seen.whole_steps:
             raise FileExistsError(
-                f"{self.path} changed while this job was starting, as if another had written there. "
+                f"{self.path} changed while this job was starting, as if another job had written there. "
                 "It is left as it is. Run the command again."
             )
 
@@ -140,7 +140,7 @@ class RunFolder(OutputFolder):
             checkpoint = self.path / f"checkpoint-{step}"
             if (damage := damage or find_corruption(checkpoint)) is None:
                 return checkpoint
-            _logger.warning(f"Passing over {checkpoint}: {damage}.")
+            _logger.warning(f"Skipping {checkpoint}: {damage}.")
         return None
 
     def check_nothing_saved(self) -> None:
@@ -153,8 +153,8 @@ class RunFolder(OutputFolder):
         begun = [each for each in self._checkpoints() if not is_being_removed(each)]
         if self._has_config() or any(map(was_once_whole, begun)):
             raise FileNotFoundError(
-                f"{self.path} has no whole checkpoint to resume from, and starting again would replace what it holds. "
-                "Pass its model as --model with another --output-dir, or pass --overwrite."
+                f"{self.path} has no complete checkpoint to resume from, and starting again would replace its "
+                "contents. Pass its model as --model with another --output-dir, or pass --overwrite."
             )
 
     def clear(self) -> None:
@@ -192,7 +192,7 @@ class RunFolder(OutputFolder):
         rows = [row for row in self.rows() if row["step"] <= step]
         for other in self._checkpoints():
             if step_of(other) > step or is_being_removed(other):
-                _logger.warning(f"Removing {other}, which is not whole.")
+                _logger.warning(f"Removing {other}, which is incomplete or damaged.")
                 self.discard(other)
         self.release(*(name for name in self.files if name.startswith("checkpoint-") and not exists(self.path / name)))
         self.claim(self.metrics.name)

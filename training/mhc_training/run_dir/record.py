@@ -123,7 +123,7 @@ def check_same_data(earlier: Record, now: Settings) -> None:
     data = earlier["data"]
     if data["digest"] != now["digest"]:
         raise NotTheSameRunError(
-            f"the corpus is not the run's, which had {data['documents']:,} documents and "
+            f"the corpus differs from the one that the run began with, which had {data['documents']:,} documents and "
             f"{data['characters']:,} characters from {data['name']}"
         )
     for key, setting in (("shares", "data_weights"), ("eval_digest", "eval_data")):
@@ -137,4 +137,6 @@ def check_same_sequences(earlier: Record, now: Settings) -> None:
         if key == "chat_template" and had != now[key]:
             raise NotTheSameRunError("the tokenizer's chat template is not the one that the run began with")
         if had != now[key]:
-            raise NotTheSameRunError(f"it would lose its place in its data. The {what[key]}: {had}, and now {now[key]}")
+            raise NotTheSameRunError(
+                f"the run would lose its place in its data, because the {what[key]} changed from {had} to {now[key]}"
+            )

@@ -21,8 +21,8 @@ from ..plan import Plan
 from .holdings import holdings, tuned_skeleton
 
 LESS_MEMORY = (
-    "Lower per_device_train_batch_size, or set activation_checkpointing or stream_recompute: these keep the results, "
-    "and --resume takes them. Or lower sequence_length, or shard the model with FSDP2."
+    "Lower per_device_train_batch_size, or set activation_checkpointing or stream_recompute: these do not change the "
+    "results, and can be set on --resume. Or lower sequence_length, or shard the model with FSDP2."
 )
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -146,8 +146,9 @@ def memory_shortage(plan: Plan, estimates: Estimates) -> str | None:
         return f"{takes}, and {device} has {gib(available)}. {advice}"
     if not plan.layout.is_split and 4 * estimates.parameters > host_memory():
         return (
-            f"Each process builds the {size} in {gib(4 * estimates.parameters)} of main memory before it moves them, "
-            f"and has {gib(host_memory())}. Shard the model with FSDP2, or start fewer processes on each node."
+            f"Each process builds the {size} in {gib(4 * estimates.parameters)} of main memory before moving them to "
+            f"its device, but has only {gib(host_memory())}. Shard the model with FSDP2, or start fewer processes on "
+            "each node."
         )
     return None
 

@@ -124,7 +124,7 @@ def _text_content(name: str, content: object) -> str:
     if not isinstance(content, list):
         raise ValueError(f"the content of {name} must be text; got {type(content).__name__} {str(content)[:40]}.")
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError(f"the content of {name} has a part that is no text, such as an image.")
+        raise ValueError(f"the content of {name} has a part that is not text, such as an image.")
     return "".join(part["text"] for part in content)
 
 

@@ -62,7 +62,7 @@ def _not_json(error: Exception) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"this JSON cannot be read ({error})."
     if error.msg == "Extra data":
-        return "this is not valid JSON (Extra data). Records in a row need a line each: `jq -c . FILE > NEW.jsonl`."
+        return "this is not valid JSON (Extra data). Put each record on its own line: `jq -c . FILE > NEW.jsonl`."
     return f"this is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')})."
 
 

@@ -154,7 +154,7 @@ def _no_header(reading: Reading, rows: list[_Row], first_line: int) -> ReadingEr
     """Lists the cells of the first row that is split as a table's are, or else those of the very first."""
     split = [row for row in rows if len(row.names) > 1 and not row.is_spaced]
     shown = min(split or rows, key=_earliest_then_widest, default=_Row(first_line, [], _NO_SEPARATOR))
-    advice = f"If this row is no header, add one, below at most {MAX_TITLE_ROWS} rows of titles."
+    advice = f"If this row is not a header, add one. At most {MAX_TITLE_ROWS} title rows may come before it."
     return reading.error(f"line {shown.line}", f"{describe_missing_field(reading, shown.names)} {advice}")
 
 
