@@ -15,7 +15,7 @@ MAP_FIELDS = ("hc_pre", "hc_post", "hc_res")
 BALANCING_FIELDS = ("bias_update_rate", "sequence_loss_weight")
 HC_COLLAPSES = ("mean", "learned")
 MAX_SINKHORN_ITERS = 100
-# Far beyond any real model. A slip of the finger must not take hours, which it would even in a dry run.
+# These limits are far beyond any real model. They catch a typo that would take hours to build, even in a dry run.
 _LIMITS = {"num_hidden_layers": 1024, "num_mtp_layers": 1024, "hidden_size": 2**20}
 
 _POSITIVE_SIZES = (
@@ -72,7 +72,11 @@ def check_common_fields(config: Any) -> None:
         if not kind.has_three_maps:
             require(field, f"dynamic for {config.hc_kind}, which has no such map", lambda mode: mode == "dynamic")
     if not kind.has_three_maps or config.hc_kind == "single_pass":
-        require("hc_collapse", f"mean for {config.hc_kind}, which takes no other head", lambda way: way == "mean")
+        require(
+            "hc_collapse",
+            f"mean for {config.hc_kind}, which supports no other way to collapse its state",
+            lambda way: way == "mean",
+        )
     require("hc_sinkhorn_iters", f"from 1 to {MAX_SINKHORN_ITERS}", lambda iters: 1 <= iters <= MAX_SINKHORN_ITERS)
     require("hc_eps", "above 0 and below 1", lambda eps: 0 < eps < 1)
     require("hc_sinkhorn_order", "columns_first or rows_first", lambda order: order in ("columns_first", "rows_first"))
@@ -100,7 +104,7 @@ def check_deepseek_fields(config: Any) -> None:
     if config.mtp_form is not None:
         require("mtp_form", " or ".join(MTP_FORMS), lambda form: form in MTP_FORMS)
     if config.mtp_copies and config.num_mtp_layers:
-        rule = f"among {', '.join(MTP_COPIES)}, and for mtp_form plain"
+        rule = f"a subset of {', '.join(MTP_COPIES)}, and set only if mtp_form is plain"
         require("mtp_copies", rule, lambda parts: config.mtp_form == "plain" and set(parts) <= set(MTP_COPIES))
     if config.q_lora_rank is not None:
         require("q_lora_rank", "None or at least 1", lambda rank: rank >= 1)
@@ -121,6 +125,6 @@ def check_deepseek_fields(config: Any) -> None:
     eligible = experts // groups * config.topk_group
     require(
         "num_experts_per_tok",
-        f"at most the {eligible} of n_routed_experts that lie in topk_group groups",
+        f"at most {eligible}, the number of n_routed_experts in topk_group groups",
         lambda count: count <= eligible,
     )

@@ -12,7 +12,7 @@ from .mtp import STORED_COUNT, as_its_weights_are
 from .presets import PRESETS
 from .xing import XING, from_xing
 
-# What every Transformers config takes beside its fields.
+# Every Transformers config accepts these keywords in addition to its fields.
 _KEYWORDS = (
     "attn_implementation",
     "experts_implementation",
@@ -44,7 +44,7 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
 
     model_type = "mhc_deepseek_v3"
 
-    num_key_value_heads: int | None = None  # Follows num_attention_heads, as latent attention requires.
+    num_key_value_heads: int | None = None  # It defaults to num_attention_heads, as latent attention requires.
     norm_topk_prob: bool | None = None
     bias_update_rate: float | int = 0.001
     sequence_loss_weight: float | int = 1e-4
@@ -58,7 +58,7 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
             self.n_group = self.topk_group = 1
         if self.norm_topk_prob is None:
             self.norm_topk_prob = self.num_experts_per_tok != 1
-        if self.num_mtp_layers:  # Otherwise its stored name would overrule it.
+        if self.num_mtp_layers:  # Otherwise num_nextn_predict_layers, its name in config.json, would override it.
             kwargs.pop(STORED_COUNT, None)
         super().__post_init__(**kwargs)
 
@@ -71,13 +71,14 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     @classmethod
     def get_config_dict(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
-        if stored.get("model_type") == XING:  # Otherwise Transformers would warn of another type.
+        if stored.get("model_type") == XING:  # Otherwise Transformers would warn that the model types differ.
             stored = from_xing(stored) | {"model_type": cls.model_type}
         return as_its_weights_are(stored, pretrained_model_name_or_path, kwargs), unused
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        if STORED_COUNT in config_dict and not config_dict.get("mtp_form"):  # Only the stock default names a block.
+        # Without `mtp_form`, the count is just the stock default, and the checkpoint has no MTP block.
+        if STORED_COUNT in config_dict and not config_dict.get("mtp_form"):
             config_dict = config_dict | {STORED_COUNT: 0}
         as_stock_reads_it = {"norm_topk_prob": bool(config_dict.get("norm_topk_prob", True))}
         return super().from_dict(dict.fromkeys(BALANCING_FIELDS, 0.0) | config_dict | as_stock_reads_it, **kwargs)

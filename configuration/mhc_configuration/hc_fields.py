@@ -18,7 +18,7 @@ from .migrations import migrate_connection
 from .remote_code.saving import auto_map, save_code
 from .xing import XING, from_xing
 
-ModelConfig = Any  # `ConnectionFields` and some stock config at once, which Python's types cannot say.
+ModelConfig = Any  # Both a `ConnectionFields` and a stock config. Python has no intersection type.
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -84,12 +84,12 @@ class ConnectionFields:
     mhc_format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        check_limits(self)  # Before a stock config lists the type of every layer.
+        check_limits(self)  # Check first, since a stock config builds a list with an entry for every layer.
         super().__post_init__(**kwargs)  # type: ignore[misc]
 
     def validate_fields(self) -> None:
         """`strict` runs this after construction and before saving."""
-        self.hc_options = self.hc_options or {}  # The migration may run a user's class.
+        self.hc_options = self.hc_options or {}  # The migration may run a user's class, which expects a dict.
         migrate_connection(self)
         check_common_fields(self)
         resolve_options(self)
@@ -109,7 +109,7 @@ class ConnectionFields:
         return fields
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
-        # Here, because a model's own `save_pretrained` uploads before an override of it could add a file.
+        # The config saves the code, since a model's `save_pretrained` uploads before an override could add a file.
         self.validate_fields()
         self.mhc_format_version = FORMAT_VERSION
         save_code(self, Path(save_directory))
@@ -131,7 +131,7 @@ class ConnectionFields:
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        # First, because a newer format may also hold values that this release would call mistakes.
+        # Check the version first: a newer format may hold values that this release would reject as invalid.
         check_format_version(config_dict.get("mhc_format_version"))
         check_not_replaced(config_dict)
         if "model_type" in config_dict:

@@ -15,7 +15,7 @@ def check_declared_options(options: object) -> dict[str, Option]:
         raise TypeError(f"options must be a dict from each name to its default; got {options!r}.")
     for name, default in options.items():
         if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
-            raise ValueError(f"An option's name must have only letters, digits and _, as rank does; got {name!r}.")
+            raise ValueError(f"An option's name must be an ASCII identifier, such as 'rank'; got {name!r}.")
         _checked_value(name, default, default=None)
     return dict(options)
 

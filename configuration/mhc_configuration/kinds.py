@@ -19,10 +19,10 @@ _Builder = TypeVar("_Builder", bound=Callable[..., object])
 
 @dataclass
 class Kind:
-    build: Any = None  # From a config and a sublayer's index to a connection.
+    build: Any = None  # (config, sublayer index) -> connection
     streams: tuple[int, ...] = tuple(range(1, MAX_STREAMS + 1))
     why_fewer: str = ""
-    is_fused: bool = True  # Or its time is that of plain PyTorch.
+    is_fused: bool = True  # If False, the kind has no fused kernels and runs in plain PyTorch.
     has_three_maps: bool = True
     has_streams: bool = True  # Whether its state is `hc_mult` streams.
     options: dict[str, Any] = field(default_factory=dict)  # The names and defaults of `config.hc_options`.
@@ -35,11 +35,11 @@ class OwnKind(Kind):
     It carries the functions that run the class, which this package cannot import.
     """
 
-    registration: str  # Unique to it. For a class that came with a model, this is the digest of that code.
+    registration: str  # A unique id. For a class that came with a model, it is the digest of that code.
     came_with_a_model: bool
-    source: str | None  # The text of its file, if the user asked for that to be saved.
-    run_probe: Callable[[Any], dict[str, Any]]  # From a config to what is stored.
-    find_difference: Callable[[Any, dict[str, Any]], str | None]  # From a config and what was stored.
+    source: str | None  # The text of the class's file, if the user asked for it to be saved.
+    run_probe: Callable[[Any], dict[str, Any]]  # config -> the probe to store
+    find_difference: Callable[[Any, dict[str, Any]], str | None]  # (config, stored probe) -> the difference, if any
 
 
 KINDS = {
@@ -54,7 +54,7 @@ KINDS = {
     "depth_attention": Kind(has_three_maps=False, has_streams=False),
     "embedding_skip": Kind(is_fused=False, has_three_maps=False, has_streams=False),
 }
-# Stored models may have a user's class of such a name, from before it was built in. So a user may still register it.
+# Users may still register these names, since their saved models may predate the built-in kind of the same name.
 REPLACEABLE = ("embedding_skip",)
 OWN_KINDS: dict[tuple[str, str], OwnKind] = {}  # By name and registration.
 
@@ -87,7 +87,7 @@ def kind_of(config: Any) -> Kind:
     )
     if "source" in entry:
         message += (
-            " Code that was saved with the model is never run unasked: from_pretrained needs trust_remote_code=True."
+            " Code that was saved with the model runs only on request: from_pretrained needs trust_remote_code=True."
         )
     raise UnregisteredKindError(message)
 
@@ -105,7 +105,10 @@ def check_not_replaced(stored: dict[str, Any]) -> None:
     name = stored.get("hc_kind")
     was_built_in = name in REPLACEABLE and "mhc_connection" not in stored
     if was_built_in and stored.get("mhc_format_version", 0) >= 4 and isinstance(KINDS[str(name)], OwnKind):
-        raise ValueError(f"This model has the built-in {name}, but a class of yours has taken that name.")
+        raise ValueError(
+            f"This model has the built-in {name}, but a class of yours has taken that name. "
+            "Register your class under another name."
+        )
 
 
 def bind_kind(config: Any) -> None:
@@ -124,7 +127,7 @@ def bind_kind(config: Any) -> None:
     config.mhc_connection = {"name": config.hc_kind, "registration": kind.registration}
 
 
-@cache  # Once for each class, since a command reads a config several times.
+@cache  # Warn once for each class, since a command reads a config several times.
 def _warn_of_no_probe(name: str, registration: str) -> None:
     logging.getLogger("mhc_configuration").warning(
         f"This model holds no record of what its connection {name!r} computed, so the class cannot be checked. "
@@ -142,7 +145,7 @@ def entries_to_store(config: Any) -> dict[str, Any]:
         entry["source"] = source_digest(kind.source)
     try:
         entry["probe"] = kind.run_probe(config)
-    except Exception as error:  # A class that needs a GPU must not cost a run its checkpoint.
+    except Exception as error:  # The checkpoint must still be saved if the class only runs on a GPU.
         logging.getLogger("mhc_configuration").warning(
             f"The connection {config.hc_kind!r} cannot be run on a CPU in float32 ({type(error).__name__}: {error}). "
             "The model is saved with no record of what it computes, so a change to the class will not be noticed."

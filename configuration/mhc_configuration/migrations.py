@@ -40,8 +40,8 @@ def _check_choice_of_class(config: Any) -> None:
         if difference := extracted.find_difference(config, registered.run_probe(with_registered)):
             raise ValueError(
                 "The code that an earlier release put into this model is not the class that is registered as "
-                f"{name!r}: {difference}. That release could miss a helper or a constant. To use your class, start "
-                "Python again, and call from_pretrained on the model's own class with no trust_remote_code."
+                f"{name!r}: {difference}. That release could miss a helper or a constant. To use your class, restart "
+                "Python, and call from_pretrained on the model's own class with no trust_remote_code."
             )
 
 

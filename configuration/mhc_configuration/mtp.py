@@ -57,12 +57,12 @@ def with_blocks_among(keys: Collection[str], stored: dict[str, Any]) -> dict[str
 
 def as_its_weights_are(stored: dict[str, Any], name: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Corrects a config's MTP fields from the weights in `name`, a folder or a Hub id. With no weights, they stay."""
-    # On the Hub, a look at a model in one file would download it. Ours say in `mtp_form` that they have a block.
+    # Inspecting a single-file model on the Hub would download it, so trust the `mtp_form` of our own configs.
     is_known = "mhc_format_version" in stored and not Path(name).is_dir()
     if not named_blocks(stored) or is_known or Path(name).is_file():
         return stored
     for file in WEIGHTS_FILES:
-        # What is wrong with a file is told when the weights are loaded.
+        # A damaged file is reported later, when the weights are loaded.
         with suppress(OSError, ValueError, KeyError, RuntimeError, SafetensorError):
             path = str(cached_file(name, file, **{key: options[key] for key in WHERE if key in options}))
             is_index = file.endswith(".json")

@@ -8,15 +8,17 @@ _COMMON: dict[str, Any] = {
     "n_group": 1,
     "topk_group": 1,
     "rms_norm_eps": 1e-20,
-    # Its embedding would be all zeros, which gives non-finite gradients in deep models once it is attended.
+    # A pad token's embedding is all zeros, and attending to it gives non-finite gradients in deep models.
     "pad_token_id": None,
 }
-_OURS = _COMMON | {
-    # llama.cpp's form of Sinkhorn, so that they export exactly. Xing4.0's adds eps elsewhere, which at 1e-6 would show.
+_SMALL_PRESET_FIELDS = _COMMON | {
+    # This is llama.cpp's form of Sinkhorn, so these presets export exactly. Xing4.0's form adds eps in other places,
+    # so at an eps of 1e-6 the two forms would differ noticeably.
     "hc_sinkhorn_order": "rows_first",
     "hc_eps": 1e-12,
-    # Their runs are short and fast. With no warm-up, their routers would outrun the biases at DeepSeek's settings.
-    # `mhc train` has a warm-up, and its recipes keep DeepSeek's.
+    # Runs of these presets are short. At DeepSeek's settings and with no warm-up, the routers would drift faster
+    # than the biases could rebalance them.
+    # `mhc train` does warm up, so its recipes keep DeepSeek's settings.
     "bias_update_rate": 0.005,
     "sequence_loss_weight": 0.01,
 }
@@ -42,7 +44,7 @@ def _table_5(layers: int, experts: int, hidden_size: int, expert_width: int, hea
     }
 
 
-_TINY: dict[str, Any] = _OURS | {
+_TINY: dict[str, Any] = _SMALL_PRESET_FIELDS | {
     "vocab_size": 4096,
     "max_position_embeddings": 256,
     "num_hidden_layers": 4,
@@ -73,7 +75,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 2,
         "kv_lora_rank": 32,
     },
-    "small": _OURS
+    "small": _SMALL_PRESET_FIELDS
     | {
         "vocab_size": 16384,
         "max_position_embeddings": 1024,

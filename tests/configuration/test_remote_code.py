@@ -26,7 +26,7 @@ def test_every_auto_class_loads_it_and_it_saves_the_same_again(tmp_path):
     models["upgrade"], ids = stir(add_hyper_connections(stock("qwen3_moe"))), random_ids()
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
-        model.set_hc_backend("reference")  # As the other process has, without Numba.
+        model.set_hc_backend("reference")  # The subprocess has no Numba, so it uses this backend too.
     code = f"""
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification

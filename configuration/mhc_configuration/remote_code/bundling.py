@@ -10,7 +10,7 @@ from pathlib import Path
 from .files import CPU_FILE, GPU_FILE, MODEL_FILE
 from .module_source import Edit, ModuleSource
 
-# Their text is read. None of them is imported.
+# These modules are read as text, and never imported.
 _ROOTS = {
     MODEL_FILE: ("modeling_mhc.model", "modeling_mhc.upgrade.families"),
     CPU_FILE: ("mhc_kernels.cpu.launch",),
@@ -18,7 +18,7 @@ _ROOTS = {
 }
 _HEADER = '"""Generated from the source of mhc-transformers (Apache-2.0). Do not edit."""\n'
 _KERNELS_NOTICE = f"""
-if False:  # Never run: it has the loader fetch these two, which are imported on first use.
+if False:  # This never runs. It makes the loader download these two files, which are imported on first use.
     from .{Path(CPU_FILE).stem} import obstacle
     from .{Path(GPU_FILE).stem} import obstacle
 """
@@ -31,7 +31,7 @@ def bundle() -> dict[str, str]:
 
 class _Bundle:
     def __init__(self, roots: tuple[str, ...]) -> None:
-        self.modules: dict[str, ModuleSource] = {}  # Each after those that it imports.
+        self.modules: dict[str, ModuleSource] = {}  # In dependency order.
         for root in roots:
             self._add(root)
         self.imports = {name: line for module in self.modules.values() for name, line in module.foreign.items()}
@@ -48,10 +48,10 @@ class _Bundle:
             self.modules[name] = module
 
     def _choose_names(self) -> dict[tuple[str, str], str]:
-        # `autograd.read` becomes `autograd_read`, which no local name can hide.
+        # `autograd.read` becomes `autograd_read`, so that a local variable `read` cannot shadow it.
         dotted = {home for module in self.modules.values() for home, name in module.own.values() if name is None}
         names, taken = {}, set(self.imports)
-        for module in reversed(self.modules.values()):  # The roots choose first.
+        for module in reversed(self.modules.values()):  # Root modules come first, so they keep their names.
             for name in module.defined:
                 new = name
                 if module.name in dotted or name in taken:
@@ -84,7 +84,7 @@ class _Bundle:
 
     def text(self, is_optional: bool) -> str:
         lines = sorted(set(self.imports.values()))
-        if is_optional:  # The loader demands every package that is imported outside a `try`.
+        if is_optional:  # Transformers' loader requires every package that is imported outside a `try`.
             lines = ["try:", *(f"    {line}" for line in lines), "except ImportError:", "    raise"]
         bodies = [f"\n# ---- {name} ----\n\n{each.edited(self._edits(each))}\n" for name, each in self.modules.items()]
         return "\n".join([_HEADER, *lines, "" if is_optional else _KERNELS_NOTICE, *bodies])

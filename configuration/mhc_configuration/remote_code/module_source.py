@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-Edit = tuple[int, int, str]  # The bytes from, and to, and what replaces them.
+Edit = tuple[int, int, str]  # (start byte, end byte, replacement)
 
 _PACKAGES = ("modeling_mhc", "mhc_configuration", "mhc_kernels")
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
@@ -33,8 +33,9 @@ class ModuleSource:
         self.source = path.read_text(encoding="utf-8").encode()
         self.tree = ast.parse(self.source)
         self._line_starts = [0, *(match.end() for match in re.finditer(b"\n", self.source))]
-        self.foreign: dict[str, str] = {}  # A name, and the line that imports it.
-        self.own: dict[str, tuple[str, str | None]] = {}  # A name, its module, and its name there unless it is one.
+        self.foreign: dict[str, str] = {}  # Imports from other packages: name -> import line.
+        # Imports from our packages: name -> (module, name in that module, or None if the module itself is imported).
+        self.own: dict[str, tuple[str, str | None]] = {}
         self._imports = [node for node in self.tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
         for node in self._imports:
             if isinstance(node, ast.ImportFrom) and (node.level or str(node.module).partition(".")[0] in _PACKAGES):
@@ -101,7 +102,9 @@ def _unbound_names(node: ast.AST, hidden: set[str]) -> Iterator[ast.Name]:
     inner = hidden | _bound_in(node) if isinstance(node, _FUNCTIONS + _COMPREHENSIONS) else hidden
     for child in ast.iter_child_nodes(node):
         if isinstance(node, ast.ClassDef) and isinstance(child, ast.Assign | ast.AnnAssign):
-            yield from _unbound_names(child, hidden | _bound_in(child))  # An attribute's own name.
+            # The name of a class attribute is not a global.
+            yield from _unbound_names(child, hidden | _bound_in(child))
         else:
-            is_outside = isinstance(node, ast.FunctionDef) and child not in node.body  # Decorators and defaults.
+            # Decorators and default values are evaluated outside the function's scope.
+            is_outside = isinstance(node, ast.FunctionDef) and child not in node.body
             yield from _unbound_names(child, hidden if is_outside else inner)

@@ -10,13 +10,13 @@ from ..heads import stock_class_names
 from ..kinds import source_digest, source_of
 from .files import COPIED_FILES, MODEL_FILE, SOURCE_FILE, entry_file
 
-# Line by line, since the loader would take a line that starts with `from .` for an import of this file's.
+# Avoid a triple-quoted string: the loader would treat a line starting with `from .` as this file's own import.
 _ENTRY = (
     '"""Leads `trust_remote_code=True` to mhc-transformers if that is installed, and else to its copy here."""\n\n'
     "try:\n    from modeling_mhc import {names}\n"
     "except ImportError:\n    from .{copy} import {names}\n"
 )
-# The user's file imports our package by its name, so the copy cannot stand in for it.
+# The user's file imports our package by name, so the bundled copy cannot replace the package.
 _ENTRY_WITH_SOURCE = (
     '"""Leads `trust_remote_code=True` to mhc-transformers, and registers the connection of this model."""\n\n'
     "try:\n    from modeling_mhc import {names}\n"
@@ -62,6 +62,6 @@ def _is_from_an_earlier_save(source_path: Path) -> bool:
 
 def _copied_files() -> dict[str, str]:
     if __package__ == "mhc_configuration.remote_code":
-        # By name, so that the copy neither holds the bundler nor asks for it.
+        # A dynamic import keeps the bundler out of the bundle, and out of the bundle's requirements.
         return dict(importlib.import_module(".bundling", __package__).bundle())
     return {name: Path(__file__).with_name(name).read_text(encoding="utf-8") for name in COPIED_FILES}

@@ -156,7 +156,8 @@ def test_a_map_is_dynamic_static_or_fixed(kind, modes):
     actual = gradients(model, ids := random_ids())
     model.set_hc_backend("reference")
     actual, expected = (parameters_to_vector(each.values()) for each in (actual, gradients(model.double(), ids)))
-    assert relative_error(actual, expected) < 10 * TOLERANCE[torch.float32]  # Through two stirred layers.
+    # The error grows through two layers of perturbed weights.
+    assert relative_error(actual, expected) < 10 * TOLERANCE[torch.float32]
 
 
 def test_only_what_is_learned_has_parameters():
@@ -176,7 +177,7 @@ def test_h_res_alone_tells_the_streams_apart():
         ({"hc_pre": "frozen"}, "hc_pre must be dynamic, static or fixed"),
         ({"hc_kind": "gated", "hc_res": "fixed"}, "which has no such map"),
         ({"hc_kind": "kronecker", "hc_mult": 3}, "one of 1, 2, 4, 8 for kronecker"),
-        ({"hc_kind": "single_pass", "hc_collapse": "learned"}, "takes no other head"),
+        ({"hc_kind": "single_pass", "hc_collapse": "learned"}, "supports no other way to collapse its state"),
     ],
 )
 def test_what_a_kind_lacks_is_refused(fields, message):

@@ -61,7 +61,8 @@ def test_nothing_of_the_users_file_is_in_what_the_commands_write(tmp_path):
 @pytest.mark.parametrize("text", [CODE, WITH_SOURCE], ids=["registered", "trusted"])
 def test_a_later_helper_and_a_later_constant_give_the_same_logits(model_of, tmp_path, only_built_in_kinds, text):
     ids = random_ids()
-    for edit in (("GAIN = 3.0", ""), ("def abs(", "def unused(")):  # As the class was once cut out.
+    # Earlier releases lost these definitions when they extracted the class from its file.
+    for edit in (("GAIN = 3.0", ""), ("def abs(", "def unused(")):
         assert not torch.allclose(model_of(text, *edit)(ids).logits, model_of(text)(ids).logits, atol=0.1)
     model = model_of(text)
     model.save_pretrained(tmp_path / "model")
@@ -105,9 +106,9 @@ def test_saved_source_is_never_run_unasked(model_of, tmp_path, refusal, only_bui
     only_built_in_kinds()
     with pytest.raises(ValueError, match="trust_remote_code=True"):
         AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
-    with pytest.raises(ValueError, match="never run unasked"):
+    with pytest.raises(ValueError, match="runs only on request"):
         MHCDeepseekV3ForCausalLM.from_pretrained(folder)
-    assert "never run unasked" in refusal("generate", folder, "--prompt", "In")
+    assert "runs only on request" in refusal("generate", folder, "--prompt", "In")
 
 
 def test_a_command_names_the_file_to_read_and_pass(tmp_path, refusal, only_built_in_kinds):
