@@ -41,7 +41,7 @@ __all__ = [
     "use_fused_kernels",
 ]
 
-# Only here: a checkpoint's copy of the code must not claim a model type for every other checkpoint.
+# Only the installed package registers the configs: a checkpoint's bundled code must not claim a model type globally.
 for _model_type, _config in CONFIGS.items():
     AutoConfig.register(_model_type, _config)
 register_with_peft()

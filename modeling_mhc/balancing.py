@@ -19,7 +19,7 @@ from mhc_kernels.reference import widen
 from .transforms import is_transformed
 
 ROUTING_BIAS = "e_score_correction_bias"
-BIAS_GRADIENT_SCALE = 1e-4  # Small enough not to count in gradient clipping, and far above Adam's epsilon.
+BIAS_GRADIENT_SCALE = 1e-4  # This is too small to affect gradient clipping, but far above Adam's epsilon.
 
 
 class Balancing:
@@ -43,10 +43,10 @@ class _AttachGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_term: Tensor) -> tuple[Tensor, Tensor, None]:
-        grad_term = grad_term.masked_fill(grad_term == 0, ctx.scale)  # It is 0 if the loss does not hold the term.
-        if (
-            torch.is_grad_enabled()
-        ):  # With `create_graph`. A second derivative comes by here again, and must not add it.
+        # The incoming gradient is 0 if the loss does not include the term.
+        grad_term = grad_term.masked_fill(grad_term == 0, ctx.scale)
+        # Under `create_graph`, a second derivative runs this again, and must not add the term's gradient twice.
+        if torch.is_grad_enabled():
             ctx.scale = 0.0
         return grad, grad_term, None
 
@@ -69,7 +69,7 @@ def scaled_with(loss: Tensor, term: Tensor, weight: Tensor | float) -> Tensor:
     So the term follows whatever the loss is multiplied by later, in gradient accumulation or fp16's loss scaling.
     """
     term = term.to(loss.device)
-    # At exactly 0, the routers would take the term to be missing from the loss, and attach all of it.
+    # The 1e-12 matters: at exactly 0 the routers would treat the term as absent from the loss, and add it in full.
     return loss + ((weight + 1e-12) * (term - term.detach())).to(loss.dtype)
 
 
@@ -114,7 +114,7 @@ def _load_times_probability(logits: Tensor, probabilities: Tensor, top_k: int, i
     relative_loads = experts * counts / counts.sum(-1, keepdim=True).clamp(min=1)
     probabilities = probabilities.view(*is_token.shape, experts)
     mean_probabilities = (probabilities * is_token[..., None]).sum(1) / is_token.sum(1, keepdim=True).clamp(min=1)
-    # A sequence weighs as it does in the next token's loss, so that padded micro-batches add up to the whole batch.
+    # Weight each sequence as the next-token loss does, so that padded micro-batches add up to the whole batch.
     targets = (is_token.sum(1) - 1).clamp(min=0)
     return torch.sum(torch.sum(relative_loads * mean_probabilities, -1) * targets) / targets.sum().clamp(min=1)
 

@@ -105,16 +105,19 @@ class StreamModel(ModelHooks):
         """As in Transformers. A stock checkpoint gets connections with which it computes the same function."""
         name, wants_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
         code_revision = kwargs.pop("code_revision", None)
-        if kwargs.get("trust_remote_code") and "config" not in kwargs:  # An Auto class has seen to it already.
+        # An Auto class passes `config`, and has already run the checkpoint's code.
+        if kwargs.get("trust_remote_code") and "config" not in kwargs:
             where = {key: kwargs[key] for key in WHERE if key in kwargs}
             if "mhc_connection" in PreTrainedConfig.get_config_dict(name, **where)[0]:
-                # This runs the code that it carries.
+                # This runs the checkpoint's code, which registers its connection.
                 AutoConfig.from_pretrained(name, trust_remote_code=True, code_revision=code_revision, **where)
         token = _is_loading.set(True)
         try:
             loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
         except SafetensorError as error:
-            raise SafetensorError(f"{_damaged_file(str(name))} cannot be read, as if cut short: {error}") from error
+            raise SafetensorError(
+                f"{_damaged_file(str(name))} cannot be read, and may be truncated: {error}"
+            ) from error
         finally:
             _is_loading.reset(token)
         model, report = loaded
@@ -145,7 +148,7 @@ class StreamModel(ModelHooks):
 
     def init_own_weights(self, module: Any) -> bool:
         for name, value in (values := initial_values_of(module, exact=_is_loading.get()) or {}).items():
-            initialization.copy_(getattr(module, name), value)  # Leaves alone what a checkpoint has filled.
+            initialization.copy_(getattr(module, name), value)  # This skips tensors that were loaded from a checkpoint.
         return bool(values) or "make_initial_values" in vars(module)
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
@@ -156,17 +159,18 @@ class StreamModel(ModelHooks):
         check_config_edits(self, self.config_as_built)
         for name, layer in self.named_modules():
             for connection in (layer.attn_hc, layer.ffn_hc) if hasattr(layer, "attn_hc") else ():
-                classes = type(getattr(connection, "original_module", connection)).__mro__  # Within PEFT's wrapper.
+                # Look inside PEFT's wrapper, if there is one.
+                classes = type(getattr(connection, "original_module", connection)).__mro__
                 if (own := next(each for each in classes if not each.__name__.startswith("FSDP"))) is not layer.kind:
                     raise ValueError(
-                        f"{name} has a {own.__name__}, but would load again as hc_kind {self.config.hc_kind!r}. "
+                        f"{name} has a {own.__name__}, but would be reloaded as hc_kind {self.config.hc_kind!r}. "
                         'Decorate that subclass of Connection with @register_connection("name"), build the model '
-                        'with hc_kind="name", and pass this one\'s state_dict to its load_state_dict.'
+                        'with hc_kind="name", and load this model\'s state_dict into it.'
                     )
         return super().save_pretrained(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # Before any weight is rounded.
+        # Find the target dtype with an empty tensor, so that float16 is refused before any weight is rounded.
         check_float16(fn(torch.empty(0, dtype=torch.float32, device="cpu")).dtype, self.config.rms_norm_eps)
         return super()._apply(fn, recurse)
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-# These decide no logits, and Trainer and tokenizers set them as a matter of course.
+# These fields do not affect the logits, and Trainer and tokenizers routinely set them.
 _FREE_FIELDS = {
     *(field.name for field in dataclasses.fields(PreTrainedConfig)),
     *("use_cache", "output_router_logits", "bos_token_id", "eos_token_id", "pad_token_id"),
@@ -35,9 +35,9 @@ def check_config_edits(model: Any, as_built: Any) -> None:
         if wanted != before.get(name) and wanted != actual.get(name):
             changes = ", ".join(f"{key} (it was {vars(as_built).get(key)!r})" for key in edits)
             raise ValueError(
-                f"The config was edited after the model was built: {changes}. {name} has not followed, so the saved "
-                "model would not be this one. Undo the edit and save. To change such a field, pass it to "
-                "from_pretrained."
+                f"The config was edited after the model was built: {changes}. {name} does not reflect the edit, so "
+                "the saved model would differ from this one. Undo the edit and save. To change such a field, pass it "
+                "to from_pretrained."
             )
 
 
@@ -60,7 +60,7 @@ def _settings_of(model: nn.Module) -> dict[str, Any]:
         settings[path] = type(module).__name__
         own = {name: value for name, value in vars(module).items() if isinstance(value, _PLAIN_TYPES)}
         own |= {name: weight.shape for name, weight in module.named_parameters(recurse=False)}
-        if path.endswith("rotary_emb"):  # It also notes the context's length, which alone changes nothing.
+        if path.endswith("rotary_emb"):  # The cached context length has no effect by itself, so ignore it.
             own = {name: value for name, value in own.items() if "max_seq_len" not in name}
             own |= {name: buffer.tolist() for name, buffer in module.named_buffers() if not buffer.is_meta}
         settings |= {f"{path}.{name}".lstrip("."): value for name, value in own.items()}

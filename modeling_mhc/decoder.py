@@ -73,13 +73,14 @@ class StreamDecoder(StreamModel):
         layers = list(self.layers)[: self.config.num_hidden_layers]
         cache = kwargs.pop("past_key_values", cache)
         if use_cache and cache is None:
-            # A layer that runs again in the backward pass would add to a cache twice.
+            # Activation checkpointing reruns a layer in the backward pass, which would append to the cache twice.
             runs_again = self.training and torch.is_grad_enabled() and any(map(has_checkpoint_wrapper, layers))
             cache = None if runs_again else DynamicCache(config=self.config)
 
         asked = kwargs.get("output_hidden_states")
         places = hidden_state_places(self.config.output_hidden_states if asked is None else asked, len(layers))
-        on_output = kwargs.pop("on_output", None)  # A stock head passes on only the fields that it knows.
+        # Our heads get the extra fields through this callback, since a stock head drops the fields it does not know.
+        on_output = kwargs.pop("on_output", None)
         wants_mtp_inputs = kwargs.pop("output_mtp_inputs", False)
         options = PassOptions(
             stream_dtype=self.stream_dtype,

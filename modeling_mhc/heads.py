@@ -126,17 +126,17 @@ class StreamCausalLM(StreamModel):
             blocks.requires_grad_(False)
             _logger.warning(
                 "TRL's loss does not train the multi-token prediction block, so it is now frozen, and its drafts will "
-                "be accepted less often. Afterwards, `mhc train --model M --mtp-only` fits it to the tuned model."
+                "be accepted less often. Afterwards, `mhc train --model M --mtp-only` trains it on the tuned model."
             )
 
     def _logits_and_loss(
         self, hidden_states: Tensor, labels: Tensor | None, skip_logits: bool, kwargs: dict[str, Any]
     ) -> tuple[Any, Any]:
         """Returns the logits and the next token's loss. Either may be None."""
-        cap = getattr(self.config, "final_logit_softcapping", None)  # Gemma 3 has one.
+        cap = getattr(self.config, "final_logit_softcapping", None)  # Gemma 3 can cap its logits.
         if skip_logits:
             if cap:
-                raise ValueError("skip_logits cannot apply final_logit_softcapping.")
+                raise ValueError("skip_logits cannot apply final_logit_softcapping. Pass skip_logits=False.")
             return None, loss_without_logits(self.lm_head, hidden_states, labels, self.loss_backend, **kwargs)
         logits = self.lm_head(hidden_states)
         if cap:
@@ -179,7 +179,7 @@ def _through_stock_head(forward: Callable[..., Any], model: nn.Module, *args: An
 def with_stream_outputs(stock_forward: Callable[..., Any], output_class: type) -> Any:
     """Wraps the forward pass of a stock task head, which passes on only those of the decoder's fields that it knows."""
 
-    @wraps(stock_forward)  # Trainer reads its signature.
+    @wraps(stock_forward)  # Trainer reads the signature of `forward`.
     @can_return_tuple
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         output, decoded = _through_stock_head(stock_forward, self, *args, return_dict=True, **kwargs)

@@ -27,13 +27,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These names have changed since Transformers 5.17.
 CACHE = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
-LINEAR_CACHE = "cache" if CACHE == "cache" else "cache_params"  # As linear attention takes it.
+LINEAR_CACHE = "cache" if CACHE == "cache" else "cache_params"  # The name of linear attention's cache argument.
 CHECKPOINTING = (
     "activation_checkpointing"
     if hasattr(PreTrainedModel, "activation_checkpointing_enable")
     else "gradient_checkpointing"
 )
-CAPTURING_HOOKS = "transformers.utils.output_capturing"  # They stay on a layer, and act only if outputs are asked for.
+# This module's hooks stay on a layer, but act only when outputs are requested.
+CAPTURING_HOOKS = "transformers.utils.output_capturing"
 
 
 def names_cache_as_transformers_does(forward: _Function) -> _Function:
@@ -121,7 +122,7 @@ class ModelHooks(PreTrainedModel):
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
-        # Transformers looks for the answer in the source file of the class, and the experts are in the stock one.
+        # Transformers decides this by reading the class's source file, and the experts are in the stock class's file.
         stock: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
         return bool(stock._can_set_experts_implementation())
 
@@ -143,11 +144,12 @@ class DraftingHooks:
     def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Passes the stopping criteria on, which only this method gets. The config is this call's own copy."""
         if (config := kwargs["generation_config"]).use_mtp:
-            if kwargs.get("inputs_embeds") is not None:  # Transformers 5.17 would cut its mask, and give other tokens.
+            # Transformers 5.17 would truncate the attention mask, and generate different tokens.
+            if kwargs.get("inputs_embeds") is not None:
                 raise ValueError("use_mtp needs the prompt as input_ids, and not as inputs_embeds.")
             stops, prompt_length = kwargs["stopping_criteria"], args[0].shape[1]
             config._drafter = self._drafter_class(self, config, kwargs["logits_processor"], stops)
-            # Transformers 5.17 asks them about the prompt too, and adds nothing to one that has an end token last.
+            # Transformers 5.17 applies the criteria to the prompt too, so it would not continue one ending in EOS.
             kwargs["stopping_criteria"] = lambda ids, scores: stops(ids, scores) & (ids.shape[1] > prompt_length)
         return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
 
@@ -183,28 +185,28 @@ class TrainerHooks:
 
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
         if not self.load_weights(resume_from_checkpoint):
-            _past_hooks(self)._load_from_checkpoint(resume_from_checkpoint, model)
+            _stock_trainer(self)._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self: Any) -> None:
         if not self.load_weights(self.state.best_model_checkpoint):
-            _past_hooks(self)._load_best_model()
+            _stock_trainer(self)._load_best_model()
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
         if not (checkpoint and self.load_optimizer(checkpoint)):
-            _past_hooks(self)._load_optimizer_and_scheduler(checkpoint)
+            _stock_trainer(self)._load_optimizer_and_scheduler(checkpoint)
 
     def _clip_grad_norm(self: Any, model: Any) -> Any:
         norm = self.clip_gradients(self.args.max_grad_norm)
-        return _past_hooks(self)._clip_grad_norm(model) if norm is None else norm
+        return _stock_trainer(self)._clip_grad_norm(model) if norm is None else norm
 
     def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
         norm = self.clip_gradients(math.inf) if grad_norm is None else grad_norm
-        if (norm := _past_hooks(self)._get_grad_norm(model, norm)) is not None:
+        if (norm := _stock_trainer(self)._get_grad_norm(model, norm)) is not None:
             self.on_gradient_norm(norm)
         return norm
 
 
-def _past_hooks(trainer: TrainerHooks) -> Any:
+def _stock_trainer(trainer: TrainerHooks) -> Any:
     return super(TrainerHooks, trainer)
 
 
@@ -212,8 +214,9 @@ def declare_modules(model: PreTrainedModel, layers: set[str], in_float32: set[st
     # Transformers would record the streams as hidden states, so our decoder collects those itself.
     recorded = {key: value for key, value in (model._can_record_outputs or {}).items() if key != "hidden_states"}
     registry: Any = output_capturing._CAN_RECORD_REGISTRY
-    registry[str(type(model)) if type(registry) is dict else model] = recorded  # 5.17 goes by the class's name.
-    model._no_split_modules = layers  # In place of the stock layer's name, which FSDP would look for in vain.
+    # Transformers 5.17 keys the registry by class name.
+    registry[str(type(model)) if type(registry) is dict else model] = recorded
+    model._no_split_modules = layers  # FSDP would not find a layer with the stock class name.
     model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *in_float32}
 
 
@@ -225,7 +228,7 @@ def change_class(module: Any, new_class: type) -> None:
     module.__class__ = new_class
     if hasattr(module, "_old_forward"):
         module._old_forward = module.__class__.forward.__get__(module)
-    elif "forward" in vars(module):  # So does a module from which that wrapper has been removed.
+    elif "forward" in vars(module):  # A module keeps the old forward even after that wrapper is removed.
         del module.forward
 
 
@@ -242,7 +245,7 @@ def is_only_placed(module: Any) -> bool:
 
 
 def _only_moves_tensors(hook: Any) -> bool:
-    # By name, since a checkpoint's code runs without Accelerate.
+    # Compare class names, since a checkpoint's code must run without Accelerate.
     if type(hook).__name__ == "SequentialHook":
         return all(map(_only_moves_tensors, hook.hooks))
     return type(hook).__name__ == "AlignDevicesHook"

@@ -13,7 +13,7 @@ from .precision import autocast_dtype
 from .transforms import is_transformed
 
 IGNORED = -100
-_CHUNKS = 8  # In bf16 each one rounds the weight's gradient once more.
+_CHUNKS = 8  # Each extra chunk rounds the weight's gradient once more in bf16.
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
@@ -48,12 +48,14 @@ class _SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, *gradients = ctx.saved_tensors
-        if torch.is_grad_enabled():  # With `create_graph`. To a second derivative, those from above would be constants.
+        # Under `create_graph`, recompute the gradients: the saved ones are constants to a second derivative.
+        if torch.is_grad_enabled():
             inputs = [each if each.requires_grad else each.detach().requires_grad_() for each in (hidden, weight)]
-            hidden, weight = (each.view_as(each) for each in inputs)  # Or a tied weight is reached through `hidden`.
+            # Without these views, a tied weight would also get the gradient that flows through `hidden`.
+            hidden, weight = (each.view_as(each) for each in inputs)
             total = _summed_at_once(hidden, weight, labels)
             gradients = list(torch.autograd.grad(total, (hidden, weight), create_graph=True))
-        # Not in place: a pipeline comes here once for the input and once for the weight.
+        # Do not scale in place: pipeline parallelism runs this once for the input and once for the weight.
         return *(None if each is None else each * grad for each in gradients), None, None, None, None
 
 
@@ -82,7 +84,7 @@ def _why_logits_are_needed(head: Any, hidden_states: Tensor) -> str | None:
     if type(head) is not nn.Linear or head.bias is not None or head.weight.is_meta != hidden_states.is_meta:
         return "needs a plain lm_head, with no bias, adapter, quantisation or offloading"
     if (autocast_dtype(hidden_states) or head.weight.dtype) == torch.float16:
-        return "takes its gradients before any loss scaling, so it cannot be used in float16"
+        return "computes its gradients before loss scaling, so it cannot be used in float16"
     return None
 
 

@@ -65,9 +65,9 @@ class MHCDeepseekV3PreTrainedModel(StreamModel, DeepseekV3PreTrainedModel):
     config: MHCDeepseekV3Config
 
     def __init__(self, config: MHCDeepseekV3Config) -> None:
-        config.validate_fields()  # It may have been edited since it was made.
+        config.validate_fields()  # The config may have been edited since it was created.
         check_float16(torch.get_default_dtype(), config.rms_norm_eps)
-        # Past any stock model among the bases, which would build a stock decoder only for us to replace it.
+        # Skip the stock model's constructor, which would build a stock decoder only for us to replace it.
         DeepseekV3PreTrainedModel.__init__(self, config)
 
 
@@ -87,7 +87,7 @@ class MHCDeepseekV3Model(StreamDecoder, MHCDeepseekV3PreTrainedModel):
         layers = [MHCDeepseekV3DecoderLayer(config, index) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
         self._connect_layers()
-        # Through the module, where Liger may have replaced it.
+        # Look the class up in its module, where Liger may have replaced it.
         self.norm = modeling_deepseek_v3.DeepseekV3RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = DeepseekV3RotaryEmbedding(config)
         self.gradient_checkpointing = False
@@ -110,7 +110,8 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, StreamCausalLM, MHCDeepseekV3PreTr
         self.model = MHCDeepseekV3Model(config)
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        with torch.random.fork_rng(devices=[]):  # A seed gives the other weights, with blocks or without.
+        # Fork the RNG, so that a seed gives the same other weights with or without MTP blocks.
+        with torch.random.fork_rng(devices=[]):
             blocks = [MHCDeepseekV3MtpBlock(config, depth) for depth in range(config.num_mtp_layers)]
         self.mtp = nn.ModuleList(blocks) if blocks else None
         self.post_init()
@@ -119,7 +120,7 @@ class MHCDeepseekV3ForCausalLM(DraftingHooks, StreamCausalLM, MHCDeepseekV3PreTr
         if mode and self.mtp and self.config.mtp_loss_weight and is_from_liger(self.forward):
             raise ValueError(
                 "Liger's fused loss has replaced this model's forward pass, and would leave the multi-token prediction "
-                "block untrained. Give Liger fused_linear_cross_entropy=False, and the model skip_logits=True."
+                "block untrained. Pass fused_linear_cross_entropy=False to Liger, and skip_logits=True to the model."
             )
         return super().train(mode)
 
@@ -165,5 +166,5 @@ for _auto_name, _model_class in {
     "AutoModelForTokenClassification": MHCDeepseekV3ForTokenClassification,
 }.items():
     register_model(_auto_name, MHCDeepseekV3Config, _model_class)
-    # By the class's name too, since a stock config may be passed with a stock checkpoint.
+    # Register under the class name too, since a stock checkpoint may be loaded with its stock config.
     load_experts_as("deepseek_v3", _model_class.__name__, also=xing_conversions())

@@ -34,7 +34,7 @@ class FullPrecisionRouter(FullPrecisionModule):
             return super().forward(hidden_states.to(self.weight.dtype))
 
 
-class _LoweredExperts:
+class _CastExperts:
     """Stands in for the module in its own forward pass."""
 
     def __init__(self, experts: Any, dtype: torch.dtype) -> None:
@@ -57,11 +57,12 @@ class AutocastExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         experts: Any = self
         if (dtype := autocast_dtype(hidden_states)) is not None and self._fits_16_bits():
-            experts, hidden_states = _LoweredExperts(self, dtype), hidden_states.to(dtype)
+            experts, hidden_states = _CastExperts(self, dtype), hidden_states.to(dtype)
         return self.stock_class.forward(experts, hidden_states, top_k_index, top_k_weights)
 
     def _fits_16_bits(self) -> bool:
-        fits = all(size % 8 == 0 for size in self.down_proj.shape[1:])  # `grouped_mm` needs rows of 16 bytes.
+        # `grouped_mm` needs each row to be a multiple of 16 bytes.
+        fits = all(size % 8 == 0 for size in self.down_proj.shape[1:])
         if not (fits or torch.compiler.is_compiling()):
             logger: Any = logging.getLogger("modeling_mhc")
             logger.warning_once(
@@ -76,7 +77,7 @@ class MHCDeepseekV3TopkRouter(FullPrecisionRouter, DeepseekV3TopkRouter):
 
     config: Any
     e_score_correction_bias: Any
-    sequence_loss_weight: float | None = None  # An `ExpertBalancer` sets it, and then overrules the config.
+    sequence_loss_weight: float | None = None  # An `ExpertBalancer` sets this to override the config.
 
     def forward(self, hidden_states: Tensor, balancing: Balancing | None = None) -> Any:
         logits, weights, chosen = super().forward(hidden_states)
@@ -147,7 +148,7 @@ class MHCMixtralExperts(AutocastExperts, MixtralExperts):
     stock_class = MixtralExperts
 
 
-_OURS = {
+_OUR_SUBCLASSES = {
     each.__bases__[-1]: each for each in (*FullPrecisionRouter.__subclasses__(), *AutocastExperts.__subclasses__())
 }
 
@@ -155,8 +156,8 @@ _OURS = {
 def adopt_moe(moe: Any) -> None:
     """Gives a stock MoE our router and experts. A part that a quantiser or Liger has replaced is left to it."""
     for part in (moe.gate, moe.experts):
-        if type(part) in _OURS:
-            change_class(part, _OURS[type(part)])
+        if type(part) in _OUR_SUBCLASSES:
+            change_class(part, _OUR_SUBCLASSES[type(part)])
     if isinstance(moe.gate, FullPrecisionRouter):
         for tensor in (*moe.gate.parameters(), *moe.gate.buffers()):
             tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -197,7 +198,7 @@ def stack_saved_experts(layer: Any, state_dict: dict[str, Tensor], prefix: str, 
             rows = torch.cat([state_dict.pop(key) for key in keys])
             state_dict[name] = rows.unflatten(0, (len(weight), -1)) if weight.ndim == 3 else rows
         elif any(key in state_dict for key in keys):
-            # One shard of a checkpoint has only some. They are loaded, and the stack is still reported as missing.
+            # A shard may hold only some experts. Load those; the stacked weight is still reported as missing.
             for key, rows in zip(keys, saved_pieces(weight, len(keys)), strict=True):
                 if key in state_dict:
                     rows.copy_(state_dict.pop(key).view_as(rows))

@@ -25,8 +25,8 @@ class FullPrecisionModule(nn.Module):
         weight = next(self.parameters(), None) if self.training else None
         if weight is not None and weight.dtype in (torch.float16, torch.bfloat16):
             raise ValueError(
-                f"{type(self).__name__} must be trained in float32, but its weights arrived in "
-                f"{dtype_name(weight.dtype)}, as the mixed precision of FSDP or DeepSpeed casts them. Use FSDP2, and "
+                f"{type(self).__name__} must be trained in float32, but its weights are in "
+                f"{dtype_name(weight.dtype)}, as under the mixed precision of FSDP or DeepSpeed. Use FSDP2, and "
                 "call mhc_training.shard_model(model, torch.bfloat16) before Trainer or Accelerate gets the model."
             )
 

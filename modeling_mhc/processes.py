@@ -18,7 +18,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 _Result = TypeVar("_Result")
 _LONGEST_DOWNLOAD = timedelta(days=7)
-_turns = itertools.count()
+_call_numbers = itertools.count()
 
 
 def join_processes(on_cpu: bool, timeout: timedelta, cpu_flag: str, backend: str | None = None) -> PartialState:
@@ -37,7 +37,7 @@ def join_processes(on_cpu: bool, timeout: timedelta, cpu_flag: str, backend: str
         gpus = _gpus_of_all(processes.device)
         if len(set(gpus)) < len(gpus):
             raise ValueError(
-                f"Each process needs a GPU of its own, and these {len(gpus)} have {len(set(gpus))}. "
+                f"Each process needs a GPU of its own, but these {len(gpus)} have {len(set(gpus))} between them. "
                 f"Start one for each GPU, or pass {cpu_flag}."
             )
     return processes
@@ -49,7 +49,8 @@ def _store() -> Any:
 
 def _gpus_of_all(device: torch.device) -> list[bytes]:
     """Identifies each rank's GPU. Indices may all be 0 under a scheduler, and NCCL fails on a GPU that is shared."""
-    properties = torch.get_device_module(device).get_device_properties(device)  # Its text has the UUID and the bus.
+    # Their string form includes the GPU's UUID and PCI bus.
+    properties = torch.get_device_module(device).get_device_properties(device)
     store = _store()
     store.set(f"mhc/gpu/{dist.get_rank()}", f"{socket.gethostname()} {properties}")
     return list(store.multi_get([f"mhc/gpu/{rank}" for rank in range(dist.get_world_size())]))
@@ -60,18 +61,18 @@ def on_rank_0(find: Callable[[], _Result]) -> _Result:
     if not dist.is_initialized():
         return find()
     outcome: list[Any] = [None, None]
-    store, key = _store(), f"mhc/done/{next(_turns)}"
+    store, key = _store(), f"mhc/done/{next(_call_numbers)}"
     if dist.get_rank() == 0:
         try:
             outcome[0] = find()
-        except Exception as error:  # Of any kind, or the others would wait for ever.
+        except Exception as error:  # Report every error, or the other ranks would wait forever.
             outcome[1] = str(error)
             raise
         finally:
             store.set(key, "")
             broadcast_object_list(outcome)
     else:
-        store.wait([key], _LONGEST_DOWNLOAD)  # A collective would time out.
+        store.wait([key], _LONGEST_DOWNLOAD)  # A collective would time out during a long download.
         broadcast_object_list(outcome)
     result, failure = outcome
     if failure is not None:
@@ -101,6 +102,6 @@ def check_shared(folder: Path) -> None:
     place = next(each for each in (folder, *folder.parents) if each.is_dir())
     with NamedTemporaryFile(dir=place, prefix=".mhc-") if dist.get_rank() == 0 else nullcontext() as mark:
         path = on_rank_0(lambda: place / Path(mark.name if mark else "").name)
-        blind = gather_object([] if path.exists() else [f"Rank {dist.get_rank()}, on {socket.gethostname()},"])
-    if blind:
-        raise OSError(f"{blind[0]} does not see what rank 0 writes to {folder}. Choose a folder that all share.")
+        cut_off_ranks = gather_object([] if path.exists() else [f"Rank {dist.get_rank()}, on {socket.gethostname()},"])
+    if cut_off_ranks:
+        raise OSError(f"{cut_off_ranks[0]} does not see what rank 0 writes to {folder}. Choose a shared folder.")

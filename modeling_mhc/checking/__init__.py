@@ -32,7 +32,7 @@ def check_connection(kind: str, **fields: Any) -> None:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         model, ids = MHCDeepseekV3ForCausalLM(config).eval(), torch.randint(config.vocab_size, (2, _LENGTH))
-        for weight in _own_weights(model).values():  # At their initialisation, many faults would change nothing.
+        for weight in _own_weights(model).values():  # Perturb the weights, since their initial values hide many bugs.
             weight.data += 0.1 * torch.randn_like(weight)
         for find_fault in (_leak, _cached_decoding, _save_and_load, _gradients, _bfloat16):
             if fault := find_fault(model, ids):
@@ -64,7 +64,7 @@ def _cached_decoding(model: Any, ids: Tensor) -> str | None:
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
     decoded = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, eos_token_id=None, **options)
     if _differ(torch.stack(decoded.logits, dim=1), model(decoded.sequences).logits[:, _LENGTH - 1 : -1]):
-        return "decodes with a cache to other logits than the whole sequence gives. A token may use only its own state"
+        return "gives different logits with a cache than on the whole sequence. A token may use only its own state"
     return None
 
 
@@ -72,11 +72,10 @@ def _cached_decoding(model: Any, ids: Tensor) -> str | None:
 def _save_and_load(model: Any, ids: Tensor) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        torch.default_generator.manual_seed(
-            1
-        )  # Otherwise a random tensor that is not saved would be drawn the same again.
+        # Change the seed, or a random tensor that is not saved would get the same values again.
+        torch.default_generator.manual_seed(1)
         if _differ(type(model).from_pretrained(folder)(ids).logits, model(ids).logits):
-            return "gives other logits after a save and load. Keep each of its tensors as a parameter or a buffer"
+            return "gives different logits after a save and load. Keep each of its tensors as a parameter or a buffer"
     return None
 
 
@@ -100,12 +99,12 @@ def _gradients(model: Any, ids: Tensor) -> str | None:
     gradients = torch.autograd.grad(connections_alone(embeddings).sum(), inputs, allow_unused=True)
     for name, gradient in zip(weights, gradients[1:], strict=True):
         if gradient is None:
-            return f"gives {name} no gradient, which DDP refuses"
-    # The step is wide enough for a kind that computes in float32.
+            return f"gives {name} no gradient, so DDP would fail on it as an unused parameter"
+    # The finite-difference step is large enough for a kind that computes in float32.
     if not torch.autograd.gradcheck(
         connections_alone, inputs, eps=1e-3, atol=1e-4, fast_mode=True, raise_exception=False
     ):
-        return "has a gradient that is not the slope of its result, as if a tensor were detached"
+        return "has gradients that do not match finite differences. Check for a detached tensor"
     return _write_with_a_weight(model, ids)
 
 

@@ -42,7 +42,7 @@ __all__ = [
 
 
 def build_connection(config: ModelConfig, index: int) -> Connection:
-    connection: Connection = _built(partial(kind_of(config).build, config, index), seed=index)
+    connection: Connection = _build_module(partial(kind_of(config).build, config, index), seed=index)
     if isinstance(connection, StreamConnection):
         connection.restrict(config.hc_pre, config.hc_post, config.hc_res)
     return connection
@@ -51,15 +51,15 @@ def build_connection(config: ModelConfig, index: int) -> Connection:
 def build_head(config: ModelConfig, connection: Connection) -> nn.Module:
     """Builds the module that turns the last state into the final norm's input."""
     if connection.head is not None:
-        return _built(partial(connection.head, config), seed=-1)  # type: ignore[no-any-return]
+        return _build_module(partial(connection.head, config), seed=-1)  # type: ignore[no-any-return]
     # A single stream leaves nothing to learn: the final norm would undo any weight.
     is_learned = config.hc_collapse == "learned" and getattr(connection, "num_streams", 1) > 1
     return LearnedCollapse(config) if is_learned else PlainCollapse(type(connection))
 
 
-def _built(build: Callable[[], Any], seed: int) -> Any:
+def _build_module(build: Callable[[], Any], seed: int) -> Any:
     """Builds a module that keeps its constructor's initialisation, even if it is first built on the meta device."""
-    module = _with_own_random_numbers(build, seed)
+    module = _build_with_own_seed(build, seed)
     if not isinstance(module, StreamConnection):
         check_optimizer_hints(module)
         for path, part in module.named_modules():
@@ -67,18 +67,18 @@ def _built(build: Callable[[], Any], seed: int) -> Any:
     return module
 
 
-def _with_own_random_numbers(build: Callable[[], Any], seed: int) -> Any:
+def _build_with_own_seed(build: Callable[[], Any], seed: int) -> Any:
     """Builds a module with its own random numbers, so that a seed gives the other weights whatever the kind."""
     with in_float32(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hash((torch.initial_seed(), seed)))
         module = build()
     for weight in module.parameters():
-        if not weight.ndim:  # FSDP2 takes no scalar.
+        if not weight.ndim:  # FSDP2 does not support scalar parameters.
             weight.data = weight.data.reshape(1)
     return module
 
 
 def _initial_values(build: Callable[[], Any], seed: int, path: str) -> dict[str, Tensor]:
     with torch.device("cpu"):
-        part = _with_own_random_numbers(build, seed).get_submodule(path)
+        part = _build_with_own_seed(build, seed).get_submodule(path)
     return dict(part.named_parameters(recurse=False)) | dict(part.named_buffers(recurse=False))

@@ -17,7 +17,7 @@ from .collapse import expand_streams, mean_of_streams
 from .protocol import Connection, Pending, Reading, State, StreamMaps, backend_or_default, settled
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc", "hc_head")
-# With the names in Qwen4 and Inkling 2. DeepSeek-V4, GLM and HY use ours.
+# This adds the names that Qwen4 and Inkling 2 use. DeepSeek-V4, GLM and HY use the same names as we do.
 ALL_CONNECTION_NAMES = (
     *CONNECTION_NAMES,
     *("attn_hyper_connection", "mlp_hyper_connection", "hyper_connection_mixer"),
@@ -48,14 +48,14 @@ def gate_biases(n: int, sublayer_index: int) -> Tensor:
 def exact_gate_biases(sublayer_index: int, res: Tensor, eps: float) -> Tensor:
     """Returns biases with which equal streams follow a plain residual network exactly, whatever its norms' eps.
 
-    Pre keeps its shares. Sinkhorn's eps shrinks the streams a little each time: pre undoes that, and post keeps pace.
+    Pre keeps its ratios. Sinkhorn's eps shrinks the streams a little each time: pre undoes that, and post keeps pace.
     """
     n, row_sums = len(res), res.sum(-1)
-    shares = gate_biases(n, sublayer_index)[:n].sigmoid()
-    pre, post = (shares / shares.sum() / row_sums**sublayer_index).clamp(max=1) - eps, row_sums ** (sublayer_index + 1)
+    gates = gate_biases(n, sublayer_index)[:n].sigmoid()
+    pre, post = (gates / gates.sum() / row_sums**sublayer_index).clamp(max=1) - eps, row_sums ** (sublayer_index + 1)
     if (row_sums - 1).abs().max() > 1e-4 or pre.min() <= 0:
         raise InexactError(
-            "These connections cannot keep a trained model's function: the rows of their first H_res sum to "
+            "These connections cannot keep a trained model's function: the rows of their initial H_res sum to "
             f"{row_sums.min():.5f} to {row_sums.max():.5f}, not 1. Lower hc_eps, or choose another hc_kind."
         )
     return torch.cat([pre, post / 2]).logit()
@@ -67,7 +67,7 @@ class StreamConnection(Connection):
     settings: Settings
     has_maps, hidden = True, staticmethod(mean_of_streams)
     hidden_size: int
-    modes: tuple[str, ...] = ("dynamic",) * 3  # Of pre, post and res.
+    modes: tuple[str, ...] = ("dynamic",) * 3  # (pre, post, res)
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class StreamConnection(Connection):
         self.hidden_size, self.num_streams = hidden_size, num_streams
         self.sublayer_index, self.scale_init = sublayer_index, scale_init
         self.backend = backend_or_default(backend)
-        self._fn_shape, self._base_size = fn_shape, base_size  # If every map is dynamic.
+        self._fn_shape, self._base_size = fn_shape, base_size  # The full sizes, when every map is dynamic.
         self.fn = full_precision_parameter(*fn_shape)
         self.base = full_precision_parameter(base_size)
         self.scale = full_precision_parameter(3)
@@ -104,7 +104,7 @@ class StreamConnection(Connection):
         if modes == self.modes:
             return
         self.modes = modes
-        if modes[2] == "fixed" and not self._is_free:
+        if modes[2] == "fixed" and not self._is_unconstrained:
             self._never_mix()
         fn_rows, base_rows = self._rows()
         rows = sum(size for size, mode in zip(fn_rows, modes, strict=True) if mode == "dynamic")
@@ -118,19 +118,19 @@ class StreamConnection(Connection):
         self._fn_shape, self._base_size = (2 * self.num_streams, self._fn_shape[1]), 2 * self.num_streams
 
     @property
-    def _is_free(self) -> bool:
+    def _is_unconstrained(self) -> bool:
         return hasattr(self, "settings") and self.settings.gate == FREE
 
     def _rows(self) -> tuple[list[int], list[int]]:
         """Returns each map's number of rows, in a whole `fn` and in a whole `base`."""
         n = self.num_streams
-        of_base = [n, n, self._base_size - 2 * n]
-        return [1, 1, n] if self._is_free else of_base, of_base
+        in_base = [n, n, self._base_size - 2 * n]
+        return [1, 1, n] if self._is_unconstrained else in_base, in_base
 
     def _fixed_base(self, like: Tensor) -> list[Tensor]:
         """Returns the biases that give the fixed maps: 1/n, ones and I."""
         n = self.num_streams
-        if self._is_free:
+        if self._is_unconstrained:
             return [like.new_full([n], 1 / n), like.new_ones(n), like.new_ones(n).diag().flatten()]
         share = 1 / n - (self.settings.offset if hasattr(self, "settings") else 0)
         return [like.new_full([n], math.log(share / max(1 - share, 1e-12))), like.new_zeros(n), like.new_zeros(0)]
@@ -178,7 +178,7 @@ class StreamConnection(Connection):
 
     def read(self, state: State) -> tuple[Tensor, State]:
         x, carry, writer = StreamConnection.forward(self, state)
-        # A carry holds only tensors. This empty one tells `write` the streams' dtype, and the backend that read them.
+        # A carry holds only tensors, so an empty one tells `write` the streams' dtype and, by its length, the backend.
         return x, (*carry, state[0].new_empty(BACKENDS.index(cast(connect.Writer, writer).backend), 0))
 
     def write(self, carry: State, output: Tensor) -> State:

@@ -38,7 +38,7 @@ def collapse_streams(streams: Tensor) -> Tensor:
     """
     if (n := streams.shape[-2]) == 1:
         return streams.squeeze(-2)
-    # The gradient of `mean` would divide each stream's copy.
+    # Sum and then divide, since the backward pass of `mean` would divide each stream's copy of the gradient.
     return (streams.sum(-2, dtype=torch.promote_types(streams.dtype, torch.float32)) / n).to(streams.dtype)
 
 
@@ -68,7 +68,7 @@ class LearnedCollapse(FullPrecisionModule):
         self.hc_scale = full_precision_parameter(1)
 
     def initial_values(self, exact: bool = False) -> dict[str, Tensor]:
-        # sigmoid(-log(n - 1)) = 1 / n, so it starts as the mean, which is exact.
+        # sigmoid(-log(n - 1)) = 1 / n, so the head starts as the mean, which also preserves a trained model's function.
         return {
             "hc_fn": torch.zeros_like(self.hc_fn),
             "hc_base": torch.full_like(self.hc_base, -math.log(len(self.hc_base) - 1)),

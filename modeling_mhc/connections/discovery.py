@@ -39,7 +39,7 @@ def uses_sinkhorn(connection: nn.Module) -> bool:
 
 def maps_for(connection: Any, state: State) -> StreamMaps:
     """Returns the maps that the connection makes from this state. No hook runs."""
-    if design := design_of(connection):  # It does not return pre.
+    if design := design_of(connection):  # Transformers' own connections do not return pre, so recompute the maps.
         weights = (mhc_weights if design == "mhc" else identity_weights)(connection)
         return unpack_maps(compute_maps(widen(state[0]), *weights), connection.hc_mult)
     maps: StreamMaps = connection.maps(connection.read(state)[1])

@@ -26,7 +26,7 @@ from ..precision import FullPrecisionModule, autocast_dtype
 State = tuple[Tensor, ...]  # Each is `[batch, seq, ...]`.
 Shown = Tensor | State  # A state as a layer's hooks see it. Streams `[batch, seq, n, C]` are a bare tensor.
 Writing = Callable[[State, Tensor], State]
-Reading = tuple[Tensor, State, Writing]  # The sublayer's input, the carry, and what takes that with the output.
+Reading = tuple[Tensor, State, Writing]  # (sublayer input, carry, write function)
 
 
 class Pending(NamedTuple):
@@ -72,11 +72,11 @@ def _form_of(value: Any) -> str:
 
 def _checked_reading(result: Any, kind: str) -> tuple[Tensor, State]:
     if type(result) is not tuple:
-        mistake = "that is no plain tuple"
+        mistake = "that is not a plain tuple"
     elif len(result) != 2:
         mistake = f"its length is {len(result)}. All that `write` needs goes into the carry, as in `x, (a, b)`"
     elif not isinstance(result[0], Tensor):
-        mistake = "its first item is no tensor"
+        mistake = "its first item is not a tensor"
     else:
         return result
     raise ValueError(
@@ -147,11 +147,12 @@ class Connection(BackendModule):
     """
 
     has_own_norm = False
-    has_maps = False  # Whether `maps` gives the paper's three.
+    has_maps = False  # Whether `maps` returns H_pre, H_post and H_res.
     head: Any = None
     lr_scales: Mapping[str, float] = {}
     no_weight_decay: Collection[str] = ()
-    products_in = staticmethod(_products_in)  # An engine whose compiler takes no autocast sets another.
+    # The vLLM plugin replaces this, since autocast can break its graph splitting.
+    products_in = staticmethod(_products_in)
 
     def __init__(self, config: Any = None, index: int = 0) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from ..hf_compat import norm_eps
 
 Design = Literal["mhc", "identity", "gated", "attention"]
 
-# By the end of the class's name, so that their modules need not be imported. The first that fits counts.
+# Classes are matched by the suffix of their name, so their modules need not be imported. The first match wins.
 _DESIGNS: dict[str, Design] = {
     "HYV4HyperConnection": "identity",
     "HYV4VLHyperConnection": "identity",

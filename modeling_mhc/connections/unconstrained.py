@@ -28,6 +28,6 @@ class UnconstrainedConnection(StreamConnection):
         comb = identity = torch.eye(n, device="cpu")
         own, following = identity[self.sublayer_index % n], identity[(self.sublayer_index + 1) % n]
         if self.modes[0] == "fixed":
-            # Nothing else would tell the streams apart. This moves a little from one to another, and keeps their mean.
+            # With a fixed pre, only H_res can break the streams' symmetry. This offset does, and keeps their mean.
             comb = identity + 0.1 * (own - following) / n
         return torch.cat([own, identity.sum(0), comb.flatten()])

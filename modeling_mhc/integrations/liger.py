@@ -18,10 +18,10 @@ def register_with_liger() -> None:
     # With this setting, asking whether there is a GPU does not initialise CUDA, which would break a later fork.
     with patch_environment(PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         if not (torch.accelerator.is_available() or os.environ.get("TRITON_INTERPRET") == "1"):
-            return  # Importing it takes about a second.
+            return  # Importing Liger takes about a second.
         try:
             table = importlib.import_module("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN
-        except ImportError:  # It is optional. Trainer says that it is missing, if it is asked for.
+        except ImportError:  # Liger is optional. Trainer reports it as missing if the user asks for it.
             return
     like_stock(table)
     if MHCDeepseekV3Config.model_type in table:
@@ -31,7 +31,7 @@ def register_with_liger() -> None:
 def _keeping_mtp_loss(apply_liger: Callable[..., None]) -> Callable[..., None]:
     """Keeps Liger's fused loss off a model with MTP, since it replaces the forward pass that adds the MTP loss."""
 
-    @wraps(apply_liger)  # Liger reads its signature.
+    @wraps(apply_liger)  # Liger reads this function's signature.
     def apply(model: Any = None, **options: Any) -> None:
         if getattr(model, "mtp", None):
             options["fused_linear_cross_entropy"] = False

@@ -14,8 +14,8 @@ from .weights import read_header
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# With a resized embedding or head, PEFT also stores these second copies, and never reads them.
-_SECOND_COPIES = (".modules_to_save.weight", ".token_adapter.trainable_tokens_delta")
+# With a resized embedding or head, PEFT also saves these duplicates, and never loads them.
+_DUPLICATE_KEYS = (".modules_to_save.weight", ".token_adapter.trainable_tokens_delta")
 
 
 def with_adapter(model: Any, adapter: str, base: str) -> Any:
@@ -25,23 +25,24 @@ def with_adapter(model: Any, adapter: str, base: str) -> Any:
         config = read_adapter_config(adapter)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = head is not None and head.weight is embedding.weight
-    if head is not None and not is_tied:  # Its config may say otherwise, and resizing would then drop the head.
+    if head is not None and not is_tied:  # If the config wrongly says "tied", resizing would drop the head.
         model.config.tie_word_embeddings = False
     _resize_to_fit(model, stored, is_tied, misfit)
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     try:
         adapted = PeftModel.from_pretrained(model, adapter, config=config)
-        report = adapted.load_adapter(adapter, "default")  # Again, since only this call tells what did not fit.
+        # Load the adapter again, since only this call reports missing and unexpected keys.
+        report = adapted.load_adapter(adapter, "default")
     except (RuntimeError, ValueError, LookupError) as error:
         raise ValueError(f"{misfit}: {' '.join(str(error).split())[:300]}") from error
-    missing = [key for key in report.missing_keys if ".mtp." not in key]  # The model's logits do not need those.
-    unexpected = [key for key in report.unexpected_keys if not key.endswith(_SECOND_COPIES)]
+    missing = [key for key in report.missing_keys if ".mtp." not in key]  # MTP blocks do not affect the logits.
+    unexpected = [key for key in report.unexpected_keys if not key.endswith(_DUPLICATE_KEYS)]
     for keys, fault in ((missing, "it lacks"), (unexpected, "the model has no place for")):
         if keys:
             raise ValueError(f"{misfit}: {fault} {keys[0]}.")
     if is_tied and (model.get_input_embeddings(), model.get_output_embeddings()) != (embedding, head):
-        # PEFT merges in place, so an update of either would reach the other too.
+        # Untie the head: PEFT merges in place, so an update to the embedding or the head would change both.
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     return adapted
 

@@ -23,7 +23,7 @@ _TRAINING_FIELDS = {
 @dataclass(frozen=True)
 class AdapterBase:
     name: str  # A folder, or a Hub id with its commit.
-    weights: str  # Their fingerprint.
+    weights: str  # The fingerprint of the weights files.
 
     @classmethod
     def of(cls, name: str) -> Self:

@@ -14,7 +14,7 @@ from .weights import StoredWeights, check_weights, saved_shapes, write_weights
 
 class Weights(NamedTuple):
     config: Any
-    shapes: dict[str, Tensor]  # With no data. A tied weight is listed once.
+    shapes: dict[str, Tensor]  # Meta tensors. A tied weight is listed once.
     read: Callable[[str], Tensor]
 
     def cast(self, dtype: torch.dtype) -> "Weights":

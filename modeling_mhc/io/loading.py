@@ -38,11 +38,12 @@ from .weights import find_shards, has_weights, unmapped_slices
 GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer*", "vocab*")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_PLACEHOLDER_TOKENS = 8  # With no vocabulary, a class such as LlamaTokenizer makes one of its few special tokens.
+# With no vocabulary file, a class such as LlamaTokenizer builds a vocabulary of only its few special tokens.
+_PLACEHOLDER_TOKENS = 8
 _HUB_ANSWERS = {
     401: "the token is not valid, or the name is wrong or private. `hf auth login` sets a token.",
-    403: "the token gives no access there.",
-    429: "that is its rate limit. Wait, or log in for a higher one.",
+    403: "the token has no access to this repository.",
+    429: "the rate limit was reached. Wait, or log in for a higher one.",
 }
 
 
@@ -104,20 +105,20 @@ def naming(name: str, file: str | None = None) -> Iterator[None]:
         yield
     except (UnregisteredKindError, ImportError, MemoryError):
         raise
-    except Exception as error:  # `tokenizers` raises this very class.
-        if folder := _folder_so_far(name):
+    except Exception as error:  # `tokenizers` raises a bare `Exception`.
+        if folder := _folder_on_disk(name):
             check_text_files(folder)
         if not is_local(name) and isinstance(error, OSError | HFValidationError):
             cause = hub_refusal(error) or str(error).partition("\n")[0]
             if constants.HF_HUB_OFFLINE:
                 cause = "It is not in the cache, and this run is offline."
-            raise OSError(f"{name} is no folder here, and it could not be loaded from the Hub: {cause}") from error
+            raise OSError(f"{name} is not a local folder, and it could not be loaded from the Hub: {cause}") from error
         if file:
             raise ValueError(f"{Path(name, file)} cannot be loaded: {cause_of(error)}") from error
         raise
 
 
-def _folder_so_far(name: str) -> Path | None:
+def _folder_on_disk(name: str) -> Path | None:
     """Returns the folder itself, or the cache's copy of what has been fetched of a Hub id. It contacts no one."""
     if is_local(name):
         return Path(name)
@@ -196,7 +197,7 @@ def load_model(
         auto_class = AutoModel
     if stored.get("model_type") == XING or "mhc_connection" in stored:  # AutoConfig may not know these model types.
         options = {"config": config} | options
-    # Only in their blocks of multi-token prediction may the caller's config and the checkpoint differ.
+    # The caller's config may differ from the checkpoint only in its multi-token prediction blocks.
     blocks, wanted = (getattr(each, "num_mtp_layers", 0) or 0 for each in (config, options.get("config", config)))
     added = tuple(f"mtp.{depth}." for depth in range(blocks, wanted))
     left_out = "mtp.", *foreign_prefixes(stored.get("num_hidden_layers", 0), named_blocks(stored))
@@ -209,11 +210,12 @@ def load_model(
             model, report = _read_unmapped(auto_class, name, **{"config": config} | options)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         is_download_failure = isinstance(error, OSError) and not is_local(name)
-        if not is_download_failure and (folder := _folder_so_far(name)):
-            find_shards(folder)  # It names a file that is missing or damaged.
+        if not is_download_failure and (folder := _folder_on_disk(name)):
+            find_shards(folder)  # This raises an error that names any missing or damaged file.
         raise
-    if (folder := _folder_so_far(name)) and (folder / GENERATION_CONFIG).is_file():
-        load_generation_config(str(folder))  # Transformers passes over a damaged one, and so loses its end tokens.
+    if (folder := _folder_on_disk(name)) and (folder / GENERATION_CONFIG).is_file():
+        # Transformers silently ignores a damaged generation config, and so loses its end tokens. This call raises.
+        load_generation_config(str(folder))
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(added)):
         raise ValueError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
@@ -234,7 +236,7 @@ def _can_read_unmapped(name: str, config: Any, stored: dict[str, Any]) -> bool:
 def _read_unmapped(auto_class: Any, name: str, config: Any, **options: Any) -> Any:
     """Reads weights without mmap. Transformers maps the files, so all that it casts or stacks is in memory twice."""
     shell = skeleton(config, auto_class)
-    # Its threads would read all experts ahead of their stacking.
+    # Transformers' loader threads would read all the experts into memory before stacking them.
     with unmapped_slices(fetch_weights(name)) as slices, patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
         model, report = type(shell).from_pretrained(None, config=shell.config, state_dict=slices, **options)
     model.name_or_path = model.config.name_or_path = repo_and_revision(name)[0]
@@ -287,7 +289,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 def _vocabulary_file(name: str) -> str:
     """Returns the name of the file that the tokens are read from, or says that there is none."""
-    if folder := _folder_so_far(name):
+    if folder := _folder_on_disk(name):
         check_text_files(folder)
         for file in _VOCABULARY_FILES:
             if (folder / file).is_file():

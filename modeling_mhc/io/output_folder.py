@@ -16,7 +16,8 @@ from .write_errors import DRAFT, naming_failed_writes
 
 RECORD = ".mhc-files.json"
 CONFIG_FILES = ("config.json", "adapter_config.json")
-Files = dict[str, str | None]  # By name. A finished file has its digest, which shows whether the user has edited it.
+# File name -> digest, or None until the file is finished. The digest shows whether the user has edited the file.
+Files = dict[str, str | None]
 
 _DIGEST_LENGTH = 16
 _WEIGHTS = (".safetensors", ".gguf")
@@ -51,7 +52,7 @@ class OutputFolder:
 
     def _record(self, files: Files) -> None:
         owners = read_record(self.path / RECORD)
-        if owners.get(self._owner) != files:  # So that a full disk cannot prevent a removal.
+        if owners.get(self._owner) != files:  # Skip a needless write, so that a full disk cannot prevent a removal.
             owners[self._owner] = dict(sorted(files.items()))
             write_json(self.path / RECORD, FILE_LIST.stamped({"files": owners}))
 
@@ -70,7 +71,8 @@ class OutputFolder:
             except BaseException:
                 if is_first_job:
                     with suppress(OSError):  # A folder that is not empty stays.
-                        lock.unlink()  # While it is held, so that no other job can hold a lock whose file is gone.
+                        # Unlink while holding the lock, so that no other job can hold a lock whose file is gone.
+                        lock.unlink()
                         for folder in new_folders:
                             folder.rmdir()
                 raise
@@ -142,7 +144,7 @@ class OutputFolder:
             keeps_drafts = False
         except OSError as error:
             if keeps_drafts:
-                where = f"The new files that are not in place are in {drafts}, until the next job here."
+                where = f"The new files that were not moved are in {drafts}. The next job in this folder deletes them."
                 raise type(error)(f"{str(error).removesuffix('.')}. {where}") from error
             raise
         finally:
@@ -172,10 +174,10 @@ class OutputFolder:
     def _keep_edited(self, name: str, digest: str, keep: Callable[[Path, Path], object]) -> None:
         """Sets an edited file aside. `keep` copies or moves it to its new name."""
         path, mark = self.path / name, f".edited-{digest[:8]}"
-        # vLLM would load weights under any name that ends as theirs does.
+        # The mark goes after a weights file's extension, or vLLM would load the edited copy too.
         start, end = (path.name, "") if path.suffix in _WEIGHTS else (path.stem, path.suffix)
         while exists(kept := path.with_name(start + mark + end)) and not sha256_of([kept])[0].startswith(digest):
-            mark += "+"  # An earlier copy has been edited in its turn.
+            mark += "+"  # An earlier copy with this name has itself been edited.
         keep(path, kept)
         logging.getLogger("modeling_mhc").warning(f"{path} had been edited. That version is now {kept.name}.")
 

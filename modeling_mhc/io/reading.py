@@ -15,7 +15,7 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-_TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN)  # As a network disk gives them.
+_TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN)  # Network file systems give these.
 _PAUSES = (0.0, 0.5, 2.0)  # Seconds before each further attempt.
 
 

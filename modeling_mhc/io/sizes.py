@@ -23,9 +23,10 @@ _HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification", 
 
 class Sizes(NamedTuple):
     total: int
-    active: int  # Those that one token is multiplied by, as the paper's Table 5 counts them.
+    active: int  # Parameters used per token, counted as in the paper's Table 5.
     connections: int
-    active_in_mtp: int  # Those that multi-token prediction adds in training, with its passes through the head.
+    # Extra parameters per token that multi-token prediction uses in training, including its passes through the head.
+    active_in_mtp: int
 
 
 def language_model_class(config: ModelConfig, keeps_towers: bool = True) -> Any:
@@ -54,14 +55,15 @@ def tower_names(model: Any) -> list[str]:
 def saved_auto_class(config: ModelConfig) -> Any:
     """Returns the Auto class of the task head that a checkpoint was saved with."""
     saved_class = (getattr(config, "architectures", None) or [_HEADS[0]])[0]
-    unknown = _HEADS[0] if "For" in saved_class else ""  # Only a bare decoder's name has no task.
+    unknown = _HEADS[0] if "For" in saved_class else ""  # Every class name has "For" in it, except a bare decoder's.
     return getattr(transformers, "AutoModel" + next(filter(saved_class.endswith, _HEADS), unknown))
 
 
 def count_parameters(model: Any) -> Sizes:
     # A routing bias multiplies nothing, so it counts only in the total.
     weights = {name: weight for name, weight in model.named_parameters() if not name.endswith(ROUTING_BIAS)}
-    towers = tuple(f"{model.base_model_prefix}.{name}." for name in tower_names(model))  # No text goes through them.
+    # Text does not go through a vision or audio tower.
+    towers = tuple(f"{model.base_model_prefix}.{name}." for name in tower_names(model))
     weights = {name: weight for name, weight in weights.items() if not name.startswith(towers)}
     config, sizes = model.config.get_text_config(), {name: weight.numel() for name, weight in weights.items()}
     used = sizes | {

@@ -99,7 +99,8 @@ class ModelSource:
 
     def tokenizer_for_prompts(self) -> PreTrainedTokenizerBase:
         tokenizer = self.load_tokenizer()
-        if (ids := tokenizer("a").input_ids)[-1:] == [tokenizer.eos_token_id]:  # It would end every prompt.
+        # The tokenizer would append EOS to every prompt.
+        if (ids := tokenizer("a").input_ids)[-1:] == [tokenizer.eos_token_id]:
             tokenizer.add_bos_token, tokenizer.add_eos_token = ids[0] == tokenizer.bos_token_id, False
         return tokenizer
 
@@ -118,7 +119,8 @@ class ModelSource:
             saved = self.load_generation_config() if self.adapter else model.generation_config
             model.generation_config = _plain_generation(saved, tokenizer)
         text_config = model.config.get_text_config()
-        if getattr(text_config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
+        # Training may leave this on, and it fails on a padded batch.
+        if getattr(text_config, "output_router_logits", False):
             text_config.output_router_logits = False
         if self.adapter:
             model = with_adapter(model, self.adapter, self.base)
@@ -127,7 +129,7 @@ class ModelSource:
     def merged_weights(self, dtype: str | None) -> Weights:
         """Returns the base's weights with the adapter's updates, precise enough to be saved in `dtype`."""
         assert self.adapter
-        # Adding the updates to a base in bfloat16 rounds them more than either of these two dtypes would.
+        # Merging in bfloat16 would round the updates more coarsely than float32 or float16 can store them.
         adapted, _ = self.load(torch.device("cpu"), "float32" if dtype in ("float32", "float16") else "auto")
         model = merge(adapted, self.adapter)
         model.config.architectures = [type(model).__name__]
@@ -161,7 +163,7 @@ def _plain_generation(saved: GenerationConfig, tokenizer: PreTrainedTokenizerBas
 
     A saved penalty or length would overrule a task's protocol and a command's flags.
     """
-    # With the tokenizer's end too, or an answer would run on past it while the rest of its batch is not done.
+    # Include the tokenizer's EOS, or an answer would run past it until the rest of its batch is done.
     return GenerationConfig(
         bos_token_id=saved.bos_token_id,
         eos_token_id=end_tokens(saved, tokenizer) or None,

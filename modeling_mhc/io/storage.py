@@ -81,7 +81,7 @@ def file_lock(path: Path, waits: bool) -> Iterator[None]:
     """Holds a lock, which the system releases when the process ends, however it does."""
     with ExitStack() as stack:
         try:
-            # A marker file in place of flock could outlive a killed job, and would then keep its successor out.
+            # FileLock's soft lock is a marker file, which could outlive a killed job and then block the next one.
             stack.enter_context(FileLock(path, fallback_to_soft=waits).acquire(blocking=waits))
         except Timeout:
             raise FileExistsError(f"Another run is writing to {path.parent} right now.") from None

@@ -23,7 +23,7 @@ from .damage import cause_of
 from .storage import write_json
 
 INDEX = "model.safetensors.index.json"
-Shards = dict[Path, dict[str, Tensor]]  # The tensors have no data.
+Shards = dict[Path, dict[str, Tensor]]  # The tensors are on the meta device.
 Named = Iterator[tuple[str, Tensor]]
 _FILE_BYTES = 2 * 10**9
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -53,7 +53,7 @@ def find_shards(folder: Path) -> Shards:
 def read_header(path: Path) -> dict[str, Tensor]:
     """Returns the tensors of one weights file, with no data."""
     try:
-        # A pickle is mapped, since on the meta device one that was cut short could pass.
+        # A pickle is memory-mapped on the CPU, since a truncated one could load on the meta device with no error.
         tensors = load_state_dict(path, map_location="cpu" if path.suffix == ".bin" else "meta")
         return {key: tensor.to("meta") for key, tensor in tensors.items()}
     except PermissionError:
@@ -73,7 +73,7 @@ def unmapped_slices(folder: Path) -> Iterator[dict[str, Any]]:
 def _read_slice(path: Path, key: str, box: tuple[slice, ...] = ()) -> Tensor:
     if path.suffix != ".safetensors":
         return load_state_dict(path)[key][box]
-    with safe_open(path, "pt") as file:  # Anew each time, which unmaps the pages that were read.
+    with safe_open(path, "pt") as file:  # Reopen the file each time, to unmap the pages that were read.
         tensor: Tensor = file.get_slice(key)[box or ...]
         return tensor
 
@@ -122,7 +122,7 @@ class StoredWeights:
 
     def __init__(self, folder: Path, model: Any) -> None:
         self.folder, self._model, self._shapes, shards = folder, model, model.state_dict(), find_shards(folder)
-        # Each one's file, and its key in there.
+        # Weight name -> (file, key in that file)
         self._files = {own_key(model.config, key): (path, key) for path, tensors in shards.items() for key in tensors}
         self.headers = {name: shards[path][key] for name, (path, key) in self._files.items()}
         swapped = [key for key in self._shapes if key not in self._files and xing_key(key) in self._files]
@@ -155,7 +155,7 @@ class StoredWeights:
                 return [alias]
         if not self.headers.keys() >= set(keys):
             raise ValueError(
-                f"{self.folder} has {name} under another name. Load it with from_pretrained, and save it anew."
+                f"{self.folder} has {name} under another name. Load it with from_pretrained, and save it again."
             )
         return keys
 

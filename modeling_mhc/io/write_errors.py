@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 
 from .reading import descendants, file_size, is_file
 
-DRAFT = ".mhc-draft"  # The name of a folder of drafts, and the start of a single draft's.
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# What NumPy and torch say, with no cause.
+DRAFT = ".mhc-draft"  # This names the folder of unfinished files, and prefixes a single unfinished file.
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# NumPy and torch report a short write in these words, without the cause.
 _SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|unexpected pos|failed writing file|iostream error")
 _TRIAL_BYTES = 2**20
 
@@ -54,10 +54,10 @@ def as_write_error(error: BaseException, target: Path) -> WriteError | None:
 
 def _file_being_written(error: BaseException, target: Path) -> Path:
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code is save_file.__code__:  # It removes what it could not finish.
+        if frame.f_code is save_file.__code__:  # safetensors deletes its partial file, so take the name from the call.
             return Path(frame.f_locals["filename"])
     written = {path: path.stat() for path in descendants(target) if is_file(path)}
-    # The clock of a file system is coarse, and a later file mostly has a later inode.
+    # File timestamps are coarse, so break ties by inode, which is usually higher for a later file.
     return max(written, key=lambda path: (written[path].st_mtime_ns, written[path].st_ino), default=target)
 
 
@@ -67,14 +67,14 @@ def _cause(error: BaseException, file: Path) -> str | None:
     if code := re.search(r"\(os error (\d+)\)", text := str(error)):  # From safetensors or tokenizers.
         is_from_reading = isinstance(error, SafetensorError) and "while serializing" not in text
         return None if is_from_reading else os.strerror(int(code[1]))
-    if cause := next((cause for cause in map(os.strerror, _NO_ROOM) if cause in text), None):
+    if cause := next((cause for cause in map(os.strerror, _OUT_OF_SPACE) if cause in text), None):
         return cause
     if _SHORT_WRITE.search(text):
-        return _why_it_cannot_grow(file) or "the write was cut short"
-    return _why_it_cannot_grow(file) if type(error) is RuntimeError else None  # torch's wording differs by version.
+        return _cause_from_retry(file) or "the write was cut short"
+    return _cause_from_retry(file) if type(error) is RuntimeError else None  # torch's wording differs by version.
 
 
-def _why_it_cannot_grow(file: Path) -> str | None:
+def _cause_from_retry(file: Path) -> str | None:
     """Repeats the write in a temporary file, to get the system's own reason."""
     try:
         with TemporaryFile(dir=file.parent) as trial:

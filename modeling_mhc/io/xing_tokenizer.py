@@ -37,12 +37,12 @@ def _content(token: str | dict[str, Any]) -> str:
 
 
 def _rebuild(path: Path) -> Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2  # It is in the extra `xing`.
+    from sentencepiece import sentencepiece_model_pb2  # sentencepiece is optional: it comes with the `xing` extra.
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
     training, normalising = proto.trainer_spec, proto.normalizer_spec
     if training.model_type != training.BPE or normalising.precompiled_charsmap or normalising.remove_extra_whitespaces:
-        raise ValueError(f"{path} is not of Xing4.0's kind: BPE on text that is not normalised.")
+        raise ValueError(f"{path} is not a Xing4.0 tokenizer, which is BPE with no text normalisation.")
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
     merges = generate_merges({piece: ids[piece] for piece in scores}, scores)

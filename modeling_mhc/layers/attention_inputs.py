@@ -21,7 +21,7 @@ def attention_inputs(
     create_mask: Callable[..., Any] = create_causal_mask,
 ) -> dict[str, Any]:
     """Returns the keywords for a layer. It reads no values from `embeddings`, only their shape, dtype and device."""
-    # Before the default positions are made: given any, it would wait for the GPU to look for packed sequences.
+    # Build the mask first: given position ids, `create_mask` would sync with the GPU to look for packed sequences.
     mask = create_mask(
         config=config,
         inputs_embeds=embeddings,

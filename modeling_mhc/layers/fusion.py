@@ -58,10 +58,10 @@ def is_checkpointed(layer: Any) -> bool:
 
 def has_checkpoint_wrapper(outer: nn.Module) -> bool:
     """Returns whether torch's `apply_activation_checkpointing` has wrapped this layer, or the one within it."""
-    for module in outer.modules():  # The wrappers come first.
+    for module in outer.modules():  # `modules()` yields a wrapper before the layer inside it.
         if hasattr(type(module), "pre_norms"):
             return False
-        if type(module).__name__ == "CheckpointWrapper":  # By name, since its module is private.
+        if type(module).__name__ == "CheckpointWrapper":  # The class is in a private module, so compare names.
             return True
     return False
 

@@ -22,8 +22,8 @@ _UNFUSED = LayerPlan()
 class StreamLayer(nn.Module):
     """A layer with a connection around each sublayer. It comes before a stock layer among the bases."""
 
-    norm_weight_offset = 0.0  # What its pre-norms add to their weight.
-    is_sharded_plainly = False  # By FSDP2, with hooks that cast nothing.
+    norm_weight_offset = 0.0  # The constant that the pre-norms add to their weight, as in Gemma's 1 + weight.
+    is_sharded_plainly = False  # True if FSDP2 shards the layer and its hooks cast no inputs or outputs.
     self_attn: Any
     mlp: Any
     input_layernorm: Any

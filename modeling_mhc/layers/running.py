@@ -51,8 +51,8 @@ class LayerPlan(NamedTuple):
 
     fuses_attention_norm: bool = False
     fuses_mlp_norm: bool = False
-    defers_write: bool = False  # It returns its last write as `Pending`, for the next layer to fuse.
-    returns_balance_term: bool = False  # It returns the state's tensors, and then that term.
+    defers_write: bool = False  # The layer returns its last write as `Pending`, for the next layer to fuse.
+    returns_balance_term: bool = False  # The layer returns the state's tensors, followed by the balance term.
     has_stream_dtype: bool = False  # The streams' dtype may differ from the weights'.
     recomputation: RecomputationState | None = None
     is_token: Tensor | None = None
@@ -64,7 +64,7 @@ class LayerOutputs(NamedTuple):
     state: Shown
     streams: tuple[Shown, ...] | None  # Before the first layer, and after each.
     maps: tuple[StreamMaps, ...] | None  # One for each sublayer.
-    hidden_states: dict[int, Tensor]  # By the index of the layer that they enter.
+    hidden_states: dict[int, Tensor]  # Each layer's input, by layer index.
     balance_term: Tensor | None  # Summed over the routers.
 
 

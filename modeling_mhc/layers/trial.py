@@ -15,9 +15,9 @@ TRIAL_TOKENS = 2, 3
 
 
 class Sublayer(NamedTuple):
-    state: State  # Before it.
+    state: State  # The state before the sublayer.
     input: Tensor
-    residual: Tensor  # What a plain residual network would have given it.
+    residual: Tensor  # The sublayer's input in a plain residual network.
 
 
 @torch.no_grad()
@@ -62,6 +62,6 @@ def check_upgrade(config: Any) -> None:
         torch.allclose(each.input, each.residual, rtol=1e-4, atol=1e-4) for each in _trial(config, torch.float32)
     ):
         raise InexactError(
-            f"A trained model cannot be upgraded to hc_kind {config.hc_kind!r}: that does not start as a plain "
-            "residual connection, so the logits would change. Train it from fresh weights, or choose another."
+            f"A trained model cannot be upgraded to hc_kind {config.hc_kind!r}: it does not start as a plain "
+            "residual connection, so the logits would change. Train from scratch, or choose another hc_kind."
         )

@@ -23,7 +23,8 @@ from ..layers.fusion import is_fusable_norm, norm_for_kernels
 from ..layers.running import PassOptions, plan_layers, run_layers
 from ..precision import as_input_of
 
-Scoring = Callable[[nn.Module | None, Tensor], Tensor]  # Of the block's own head if it has one, and that head's input.
+# (the block's own head or None, the head's input) -> a loss or logits
+Scoring = Callable[[nn.Module | None, Tensor], Tensor]
 
 
 class MtpBlock(nn.Module):
@@ -37,10 +38,10 @@ class MtpBlock(nn.Module):
 
     def __init__(self, config: Any, depth: int) -> None:
         self.is_plain, width, layers = config.mtp_form == "plain", config.hidden_size, config.num_hidden_layers
-        # Checkpoints count the plain block as a further layer, which decides whether it has experts.
+        # Checkpoints number the plain block as an extra layer, and that index decides whether it has experts.
         stock_layer: Any = modeling_deepseek_v3.DeepseekV3DecoderLayer
         stock_layer.__init__(self, config, layers + depth if self.is_plain else layers - 1)
-        self.self_attn.layer_idx = 0  # In a cache of its own.
+        self.self_attn.layer_idx = 0  # The block has its own KV cache.
         alone = copy.copy(config)
         alone.update({"num_hidden_layers": 1, "hc_kind": "residual" if self.is_plain else config.hc_kind})
         self.add_connections(alone, 0)
@@ -109,7 +110,7 @@ class MtpBlock(nn.Module):
         elif self.kind.hidden is mean_of_streams or issubclass(self.kind, StreamConnection):
             first, *rest = self.start_state(self.e_proj(embeddings).to(dtype))
             return first + self.h_proj(self._normalised(self.hnorm, source[0])).to(dtype), *rest
-        else:  # Its state is no streams, so it starts anew.
+        else:  # This kind's state is not streams, so start a new state from its hidden state.
             x = self.e_proj(embeddings) + self.h_proj(self._normalised(self.hnorm, self.kind.hidden(source)))
         state: State = self.start_state(x.to(dtype))
         return state

@@ -34,8 +34,8 @@ class MtpDrafter(CandidateGenerator):
         self._model, self._process, self._max_length = model, logits_processor, generation_config.max_length
         self._cache, self._drafted = DynamicCache(), 0
         self.model_kwargs_overrides = {"output_mtp_inputs": True}
-        # Transformers would go on past a draft at which one of these stops, so such a draft is held back.
-        # Holding back a sampled one would change the distribution, and holding back the likeliest does not.
+        # Transformers would generate past a draft token that meets a custom stopping criterion, so we withhold it.
+        # Withholding a sampled draft would bias the distribution, so with such criteria the draft is greedy.
         by_itself = EosTokenCriteria | MaxLengthCriteria | MaxTimeCriteria
         self._stops = [each for each in stopping_criteria if not isinstance(each, by_itself)]
         self._samples = generation_config.do_sample and not self._stops
@@ -59,8 +59,8 @@ class MtpDrafter(CandidateGenerator):
         model = self._model
         count = end = given.hidden.shape[1] - rejected
         if not self._cache.get_seq_length() and isinstance(mask, Tensor) and mask.ndim == 2:
-            of_prompt = mask[0, : input_ids.shape[1] - 1][-count:]
-            count = max(1, int(of_prompt.flip(0).cumprod(0).sum()))  # Without the padding on its left.
+            prompt_mask = mask[0, : input_ids.shape[1] - 1][-count:]
+            count = max(1, int(prompt_mask.flip(0).cumprod(0).sum()))  # Leave out the left padding.
         ids, block = input_ids[:, -count:], model.mtp[0]
         embeddings, with_cache = model.get_input_embeddings()(ids), {CACHE: self._cache}
 

@@ -23,7 +23,8 @@ def load_with_blocks(load: Any, config_class: Any, name: Any, *args: Any, **kwar
         kwargs["config"] = config = copy.deepcopy(config)
         if kwargs.pop("num_mtp_layers", None) is not None:
             config.num_mtp_layers = asked
-        elif not count and _names_a_block(name, where):  # An Auto class has not looked at the weights.
+        # The config came from an Auto class, which has not checked that the weights hold a block.
+        elif not count and _names_a_block(name, where):
             config.num_mtp_layers = 0
 
     renamings: dict[str, str] = {}

@@ -12,7 +12,7 @@ from ..layers.attention_inputs import attention_inputs
 from ..loss import IGNORED, summed_loss
 from ..outputs import MtpInputs
 
-_FOR_PACKED_ATTENTION = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_PACKED_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def summed_mtp_loss(
@@ -35,11 +35,11 @@ def summed_mtp_loss(
     is_token = token_mask(attention_mask, embeddings.shape[1])  # The blocks have not seen any cached tokens.
     continues = _continues(embeddings, is_token, position_ids)
     targets = targets.to(continues.device).where(continues, IGNORED)
-    packing = {key: kwargs[key] for key in _FOR_PACKED_ATTENTION if key in kwargs}
+    packing = {key: kwargs[key] for key in _PACKED_ATTENTION_KEYS if key in kwargs}
 
     losses, balance_terms, source = [], [], None
     for block in blocks:
-        # Where a text ends, a position keeps its own token, so that no other text's or padding's comes in.
+        # A document's last position keeps its own token, so that the next document or padding cannot leak in.
         embeddings = embeddings.roll(-1, 1).where(continues[..., None], embeddings)
         if ids is not None:
             ids = ids.to(continues.device)

@@ -26,9 +26,9 @@ class _ByLayerType(StreamDecoder):
     ) -> list[dict[str, Any]]:
         layer_types, by_type = self.layer_types(), {}
         for layer_type in dict.fromkeys(layer_types):
-            # `generate` makes a mask for each type itself, if the cache is static.
-            is_made = isinstance(attention_mask, dict)
-            create_mask = partial(_made_mask, layer_type) if is_made else self.mask_function(layer_type)
+            # With a static cache, `generate` builds the mask for each layer type itself.
+            is_prebuilt = isinstance(attention_mask, dict)
+            create_mask = partial(_prebuilt_mask, layer_type) if is_prebuilt else self.mask_function(layer_type)
             rotary_emb = self.rotary_function(layer_type)
             by_type[layer_type] = attention_inputs(
                 self.config, rotary_emb, embeddings, attention_mask, position_ids, cache, create_mask
@@ -45,7 +45,7 @@ class _ByLayerType(StreamDecoder):
         return self.rotary_emb
 
 
-def _made_mask(layer_type: str, attention_mask: dict[str, Any], **_: object) -> Any:
+def _prebuilt_mask(layer_type: str, attention_mask: dict[str, Any], **_: object) -> Any:
     return attention_mask[layer_type]
 
 

@@ -37,8 +37,8 @@ def connect_decoder(decoder: Any, family: Family) -> None:
 class UpgradedModel(StreamModel):
     def post_init(self) -> None:
         """Adds the connections. The stock constructor calls this last."""
-        self.config.validate_fields()  # It may have been edited since it was made.
-        if not isinstance(self.base_model.layers[0], StreamLayer):  # Most heads build our decoder by itself.
+        self.config.validate_fields()  # The config may have been edited since it was created.
+        if not isinstance(self.base_model.layers[0], StreamLayer):  # Most heads have already built our decoder.
             connect_decoder(self.base_model, FAMILY_CLASSES[self.config.model_type.removeprefix("mhc_")])
         super().post_init()
         self.base_model.declare_connections()
@@ -55,7 +55,7 @@ def _family(config: ModelConfig) -> Family:
             members["forward"] = with_stream_outputs(stock.forward, TASK_OUTPUTS[auto])
         else:
             bases = DECODERS[config.model_type] if auto == "AutoModel" else StreamCausalLM, *bases
-        # Pickle and a checkpoint's code look it up by name.
+        # Pickle and a checkpoint's code look the class up by name in this module.
         models[auto] = globals()[f"MHC{name}"] = type(f"MHC{name}", bases, members)
         register_model(auto, config, models[auto])
     load_experts_as(config.model_type.removeprefix("mhc_"))

@@ -35,7 +35,7 @@ def add_hyper_connections(model: _Model, **fields: Any) -> _Model:
     stock: Any = model
     family = _family_of(stock)
     if stock is stock.base_model and not was_loaded_on_its_own(stock):
-        # A module has no link to its owner, so there is no way to upgrade that too.
+        # A decoder has no link to the model that holds it, so that model cannot be upgraded with it.
         raise ValueError(
             f"This {type(stock).__name__} may be the decoder of a model with a head, which would then be saved without "
             "its connections. Pass that whole model, or a decoder that AutoModel.from_pretrained has returned."
@@ -101,7 +101,7 @@ def _check_layers(model: Any, family: Family) -> None:
             raise ValueError("This model's weights are offloaded or not loaded. Use `mhc upgrade` on its checkpoint.")
     plain: dict[str, Any] = {"attn_hc": ResidualConnection(), "ffn_hc": ResidualConnection()}
     plain["kind"] = ResidualConnection
-    # Functions that do not commute, so that each shows where it stands.
+    # These functions do not commute, so applying them in another order changes the result.
     others = sorted(parts - {"self_attn", "mlp"})
     around = dict(zip(others, itertools.cycle((torch.tanh, torch.sigmoid, torch.atan, torch.exp))))
     state = {"gradient_checkpointing": False, "training": False}

@@ -25,7 +25,7 @@ def check_class(module: nn.Module, expected: Iterable[type], children: set[str] 
     if has_foreign_forward(module):
         raise ValueError(f"Another library has replaced the forward pass of this model's {name}.")
     if children is not None and (odd := children ^ {child for child, _ in module.named_children()}):
-        raise ValueError(f"This model's {name} is not as expected: it differs in {', '.join(sorted(odd))}.")
+        raise ValueError(f"This model's {name} has missing or unexpected submodules: {', '.join(sorted(odd))}.")
 
 
 def check_same_forward(our_class: Any, shape: tuple[int, ...], parts: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ def check_same_forward(our_class: Any, shape: tuple[int, ...], parts: dict[str, 
 def check_same_decoder(our_class: Any, decoder: Any) -> None:
     """Runs a stock decoder on made-up layers, and compares the masks and positions that they get with ours."""
     config, given = copy.deepcopy(decoder.config), []
-    use_eager_attention(config)  # Its masks are plain tensors.
+    use_eager_attention(config)  # Eager attention's masks are plain tensors, which can be compared.
     if getattr(config, "sliding_window", None):
         config.sliding_window = 2
     embeddings, padding = made_up(1, 6, 4), torch.tensor([[0, 1, 1, 1, 1, 1]], device="cpu")
@@ -103,7 +103,7 @@ def refused_unless_same(stock: type) -> Iterator[None]:
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
             yield
-    except Exception as error:  # A changed class may also raise anything on these parts.
+    except Exception as error:  # A changed class may raise any exception on our stand-in parts.
         raise ValueError(
             f"{stock.__name__} in Transformers {transformers.__version__} does not compute what this release of "
             "mhc-transformers expects of it."

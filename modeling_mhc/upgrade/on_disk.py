@@ -52,14 +52,14 @@ def upgrade_checkpoint(
     """
     output = OutputFolder(output_dir, "model")
     _check_output_dir(name, output)
-    name = pinned(name)  # The download can take hours, in which the Hub's may change.
+    name = pinned(name)  # Pin the commit, since the repository may change during a long download.
     source = fetch(name, "config.json", *_CARRIED_FILES)
     check_is_model(source)
     config = upgraded_config(name, fields)
     if on_config:
         on_config(config)
     if (source / GENERATION_CONFIG).is_file():
-        load_generation_config(str(source))  # A damaged one would be copied as it is.
+        load_generation_config(str(source))  # This raises if the file is damaged, so that it is not copied.
 
     shards = find_shards(fetch_weights(name))
     untie_if_stored_apart(config, source)
@@ -86,7 +86,7 @@ def upgrade_checkpoint(
             tokenizer.save_pretrained(folder)
 
     with output.locked():
-        _check_output_dir(name, output)  # Again, since a download can take hours.
+        _check_output_dir(name, output)  # Check again, since the download may have taken hours.
         output.publish(save, replacing=output.files)
 
 
@@ -141,7 +141,8 @@ def with_connections(name: str, stock: dict[str, Any], fields: dict[str, Any]) -
         raise ValueError(f"{name} is quantised with {method}, which cannot be trained. Upgrade an unquantised copy.")
     stock.pop("auto_map", None)
     try:
-        config_class.from_dict(copy.deepcopy(stock))  # First alone, to tell the file's faults from those of `fields`.
+        # Load without `fields` first, to tell errors in the file from errors in `fields`.
+        config_class.from_dict(copy.deepcopy(stock))
     except ValueError as error:
         raise ValueError(f"The config.json of {name} cannot be loaded: {error}") from None
     return config_class.from_dict(stock | fields)
@@ -173,7 +174,7 @@ def _write_weights(folder: Path, shards: Shards, used: dict[str, str], connectio
         if source.suffix == ".safetensors" and list(kept.values()) == list(shards[source]):
             shutil.copyfile(source, folder / file)
         else:
-            # Cloned, since a pickle's tied weights share their memory.
+            # Clone the tensors, since a pickle's tied weights share memory, which safetensors refuses.
             tensors = load_state_dict(source)
             packed = {kept[key]: tensors[key].clone(memory_format=torch.contiguous_format) for key in kept}
             save_file(packed, folder / file, metadata={"format": "pt"})

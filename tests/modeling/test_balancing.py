@@ -20,7 +20,8 @@ from support.processes import ROOT, run_python, torchrun, without
 from support.small_models import BALANCED, assert_same, fresh_model, random_ids, routing_biases
 from support.stock_models import stock
 
-STRONG = {"bias_update_rate": 0.001, "sequence_loss_weight": 3}  # So that the loss is far above float32's rounding.
+# This weight puts the balance loss far above float32's rounding error.
+STRONG = {"bias_update_rate": 0.001, "sequence_loss_weight": 3}
 
 
 def own_loss(model, ids, **options):
@@ -58,7 +59,7 @@ def by_the_formulas(model, ids):
 @pytest.fixture
 def model():
     model = fresh_model(**STRONG).train()
-    routing_biases(model)[0].data[0] = 0.5  # It decides the routing, and must not enter the sequence-wise loss.
+    routing_biases(model)[0].data[0] = 0.5  # The bias decides the routing, but must not enter the sequence-wise loss.
     return model
 
 
@@ -79,12 +80,12 @@ def test_the_gradient_is_the_formulas_however_the_loss_is_split_or_scaled(setup,
     model(ids, labels=ids, use_cache=False).loss.backward()
     assert_same(collected(model), expected)
 
-    for row in ids.split(1):  # As Trainer accumulates.
+    for row in ids.split(1):  # Accumulate gradients as Trainer does.
         model(row, labels=row, use_cache=False, num_items_in_batch=ids[:, 1:].numel()).loss.backward()
     assert_same(collected(model), expected)
 
     scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters())
-    for row in ids.split(1):  # As Accelerate does, in fp16.
+    for row in ids.split(1):  # Accumulate gradients as Accelerate does in fp16.
         scaler.scale(model(row, labels=row, use_cache=False).loss / 2).backward()
     scaler.unscale_(optimizer)
     assert_same(collected(model), expected)
@@ -123,7 +124,7 @@ def test_padding_counts_for_nothing(model, side):
     expected = by_the_formulas(model, ids)
     padded = torch.nn.functional.pad(ids, (5, 0) if side == "left" else (0, 5))
     labels = padded.masked_fill(padded == 0, -100)
-    labels[0, padded[0].nonzero()[0]] = -100  # Or the padding before it would predict the first token.
+    labels[0, padded[0].nonzero()[0]] = -100  # Otherwise the last pad token would predict the first real one.
     model(padded, attention_mask=padded != 0, labels=labels).loss.backward()
     assert_same(collected(model), expected)
 
@@ -136,7 +137,8 @@ def test_sequences_of_different_lengths_give_one_gradient_however_they_are_split
     for row, length in zip(ids, lengths, strict=True):
         model(row[None, :length], labels=row[None, :length], num_items_in_batch=11 + 2 + 6).loss.backward()
     apart = collected(model)
-    names = [name for name in whole if "correction_bias" not in name]  # A load also counts each last token.
+    # The biases differ, since an expert's load also counts each sequence's last token, which has no target.
+    names = [name for name in whole if "correction_bias" not in name]
     assert_same([apart[name] for name in names], [whole[name] for name in names])
 
 
@@ -156,7 +158,8 @@ def test_a_preset_keeps_its_busiest_expert_within_1_3_times_the_mean(loop):
             (model(batch, labels=batch).loss if loop == "plain" else own_loss(model, batch)).backward()
             optimizer.step(), optimizer.zero_grad()
 
-    loads = torch.cat(chosen[-100:]).flatten().bincount(minlength=8).float()  # One step has only 512 tokens.
+    # Pool many steps, since one has only 512 tokens.
+    loads = torch.cat(chosen[-100:]).flatten().bincount(minlength=8).float()
     assert loads.max() / loads.mean() < 1.3
 
 
@@ -187,7 +190,7 @@ def test_dpo_at_a_learning_rate_of_0_moves_nothing(tmp_path):
 
 
 def test_another_models_optimizer_does_not_move_the_biases():
-    flat_copy = torch.zeros(3, requires_grad=True)  # As DeepSpeed gives an optimizer.
+    flat_copy = torch.zeros(3, requires_grad=True)  # DeepSpeed gives the optimizer such a flat copy of the weights.
     for weights in (fresh_model(**BALANCED).parameters(), [flat_copy]):
         assert largest_move(fresh_model(**BALANCED), torch.optim.Adam(weights)) == 0
 

@@ -168,7 +168,7 @@ def test_parameters_in_a_flat_buffer_take_the_aligned_builds(builds):
 
 
 def test_under_torch_compile(builds, monkeypatch):
-    # While torch 2.11 traces, it says that it is exporting.
+    # In torch 2.11, `is_exporting()` is also True while Dynamo traces.
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: torch.compiler.is_dynamo_compiling())
     monkeypatch.setattr(backends, "_fused_backend", lambda *_: "triton")
     monkeypatch.setenv("MHC_BACKEND", "auto")
@@ -203,7 +203,7 @@ def test_depth_attention_takes_three_checks_at_any_depth(builds):
     model.set_hc_stream_dtype(torch.bfloat16)
     train(model, torch.bfloat16)
     assert_exactly_those_launched(builds)
-    assert len(backends._faults) == 3  # A sublayer with the last write and without, and the head.
+    assert len(backends._faults) == 3  # The checks are a sublayer with and without a deferred write, and the head.
     assert len(builds.launched) == 7
 
 
@@ -222,7 +222,8 @@ def test_gated_trains_on_what_was_checked(builds):
     train(model, torch.bfloat16)
     assert builds.launched < builds.checked  # Each check also decodes one token.
     assert {"gated_norm_gradient", "gated_write_gradient"} < names(builds.launched)
-    assert len(backends._faults) == 4  # A step with the last write and without, the last write, and the head.
+    # The checks are a step with and without a deferred write, the final write, and the head.
+    assert len(backends._faults) == 4
 
 
 def test_gated_can_be_made_ready_to_generate(builds):

@@ -251,7 +251,7 @@ def sources(tmp_path_factory):
     return root
 
 
-# What the stock model itself cannot do, and its error. Newer libraries may have learnt some of it.
+# The stock model itself fails these cases, with these errors. Newer libraries may support some of them.
 NOT_IN_STOCK = {
     "get_peft_model_with defaults": ((*WITH_EXPERTS, "smollm3", "phi3", "olmo2"), "target_modules"),
     "get_peft_model_with ia3": (("deepseek_v3", "qwen3_moe", "smollm3", "phi3", "olmo2"), "target_modules"),
@@ -279,6 +279,6 @@ def test_the_same_line_gives_the_same_result(sources, tmp_path, name, family):
             with pytest.raises(type(error), match=cause):
                 run(is_ours=True)
             pytest.skip(f"The stock model cannot do it either: {str(error)[:80]}")
-        assert run(is_ours=True)[0]  # We give these families some.
+        assert run(is_ours=True)[0]  # We add default LoRA targets for these families.
     else:
         torch.testing.assert_close(run(is_ours=True), expected, rtol=1e-4, atol=1e-4)

@@ -77,7 +77,7 @@ def test_a_replay_of_a_captured_step_balances_on_its_own_batch():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_captured_step_gives_the_eager_gradients(kind):
-    # With no experts, whose product waits for the GPU on all but the newest.
+    # Use dense layers only, since the experts' matmul syncs with the host on all but the newest GPUs.
     model = AutoModelForCausalLM.from_config(small_config(hc_kind=kind, first_k_dense_replace=3)).cuda()
     step, graph, side_stream = training_step(model, random_ids().cuda()), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()

@@ -54,7 +54,7 @@ def loss_of(backend, part, case):
     """A function of the streams, whose last term would hide a lost derivative of the others."""
     _, fn, base, scale, _ = case
 
-    def only_the_projection(x):  # Its gradient is taken with no other kernel's.
+    def only_the_projection(x):  # This isolates the projection's gradient from the other kernels.
         found = []
         read(x, lambda x, project: found.append(project(x, fn, 1e-6)) or found[0], backend)
         return found[0]

@@ -87,7 +87,8 @@ def test_a_batch_with_no_targets_has_no_gradient(options, count):
     model, ids = stirred_model(num_mtp_layers=1, **{} if count is None else BALANCED).train(), random_ids()
     found = loss_and_gradients(model, ids, labels=torch.full_like(ids, -100), num_items_in_batch=count, **options)
     loss = found.pop("loss")
-    assert loss == 0 or not options  # Transformers' own loss is then NaN.
+    # With no options, Transformers' own loss runs, and is NaN when there are no targets.
+    assert loss == 0 or not options
     assert max(gradient.abs().max() for gradient in found.values()) < 1e-14
 
 

@@ -79,7 +79,7 @@ def test_any_streams_suit_any_weights(name, weights, streams):
     output = model(ids, output_hc_streams=True)
     assert {each.dtype for each in output.hc_streams} == {streams}
     assert output.logits.dtype == weights
-    # By the median token, since a rounding may send one to another expert.
+    # Compare the median token, since rounding may route a few tokens to another expert.
     assert ((output.logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 3e-2
 
     model.set_hc_stream_dtype(None)

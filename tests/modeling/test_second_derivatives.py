@@ -22,7 +22,7 @@ def test_every_way_to_a_hessian_vector_product_is_right(case):
     model.set_hc_backend("reference"), model.set_attn_implementation("eager")
     model.set_experts_implementation("batched_mm")
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
-    # A short direction shows any error that does not scale with it.
+    # A small direction vector reveals any error that does not scale with it.
     direction = {name: 0.01 * torch.randn_like(weight) for name, weight in weights.items()}
 
     def loss(weights):
@@ -38,7 +38,7 @@ def test_every_way_to_a_hessian_vector_product_is_right(case):
     def slope(weights):
         return flat(torch.func.grad(loss)(weights).values()) @ flat(direction.values())
 
-    # Transformers' norms, routers and loss round to float32, which sets the step and the bound.
+    # Transformers' norms, routers and loss round to float32, which dictates the step size and the tolerance.
     expected = (flat(gradient(2e-3)[0]) - flat(gradient(-2e-3)[0])) / 4e-3
     first, leaves = gradient(0, create_graph=True)
     products = {

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-import sentencepiece
+import sentencepiece.sentencepiece_model_pb2
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -23,7 +23,7 @@ def xing(tmp_path):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_backend_gives_the_logits_of_the_definition(tmp_path, backend):
-    # So that the clamp and each eps change the result.
+    # With these values, the clamp and each eps affect the result.
     folder = write_xing(tmp_path, mhc_h_res_clamp_min=-4, mhc_h_res_clamp_max=3, hc_eps=1e-2, hc_sinkhorn_iters=3)
     model, ids = MHCDeepseekV3ForCausalLM.from_pretrained(folder).to(device_for(backend)), random_ids(1, 6)
     model.set_hc_backend(backend)
@@ -71,7 +71,7 @@ def test_a_tokenizer_that_normalises_is_refused(xing):
     model = sentencepiece.sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model())
     model.normalizer_spec.remove_extra_whitespaces = True
     (xing / "tokenizer.model").write_bytes(model.SerializeToString())
-    with pytest.raises(ValueError, match=r"not of Xing4\.0's kind"):
+    with pytest.raises(ValueError, match=r"not a Xing4\.0 tokenizer"):
         load_tokenizer(str(xing))
 
 

@@ -30,7 +30,8 @@ Sums = dict[str, list[float]]  # For each method, one number for each pass.
 
 _METHODS = ("start", "read", "write", "hidden", "head")
 _SIZE_FIELDS = ("hidden_size", "num_hidden_layers", "rms_norm_eps")
-_MAGNITUDES = (0.02, 1.0, 10.0)  # Of each sequence's state. An epsilon shows in the first, and a clamp in the last.
+# The scale of each sequence's state. The smallest reveals a changed epsilon, and the largest a changed clamp.
+_MAGNITUDES = (0.02, 1.0, 10.0)
 _TOKENS = 4
 _NARROW = 128
 _TABLE_SIZE = 65_521  # A prime, so that no two rows of a matrix are alike.
@@ -40,7 +41,7 @@ _JITTER = 4e-6  # About 30 times float32's rounding.
 
 class _Pass(NamedTuple):
     width: int
-    is_whole: bool = True  # If not, it ends after the first sublayer.
+    is_whole: bool = True  # If False, the pass ends after the first sublayer.
     weight_scale: float = 1.0
     is_positive: bool = False  # For a class that takes a logarithm or a root of a weight or a state.
 
@@ -59,11 +60,13 @@ def find_difference(config: Any, probe: dict[str, Any]) -> str | None:
     """Says how the config's class differs from the one that gave `probe`, if it does by more than rounding."""
     try:
         saved = copy.copy(config)
-        vars(saved).update(probe["fields"])  # The caller may have overridden them.
-        saved.hc_options = kind_of(config).options | probe["fields"].get("hc_options", {})  # The class may have more.
+        vars(saved).update(probe["fields"])  # The caller may have overridden these fields.
+        # The class may have gained options since the probe was stored.
+        saved.hc_options = kind_of(config).options | probe["fields"].get("hc_options", {})
         stored, now = _table_of(probe["sums"]), _table_of(_sums(saved, probe["width"]))
         differs = (now - stored).abs() > _TOLERANCE
-        if differs.any():  # A class that rounds, sorts or works in 16 bits is more sensitive, so measure that.
+        # A class that rounds, sorts or computes in 16 bits amplifies noise, so measure that and widen the tolerance.
+        if differs.any():
             jitters = (sign * size * _JITTER for sign in (1, -1) for size in (1, 2))
             moved = torch.stack([_table_of(_sums(saved, probe["width"], each)) - now for each in jitters])
             differs = (now - stored).abs() > _TOLERANCE + 3 * moved.abs().amax(0)
@@ -82,7 +85,7 @@ def _sums(config: Any, width: int, jitter: float = 0.0) -> Sums:
     if width < config.hidden_size:
         passes.append(_Pass(config.hidden_size, is_whole=False))
     sums = {method: [0.0] * len(passes) for method in _METHODS}
-    with _same_everywhere():
+    with _reproducible_environment():
         for number, each in enumerate(passes):
             for method, index, tensors in _outputs(config, each, _Inputs(each, jitter)):
                 sums[method][number] += _weighted_sum(tensors, f"{method} {index} {number}")
@@ -90,7 +93,7 @@ def _sums(config: Any, width: int, jitter: float = 0.0) -> Sums:
 
 
 @contextmanager
-def _same_everywhere() -> Iterator[None]:
+def _reproducible_environment() -> Iterator[None]:
     """Sets aside the caller's dtype, device, autocast, precision of products and random numbers."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -127,14 +130,14 @@ class _Sublayer(nn.Module):
 class _Inputs(NamedTuple):
     """The fixed states and weights of one pass. With `jitter`, each number is off by up to that fraction."""
 
-    of_pass: _Pass
+    spec: _Pass
     jitter: float
 
     def numbers(self, label: str, shape: tuple[int, ...]) -> Tensor:
         values = _fixed_numbers(label, shape)
         if self.jitter:
             values *= 1 + self.jitter * _fixed_numbers(f"jitter of {label}", shape)
-        return values.abs_() if self.of_pass.is_positive else values
+        return values.abs_() if self.spec.is_positive else values
 
     def activations(self, label: str, shape: tuple[int, ...]) -> Tensor:
         """Returns `[batch, seq, ...]`, in which each sequence has its own magnitude."""
@@ -153,8 +156,8 @@ class _Inputs(NamedTuple):
                 part.backend = "reference"
         saved, tensors = module.state_dict().keys(), dict(module.named_parameters()) | dict(module.named_buffers())
         weights = {name: self._weight_like(f"{label} {name}", each) for name, each in tensors.items() if name in saved}
-        if self.of_pass.is_whole and (empty := [name for name, each in weights.items() if not each.numel()]):
-            raise ValueError(f"{empty[0]} is empty at a width of {self.of_pass.width}.")
+        if self.spec.is_whole and (empty := [name for name, each in weights.items() if not each.numel()]):
+            raise ValueError(f"{empty[0]} is empty at a width of {self.spec.width}.")
         return functional_call(module, weights, args)
 
     def _weight_like(self, label: str, like: Tensor) -> Tensor:
@@ -163,16 +166,16 @@ class _Inputs(NamedTuple):
             return values > 0
         if not (like.is_floating_point() or like.is_complex()):  # Zero is a valid index into anything.
             return torch.zeros(like.shape, dtype=like.dtype)
-        scale = max(like.shape) ** -0.5 if like.ndim > 1 and like.numel() else self.of_pass.weight_scale
+        scale = max(like.shape) ** -0.5 if like.ndim > 1 and like.numel() else self.spec.weight_scale
         return values.mul_(scale).to(like.dtype)
 
 
-def _outputs(config: Any, of_pass: _Pass, inputs: _Inputs) -> Iterator[tuple[str, int, State]]:
+def _outputs(config: Any, spec: _Pass, inputs: _Inputs) -> Iterator[tuple[str, int, State]]:
     """Yields a method's name, the sublayer's index, and what the method returned."""
     config = copy.copy(config)
-    vars(config)["hidden_size"] = of_pass.width
-    shape = len(_MAGNITUDES), _TOKENS, of_pass.width
-    for index in range(2 * config.num_hidden_layers if of_pass.is_whole else 1):
+    vars(config)["hidden_size"] = spec.width
+    shape = len(_MAGNITUDES), _TOKENS, spec.width
+    for index in range(2 * config.num_hidden_layers if spec.is_whole else 1):
         connection = build_connection(config, index)
         if index == 0:
             embeddings, source = inputs.activations("embeddings", shape), f"{type(connection).__name__}.start"
@@ -183,7 +186,7 @@ def _outputs(config: Any, of_pass: _Pass, inputs: _Inputs) -> Iterator[tuple[str
         yield "read", index, (x,)
         yield "write", index, state
         yield "hidden", index, (hidden,)
-    if of_pass.is_whole:
+    if spec.is_whole:
         last_state = shown(inputs.state_like("last state", state))
         yield "head", 0, (inputs.call("head", build_head(config, connection), last_state),)
 
@@ -191,7 +194,7 @@ def _outputs(config: Any, of_pass: _Pass, inputs: _Inputs) -> Iterator[tuple[str
 def _weighted_sum(tensors: State, label: str) -> float:
     """Returns a number that is of the order of 1. A value that is not finite counts as 0."""
     values = torch.cat([each.flatten(1).float() for each in tensors], dim=1) / torch.tensor(_MAGNITUDES)[:, None]
-    values = values.nan_to_num(0.0, 0.0, 0.0).asinh()  # So that a few large values do not hide the rest.
+    values = values.nan_to_num(0.0, 0.0, 0.0).asinh()  # asinh keeps a few large values from hiding the rest.
     return float((values * _fixed_numbers(label, values.shape)).sum(dtype=torch.float64)) / math.sqrt(values.numel())
 
 

@@ -54,7 +54,7 @@ def register_constraint(
 def _registering(
     name: str, include_source: bool, options: Mapping[str, Option] | None, base: type, builder: Callable[[Any], Any]
 ) -> Callable[[_Class], _Class]:
-    # It names folders too, and is an item of --kinds.
+    # The name is also used in folder names and in --kinds.
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"A kind's name must be of a-z, 0-9 and _, and start with a letter; got {name!r}.")
     if not isinstance(include_source, bool):
@@ -65,7 +65,7 @@ def _registering(
         if not (isinstance(own_class, type) and issubclass(own_class, base)):
             raise TypeError(f"register_{base.__name__.lower()} takes a subclass of {base.__name__}; got {own_class!r}.")
         if name in KINDS and name not in REPLACEABLE and not isinstance(KINDS[name], OwnKind):
-            raise ValueError(f"There is already an hc_kind {name!r}.")
+            raise ValueError(f"There is already an hc_kind {name!r}. Choose another name.")
         digest = digest_if_from_a_model(own_class)
         kind = OwnKind(
             build=builder(own_class),
@@ -78,11 +78,12 @@ def _registering(
             find_difference=find_difference,
         )
         OWN_KINDS[name, kind.registration] = kind
-        if kind.came_with_a_model:  # A model's code does not take the place of the user's, nor of another model's.
+        if kind.came_with_a_model:  # A checkpoint's class must not replace the user's, or another checkpoint's.
             KINDS.setdefault(name, kind)
         else:
             KINDS[name] = kind
-            for model_type, config in CONFIGS.items():  # A model with its source then needs no trust_remote_code.
+            # A model that was saved with its source then loads without trust_remote_code.
+            for model_type, config in CONFIGS.items():
                 CONFIG_MAPPING.register(marked_model_type(model_type, name), config, exist_ok=True)
         return own_class
 

@@ -15,10 +15,10 @@ def source_to_include(own_class: type) -> str:
     """Reads the file now, while it is being imported, so that a later edit on disk is not saved with the model."""
     module, refusal = sys.modules.get(own_class.__module__), f"include_source=True cannot save {own_class.__name__}"
     path = Path(getattr(module, "__file__", None) or "")
-    # multiprocessing runs a script again under the second name.
+    # multiprocessing reruns a script under the name `__mp_main__`.
     if not module or module.__name__ in ("__main__", "__mp_main__") or not module.__spec__ or path.suffix != ".py":
         raise ValueError(
-            f"{refusal}, which is defined in a script or a notebook: loading the model would run all of that. "
+            f"{refusal}, which is defined in a script or a notebook: loading the model would run the whole script. "
             "Move the class to a .py file of its own, and import it."
         )
     frames = (frame for frame, _ in traceback.walk_stack(None))

@@ -91,8 +91,8 @@ class DepthAttentionConnection(KernelConnection):
         return sum(state[1:], state[0])
 
     def weights_of(self, state: State) -> dict[str, Tensor]:
-        shares = attention_weights(state, self.query.weight, AttentionSettings(self.query.norm_eps))
-        return {ATTENTION_TITLE: shares}
+        weights = attention_weights(state, self.query.weight, AttentionSettings(self.query.norm_eps))
+        return {ATTENTION_TITLE: weights}
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str:
         return attention_backend(self.backend, device, dtype, len(self.query.weight))
@@ -100,4 +100,4 @@ class DepthAttentionConnection(KernelConnection):
     def prepare_inference(self, dtype: torch.dtype, norm: Norm | None) -> set[str]:
         device, width = self.query.weight.device, len(self.query.weight)
         sublayers = {attention_backend(self.backend, device, dtype, width, norm, adds) for adds in (False, True)}
-        return {self.backend_for(device, dtype), *sublayers}  # The first is the head's.
+        return {self.backend_for(device, dtype), *sublayers}  # `backend_for` gives the head's backend.

@@ -20,7 +20,7 @@ from ..protocol import State
 @builds("single_pass")
 class SinglePassConnection(SinkhornConnection):
     def __init__(self, config: ModelConfig, index: int) -> None:
-        # Its pre is for the next sublayer, and so starts on that one's stream.
+        # The next sublayer uses this connection's pre, so pre is initialised to read that sublayer's stream.
         super().__init__(config.hidden_size, index + 1, **sinkhorn_options(config))
         self.settings = self.settings._replace(is_delayed=True)
 

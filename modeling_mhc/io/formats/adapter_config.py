@@ -19,7 +19,7 @@ from . import RUN
 
 _LORA_WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_\w+(\.weight)?")
 _STORED_AS = {"rope_theta": "rope_parameters", "num_mtp_layers": STORED_COUNT}
-_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+_SINGLE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def read_adapter_config(adapter: str) -> Any:
@@ -28,7 +28,8 @@ def read_adapter_config(adapter: str) -> Any:
     if not isinstance(config, LoraConfig) or not config.target_modules:
         return config
     modules = {found[1] for key in load_peft_weights(adapter, "cpu") if (found := _LORA_WEIGHT.fullmatch(key))}
-    if not any(_OF_ONE_EXPERT.search(module) for module in modules):  # PEFT stacks those itself.
+    # PEFT converts per-expert targets to the stacked layout itself.
+    if not any(_SINGLE_EXPERT.search(module) for module in modules):
         targeted: Any = {module for module in modules if check_target_module_exists(config, module)}
         config.target_modules = targeted or config.target_modules
     return config

@@ -19,8 +19,9 @@ Content = dict[str, Any]
 
 _LATER_RECIPE_FIELDS = {"embedding_lr_scale": 1.0, "hc_lr_scale": 1.0, "decay_share": 0.0}
 _SETTINGS_OF_PRECISION = {"hc_stream_dtype", "bf16", "fp16"}
-_SCHEDULE_LISTS = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")  # With an entry for each group.
-_BY_LIKELIHOOD = ("acc", "acc_norm", "bits_per_byte", "byte_perplexity", "word_perplexity", "perplexity")
+# Each of these lists has one entry per parameter group.
+_SCHEDULE_LISTS = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
+_LIKELIHOOD_METRICS = ("acc", "acc_norm", "bits_per_byte", "byte_perplexity", "word_perplexity", "perplexity")
 _REPORTS = {
     "inspect": ("stability.json", "gains", "heat_maps", "streams", "experts"),
     "compare": ("summary.json", "training", "flops", "sizes", "gains_by_step", "gains"),
@@ -43,9 +44,8 @@ def _settings(stored: Content) -> Content:
     if stored["format_version"] < 3:
         settings["special_tokens"] = "parse"
     if stored["format_version"] < 4 and settings.get("special_tokens") == "parse":
-        settings["repeat_special_tokens"] = (
-            True  # Otherwise it would lose its place among documents that spell out a BOS.
-        )
+        # Otherwise documents that spell out a BOS would tokenise differently, and the run would lose its position.
+        settings["repeat_special_tokens"] = True
     data = settings.get("data")
     if _began_in_format_1(stored) and isinstance(data, str) and (Path(data).is_absolute() or Path(data).exists()):
         settings["split"] = "all"
@@ -61,16 +61,17 @@ def _notice(stored: Content, path: Path) -> Content:
 
 def run(stored: Content, path: Path) -> Content:
     arguments, data = stored["training_arguments"], {"shares": None, "eval_digest": None} | stored["data"]
-    # The streams followed the embeddings, which only FSDP2 lowers.
+    # The streams used to have the embeddings' dtype, which is 16-bit only under FSDP2.
     lowered = "bfloat16" if arguments.get("bf16") else "float16" if arguments.get("fp16") else "float32"
     added: dict[str, Any] = {"hc_stream_dtype": lowered if stored["sharded"] else "float32", "model_commit": None}
     added["device"] = "CPU" if arguments.get("use_cpu") else "GPU"
     if stored["format_version"] < 4 and stored["model"].get("hc_kind") in ("gated", "depth_attention"):
-        added["is_plain_pytorch"] = True  # These had no kernels, which its step times show.
+        added["is_plain_pytorch"] = True  # These kinds had no fused kernels then, which affects the step times.
     if _began_in_format_1(stored):
         data["sequences"] = {"opening": [], "order": "listed"}
     changed = {"settings": _settings(stored), "recipe": _LATER_RECIPE_FIELDS | stored["recipe"], "data": data}
-    if stored["format_version"] < 3 and "num_nextn_predict_layers" in stored["model"]:  # None was ever built.
+    # Those releases never built an MTP block.
+    if stored["format_version"] < 3 and "num_nextn_predict_layers" in stored["model"]:
         changed["model"] = stored["model"] | {"num_nextn_predict_layers": 0}
     return added | stored | changed | _notice(stored, path)
 
@@ -120,7 +121,8 @@ def _names_of_arms(arms: Content) -> dict[str, str]:
             first, labels = arm["hc_kind"], [f"named={first}", *labels]
         for index, label in enumerate(labels):
             key, _, typed = label.partition("=")
-            if typed.startswith(("_", "..")) and isinstance(arm.get(key), str):  # It began with /, ~ or "..".
+            # The value was a path that began with /, ~ or "..".
+            if typed.startswith(("_", "..")) and isinstance(arm.get(key), str):
                 short = short_name(arm[key].removesuffix("/config.json"))
                 labels[index] = re.sub(r"[^\w.=-]", "_", f"{key}={short}", flags=re.ASCII)
         name = "+".join([first, *labels])
@@ -132,7 +134,7 @@ def _names_of_arms(arms: Content) -> dict[str, str]:
 def _begun_runs(folder: Path) -> dict[str, Content]:
     """Returns a study's records, by the names of their folders. A damaged one is refused later, under its own name."""
     records, runs = {}, folder / "runs"
-    for each in sorted(runs.iterdir()) if runs.is_dir() else ():  # `glob` would pass over a failed read.
+    for each in sorted(runs.iterdir()) if runs.is_dir() else ():  # `glob` would ignore a read error.
         if each.match("*-*-seed*"):
             with suppress(KeyError, TypeError, AttributeError):
                 records[each.name] = run(_read(each / "run.json"), each / "run.json")
@@ -151,7 +153,7 @@ def _stream_dtype_of_study(begun: dict[str, Content], arms: Content) -> Content:
 def _runs_of_study(begun: dict[str, Content], arms: Content) -> list[Content]:
     """Lists the runs by their folders' names, which lack the steps or the learning rate if the grid had only one."""
     rows = []
-    for folder in sorted(begun, key=len):  # Of two folders for one run, the later row counts.
+    for folder in sorted(begun, key=len):  # If a run has two folders, the later row (the longer name) wins.
         record = begun[folder]
         preset, recipe = record["preset"], record["recipe"]
         for arm in sorted({*arms, record["model"]["hc_kind"]}):  # A kind may have been left out of the grid since.
@@ -221,7 +223,7 @@ def _results_in_format_3(stored: Content) -> Content:
         place = {"place": place_of(model)} if name != model else {}
         label = f"{name} ({place['place']})" if place and names.count(name) > 1 else name
         for task, entry in tasks.items():
-            is_sound = entry.pop("scorer", 1) > 1 or entry["metric"] in _BY_LIKELIHOOD
+            is_sound = entry.pop("scorer", 1) > 1 or entry["metric"] in _LIKELIHOOD_METRICS
             section = kept["results" if is_sound else "not_comparable"].setdefault(label, {})
             section[task] = entry | place | {"adapter": entry["adapter"] and short_name(entry["adapter"])}
     return stored | kept
@@ -249,7 +251,8 @@ def _files_of_a_model(folder: Path) -> list[str]:
     if "training_arguments" in record:
         steps = [int(each.name[11:]) for each in folder.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
         sealed = max((step for step in steps if _read(folder / f"checkpoint-{step}/manifest.json")), default=0)
-        own = ["run.json", "metrics.jsonl", *(f"checkpoint-{step}" for step in steps if step > sealed)]  # Cut off.
+        # Checkpoints after the last one with a manifest were interrupted while saving.
+        own = ["run.json", "metrics.jsonl", *(f"checkpoint-{step}" for step in steps if step > sealed)]
     elif "mhc_upgraded_from" in config:
         own = []
     else:

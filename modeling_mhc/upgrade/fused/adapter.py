@@ -27,7 +27,7 @@ class Family:
 
     adapters: Mapping[type, type["Adapter"]] = field(compare=False)
     norm_class: type
-    norm_keeps_dtype: bool  # Whether that norm gives its input's dtype, also where its weight's is wider.
+    norm_keeps_dtype: bool  # Whether the norm returns its input's dtype even if its weight's dtype is wider.
 
 
 class Adapter(nn.Module):
@@ -39,8 +39,9 @@ class Adapter(nn.Module):
     has_light_stock_code: ClassVar[bool] = False
     own_norm: ClassVar[str]  # The name of a connection's own norm, which the kernels compute themselves.
 
-    # What the probe needs to make a miniature of the stock module.
-    small_config: ClassVar[Mapping[str, Any]] = {}  # Its constants are large enough to show where each one enters.
+    # The probe builds a miniature of the stock module from this config.
+    # Its constants are large, so that a misplaced one changes the result.
+    small_config: ClassVar[Mapping[str, Any]] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_quicker_as_stock(args):

@@ -25,7 +25,7 @@ _STATE = {"block_states": (1, 3, 2, 4), "partial_block_states": (1, 3, 4)}
 Tensors = tuple[Tensor, ...]
 
 
-class _OverDepth(Adapter):
+class _DepthAdapter(Adapter):
     small_config: ClassVar = _SMALL_CONFIG
     own_norm, has_light_stock_code = "norm", True
     query: Tensor
@@ -48,7 +48,7 @@ class _OverDepth(Adapter):
         )
 
 
-class Connection(_OverDepth):
+class Connection(_DepthAdapter):
     def forward(self, *args: Any, is_fused: bool = False, **kwargs: Any) -> Any:
         """Answers a fused layer as `read` does, and anyone else as the stock connection does."""
         return self.read(args, self.query, **kwargs) if is_fused else super().forward(*args, **kwargs)
@@ -65,7 +65,7 @@ class Connection(_OverDepth):
         return [_STATE]
 
 
-class Messages(_OverDepth):
+class Messages(_DepthAdapter):
     """It reads a looped layer's four messages from the blocks of the pass before."""
 
     def fused_forward(self, block_states: Tensor, partial_block_states: Tensor, loop_layer_idx: int) -> Tensor:
@@ -76,7 +76,7 @@ class Messages(_OverDepth):
         return [_STATE | {"loop_layer_idx": 1}]
 
 
-class MessageGate(_OverDepth):
+class MessageGate(_DepthAdapter):
     """It mixes a message into a sublayer's input. Most of its passes over memory are in its two norms."""
 
     def fused_forward(self: Any, hidden_states: Tensor, message: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class Layer(LayerAdapter):
         fused: list[Any] = [self.fusable_norm(active_part(self, norm), dtype) for norm in norms]
         if fused and all(each is not None and each.eps == fused[0].eps for each in fused):
             inputs, sources = connection(*sources, is_fused=True, norms=fused, output=output, dtype=dtype)
-            return tuple(x.to(dtype) for x in inputs), sources  # FSDP2 may have cast them.
+            return tuple(x.to(dtype) for x in inputs), sources  # FSDP2 may have cast the inputs.
         inputs, sources = connection(*sources, is_fused=True, output=output)
         if norms:
             inputs = tuple(self.normalised(x, norm, dtype) for x, norm in zip(inputs, norms, strict=True))
@@ -192,7 +192,7 @@ class LoopedLayer(Layer):
         dtype, (*attention_messages, mlp_message) = hidden_states.dtype, messages.unbind(-2)
         mixtures, sources = self.read("attention_input", (block_states, hidden_states), [], dtype)
         gates = self.q_message_gate, self.k_message_gate, self.v_message_gate
-        parts = zip(_thrice(mixtures), attention_messages, gates, _thrice(self.attention_norms()), strict=True)
+        parts = zip(_for_qkv(mixtures), attention_messages, gates, _for_qkv(self.attention_norms()), strict=True)
         inputs = tuple(self.normalised(gate(x, message), norm, dtype) for x, message, gate, norm in parts)
         output = self.attend(inputs, attention_mask, relative_distance, kwargs)
 
@@ -201,14 +201,14 @@ class LoopedLayer(Layer):
         return (sources[-1].float() + self.post_mlp_convolution(self.mlp(x), **kwargs)).to(dtype)
 
     def attend(self, inputs: Tensors, mask: Tensor | None, distance: Tensor | None, kwargs: dict[str, Any]) -> Any:
-        return super().attend(_thrice(inputs), mask, distance, kwargs)
+        return super().attend(_for_qkv(inputs), mask, distance, kwargs)
 
     @staticmethod
     def made_up_inputs(module: Any) -> list[dict[str, Any]]:
         return [Layer.made_up_inputs(module)[0] | {"messages": shape} for shape in (None, (1, 3, 4, 4))]
 
 
-def _thrice(values: Sequence[Any]) -> tuple[Any, ...]:
+def _for_qkv(values: Sequence[Any]) -> tuple[Any, ...]:
     """Returns one value each for the queries, the keys and the values, which share theirs under sliding attention."""
     return tuple(values) * (3 // len(values))
 

@@ -9,7 +9,7 @@ import torch
 from . import attention_residual, gated_residual, mhc
 from .adapter import Adapter, Family
 
-# Each type has the prefix of its classes' names, and an adapter for the rest of each name.
+# Model type -> (prefix of its class names, {rest of a class name: adapter})
 MODEL_TYPES: dict[str, tuple[str, Mapping[str, type[Adapter]]]] = {
     "deepseek_v4": ("DeepseekV4", mhc.DEEPSEEK),
     "glm5_next": ("Glm5NextText", mhc.GLM),

@@ -93,7 +93,7 @@ class Layer(LayerAdapter):
         connection = active_part(self, name)
         if not has_hooks(connection):
             return connection(last, is_fused=True)
-        # It is observed, or sharded on its own. FSDP2 may cast whatever goes in or comes out.
+        # The connection is observed or separately sharded. FSDP2 may cast its inputs and outputs.
         x, streams, post = connection(last if isinstance(last, Tensor) else self.written(last), is_fused=True)
         return x, streams, widen(post)
 

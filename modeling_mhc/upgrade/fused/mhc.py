@@ -15,11 +15,11 @@ from ...layers.fusion import has_hooks
 from .adapter import Adapter, LayerAdapter
 from .parts import active_part
 
-# A write that is yet to be done: the writer and the carry of a read, and its sublayer's output.
+# A deferred write: the writer and the carry from a read, and the sublayer's output.
 Deferred = tuple[connect.Writer, tuple[Tensor, ...], Tensor]
 
 
-class _OnStreams(Adapter):
+class _StreamAdapter(Adapter):
     own_norm = "input_norm"
     small_config: ClassVar = {
         "hidden_size": 4,
@@ -35,7 +35,7 @@ class _OnStreams(Adapter):
         return [{"hidden_states": (1, 3, 2, 4)}]
 
 
-class Connection(_OnStreams):
+class Connection(_StreamAdapter):
     def forward(self, hidden_streams: Any, *, is_fused: bool = False, norm: Norm | None = None) -> Any:
         """Answers a fused layer as `connect.read` does, and anyone else as the stock connection does."""
         if is_fused:
@@ -47,7 +47,7 @@ class Connection(_OnStreams):
 
     @staticmethod
     def made_up_inputs(module: Any) -> list[dict[str, Any]]:
-        return []  # It is fused only within its layer, and is probed there.
+        return []  # A connection is fused only within its layer, so the layer's probe covers it.
 
 
 class IdentityConnection(Connection):
@@ -55,7 +55,7 @@ class IdentityConnection(Connection):
         return identity_weights(self)
 
 
-class Head(_OnStreams):
+class Head(_StreamAdapter):
     """The learned collapse. It is the read of an identity connection whose post is unused."""
 
     has_light_stock_code = True
@@ -70,7 +70,7 @@ class Head(_OnStreams):
         return [{"x": (1, 3, 2, 4)}]
 
 
-class _Layer(_OnStreams, LayerAdapter):
+class _Layer(_StreamAdapter, LayerAdapter):
     connections = ("attn_hc", "ffn_hc")
     self_attn: Any
     mlp: Any
@@ -79,7 +79,7 @@ class _Layer(_OnStreams, LayerAdapter):
         """Finishes any deferred write, and gives the sublayer's normalised input, with the writer and its carry."""
         connection, norm = active_part(self, name), active_part(self, norm_name)
         if has_hooks(connection):
-            # It is observed, or sharded on its own. FSDP2 may cast whatever goes in or comes out.
+            # The connection is observed or separately sharded. FSDP2 may cast its inputs and outputs.
             x, (mixed, maps), writer = connection(_written(last), is_fused=True)
             return norm(x), writer, (prepare(writer.backend, mixed.to(writer.dtype)), widen(maps))
         fused_norm = self.fusable_norm(norm, last.dtype if isinstance(last, Tensor) else last[0].dtype)
@@ -157,7 +157,7 @@ class IndexedLayer(_Layer):
 
 
 class IdentityLayer(IndexedLayer):
-    has_light_stock_code = True  # It has no Sinkhorn rounds.
+    has_light_stock_code = True  # An identity connection has no Sinkhorn rounds.
 
 
 def _has_linear_attention(layer: nn.Module) -> bool:
@@ -165,5 +165,6 @@ def _has_linear_attention(layer: nn.Module) -> bool:
 
 
 DEEPSEEK = {"DecoderLayer": DeepseekLayer, "HyperConnection": Connection, "HyperHead": Head}
-GLM = {"DecoderLayer": IndexedLayer, "HyperConnection": Connection}  # Its head is a mean, which is one kernel already.
+# GLM's head is a mean, which is already a single kernel.
+GLM = {"DecoderLayer": IndexedLayer, "HyperConnection": Connection}
 HY = {"DecoderLayer": IdentityLayer, "HyperConnection": IdentityConnection, "HyperHead": Head}

@@ -22,7 +22,8 @@ def observe_state(connection: nn.Module, see: Callable[[nn.Module, State], None]
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state = settled(args[0]) if isinstance(args[0], tuple) else args
-        if (output := kwargs.get("output")) is not None:  # A fused read of attention residuals adds it itself.
+        # A fused read of attention residuals adds `output` inside the kernel, so add it here too.
+        if (output := kwargs.get("output")) is not None:
             state = *state[:-1], state[-1].float() + output
         see(module, state)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...hf_compat import is_only_placed, placed_weight
 from ...layers.fusion import has_hooks
 
-# The hooks of FSDP2 and ZeRO-3 gather a module's weights, and don't mind what it is called with.
+# The hooks of FSDP2 and ZeRO-3 only gather a module's weights, and work whatever its arguments are.
 SHARDING_HOOKS = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
 
 

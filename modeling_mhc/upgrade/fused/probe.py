@@ -19,7 +19,7 @@ from ..layer_checks import refused_unless_same
 from .adapter import Family, LayerAdapter, fuse_parts
 
 _PLAIN = (bool, int, float, str, type(None))
-_INDIFFERENT = {"layer_idx", "training", "gradient_checkpointing"}
+_IGNORED_ATTRIBUTES = {"layer_idx", "training", "gradient_checkpointing"}
 
 
 def check_adapters(found: Iterable[tuple[Any, type, Family]]) -> None:
@@ -33,7 +33,9 @@ def check_adapters(found: Iterable[tuple[Any, type, Family]]) -> None:
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    return {name: value for name, value in public.items() if isinstance(value, _PLAIN) and name not in _INDIFFERENT}
+    return {
+        name: value for name, value in public.items() if isinstance(value, _PLAIN) and name not in _IGNORED_ATTRIBUTES
+    }
 
 
 class _Sublayer(nn.Module):
@@ -45,7 +47,7 @@ class _Sublayer(nn.Module):
         self.calls: list[Any] = []
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # A keyword that is None says nothing, and DeepSeek-V4's layer in Transformers 5.17 leaves such ones out.
+        # Ignore keywords that are None, since DeepSeek-V4's layer in Transformers 5.17 omits them.
         given = {name: kwargs[name] for name in sorted(kwargs) if kwargs[name] is not None}
         self.calls.append((hidden_states, args, given))
         others = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
@@ -54,7 +56,7 @@ class _Sublayer(nn.Module):
 
 
 def _miniature(module: nn.Module, stock: Any, family: Family) -> nn.Module:
-    with torch.device("meta"):  # The random state is left alone.
+    with torch.device("meta"):  # On the meta device, initialisation does not advance the RNG.
         small = _small_module(module, stock, family)
     generator = torch.Generator().manual_seed(0)
     small.load_state_dict(
@@ -116,7 +118,8 @@ def _trace(small: Any, arguments: dict[str, Any], by_position: int) -> Any:
     }
     given = list((arguments | tensors).items())
     args, kwargs = [value for _, value in given[:by_position]], dict(given[by_position:])
-    if hasattr(small, "fused_forward"):  # Not through `forward`, which a global hook would send to the stock code.
+    # Bypass `forward`, which falls back to the stock code if there is a global hook.
+    if hasattr(small, "fused_forward"):
         result = small.fused_forward(*args, **with_cache_argument(kwargs))
     else:
         result = small.forward(*args, **kwargs)

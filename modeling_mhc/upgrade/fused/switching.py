@@ -47,7 +47,7 @@ def _adaptable_modules(model: nn.Module) -> Iterator[tuple[Any, type, Family]]:
     for module in model.modules():
         stock = next((base for base in type(module).__mro__ if base.__module__ in TYPE_BY_SOURCE), None)
         if stock is not None:
-            with refused_unless_same(stock):  # Another Transformers may have other classes.
+            with refused_unless_same(stock):  # Another version of Transformers may have different classes.
                 family = family_in(stock.__module__)
             if stock in family.adapters:
                 yield module, stock, family
@@ -60,7 +60,7 @@ def _check_module(module: Any, stock: type, family: Family) -> None:
     if has_foreign_forward(module):
         raise ValueError(f"Another library has replaced the forward pass of this model's {stock.__name__}.")
     for name in adapter.connections if issubclass(adapter, LayerAdapter) else ():
-        # PEFT wraps a connection that it saves, along with its copies.
+        # Search the submodules too, since PEFT wraps any connection in `modules_to_save`.
         outer = getattr(module, name, None)
         if outer is not None and not any(isinstance(each, tuple(family.adapters)) for each in outer.modules()):
             raise ValueError(f"This model has a {type(outer).__name__} where Transformers' own {name} should be.")

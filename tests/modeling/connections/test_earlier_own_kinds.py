@@ -24,7 +24,7 @@ each_release = pytest.mark.parametrize(("version", "kind"), [(2, "row_stochastic
 
 def sample(version, folder):
     shutil.copytree(ROOT / f"tests/data/own_kind_format_{version}", folder)
-    for name in COPIED_FILES:  # They are too large to keep. Where our package is installed they are never run.
+    for name in COPIED_FILES:  # These files are too large to commit, and are never run when our package is installed.
         (folder / "model" / name).touch()
     return folder
 
@@ -92,7 +92,7 @@ def test_a_stopped_run_or_study_goes_on_and_is_checked_from_then_on(
     run, plugin = folder / f"study/runs/tiny-{kind}-seed0", folder / f"{kind}.py"
     flags = ["--output-dir", str(run), "--resume"] if command == "train" else ["--output-dir", "study"]
     assert main([command, *flags, "--plugin", str(plugin)]) == 0
-    # Beside the study lie the metrics that the earlier release gave for the same run when nothing stopped it.
+    # `folder` holds the metrics that the earlier release gave for the same run, uninterrupted.
     losses, expected = ([row["loss"] for row in rows(each) if "loss" in row] for each in (run, folder))
     assert len(losses) == 3
     assert losses == pytest.approx(expected, rel=1e-5)

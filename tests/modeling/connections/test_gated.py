@@ -14,7 +14,7 @@ from support.small_models import assert_same, gradients, random_ids, stirred_mod
 def test_each_sublayer_and_the_head_is_one_step(backend, writes):
     model = stirred_model(hc_kind="gated", num_hidden_layers=2)
     model.set_hc_backend(backend)
-    model(random_ids())  # Any self-check comes first.
+    model(random_ids())  # Get the kernels' self-check out of the way.
     with mock.patch.object(launch, "gated_step", wraps=launch.gated_step) as step:
         model(random_ids())
     assert [inputs.branch_output is not None for (inputs, _), _ in step.call_args_list] == writes

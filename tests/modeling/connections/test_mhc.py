@@ -23,7 +23,7 @@ def test_residual_is_stock_deepseek_v3():
     stock = stock_model(model.config)
     stock.load_state_dict(model.state_dict())
     assert_same(model(ids).logits, stock(ids).logits)
-    model.set_hc_backend("reference")  # Its norm too is then the stock one's arithmetic.
+    model.set_hc_backend("reference")  # On this backend the norm matches the stock one bit for bit.
     assert torch.equal(model(ids).logits, stock(ids).logits)
     assert_same(gradients(model, ids), gradients(stock, ids))
 

@@ -44,7 +44,7 @@ def stored_probe(folder):
     ("old", "new", "method"),
     [
         ("embeddings / 2", "embeddings / 3", "start"),
-        (".tanh() @", ".sin() @", "read"),  # Hidden while `up` is zero.
+        (".tanh() @", ".sin() @", "read"),  # This edit has no effect while `up` is zero.
         ("x + update +", "x + 1.01 * update +", "read"),
         ("x + update +", "x + update * (self.index != 3) +", "read"),
         ("x + update +", "x + update * (x.shape[-1] < 200) +", "read"),
@@ -81,10 +81,8 @@ def test_a_class_that_now_fails_is_refused_with_its_error(folder, register):
         ("self.down(normed).tanh() @ self.up", "((2 * self.down(normed)).sigmoid() * 2 - 1) @ self.up"),
         (".tanh() @ self.up", ".tanh().double().matmul(self.up.double()).float()"),
         ("self.blend = nn.Parameter(torch.zeros(", "self.blend = nn.Parameter(torch.randn("),
-        (
-            "        self.index, self.eps",
-            "        torch.rand(5)\n        self.index, self.eps",
-        ),  # Other random numbers.
+        # This edit changes the random numbers that the constructor draws.
+        ("        self.index, self.eps", "        torch.rand(5)\n        self.index, self.eps"),
     ],
 )
 def test_an_edit_that_keeps_the_function_is_accepted(folder, register, edit):
@@ -94,11 +92,12 @@ def test_an_edit_that_keeps_the_function_is_accepted(folder, register, edit):
 
 def test_a_class_with_steps_is_allowed_its_own_rounding_and_no_more(tmp_path, register):
     text, sums = CODE.replace("+ shuffled,", "+ (velocity * 1024).floor() % 2,"), []
-    for name, edit in (("before", ()), ("after", ("* 1024)", "* 1024 * (1 + 2**-22))"))):  # As another CPU may round.
+    # The edit mimics the rounding of another CPU.
+    for name, edit in (("before", ()), ("after", ("* 1024)", "* 1024 * (1 + 2**-22))"))):
         register(*edit, text=text)
         small_config(hc_kind="elaborate", hidden_size=128).save_pretrained(tmp_path / name)
         sums.append(np.array(stored_probe(tmp_path / name)["sums"]["read"]))
-    assert np.abs(sums[0] - sums[1]).max() > 2e-4  # Twice what a smooth class is allowed.
+    assert np.abs(sums[0] - sums[1]).max() > 2e-4  # This is twice the tolerance for a smooth class.
     AutoConfig.from_pretrained(tmp_path / "before")
     register("x + update +", "x - update +", text=text)
     with pytest.raises(ValueError, match="other results in read"):
@@ -198,7 +197,8 @@ def test_a_large_model_is_built_at_its_full_width_only_once(tmp_path, register, 
 @pytest.mark.parametrize(
     "edit",
     [
-        ("config.hidden_size // 4", "config.hidden_size // 256"),  # Its weights would be empty, and hide a change.
+        # At the probe's narrow width the weights would be empty, which would hide a change.
+        ("config.hidden_size // 4", "config.hidden_size // 256"),
         ("velocity.square().mean(", "velocity.reshape(*x.shape[:2], 512).square().mean("),
     ],
 )

@@ -13,7 +13,7 @@ from support.adapters import saved_adapter
 from support.small_models import assert_same, random_ids
 from support.stock_models import saved, stir, stock
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied and resized embeddings.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT warns about tied and resized embeddings.
 BOTH = ["embed_tokens", "lm_head"]
 
 

@@ -40,7 +40,7 @@ def files_limited_to(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a file that was cut short.
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would cache a truncated .pyc file.
             yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
@@ -67,7 +67,8 @@ def test_a_kill_at_any_step_of_publishing_mixes_no_models_and_loses_no_edit(tmp_
         if "config.json" in files:
             assert {name: files[name] for name in files if "edited" not in name} in (before, NEW)
         publish(state, NEW)
-        # The digest is `printf "my weights" | sha256sum`. No loader takes a name with this ending for weights.
+        # The digest is `printf "my weights"
+        #  sha256sum`. No loader treats a file with this suffix as weights.
         assert visible_files(state) == NEW | {"model.safetensors.edited-aa88371d": b"my weights"}
         assert not (state / ".mhc-draft").exists()
 
@@ -91,7 +92,7 @@ def test_an_edited_file_is_not_removed_and_its_copy_is_not_replaced(tmp_path):
 
 def test_the_only_copy_of_a_model_is_kept_if_it_cannot_be_moved_in(tmp_path):
     (tmp_path / "same.txt").write_text("mine")
-    with pytest.raises(FileExistsError, match=r"holds same\.txt.* are in .*\.mhc-draft,"):
+    with pytest.raises(FileExistsError, match=r"holds same\.txt.* are in .*\.mhc-draft\. The next"):
         publish(tmp_path, NEW, is_only_copy=True)
     assert visible_files(tmp_path / ".mhc-draft") == NEW
     assert visible_files(tmp_path) == {"same.txt": b"mine"}

@@ -13,7 +13,8 @@ from modeling_mhc.mtp.drafting import MtpDrafter, check_can_draft
 from support.small_models import assert_same, fresh_model, random_ids, stirred_model
 from support.stock_models import stock
 
-FEW_TOKENS = {"vocab_size": 4, "num_hidden_layers": 1, "num_mtp_layers": 1}  # So that random drafts are often right.
+# With so few tokens, random drafts are often right.
+FEW_TOKENS = {"vocab_size": 4, "num_hidden_layers": 1, "num_mtp_layers": 1}
 
 
 def passes_and_output(model, **options):
@@ -35,7 +36,7 @@ def test_greedy_output_is_the_same_and_drafts_are_what_training_scores(fields, m
     options = {"input_ids": torch.tensor([[0, 3, 1, 2]]), "max_new_tokens": 24, "no_repeat_ngram_size": 4}
     passes, ids = passes_and_output(model, **options, use_mtp=True)
     assert torch.equal(ids, model.generate(**options))
-    assert 12 < passes < 24  # Some were accepted, and some were not.
+    assert 12 < passes < 24  # Some drafts were accepted, and some were not.
     whole = []
     with model.lm_head.register_forward_hook(lambda _, args, logits: whole.append(logits)):
         model(ids, labels=ids, output_mtp_loss=True)

@@ -34,7 +34,7 @@ def test_it_keeps_the_function_and_leaves_other_models_alone(model_type):
     source, ids = stock(model_type), random_ids()
     twin = AutoModelForCausalLM.from_config(source.config).eval()
     twin.load_state_dict(source.state_dict())
-    source(ids, output_hidden_states=True)  # Transformers' hooks are now on its layers.
+    source(ids, output_hidden_states=True)  # This leaves Transformers' hooks on the layers.
     mask = torch.ones_like(ids).index_put((torch.tensor(0), torch.arange(3)), torch.tensor(0))
     assert add_hyper_connections(source) is source
     actual, expected = (model(ids, attention_mask=mask, output_hidden_states=True) for model in (source, twin))

@@ -121,7 +121,7 @@ def test_a_bad_source_is_refused_by_its_cause(tmp_path, refusal, message):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("cut short", r"of-\d+.safetensors cannot be read, as if cut short"),
+        ("cut short", r"of-\d+.safetensors cannot be read, and may be truncated"),
         ("lacks the shard", r"No such file.*of-\d+.safetensors"),
         ("another architecture: gpt2", "another architecture: gpt2"),
     ],

@@ -203,7 +203,7 @@ def test_a_layer_that_falls_back_says_so(caplog):
 @for_types("deepseek_v4", "glm5_next", "hy_v4", "qwen4_moe", "inkling2_loop")
 def test_it_compiles_as_one_graph(model_type, launches):
     (original, fused), ids = stock_and_fused(model_type), random_ids(length=20)
-    if IS_OLD_TRANSFORMERS:  # There the backward pass of the default experts cannot be traced on a CPU.
+    if IS_OLD_TRANSFORMERS:  # That version cannot trace the default experts' backward pass on a CPU.
         fused.set_experts_implementation("batched_mm")
     torch.compiler.reset()
     assert_same_step(original, fused, ids, torch.compile(fused.train(), fullgraph=True, backend="aot_eager"))
