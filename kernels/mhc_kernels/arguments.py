@@ -20,8 +20,8 @@ class StepInputs(NamedTuple):
 
     streams: Tensor  # [..., n, C], from before the write.
     branch_output: Tensor | None  # [..., C]. Without it, the step writes nothing.
-    last_maps: Tensor | None  # [..., m], by which the output is written.
-    read_maps: Tensor | None  # [..., m], whose pre a delayed gate reads with.
+    last_maps: Tensor | None  # [..., m]: the previous connection's maps, which write `branch_output`.
+    read_maps: Tensor | None  # [..., m]. A delayed gate reads with the pre of these maps.
     fn: Tensor  # [rows, nC]
     base: Tensor  # [rows]
     scale: Tensor  # [3]
@@ -41,11 +41,11 @@ class StepOutputs(NamedTuple):
 class StepBackwardInputs(NamedTuple):
     """The gradients of a step's outputs, with the inputs and outputs that it saved."""
 
-    grad: Tensor  # [..., n, C], the gradient of the streams that the following write gives.
+    grad: Tensor  # [..., n, C], the gradient of the next write's output.
     d_input: Tensor  # [..., C]
     d_maps: Tensor  # [..., m]
-    streams: Tensor  # Those that the step read.
-    last_streams: Tensor | None  # Those that it wrote them from.
+    streams: Tensor  # The streams that the step read, after its write.
+    last_streams: Tensor | None  # The streams before the step's write.
     branch_output: Tensor | None
     last_maps: Tensor | None
     read_maps: Tensor | None
@@ -119,7 +119,7 @@ class GatherInputs(NamedTuple):
 
 
 class GatherBackwardInputs(NamedTuple):
-    grad: Tensor  # [..., n, C], the gradient of the streams that the following write gives.
+    grad: Tensor  # [..., n, C], the gradient of the next write's output.
     d_input: Tensor  # [..., C]
     streams: Tensor
     maps: Tensor

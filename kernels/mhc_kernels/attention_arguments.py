@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Rows of the statistics. Those of source j come 2j after the last two.
+# These index the rows of the statistics. Source j has the rows SCORE + 2j and INVERSE_RMS + 2j.
 HIGHEST, RECIPROCAL, MIXTURE_INVERSE_RMS, SCORE, INVERSE_RMS = range(5)
 
-MAX_BLOCK_SLOTS = 128  # Three pointers for each must fit in the 4 KB that a GPU kernel's arguments may take.
+MAX_BLOCK_SLOTS = 128  # Each slot takes three pointers, and a GPU kernel's arguments must fit in 4 KB.
 _USUAL_BLOCK_SLOTS = 8
 
 
@@ -51,7 +51,7 @@ class AttendOutputs(NamedTuple):
 class AttendBackwardInputs(NamedTuple):
     """The later gradients are those that later sublayers have given the sources. This launch adds its own to them."""
 
-    running: Tensor  # With the branch's output added.
+    running: Tensor  # The running sum, after the branch's output was added.
     stack: Tensor | None
     blocks: list[Tensor]
     queries: Tensor
@@ -59,9 +59,9 @@ class AttendBackwardInputs(NamedTuple):
     statistics: Tensor
     d_inputs: list[Tensor]
     later_d_running: Tensor | None
-    later_d_stack: Tensor | None  # The stack and the blocks all have one, or none has.
+    later_d_stack: Tensor | None  # Either the stack and all the blocks have a later gradient, or none does.
     later_d_blocks: list[Tensor]
-    running_dtype: torch.dtype  # From before the branch's output was added.
+    running_dtype: torch.dtype  # The running sum's dtype before the branch's output was added.
     output_dtype: torch.dtype
     settings: AttentionSettings
 
@@ -70,7 +70,7 @@ class AttendGradients(NamedTuple):
     """The gradients of the inputs, each in the shape and dtype of its input."""
 
     d_running: Tensor
-    d_output: Tensor  # Empty unless its dtype differs from that of `d_running`, whose values it has.
+    d_output: Tensor  # This is `d_running` in the branch output's dtype, or empty if the two dtypes are the same.
     d_stack: Tensor
     d_blocks: list[Tensor]
     d_queries: Tensor

@@ -25,7 +25,7 @@ from .arguments import (
 from .derivatives import Gradients, Saved, first_order, save_named
 from .reference import FREE, PERMUTATIONS, MapSource, Norm, Settings, Weights
 
-_MOST_FUSED_PERMUTED = 4  # Streams. The n! rows of more would not fit on the chip.
+_MAX_PERMUTATION_STREAMS = 4  # With more streams, the permutation gate's n! rows would not fit on the chip.
 
 
 class Read(NamedTuple):
@@ -146,7 +146,7 @@ def prepare(backend: str, streams: Tensor) -> Tensor:
 
 
 def has_fused_gate(settings: Settings, n: int) -> bool:
-    return settings.gate != PERMUTATIONS or n <= _MOST_FUSED_PERMUTED
+    return settings.gate != PERMUTATIONS or n <= _MAX_PERMUTATION_STREAMS
 
 
 def is_fused(backend: str, source: MapSource, n: int) -> bool:
@@ -167,7 +167,7 @@ def step(
             streams=x,
             branch_output=output,
             last_maps=last_maps,
-            # A view, since torch.compile takes no tensor twice, and these are usually `last_maps`.
+            # Pass a view: this is usually `last_maps` too, and torch.compile rejects the same tensor twice.
             read_maps=None if read_maps is None else read_maps.float().view_as(read_maps),
             fn=_as_one_projection(fn, n) if weights.settings.gate == FREE else fn,
             base=weights.base.float(),
@@ -179,7 +179,8 @@ def step(
         )
         if torch.is_grad_enabled():
             return Read(*_Step.apply(backend, *inputs))
-        outputs = ops.step.suited_to(x)(backend, inputs)  # When decoding, autograd costs more than the kernels.
+        # When decoding, autograd's overhead exceeds the kernels' time.
+        outputs = ops.step.suited_to(x)(backend, inputs)
         return Read(x if output is None else outputs.new_streams, outputs.branch_input, outputs.maps)
 
     maps = _maps_in_torch(backend, x, source)
@@ -199,7 +200,7 @@ def _as_one_projection(fn: Tensor, n: int) -> Tensor:
 
 
 def normalise(backend: str, hidden: Tensor, norm: Norm) -> Tensor:
-    if backend != "reference" and hidden.is_cuda:  # Torch's own is one kernel there.
+    if backend != "reference" and hidden.is_cuda:  # On a GPU, torch's RMSNorm is already one kernel.
         return torch.rms_norm(hidden.to(norm.weight.dtype), hidden.shape[-1:], norm.weight, norm.eps).to(norm.dtype)
     if backend != "cpu":
         return reference.rms_norm(hidden, norm)

@@ -46,7 +46,7 @@ def choose_backend(
     has_backward: bool = False,
 ) -> str:
     """Returns the backend for the step with these fields of `StepVariant`. Only `auto` falls back: the others raise."""
-    return _whatever_the_variant(requested, device) or _choose_for_step(
+    return _forced_backend(requested, device) or _choose_for_step(
         requested, device, dtype, n, width, settings, output_dtype, norm_weight_dtype, norm_dtype, has_backward
     )
 
@@ -54,13 +54,13 @@ def choose_backend(
 @torch.compiler.assume_constant_result
 def choose_for_variant(requested: str, variant_type: Any, device: torch.device, *fields: Any) -> str:
     """Returns the backend for the kernels of `variant_type(device, *fields)`, which is a `comparison.Variant`."""
-    return _whatever_the_variant(requested, device) or _choose_for_variant(requested, variant_type, device, *fields)
+    return _forced_backend(requested, device) or _choose_for_variant(requested, variant_type, device, *fields)
 
 
-def _whatever_the_variant(requested: str, device: torch.device) -> str | None:
+def _forced_backend(requested: str, device: torch.device) -> str | None:
     """Returns `reference` where the way in which the model is run rules the kernels out."""
-    # An exported program must run without our kernels. Ask in here, where nothing is traced: while torch 2.11 traces
-    # for torch.compile, it answers yes.
+    # An exported program must run without our kernels. The check belongs here, where nothing is traced: in code that
+    # torch.compile traces, torch 2.11's `is_exporting()` is always true.
     if requested == "auto" and torch.compiler.is_exporting():
         return "reference"
     if forward_ad._current_level >= 0 or is_under_torch_func():
@@ -91,7 +91,7 @@ def check_write(
         )
 
 
-# These three take plain fields, since making a variant for each launch would cost more than looking it up.
+# These three cached functions take plain fields: building a variant at each launch would cost more than the lookup.
 @cache
 def _choose_for_variant(requested: str, variant_type: Any, *fields: Any) -> str:
     return _choose(requested, variant_type(*fields))
@@ -101,7 +101,7 @@ def _choose_for_variant(requested: str, variant_type: Any, *fields: Any) -> str:
 def _choose_for_step(requested: str, *fields: Any) -> str:
     step = StepVariant(*fields)
     if step.settings is not None:
-        settings = Settings(*step.settings)  # Under torch.compile they come as a plain tuple.
+        settings = Settings(*step.settings)  # Under torch.compile the settings arrive as a plain tuple.
         step = step._replace(settings=settings if has_fused_gate(settings, step.n) else None)
     return _choose(requested, step, _likely_write(step))
 
@@ -133,7 +133,7 @@ def _choose(requested: str, *variants: Variant) -> str:
 def _for_transforms(requested: str, device: torch.device) -> str:
     if requested == "reference":
         return requested
-    reason = "it has no rules for torch.func or for forward-mode derivatives"
+    reason = "it supports neither torch.func nor forward-mode derivatives"
     return _fall_back(requested, _fused_backend(requested, device), reason)
 
 
@@ -155,7 +155,7 @@ def _obstacle(backend: str, variant: Variant) -> str | None:
         return reason
     try:
         return cast(str | None, launcher(backend).obstacle(variant.device, variant.dtype))
-    except Exception as error:  # An old version fails in many ways.
+    except Exception as error:  # An outdated Numba or Triton can raise nearly any exception on import.
         return f"a package that it needs failed to import ({error})"
 
 
@@ -181,8 +181,8 @@ def _find_fault(backend: str, variant: Variant) -> str | None:
             "the capture, with the same dtypes and the same gradient mode."
         )
     _warn_once(
-        f"mHC is building, tuning and checking its kernels on {variant.device}. That can take a few minutes, until "
-        "Triton's cache has them."
+        f"mHC is building, tuning and checking its kernels on {variant.device}. That can take a few minutes the first "
+        "time. Later runs reuse Triton's cache."
     )
     return find_disagreement(backend, variant)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-Named = dict[str, Tensor]  # Under the names that a failure reports.
-Random = Callable[..., Tensor]  # Takes a shape, and gives normal float32 numbers on the CPU.
+Named = dict[str, Tensor]  # The keys appear in the self-check's failure messages.
+Random = Callable[..., Tensor]  # This takes a shape, and returns standard normal float32 values on the CPU.
 
-TOKENS = 37  # More than one block, and not a whole number of them.
+TOKENS = 37  # This count spans more than one block of tokens, and leaves the last block partly filled.
 
 
 class Variant(Protocol):
@@ -55,9 +55,9 @@ class _Case(NamedTuple):
 
     variant: Variant
     copies: int
-    inputs: Named  # Of one copy, on the CPU.
-    upstream: Named  # The gradients of its outputs.
-    expected: Named  # Its outputs and its inputs' gradients, in float64.
+    inputs: Named  # The inputs of one copy, on the CPU.
+    upstream: Named  # The gradients of one copy's outputs.
+    expected: Named  # The outputs and the inputs' gradients, in float64.
 
 
 def relative_errors(backend: str, variant: Variant, elements: int) -> dict[str, float]:
@@ -100,7 +100,7 @@ def _make_case(backend: str, variant: Variant, elements: int, seed: int) -> _Cas
 
 
 def _gradients(outputs: Named, leaves: Named, upstream: Named) -> Named:
-    # Backward stays on this thread: the device's autograd thread may be the caller, waiting for us.
+    # Run backward on this thread. The device's autograd thread may be our caller, and using it would deadlock.
     with torch.autograd.set_multithreading_enabled(False):
         gradients = torch.autograd.grad([*outputs.values()], [*leaves.values()], [upstream[name] for name in outputs])
     return dict(zip(leaves, gradients, strict=True))

@@ -64,7 +64,7 @@ class Writer(NamedTuple):
     """Finishes what one `read` began."""
 
     backend: str
-    dtype: torch.dtype  # The streams'.
+    dtype: torch.dtype  # The streams' dtype.
     recomputation: RecomputationState | None
     hands_on_maps: bool = False
 
@@ -134,7 +134,8 @@ def read(
         norm_dtype=None if norm is None else norm.dtype,
         has_backward=torch.is_grad_enabled() and _needs_gradient(last, source, norm, read_maps),
     )
-    if output_dtype is not None and writer.backend != backend:  # Only the backend that read can finish its write.
+    # A deferred write must run on the backend that did its read.
+    if output_dtype is not None and writer.backend != backend:
         last = writer(carry, output)[0]
     result = (step if recomputation is None else recomputation.step)(backend, last, source, norm, read_maps)
     return (
@@ -251,6 +252,6 @@ def _check_output(output: Tensor, streams: Tensor, dtype: torch.dtype) -> None:
             f"branch must return the shape and device of its input, {list(shape)} on "
             f"{streams.device}; got {list(output.shape)} on {output.device}."
         )
-    # Under autocast the branch's dtype rightly differs from the streams'.
+    # Under autocast, the branch may return another dtype than the streams have.
     if output.dtype != dtype and output.dtype not in FUSED_DTYPES:
-        raise ValueError(f"branch returned {output.dtype} for streams of {dtype}.")
+        raise ValueError(f"branch returned {output.dtype} for streams of {dtype}. Return the streams' dtype.")

@@ -22,7 +22,8 @@ def loss_and_gradient(logits: Tensor, targets: Tensor, backend: str) -> tuple[Te
         backend: As in `hyper_connect`. Float64 logits always take "reference".
     """
     is_scored = targets != -100
-    chosen = logits.gather(1, targets.where(is_scored, 0)[:, None])[:, 0]  # It refuses any other target out of range.
+    # `gather` raises an error for any target other than -100 that is out of range.
+    chosen = logits.gather(1, targets.where(is_scored, 0)[:, None])[:, 0]
     if logits.dtype in FUSED_DTYPES:
         vocabulary = operator.index(logits.shape[-1])
         backend = choose_for_variant(backend, CrossEntropyVariant, logits.device, logits.dtype, vocabulary)

@@ -52,14 +52,13 @@ class GatedKept(NamedTuple):
     """The tensors that a step saves for its backward pass, if it has one."""
 
     inverse_rms: Tensor | None = None  # [tokens, n], in float32.
-    hidden: Tensor | None = (
-        None  # [tokens, joined rows]: z's products with `down` and `inject`, in the products' dtype.
-    )
-    logits: Tensor | None = None  # [tokens, nC], likewise, unless the rank is thin.
+    # [tokens, joined rows]: z's products with `down` and `inject`, in the products' dtype.
+    hidden: Tensor | None = None
+    logits: Tensor | None = None  # [tokens, nC], in the products' dtype. A thin rank saves no logits.
 
 
 class GatedStepBackwardInputs(NamedTuple):
-    grad: Tensor  # [..., n, C], the gradient of the streams that the step read, from all that follows it.
+    grad: Tensor  # [..., n, C], the gradient that later operations give the streams that the step read.
     d_input: Tensor  # [..., C]
     d_post: Tensor | None  # [..., n]
     streams: Tensor
@@ -80,7 +79,7 @@ class GatedStepGradients(NamedTuple):
     d_last_post: Tensor
     d_output: Tensor
     d_norm_weight: Tensor  # In float32.
-    d_joined: Tensor  # [joined rows, nC]: that of `down`, and then that of `inject`.
+    d_joined: Tensor  # [joined rows, nC]: the gradient of `down`, and then that of `inject`.
     d_up: Tensor
 
 
@@ -164,7 +163,7 @@ class GatedWriteInputs(NamedTuple):
 
 
 class GatedWriteBackwardInputs(NamedTuple):
-    grad: Tensor  # The gradient of the new streams, which is that of the old ones too.
+    grad: Tensor  # The gradient of the new streams, which is also the gradient of the old streams.
     last_post: Tensor
     branch_output: Tensor
 
@@ -178,12 +177,12 @@ class GatedActivation(NamedTuple):
     """The activation between the two matrix products of a step."""
 
     hidden: Tensor  # [tokens, joined rows]
-    activations: Tensor  # [tokens, rank], which becomes silu(down(z) / n).
-    post: Tensor | None  # [tokens, n], which becomes 2 sigmoid(inject(z) / n).
+    activations: Tensor  # [tokens, rank]. The kernel fills it with silu(down(z) / n).
+    post: Tensor | None  # [tokens, n]. The kernel fills it with 2 sigmoid(inject(z) / n).
 
 
 class GatedActivationBackward(NamedTuple):
     hidden: Tensor
     d_activations: Tensor
     d_post: Tensor | None
-    d_hidden: Tensor  # It is filled, with zeros where `hidden` is not used.
+    d_hidden: Tensor  # The kernel fills this, with zeros in the columns of `hidden` that are not used.

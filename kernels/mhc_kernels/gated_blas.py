@@ -45,7 +45,8 @@ class GatedKernels(NamedTuple):
     activate_backward: Callable[[GatedActivationBackward, int], None]
     normalise_backward: Callable[[GatedNormBackwardInputs, GatedNormGradients], None]
     empty: Callable[..., Tensor] = torch.empty
-    wide_product: Callable[[Tensor, Tensor, Tensor], None] = product_into  # For a result of nC columns.
+    # This is the matmul for results that have nC columns.
+    wide_product: Callable[[Tensor, Tensor, Tensor], None] = product_into
 
 
 def step_around_blas(kernels: GatedKernels, inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
@@ -65,7 +66,7 @@ def step_around_blas(kernels: GatedKernels, inputs: GatedStepInputs, outputs: Ga
     )
     blocks = _row_blocks(kernels, inputs, n, tokens, dtype)
     if inputs.has_backward and len(blocks[0][1]) < hidden.shape[1]:
-        hidden.zero_()  # An operator's result must not depend on what the memory held.
+        hidden.zero_()  # An operator's result must not contain uninitialised memory.
     for rows, weight in blocks:
         torch.mm(z.view(tokens, size), weight.T, out=hidden[:, rows])
     kernels.activate(GatedActivation(hidden, activations, None if inputs.inject is None else outputs.post), n)

@@ -15,8 +15,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
-Fill = Callable[[Inputs, Outputs], None]  # Fills the outputs. The inputs are contiguous, and have at least one token.
-Sizes = Callable[[Any], Mapping[str, int]]  # From the inputs to the number of elements that a kernel touches of each.
+# A `Fill` writes the outputs in place. Its inputs are contiguous, and have at least one token.
+Fill = Callable[[Inputs, Outputs], None]
+# This takes the inputs, and returns how many elements of each a kernel touches.
+Sizes = Callable[[Any], Mapping[str, int]]
 
 
 @cache
@@ -52,7 +54,7 @@ class Launch(NamedTuple, Generic[Inputs, Outputs]):
 
     directly: Callable[[str, Inputs], Outputs]
     through_operator: Callable[[str, Inputs], Outputs]
-    operator: Callable[..., Any]  # It takes the backend's name and `operator_arguments(inputs)`.
+    operator: Callable[..., Any]  # This takes the backend's name and `operator_arguments(inputs)`.
 
     def suited_to(self, tensor: Tensor) -> Callable[[str, Inputs], Outputs]:
         """Picks the plain function, unless something traces or wraps the call.
@@ -121,7 +123,7 @@ def _launch(fill: Callable[[Any], Fill[Any, Any]], sizes: Sizes, allocate: Calla
         outputs = operator(backend, *operator_arguments(inputs))
         return outputs if has_one_output else outputs_type(*outputs)
 
-    name = allocate.__name__.removeprefix("ops_")  # It has that prefix in a checkpoint's copy.
+    name = allocate.__name__.removeprefix("ops_")  # The function has this prefix in a checkpoint's copy of the code.
     schema = _schema(inputs_type, outputs_type)
     operator = torch.library.custom_op(f"{_NAMESPACE}::{name}", run_operator, mutates_args=(), schema=schema)
     operator.register_fake(fake_operator)
@@ -156,20 +158,20 @@ def _packed(inputs: Any, sizes: Mapping[str, int]) -> Any:
 def _check_memory(name: str, tensor: Tensor, size: int) -> bool:
     """Refuses a tensor that has been resized or freed, since the kernels check no bounds. Tells if it is contiguous."""
     if tensor.numel() != size:
-        raise ValueError(f"{name} has been resized to {list(tensor.shape)}, where {size:,} elements are needed.")
+        raise ValueError(f"{name} has been resized to {list(tensor.shape)}, but the kernel needs {size:,} elements.")
     try:
         storage = tensor.untyped_storage()
     except NotImplementedError as error:
         raise NotImplementedError(
-            f"{name} has no memory of its own, as with batched gradients. That needs the 'reference' backend."
+            f"{name} has no memory of its own, as with batched gradients. Use the 'reference' backend."
         ) from error
     is_packed = tensor.is_contiguous()
-    if storage.nbytes() < (tensor.storage_offset() + (size if is_packed else _reach(tensor))) * tensor.itemsize:
+    if storage.nbytes() < (tensor.storage_offset() + (size if is_packed else _storage_span(tensor))) * tensor.itemsize:
         raise ValueError(f"The memory of {name} has been freed, and the connection still needs it.")
     return is_packed
 
 
-def _reach(tensor: Tensor) -> int:
+def _storage_span(tensor: Tensor) -> int:
     """Counts the places in its storage from its first element to its last."""
     return 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
 

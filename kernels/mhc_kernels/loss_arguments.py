@@ -7,7 +7,7 @@ from torch import Tensor
 
 class CrossEntropyInputs(NamedTuple):
     logits: Tensor  # [..., V]
-    targets: Tensor  # [...], in int64. A token with a negative one is not scored.
+    targets: Tensor  # [...], in int64. A token with a negative target is not scored.
 
 
 class CrossEntropyOutputs(NamedTuple):

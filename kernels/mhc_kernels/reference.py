@@ -16,9 +16,9 @@ from torch import Tensor
 
 Branch = Callable[[Tensor], Tensor]
 Projector = Callable[[Tensor, Tensor, float], Tensor]  # `project`, or a backend's faster form of it.
-MapMaker = Callable[[Tensor, Projector], Tensor]  # From the streams to the maps `[..., 2n + n^2]`.
+MapMaker = Callable[[Tensor, Projector], Tensor]  # This computes the maps `[..., 2n + n^2]` from the streams.
 
-# The gates, which turn a token's projection into its maps: those of mhc, identity, lite, hc and kronecker.
+# A gate turns a token's projection into its maps. In order, these belong to mhc, identity, lite, hc and kronecker.
 SINKHORN, IDENTITY, PERMUTATIONS, FREE, EXCHANGES = range(5)
 
 
@@ -29,13 +29,13 @@ class Settings(NamedTuple):
     eps: float
     norm_eps: float
     rows_first: bool = False  # Whether Sinkhorn starts on the rows of H_res, and so ends on its columns.
-    eps_everywhere: bool = True  # Or else only in Sinkhorn's divisors.
+    eps_everywhere: bool = True  # If False, eps is added only to Sinkhorn's divisors.
     clamp_min: float = -math.inf
     clamp_max: float = math.inf
     gate: int = SINKHORN
-    is_delayed: bool = False  # Whether it reads with the pre of the connection before it.
-    post_magnitude: float = 2.0  # What multiplies post's sigmoid.
-    post_offset: float = 0.0  # What is then added to it.
+    is_delayed: bool = False  # Whether the read uses the previous connection's pre.
+    post_magnitude: float = 2.0  # post = post_magnitude * sigmoid(logit) + post_offset
+    post_offset: float = 0.0
 
     @property
     def offset(self) -> float:
@@ -60,7 +60,7 @@ class Norm(NamedTuple):
 
     weight: Tensor  # [C]
     eps: float
-    dtype: torch.dtype  # Of its result.
+    dtype: torch.dtype  # The dtype of the norm's output.
 
 
 def count_rows(n: int, gate: int) -> int:
@@ -127,7 +127,7 @@ def permutations(n: int, device: torch.device) -> Tensor:
     They are made on the device, since a host copy would synchronise.
     """
     number, order = torch.arange(math.factorial(n), device=device), list[Tensor]()
-    for left in range(1, n + 1):  # From the last place on: each takes its rank among those that are left.
+    for left in range(1, n + 1):  # Decode each index as a Lehmer code, from the last position to the first.
         rank = number // math.factorial(left - 1) % left
         order = [rank, *(later + (later >= rank) for later in order)]
     return torch.stack(order, dim=-1).unsqueeze(-1) == torch.arange(n, device=device)
@@ -180,7 +180,7 @@ def widen(streams: Tensor) -> Tensor:
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    # Autocast lowers a matrix product even when both operands are float32.
+    # Autocast runs a matmul in 16 bits even when both operands are float32.
     is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    # Only if need be: vLLM cannot cut a traced graph that enters autocast, even to turn it off.
+    # Enter the context only when needed: vLLM cannot split a traced graph that enters autocast, even to turn it off.
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()

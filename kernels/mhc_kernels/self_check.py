@@ -14,12 +14,12 @@ from .launching import launcher
 
 Errors = dict[str, float]  # Relative errors, by the name of the result.
 
-_TUNING_ELEMENTS = 2**25  # More than a GPU's cache holds.
-_TRAINING_ELEMENTS = 2**23  # Enough for each program that loops over tokens to do so.
+_TUNING_ELEMENTS = 2**25  # Streams of this size do not fit in a GPU's cache.
+_TRAINING_ELEMENTS = 2**23  # At this size, every program that loops over tokens runs several iterations.
 _INTERPRETED_ELEMENTS = 2**13
-# Wide enough for any sound order of summation. A wrong kernel, or TF32 in place of float32, is further off.
+# These allow for any order of summation. A wrong kernel, or TF32 in place of float32, exceeds them.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 5e-3}
-_PAUSES = (0.5, 2, 5)  # Seconds before each further try.
+_BUILD_RETRY_SECONDS = (0.5, 2, 5)
 
 
 def find_disagreement(backend: str, variant: Variant, elements: int | None = None) -> str | None:
@@ -32,13 +32,13 @@ def find_disagreement(backend: str, variant: Variant, elements: int | None = Non
             tune(variant, _TUNING_ELEMENTS)
         return relative_errors(backend, variant, size)
 
-    # A new thread is free of the caller's grad mode, autocast, checkpointing hooks and tracing.
+    # A new thread does not inherit the caller's grad mode, autocast, checkpointing hooks or tracing.
     with ThreadPoolExecutor(1) as pool:
         try:
-            errors = pool.submit(_despite_the_disk, measure).result()
+            errors = pool.submit(_retry_on_io_error, measure).result()
         except (torch.OutOfMemoryError, OSError):
-            raise  # They say nothing about the kernels.
-        except Exception as error:  # The compiler and the driver raise many types, and each means "do not use".
+            raise  # These errors do not mean that the kernels are wrong.
+        except Exception as error:  # The compiler and the driver raise many types, and each makes the kernels unusable.
             return f"its self-check raised {type(error).__name__}: {error}"
     tolerance = max(
         _TOLERANCES.get(field, 0) for field in cast(tuple[object, ...], variant) if isinstance(field, torch.dtype)
@@ -55,13 +55,13 @@ def tune(variant: Variant, elements: int) -> None:
         with launcher("triton").autotuning():
             launch_variant("triton", variant, elements)
     except torch.OutOfMemoryError:
-        message = f"{variant.device} is too full to tune mHC's kernels, which may be slower."
+        message = f"CUDA out of memory on {variant.device} while tuning mHC's kernels. Untuned kernels may be slower."
         logging.getLogger("mhc_kernels").warning(message)
 
 
-def _despite_the_disk(measure: Callable[[], Errors]) -> Errors:
+def _retry_on_io_error(measure: Callable[[], Errors]) -> Errors:
     """Retries after an I/O error. A compiler's cache on a network disk can fail when many processes write to it."""
-    for pause in _PAUSES:
+    for pause in _BUILD_RETRY_SECONDS:
         with suppress(OSError):
             return measure()
         time.sleep(pause)

@@ -29,9 +29,9 @@ class StepVariant(NamedTuple):
     n: int
     width: int
     settings: Settings | None = None  # None if PyTorch computes the maps.
-    output_dtype: torch.dtype | None = None  # Of the last branch's output, if its write is fused into the step.
+    output_dtype: torch.dtype | None = None  # This is None unless the previous write is fused into the step.
     norm_weight_dtype: torch.dtype | None = None  # None if no norm is fused into the step.
-    norm_dtype: torch.dtype | None = None  # Of that norm's result.
+    norm_dtype: torch.dtype | None = None  # The dtype of the fused norm's output.
     has_backward: bool = False
 
     @property
@@ -53,15 +53,17 @@ class StepVariant(NamedTuple):
             is_free, rows = self.settings.gate == FREE, count_rows(n, self.settings.gate)
             fn = random(n + 2, width) if is_free else random(rows, n * width)
             inputs["fn"] = fn / fn.shape[1] ** 0.5
-            # They are judged together, since the three sums in scale's gradient may all happen to cancel.
+            # Base and scale share one error, since the three sums in scale's gradient may all happen to cancel.
             inputs["base and scale"] = torch.cat([random(rows), fn.new_tensor([0.5, 1.0, 2.0])])
         return inputs
 
     def random_upstream(self, outputs: Named, copies: int, random: Random) -> Named:
         upstream = {name: random(each.shape) for name, each in outputs.items()}
         dtypes = {"streams": self.dtype, "maps": torch.float32, "branch input": self.norm_dtype or self.dtype}
-        upstream["maps"] *= self.width**0.5  # As large as pre's gradient, which would hide them.
-        if self.norm_dtype is not None:  # A norm removes the part along its result, so there must be one.
+        # Scale this up to the size of pre's gradient, which would otherwise hide it.
+        upstream["maps"] *= self.width**0.5
+        # A norm's backward pass removes the gradient's component along its output, so give the gradient one.
+        if self.norm_dtype is not None:
             upstream["branch input"] += outputs["branch input"]
         # The sum over the copies must fit in a float16 norm weight's gradient.
         return {name: (each / copies**0.5).to(dtypes[name]) for name, each in upstream.items()}
@@ -71,7 +73,7 @@ class StepVariant(NamedTuple):
         last = streams if self.output_dtype is None else Write(streams, inputs["branch output"], last_maps)
         source: MapSource = self._weights(inputs) or (lambda x, project: last_maps)
         read = step(backend, last, source, self._norm(inputs), last_maps if self._is_delayed() else None)
-        # The sum gives the last maps a gradient in every variant.
+        # Adding `last_maps` gives them a gradient in every variant.
         return {"streams": read.mixed, "branch input": read.branch_input, "maps": read.maps + last_maps}
 
     def in_float64(self, backend: str, inputs: Named) -> Named:
@@ -140,7 +142,8 @@ def _random_streams(variant: StepVariant | WriteVariant, random: Random) -> Name
     maps = random(TOKENS, n * (n + 2))
     inputs = {
         "streams": random(TOKENS, n, width).to(variant.dtype),
-        "last maps": (maps + maps.sign()) / (2 * n**0.5),  # Behind a pre of nearly 0, a norm would magnify rounding.
+        # Keep the maps away from 0: after a pre of nearly 0, a norm would magnify rounding errors.
+        "last maps": (maps + maps.sign()) / (2 * n**0.5),
     }
     if variant.output_dtype is not None:
         inputs["branch output"] = random(TOKENS, width).to(variant.output_dtype)

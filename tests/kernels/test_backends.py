@@ -105,7 +105,7 @@ def test_triton_on_a_cpu_points_to_the_interpreter():
 
 def test_the_self_check_runs_the_connections_own_form_of_sinkhorn(monkeypatch):
     cpu = launching.launcher("cpu")
-    monkeypatch.setattr(cpu, "IS_TESTED", False)  # Then it is checked, as on a GPU.
+    monkeypatch.setattr(cpu, "IS_TESTED", False)  # The CPU backend then runs the self-check, as a GPU does.
     monkeypatch.setattr(cpu, "step", step := mock.Mock(wraps=cpu.step))
     call(iters=3, **XING)
     assert step.call_count > 1

@@ -36,7 +36,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("logit_std", [3, 10])
 def test_wide_logits(backend, dtype, logit_std):
     actual, expected = assert_matches_float64(backend, make_case(dtype=dtype, logit_std=logit_std))
-    if dtype == torch.float32:  # Sinkhorn's share on its own, which the gates' larger gradients could hide.
+    # Check Sinkhorn's rows separately, since the larger gradients of pre and post could hide an error there.
+    if dtype == torch.float32:
         assert relative_error(actual["d_fn"][8:], expected["d_fn"][8:]) < 1e-5
 
 
@@ -68,7 +69,7 @@ def test_stream_counts_and_widths(backend, n, width, dtype):
 
 @pytest.mark.parametrize("n", [pytest.param(n, marks=[pytest.mark.slow] * (n > 4)) for n in range(1, 9)])
 def test_any_shape_strides_and_scale(backend, n):
-    # The interpreter takes a second for each example. A whole number of vectors is another build of the CPU kernels.
+    # The interpreter takes a second per example. A width of whole SIMD vectors uses another build of the CPU kernels.
     @settings(max_examples=4 if backend == "triton" else 30, phases=[Phase.generate])
     @given(
         tokens=st.lists(st.integers(1, 5), max_size=3),

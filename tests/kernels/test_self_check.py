@@ -105,7 +105,7 @@ def test_it_finds_a_fault_in_any_result_in_bf16(monkeypatch, launch, form, field
     ("fault", "verdict"),
     [
         (lambda d_fn: d_fn.mul_(1.01), "1.0e-02 in the gradient of fn"),
-        (lambda d_fn: d_fn[8:].mul_(1.01), "in the gradient of fn"),  # Sinkhorn's rows.
+        (lambda d_fn: d_fn[8:].mul_(1.01), "in the gradient of fn"),  # These are Sinkhorn's rows.
         (lambda d_fn: d_fn.fill_(torch.nan), "nan in the gradient of fn"),
         (lambda d_fn: 1 / 0, "raised ZeroDivisionError"),
     ],

@@ -44,11 +44,13 @@ def test_fused_and_unfused_match_float64(backend, kind, tokens, n, width, dtype,
     fused, unfused = (results(backend, kind, upstream, inputs, has_norm, is_fused) for is_fused in (True, False))
     assert torch.equal(fused["output"], unfused["output"])
     for actual, name in itertools.product((fused, unfused), expected):
-        if dtype != torch.float32 and name.startswith("scale"):  # A sum that cancels, so that rounding decides it.
+        # Scale's gradient is a sum whose terms cancel, so rounding dominates it.
+        if dtype != torch.float32 and name.startswith("scale"):
             rounded = results("reference", kind, upstream, inputs, has_norm)
             assert relative_error(actual[name], rounded[name]) < 2 * TOLERANCE[dtype], name
         else:
-            assert relative_error(actual[name], expected[name]) < 2 * TOLERANCE[dtype], name  # Of two connections.
+            # The errors of two connections add up.
+            assert relative_error(actual[name], expected[name]) < 2 * TOLERANCE[dtype], name
 
 
 @pytest.mark.parametrize("backend", FUSED)
@@ -70,7 +72,7 @@ def test_a_step_worked_out_by_hand(backend):
     def on_device(*values):
         return torch.tensor(values, device=device_for(backend))
 
-    # Its maps are its base: pre, post and comb.
+    # With a zero projection, the maps equal `base`: pre, post and comb.
     weights = Weights(
         on_device(*[[0.0] * 2] * 4),
         on_device(1.0, 1, 2, 0, 1, 0, 0, 1),

@@ -116,13 +116,13 @@ def _all_or_none(grads: Sequence[Tensor | None], sources: list[Tensor]) -> list[
 def fused_attention(backend: str, inputs: AttendInputs, has_backward: bool) -> tuple[Tensors, Tensors]:
     """Returns each query's branch input, and the sources: the stack if there is one, the blocks and the running sum."""
     running, branch_output, stack, blocks, queries, norm_weights, sum_dtype, input_dtype, settings = inputs
-    if not has_backward:  # When decoding, autograd costs more than the kernel.
+    if not has_backward:  # When decoding, autograd's overhead exceeds the kernel's time.
         outputs = attend.suited_to(running)(backend, inputs)
         new_running = running if branch_output is None else outputs.new_running
         return tuple(outputs.branch_inputs), (*_finished_sources(stack, blocks), new_running)
 
     tensors = [running, branch_output, stack, queries, *blocks, *norm_weights]
-    if torch.compiler.is_compiling():  # It takes no tensor twice, and no symbolic float within a tuple.
+    if torch.compiler.is_compiling():  # Dynamo accepts neither the same tensor twice nor a symbolic float in a tuple.
         tensors = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
         plain: list[Any] = [guard_scalar(each) for each in settings]
         settings = AttentionSettings(*plain)

@@ -192,14 +192,14 @@ def _check_sources(sources: Sequence[Tensor], branch_output: Tensor | None) -> N
         is_stack = index == 0 and len(own) == len(shape) + 1
         if ((*own[:-2], own[-1]) if is_stack else own) != shape or source.device != device:
             raise ValueError(
-                f"Each source must be like the last, {list(shape)} on {device}, and only the first may be a stack "
-                f"[..., L, C]; source {index} is {list(own)} on {source.device}."
+                f"Each source must have the shape and device of the last, {list(shape)} on {device}, and "
+                f"only the first may be a stack [..., L, C]; source {index} is {list(own)} on {source.device}."
             )
         if not source.is_floating_point():
             raise ValueError(f"The sources must be floating point; source {index} is {source.dtype}.")
     if branch_output is not None and (branch_output.shape != shape or branch_output.device != device):
         raise ValueError(
-            f"branch_output must be like the last source, {list(shape)} on {device}; "
+            f"branch_output must have the shape and device of the last source, {list(shape)} on {device}; "
             f"got {list(branch_output.shape)} on {branch_output.device}."
         )
 

@@ -14,7 +14,7 @@ from .autograd import fused_attention
 from .reference import mix_sources
 
 MAX_FUSED_QUERIES = 16
-_CHECKED_DEPTH = 2  # Of a stack.
+_CHECKED_DEPTH = 2  # The self-check's stack holds this many sources.
 
 
 class AttentionVariant(NamedTuple):
@@ -24,10 +24,10 @@ class AttentionVariant(NamedTuple):
     dtype: torch.dtype
     width: int
     queries: int
-    block_slots: int  # The most blocks that its kernels take.
+    block_slots: int  # The kernels are compiled for at most this many blocks.
     has_stack: bool
     running_dtype: torch.dtype
-    output_dtype: torch.dtype | None  # Of the last branch's output, if that is added to the running sum.
+    output_dtype: torch.dtype | None  # This is None unless a branch's output is added to the running sum.
     sum_dtype: torch.dtype
     norm_weight_dtype: torch.dtype | None
     input_dtype: torch.dtype
@@ -55,7 +55,8 @@ class AttentionVariant(NamedTuple):
     def random_inputs(self, random: Random) -> Named:
         width = self.width
         inputs = {"stack": random(TOKENS, _CHECKED_DEPTH, width).to(self.dtype)} if self.has_stack else {}
-        for index in range(self.block_slots):  # Their sizes differ, so that a norm of the wrong one shows.
+        # The blocks differ in scale, so that using the wrong block's norm is detected.
+        for index in range(self.block_slots):
             inputs[f"block {index}"] = (random(TOKENS, width) * (1 + index % 3)).to(self.dtype)
         inputs["running sum"] = random(TOKENS, width).to(self.running_dtype)
         if self.output_dtype is not None:
@@ -68,9 +69,10 @@ class AttentionVariant(NamedTuple):
     def random_upstream(self, outputs: Named, copies: int, random: Random) -> Named:
         upstream = {}
         for name, output in outputs.items():
-            if name.startswith("branch input"):  # A norm removes the part along its result, so there must be one.
+            # A norm's backward pass removes the gradient's component along its output, so give the gradient one.
+            if name.startswith("branch input"):
                 gradient, dtype = random(output.shape) + output, self.input_dtype
-            else:  # Small, or they would hide what the kernel adds to them.
+            else:  # The sources' incoming gradients are small, so that they do not hide what the kernel adds to them.
                 gradient, dtype = random(output.shape) / 8, self.sum_dtype if name == "running sum" else self.dtype
             # The sum over the copies must fit in a float16 norm weight's gradient.
             upstream[name] = (gradient / copies**0.5).to(dtype)

@@ -17,17 +17,18 @@ from .jit import helper, inline_helper, kernel
 from .memory import Operand, View, arrays
 from .simd import LANES, Array, Bank, Edge, load, prefetch, splat, spread, store, total, zero_bank
 
-_VECTORS = 4  # Each loop takes this many side by side, so that no sum waits for its last addition.
+_VECTORS = 4  # Each loop keeps this many independent accumulators, to hide the latency of an addition.
 STRIDE = _VECTORS * LANES
-_AHEAD = 4 * STRIDE  # The backward pass touches more arrays at once than a CPU's own prefetcher follows.
+# The backward pass prefetches this far ahead, since it reads more arrays than the hardware prefetcher tracks.
+_AHEAD = 4 * STRIDE
 
 
 class Finished(NamedTuple):
     """The finished sources or their gradients, each with a row for every token."""
 
-    addresses: Array  # Of each one's first row.
-    depth: int  # How many of them, from the first on, lie in one stack.
-    element: Any  # A value of their element type.
+    addresses: Array  # The address of each source's first row.
+    depth: int  # The first `depth` sources are in one stack.
+    element: Any  # Any value of the sources' element type.
     row_bytes: int
     width: int
 
@@ -166,10 +167,10 @@ class _Factors(NamedTuple):
     """One token's numbers for each query and source. A source's gradient is a sum of three kinds of term."""
 
     softmax: Array  # [Q, L]
-    weights: Array  # [Q, L], on the gradient of each query's mixture.
+    weights: Array  # [Q, L]: the factor on each mixture's gradient, in the source's gradient.
     d_weights: Array  # [Q, L]
-    on_query: Array  # [Q, L], which is also the factor on the source in the query's gradient.
-    on_source: Array  # [L], which comes through its 1 / rms.
+    on_query: Array  # [Q, L]: the factor on the query in the source's gradient, and vice versa.
+    on_source: Array  # [L]: the factor on the source itself, which comes from its 1 / rms.
 
 
 FACTOR_ROWS = len(_Factors._fields)

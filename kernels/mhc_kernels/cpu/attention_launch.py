@@ -28,11 +28,11 @@ from .memory import View, prefer_huge_pages, view
 from .running import aligned_zeros, optional_view
 from .threads import run_parts
 
-_LEAST_READ_PER_THREAD = 1 << 16  # Elements. Below this, waking a thread costs more than it saves.
+_MIN_READS_PER_THREAD = 1 << 16  # With fewer elements to read, waking a thread costs more than it saves.
 
 
 def _count_parts(tokens: int, sources: int, width: int) -> int:
-    parts = tokens * sources * width // _LEAST_READ_PER_THREAD
+    parts = tokens * sources * width // _MIN_READS_PER_THREAD
     return min(parts, tokens, torch.get_num_threads()) if parts > 1 else 1
 
 

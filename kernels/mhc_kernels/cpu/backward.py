@@ -14,11 +14,14 @@ from .jit import helper, inline_helper, kernel
 from .memory import Operand, View, arrays
 from .simd import LANES, REGISTERS, Array, Edge, load, prefetch, splat, spread, store, total, zero_bank
 
-SPAN = 1024  # Elements of each token in a block of columns, whose part of `fn` stays in cache for a whole tile.
-_GROUP = 4  # Tokens that go back through `fn` together.
-_STREAMS = REGISTERS // 8  # Those whose sums are in registers at once.
-_FN_ROWS = REGISTERS * 3 // 8  # Rows of fn's gradient that are summed in registers at once, for each of two streams.
-_PANELS_AT_ONCE = 8  # In changing from one layout to the other, so that both are read in runs.
+# A block of columns has this many elements per token, so that its part of `fn` stays in cache for a whole tile.
+SPAN = 1024
+_GROUP = 4  # This many tokens are backpropagated through `fn` together.
+_STREAMS = REGISTERS // 8  # The sums of this many streams fit in registers at once.
+# This many rows of fn's gradient are summed in registers at once, for each of two streams.
+_FN_ROWS = REGISTERS * 3 // 8
+# Converting between layouts takes this many panels at a time, so that both are read in contiguous runs.
+_PANELS_AT_ONCE = 8
 
 
 @helper
@@ -194,7 +197,7 @@ def _stream_gradient(
     d_x[i] = block[i] + d_norm[i] x[i] + pre[i] d_hidden + sum_j comb[i, j] grad[j]
     """
     n = len(slots)
-    comb = zero_bank(n * n)  # Otherwise each would be loaded anew after every store, which might have changed it.
+    comb = zero_bank(n * n)  # Load comb once. The compiler would reload it after every store, which might alias it.
     for k in range(n * n):
         comb[k] = spread(maps, (token, 2 * n + k))
     for panel in panels:
@@ -235,7 +238,7 @@ def _add_fn_gradient(
             for row in range(0, rows, _FN_ROWS):
                 sums, streams = zero_bank(2 * _FN_ROWS), ahead[row // _FN_ROWS % 2]
                 for lane in range(count):
-                    fetched = ((panel * n + low) * LANES + 2 * lane) * LANES  # In the order of the addresses.
+                    fetched = ((panel * n + low) * LANES + 2 * lane) * LANES  # Prefetch in address order.
                     prefetch(streams, (first + LANES, 0, fetched))
                     prefetch(streams, (first + LANES, 0, fetched + LANES))
                     one = load(block, (own, (lane * n + low) * LANES), None)
@@ -289,7 +292,7 @@ class StepBackwardTensors(NamedTuple):
     d_output: Operand
     d_last_maps: Operand
     d_read_maps: Operand
-    d_fn: Operand  # It takes the first part's partial sum.
+    d_fn: Operand  # The first part writes its partial sum directly into this.
 
 
 @kernel
@@ -324,7 +327,7 @@ def step_backward(
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         if count < LANES:
-            z[:], grads[:] = 0, 0  # So that the unused lanes add nothing.
+            z[:], grads[:] = 0, 0  # Zero the unused lanes, so that they add nothing.
         for lane in range(count):
             token = first + lane
             for row in range(rows + n):
@@ -346,7 +349,8 @@ def step_backward(
             for row in range(n if len(d_read_maps) else 0):
                 grads[row, lane] = 0
             _add_map_gradients(x, grad, d_hidden[lane], token=token, slots=slots, edge=edge, grads=grads, lane=lane)
-            for row in range(size if len(d_read_maps) else 0):  # Pre's gradient is then the last connection's.
+            # With a delayed gate, pre's gradient belongs to the previous connection.
+            for row in range(size if len(d_read_maps) else 0):
                 d_read_maps[token, row] = 0
                 if row < n:
                     d_read_maps[token, row], grads[row, lane] = grads[row, lane], d_maps[token, row]
@@ -359,7 +363,7 @@ def step_backward(
 
         for low in range(0, panel_count, len(block)):
             panels = range(low, min(low + len(block), panel_count))
-            # Each has room for all blocks, or for one at a time.
+            # Each buffer holds either all the blocks or one at a time. The modulo handles both cases.
             fn, partial = packed_fn[low % len(packed_fn) :], fn_partial[low % len(fn_partial) :]
             if first == start or panel_count > len(packed_fn):
                 _pack_fn(tensors.fn, panels, edge, fn)

@@ -34,9 +34,9 @@ from .simd import (
     zero_bank,
 )
 
-# The block of dot products that the projection keeps in registers.
+# The projection keeps a block of _TOKENS x _ROWS dot products in registers.
 _TOKENS, _ROWS = 4, 6 if REGISTERS == 32 else 3
-_SPAN = 1024  # Elements of vec(x). So many of a block's rows of `fn` stay in the first-level cache for a whole tile.
+_SPAN = 1024  # This many columns of a block's rows of `fn` stay in the L1 cache for a whole tile.
 
 
 @helper
@@ -129,7 +129,7 @@ def _write_token(
     x: Array, branch_output: Array, maps: Array, token: int, slots: Slots, edge: Edge, new_x: Array
 ) -> None:
     n = len(slots)
-    weights = zero_bank(n * n)  # Otherwise each would be loaded anew after every store, which might have changed it.
+    weights = zero_bank(n * n)  # Load comb once. The compiler would reload it after every store, which might alias it.
     for k in range(n * n):
         weights[k] = spread(maps, (token, 2 * n + k))
     for c in range(0, x.shape[2], LANES):
@@ -149,7 +149,7 @@ class StepTensors(NamedTuple):
     last_maps: Operand
     read_maps: Operand  # The same as `maps`, unless the gate is delayed.
     x: Operand  # The streams after the write, or the same as `last_x` if there is none.
-    flat_x: Operand  # The same, as `[tokens, nC]`.
+    flat_x: Operand  # `x` as `[tokens, nC]`.
     fn: Operand
     base: Operand
     scale: Operand
@@ -183,7 +183,7 @@ def step(
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         for k in range(n * LANES if count < LANES else 0):
-            squares[k] = splat(1)  # So that the unused lanes stay finite.
+            squares[k] = splat(1)  # This keeps the unused lanes finite.
         for token in range(first, first + count):
             if writes:
                 _write_token(tensors.last_x, tensors.branch_output, tensors.last_maps, token, slots, edge, new_x=x)

@@ -8,8 +8,10 @@ from .simd import Vector, ldexp, maximum, minimum
 def exponential(x: Vector) -> Vector:
     """Computes e^x = 2^k e^r with |r| <= ln(2) / 2, to float32 precision. It is zero below -88, and finite above 88."""
     x = minimum(88.0, maximum(-88.0, x))
-    k = (maximum(x, -88.0) * 1.4426950408889634 + 12582912.0) - 12582912.0  # Adding 1.5 * 2^23 rounds to a whole.
-    r = x - k * 0.693359375 + k * 2.1219444005469057e-4  # ln(2) in two parts, the first exact when multiplied.
+    # Adding and subtracting 1.5 * 2^23 rounds to the nearest integer.
+    k = (maximum(x, -88.0) * 1.4426950408889634 + 12582912.0) - 12582912.0
+    # ln(2) is split in two, so that k times the first part is exact.
+    r = x - k * 0.693359375 + k * 2.1219444005469057e-4
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
     return ldexp(series, k)
 

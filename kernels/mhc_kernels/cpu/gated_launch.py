@@ -35,12 +35,13 @@ from .running import TokenSplit, aligned_zeros, optional_view, run_kernel, split
 from .simd import LANES, Edge
 from .threads import run_parts
 
-_MOST_CACHED_WEIGHTS = 1 << 17  # Elements of `down`, up to which one kernel with its own products beats the BLAS.
-# Up to these counts a product mostly waits for its weight, and the BLAS would first copy that, or need it cast.
+# Up to this many elements in `down`, one kernel that does its own matmuls beats the BLAS.
+_MAX_CACHED_WEIGHTS = 1 << 17
+# Up to these token counts a matmul is bound by reading its weight, which the BLAS would first copy or need cast.
 _FEW_TOKENS, _FEW_FOR_16_BITS = 64, 16
 _COLUMNS_PER_THREAD = 256
-_TOKENS_TO_TRANSPOSE = 16  # From here on, a thin `up` is worth transposing.
-_TILE_TOKENS, _TILE_ELEMENTS = 64, 1 << 17  # The most in a tile, over which the weights' traffic is spread.
+_TOKENS_TO_TRANSPOSE = 16  # From this many tokens on, a thin `up` is worth transposing.
+_TILE_TOKENS, _TILE_ELEMENTS = 64, 1 << 17  # These limit a tile's size. The weights are read once per tile.
 _FLOAT32 = np.float32(0)
 
 
@@ -194,7 +195,7 @@ _CPU_KERNELS = GatedKernels(
 
 
 def _fits_in_cache(down: Tensor) -> bool:
-    return down.numel() <= _MOST_CACHED_WEIGHTS and is_thin(down.shape[0])
+    return down.numel() <= _MAX_CACHED_WEIGHTS and is_thin(down.shape[0])
 
 
 def gated_step(inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:

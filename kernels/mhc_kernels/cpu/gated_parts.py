@@ -23,7 +23,7 @@ from .memory import Operand, View, arrays
 from .products import dot_products
 from .simd import Array, Edge
 
-_CACHED_TOKENS = 16  # They stay in a core's own cache while a weight passes by.
+_CACHED_TOKENS = 16  # This many tokens stay in a core's private cache while a weight streams through it.
 
 
 class WriteTensors(NamedTuple):
@@ -72,7 +72,7 @@ def mix(start: int, stop: int, slots: Slots, edge: Edge, views: tuple[View, ...]
 
 @kernel
 def project(start: int, stop: int, edge: Edge, views: tuple[View, ...], offset: int) -> None:
-    """Returns a few tokens' products with the rows `start` to `stop` of a weight."""
+    """Fills the result with a few tokens' products with the rows `start` to `stop` of a weight."""
     values, weight, result = arrays(views)
     for first in range(0, len(values), _CACHED_TOKENS):
         dot_products(values[first : first + _CACHED_TOKENS], weight[start:stop], edge, result[first:], offset + start)
@@ -83,7 +83,7 @@ class MixBackwardTensors(NamedTuple):
     last_post: Operand
     branch_output: Operand
     norm_weight: Operand
-    inverse_rms: Operand  # Without it, z is given.
+    inverse_rms: Operand  # If this is absent, `z` is an input. Otherwise the kernel recomputes `z`.
     logits: Operand
     d_input: Operand
     z: Operand

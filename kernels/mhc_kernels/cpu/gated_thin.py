@@ -31,11 +31,11 @@ class StepTensors(NamedTuple):
     down: Operand
     inject: Operand
     up: Operand
-    up_transposed: Operand  # Absent if there are too few tokens to pay for it.
+    up_transposed: Operand  # This is absent if there are too few tokens to pay for the transpose.
     new_x: Operand
     branch_input: Operand
     post: Operand
-    inverse_rms: Operand  # It and `hidden` are absent if there is no backward pass.
+    inverse_rms: Operand  # This and `hidden` are absent if there is no backward pass.
     hidden: Operand
 
 
@@ -126,7 +126,7 @@ def step_backward(
     activations, free = _take(free, tile, rank)
     d_activations, free = _take(free, tile, rank)
     z_by_stream, logits_by_stream = z.reshape(tile, n, -1), logits.reshape(tile, n, -1)
-    d_z_by_stream, d_logits = d_z.reshape(tile, n, -1), logits  # Their gradient takes the logits' place.
+    d_z_by_stream, d_logits = d_z.reshape(tile, n, -1), logits  # The logits' gradient overwrites the logits.
 
     for first in range(start, stop, tile):
         count = min(tile, stop - first)

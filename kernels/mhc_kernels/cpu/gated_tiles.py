@@ -10,7 +10,8 @@ from .functions import exponential, logistic
 from .jit import helper, inline_helper
 from .simd import LANES, Array, Edge, Vector, load, rounded_for, splat, spread, store, total
 
-Written = tuple[Array, Array, Array]  # x, post and output: the streams x + post output, or x if there is no output.
+# (x, post, output) stands for the streams x + post * output, or for x if there is no output.
+Written = tuple[Array, Array, Array]
 
 
 @inline_helper

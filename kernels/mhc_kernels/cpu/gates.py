@@ -9,7 +9,8 @@ from .functions import exponential, logistic, logistic_slope
 from .jit import helper, inline_helper
 from .simd import Array, Bank, Vector, equal, load, maximum, minimum, splat, store, zero_bank
 
-# One entry for each stream. Its length is part of its type, so n is a constant and the loops over it unroll.
+# This tuple has one entry per stream. Its length is part of its Numba type, so n is a constant and loops over it
+# unroll.
 Slots = tuple[int, ...]
 
 

@@ -36,7 +36,7 @@ def kernel(function: Function) -> Function:
     function.__qualname__ += f"_{_DIGEST}"
     dispatcher = _njit()(function)
     try:
-        dispatcher._cache = _ExpendableCache(function)  # What `cache=True` does, with our class.
+        dispatcher._cache = _BestEffortCache(function)  # This is what `cache=True` does, but with our class.
     except (RuntimeError, OSError):
         _warn_of_no_cache()
     return cast(Function, dispatcher)
@@ -58,13 +58,13 @@ def address_of_build(work: Any, arguments: tuple[Any, ...]) -> int:
     return _addresses[key]
 
 
-class _ExpendableCache(FunctionCache):
+class _BestEffortCache(FunctionCache):
     """A cache that is damaged or full costs a compilation, and nothing more."""
 
     def load_overload(self, sig: object, target_context: object) -> object:
         try:
             return super().load_overload(sig, target_context)
-        except Exception:  # A cut pickle raises nearly anything.
+        except Exception:  # A truncated pickle can raise nearly any exception.
             with suppress(OSError):
                 self.flush()
             return None
@@ -72,12 +72,12 @@ class _ExpendableCache(FunctionCache):
     def save_overload(self, sig: object, data: object) -> None:
         try:
             super().save_overload(sig, data)
-        except Exception:  # It reads the index first.
+        except Exception:  # Saving first reads the cache's index, which may be damaged too.
             _warn_of_no_cache()
 
 
 @cache
 def _warn_of_no_cache() -> None:
     logging.getLogger("mhc_kernels").warning(
-        "mHC: no writable cache folder, so every process compiles the CPU kernels anew. Set NUMBA_CACHE_DIR to one."
+        "mHC: no writable cache folder, so every process recompiles the CPU kernels. Set NUMBA_CACHE_DIR to one."
     )

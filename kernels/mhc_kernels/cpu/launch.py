@@ -135,7 +135,8 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
     )
     panels, lanes = -(-width // LANES), min(tokens, LANES)
     padded_width, in_block = panels * LANES, max(1, min(backward.SPAN // (n * LANES), panels))
-    is_fn_reused = tokens >= 4 * LANES * parts  # Otherwise a copy of all of it would cost more than it saves.
+    # With fewer tokens, packing all of `fn` at once costs more than it saves.
+    is_fn_reused = tokens >= 4 * LANES * parts
     by_part = {
         "fn_partial": aligned_empty(parts, panels if parts > 1 or tokens > LANES else in_block, rows * n * LANES),
         "d_base": aligned_zeros(parts, rows, LANES),

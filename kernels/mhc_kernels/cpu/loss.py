@@ -37,7 +37,7 @@ def cross_entropy_of_tokens(start: int, stop: int, slots: Slots, edge: Edge, vie
         factor = splat((target >= 0) / total(sums))
         for c in range(0, vocabulary, LANES):
             store(d_logits, (token, c), edge, exponential(load(logits, (token, c), edge) - peak) * factor)
-        if 0 <= target < vocabulary:  # With this edge, a load or a store touches one element.
+        if 0 <= target < vocabulary:  # An edge of target + 1 limits the load and the store to one element.
             probability = exponential(load(logits, (token, target), target + 1) - peak) * factor
             store(d_logits, (token, target), target + 1, probability - 1)
 

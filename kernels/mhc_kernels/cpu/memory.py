@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .simd import Array, primitive
 
-# A tensor as the kernels receive it: its address, a value of its element type, and then its sizes.
+# The kernels receive a tensor as (address, a value of its element type, *sizes).
 View = tuple[Any, ...]
 # A field of a kernel's named tuple of tensors: a `View` in the launcher, and an array within the kernel.
 Operand = Any

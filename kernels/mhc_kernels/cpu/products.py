@@ -35,7 +35,7 @@ def dot_products(left: Array, right: Array, edge: Edge, result: Array, offset: i
     for row in range(0, rows, _BREADTH):
         for token in range(0, tokens, _HEIGHT):
             sums = zero_bank(_HEIGHT * _BREADTH)
-            ahead = row + _BREADTH + token // _HEIGHT % _BREADTH  # Each pass fetches one of the next rows.
+            ahead = row + _BREADTH + token // _HEIGHT % _BREADTH  # Each pass prefetches one of the next rows.
             for c in range(0, size, LANES):
                 prefetch(right, (ahead, c))
                 for a in range(_HEIGHT):
@@ -56,7 +56,8 @@ def weighted_rows(weights: Array, vectors: Array, edge: Edge, result: Array, add
     for c in range(0, size, _BREADTH * LANES):
         for row in range(0, rows, _HEIGHT):
             sums = zero_bank(_HEIGHT * _BREADTH)
-            ahead = c + _BREADTH * LANES + row // _HEIGHT % _BREADTH * LANES  # Each pass fetches a part of the next.
+            # Each pass prefetches a part of the next block of columns.
+            ahead = c + _BREADTH * LANES + row // _HEIGHT % _BREADTH * LANES
             for a in range(_HEIGHT):
                 for b in range(_BREADTH):
                     prefetch(result, (row + a, c + (_BREADTH + b) * LANES))

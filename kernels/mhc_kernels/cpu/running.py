@@ -15,14 +15,14 @@ from .simd import LANES, Array
 from .threads import run_parts
 
 _MIN_ELEMENTS_PER_THREAD = 1 << 15  # Below this, waking a thread costs more than it saves.
-_MIN_TOKENS_PER_THREAD = 4  # Fewer take as long, since a thread reads all the weights whatever its share.
+_MIN_TOKENS_PER_THREAD = 4  # Fewer tokens take just as long, since every thread reads all the weights.
 
 
 class TokenSplit(NamedTuple):
     tokens: int
     n: int
     width: int
-    parts: int  # The tokens are split into this many, for the threads.
+    parts: int  # The tokens are split into this many parts, one per thread.
 
 
 def split_tokens(streams: Tensor) -> TokenSplit:
@@ -62,7 +62,8 @@ def aligned_empty(*shape: int) -> Array:
     if 4 * size >= HUGE_PAGE // 2:
         return empty_on_huge_pages(size).reshape(shape)
     buffer = np.empty(size + 16, np.float32)
-    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(buffer.data)) % 64 // 4  # Quicker than `buffer.ctypes`.
+    # This gets the address faster than `buffer.ctypes` does.
+    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(buffer.data)) % 64 // 4
     return buffer[skipped : skipped + size].reshape(shape)
 
 

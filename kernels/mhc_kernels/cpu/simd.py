@@ -117,7 +117,8 @@ def _widen(builder: ir.IRBuilder, stored: Any, dtype: Any) -> Any:
 
 def _narrow(builder: ir.IRBuilder, value: Any, dtype: Any) -> Any:
     if dtype == types.uint16:
-        # Round to nearest even. The carry would turn a NaN with a full mantissa into zero.
+        # Round to nearest even. NaN is handled separately, since the carry would turn one with a full mantissa into
+        # zero.
         bits = builder.bitcast(value, _INT32S)
         odd = builder.and_(builder.lshr(bits, _INT32S(16)), _INT32S(1))
         rounded = builder.lshr(builder.add(builder.add(bits, _INT32S(0x7FFF)), odd), _INT32S(16))
@@ -303,7 +304,7 @@ def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
 
 
 def _define_operator(instruction: str, *functions: Callable[[Any, Any], Any]) -> None:
-    # "contract" lets a multiply and an add fuse. Nothing else of fast-math is on, so NaN and infinity propagate.
+    # "contract" allows fused multiply-adds. The other fast-math flags are off, so NaN and infinity propagate.
     apply = _lanewise(lambda builder, left, right: getattr(builder, instruction)(left, right, flags=["contract"]))
 
     def resolve(left: Any, right: Any) -> Any:
@@ -323,10 +324,10 @@ _define_operator("fsub", operator.sub, operator.isub)
 _define_operator("fmul", operator.mul, operator.imul)
 _define_operator("fdiv", operator.truediv)
 
-# Both give their second argument where either is NaN.
+# `maximum` and `minimum` return their second argument where either argument is NaN.
 maximum = _lanewise(_greater)
 minimum = _lanewise(lambda builder, left, right: builder.select(builder.fcmp_ordered("<", left, right), left, right))
-# One where they are equal, and zero elsewhere.
+# This returns 1 in the lanes where its arguments are equal, and 0 elsewhere.
 equal = _lanewise(lambda builder, left, right: builder.uitofp(builder.fcmp_ordered("==", left, right), _FLOATS))
 # value * 2^exponent, for whole exponents from -127 (which gives zero) to 127.
 ldexp = _lanewise(_ldexp)

@@ -57,7 +57,7 @@ def run_parts(work: Any, count: int, parts: int, by_part: Mapping[str, Array] | 
         arguments = tuple([first[name] for name in names])
         row_bytes = tuple([by_part[name].strides[0] if name in by_part else 0 for name in names])
         job = address_of_build(work, (0, count, *arguments)), count, parts, arguments, row_bytes
-        # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+        # Always ask for all the threads: libgomp terminates any that a smaller team leaves out.
         if (finished := _run_on_team(_start_team, torch.get_num_threads(), job)) != parts:
             raise RuntimeError(f"The CPU kernel {work.__name__} failed on {parts - finished} of its {parts} parts.")
 

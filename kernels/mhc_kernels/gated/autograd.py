@@ -31,7 +31,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
-def _of_norm_inputs(gradients: GatedStepGradients | GatedNormGradients, saved: Saved) -> Gradients:
+def _norm_input_gradients(gradients: GatedStepGradients | GatedNormGradients, saved: Saved) -> Gradients:
     """Returns the gradients of `before_projections`, in their order."""
     of_write = (None, None) if saved["branch_output"] is None else (gradients.d_last_post, gradients.d_output)
     return gradients.d_streams, *of_write, gradients.d_norm_weight
@@ -70,7 +70,7 @@ class _GatedStep(torch.autograd.Function):
         if ctx.trains:
             d_joined = gradients.d_joined
             of_projections = d_joined[:rank], gradients.d_up, None if is_head else d_joined[rank : rank + n]
-        return None, *_of_norm_inputs(gradients, saved), *of_projections, None, None, None
+        return None, *_norm_input_gradients(gradients, saved), *of_projections, None, None, None
 
 
 class _GatedNormalise(torch.autograd.Function):
@@ -88,7 +88,7 @@ class _GatedNormalise(torch.autograd.Function):
     def backward(ctx: Any, saved: Saved, d_normalised: Tensor, grad: Tensor) -> Gradients:
         inputs = GatedNormBackwardInputs(grad=grad, d_normalised=d_normalised, **saved)
         gradients = ops.gated_normalise_backward.suited_to(grad)(ctx.backend, inputs)
-        return None, *_of_norm_inputs(gradients, saved), None
+        return None, *_norm_input_gradients(gradients, saved), None
 
 
 class _GatedMix(torch.autograd.Function):
@@ -122,7 +122,7 @@ class _GatedWrite(torch.autograd.Function):
         return None, grad, gradients.d_last_post, gradients.d_output
 
 
-# When decoding, autograd costs more than the kernels, so each of these goes round it if it can.
+# When decoding, autograd's overhead exceeds the kernels' time, so the functions below bypass it when they can.
 def fused_gated_step(backend: str, inputs: GatedStepInputs) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the branch's input, the streams that it was read from, and post, which is empty for a head."""
     if inputs.has_backward:

@@ -30,7 +30,8 @@ class GatedReading(NamedTuple):
     """The outputs of a read."""
 
     branch_input: Tensor  # [..., C], in the streams' dtype.
-    streams: Tensor  # [..., n, C]. Write on these, not on those that were read: their gradient is then written once.
+    # [..., n, C]. Pass these to the write, not the read's input, so that the streams' gradient is written only once.
+    streams: Tensor
     post: Tensor | None  # [..., n], in float32 or better. A head has none.
 
 
@@ -96,7 +97,7 @@ def gated_read(last: Tensor | GatedWrite, weights: GatedWeights, backend: str) -
     _check_gated_weights(weights, n, width, device)
     output_dtype = None if output is None else output.dtype
 
-    if isinstance(down, Tensor) and isinstance(up, Tensor) and up.dtype == down.dtype and _is_like(inject, down):
+    if isinstance(down, Tensor) and isinstance(up, Tensor) and up.dtype == down.dtype and _can_fuse(inject, down):
         has_backward = needs_gradient(streams, post, output, norm_weight, down, up, inject)
         if (chosen := _step_backend(backend, streams, weights, output_dtype, has_backward)) != "reference":
             dtype = product_dtype(streams)
@@ -156,7 +157,7 @@ def _step_backend(
     return cast(str, choose_for_variant(requested, gated_step_variant, device, *fields))
 
 
-def _is_like(weight: Projection | None, down: Tensor) -> TypeGuard[Tensor | None]:
+def _can_fuse(weight: Projection | None, down: Tensor) -> TypeGuard[Tensor | None]:
     """Returns whether one step can take this projection along with `down`."""
     return weight is None or (isinstance(weight, Tensor) and weight.dtype == down.dtype)
 
@@ -206,8 +207,9 @@ def _checked_gated_write(write: GatedWrite) -> GatedWriteInputs:
             f"branch must return the shape and device of its input, {list(expected)} on {device}; "
             f"got {list(output.shape)} on {output.device}."
         )
-    if output.dtype != streams.dtype and output.dtype not in FUSED_DTYPES:  # Under autocast they rightly differ.
-        raise ValueError(f"branch returned {output.dtype} for streams of {streams.dtype}.")
+    # Under autocast, the branch may return another dtype than the streams have.
+    if output.dtype != streams.dtype and output.dtype not in FUSED_DTYPES:
+        raise ValueError(f"branch returned {output.dtype} for streams of {streams.dtype}. Return the streams' dtype.")
     if post.shape != shape[:-1] or post.device != device:
         raise ValueError(f"post must be {list(shape[:-1])} on {device}; got {list(post.shape)} on {post.device}.")
     if post.dtype != torch.float32 and streams.dtype != torch.float64:

@@ -12,7 +12,7 @@ from .autograd import fused_gated_mix, fused_gated_norm, fused_gated_step, fused
 from .reference import GatedWeights, mix_streams, normalise_streams, read_streams, write_streams
 
 _GATED_NORM_EPS = 1e-6
-_WIDEST = 2**16  # A Triton program holds a whole stream of one token.
+_MAX_GATED_WIDTH = 2**16  # A Triton program holds a whole stream of one token.
 
 
 class GatedVariant(NamedTuple):
@@ -24,13 +24,15 @@ class GatedVariant(NamedTuple):
     width: int
     has_backward: bool
     launch: str  # "step", "normalise", "mix" or "write".
-    output_dtype: torch.dtype | None = None  # Of the branch's output, if the launch writes it.
+    output_dtype: torch.dtype | None = None  # This is None unless the launch writes a branch's output.
     norm_weight_dtype: torch.dtype | None = None
-    product_dtype: torch.dtype | None = None  # That of the logits too.
-    weight_dtype: torch.dtype | None = None  # Of the projections.
+    product_dtype: torch.dtype | None = None  # The dtype of the matmuls, and so of the logits.
+    weight_dtype: torch.dtype | None = None  # The dtype of the projections' weights.
     rank: int = 0
     has_inject: bool = False
-    blas_precision: torch.dtype | None = None  # One with as many digits as TF32, say. It sets the check's tolerance.
+    # If the BLAS lowers float32 matmuls (to TF32, say), this is a dtype of equal precision. It sets the self-check's
+    # tolerance.
+    blas_precision: torch.dtype | None = None
 
     @property
     def token_size(self) -> int:
@@ -43,9 +45,9 @@ class GatedVariant(NamedTuple):
     def obstacle(self) -> str | None:
         for dtype in (self.output_dtype, self.norm_weight_dtype, self.product_dtype, self.weight_dtype):
             if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-                return f"it takes float32, bfloat16 or float16 beside such streams, not {dtype}"
-        if self.width > _WIDEST:
-            return f"it takes a width of at most {_WIDEST:,}, not {self.width:,}"
+                return f"it takes float32, bfloat16 or float16 weights and activations, not {dtype}"
+        if self.width > _MAX_GATED_WIDTH:
+            return f"it takes a width of at most {_MAX_GATED_WIDTH:,}, not {self.width:,}"
         return too_many_streams(self.n)
 
     def random_inputs(self, random: Random) -> Named:
@@ -66,10 +68,11 @@ class GatedVariant(NamedTuple):
 
     def random_upstream(self, outputs: Named, copies: int, random: Random) -> Named:
         upstream = {name: random(each.shape) for name, each in outputs.items()}
-        if "normalised streams" in outputs:  # A norm removes the part along its result, so there must be one.
+        # A norm's backward pass removes the gradient's component along its output, so give the gradient one.
+        if "normalised streams" in outputs:
             upstream["normalised streams"] += outputs["normalised streams"]
         if self.launch == "step":
-            upstream["streams"] /= 4 * self.n  # As small as what comes through the read, which it would hide.
+            upstream["streams"] /= 4 * self.n  # A larger gradient would hide the part that comes through the read.
         # The sum over the copies must fit in a float16 weight's gradient.
         return {
             name: (each / copies**0.5).to(torch.float32 if name == "post" else self.dtype)
@@ -98,7 +101,7 @@ class GatedVariant(NamedTuple):
             product_dtype=self.product_dtype or self.dtype,
             has_backward=self.has_backward and torch.is_grad_enabled(),
         )
-        return self._of_step(*fused_gated_step(backend, step))
+        return self._named_step_outputs(*fused_gated_step(backend, step))
 
     def in_float64(self, backend: str, inputs: Named) -> Named:
         streams = inputs["streams"]
@@ -115,9 +118,9 @@ class GatedVariant(NamedTuple):
             inputs["norm weight"], inputs["down"], inputs["up"], inputs.get("inject"), _GATED_NORM_EPS
         )
         branch_input, post = read_streams(streams, weights)
-        return self._of_step(branch_input, streams, post)
+        return self._named_step_outputs(branch_input, streams, post)
 
-    def _of_step(self, branch_input: Tensor, streams: Tensor, post: Tensor | None) -> Named:
+    def _named_step_outputs(self, branch_input: Tensor, streams: Tensor, post: Tensor | None) -> Named:
         named = {"branch input": branch_input, "streams": streams}
         return named | {"post": post} if self.has_inject and post is not None else named
 

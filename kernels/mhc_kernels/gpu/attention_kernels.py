@@ -16,7 +16,8 @@ from .tiles import RowBlock, load_as_stored, load_norm_weight, load_tile, store_
 _HIGHEST, _RECIPROCAL = tl.constexpr(HIGHEST), tl.constexpr(RECIPROCAL)
 _MIXTURE_INVERSE_RMS = tl.constexpr(MIXTURE_INVERSE_RMS)
 _SCORE, _INVERSE_RMS = tl.constexpr(SCORE), tl.constexpr(INVERSE_RMS)
-_COUNTS = ["first_query", "depth", "finished", "tokens"]  # No value of these may get a build of its own.
+# Triton must not specialise on these, or some values would trigger a recompilation.
+_COUNTS = ["first_query", "depth", "finished", "tokens"]
 
 
 class OnlineSoftmaxes(NamedTuple):
@@ -229,7 +230,7 @@ class QueryTiles(NamedTuple):
 
     query: tl.tuple
     d_mixture: tl.tuple
-    mean: tl.tuple  # The product of `d_mixture` and the mixture, which is the mean of the softmax's gradient.
+    mean: tl.tuple  # d_mixture . mixture, which equals the softmax-weighted mean of the softmax's gradient.
 
 
 @triton.jit
@@ -318,8 +319,10 @@ def attend_backward_kernel(
         x = load_tile(running, block, 0, column, 1, C)
         mixtures = zero_tiles(GROUP, BLOCK_T, BLOCK_C)
         mixtures = _add_to_mixtures(mixtures, x, _at_source(noted, finished, Q), scales, Q, NORMALISES_VALUES)
-        for step in tl.range(finished, num_stages=2 * STAGES - 1):  # It has half the loads of the next loop.
-            source = finished - 1 - step  # The next loop then begins with those that are freshest in cache.
+        # This loop has half the loads of the next one, so it can be pipelined twice as deep.
+        for step in tl.range(finished, num_stages=2 * STAGES - 1):
+            # Go in reverse, so that the next loop begins with the sources that are freshest in cache.
+            source = finished - 1 - step
             rows = _locate_source(stack, blocks, source, depth, block, C)
             x = tl.load(rows + column[None, :], inside, other=0.0).to(tl.float32)
             mixtures = _add_to_mixtures(mixtures, x, _at_source(noted, source, Q), scales, Q, NORMALISES_VALUES)
@@ -335,7 +338,8 @@ def attend_backward_kernel(
                 summed += (d_norm_weights[q] + d_mixture * normalised,)
                 upstream = d_mixture * load_norm_weight(norm_weights[q], block, column, C)
                 d_mixture = (upstream - _row_dot(upstream, normalised) / C * normalised) * inverse_rms
-                # Never true. But with no use here, LLVM moves that sum past the next loop, and its two terms spill.
+                # The condition is never true. Without a use of `summed` here, LLVM moves that sum past the next loop,
+                # and its two terms spill from registers.
                 d_mixture = tl.where(finished < 0, summed[q], d_mixture)
             d_mixtures += (d_mixture,)
             means += (_row_dot(d_mixture, mixtures[q]),)

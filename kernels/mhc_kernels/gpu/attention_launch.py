@@ -75,7 +75,7 @@ def attend_backward(inputs: AttendBackwardInputs, gradients: AttendGradients) ->
 
     with torch.cuda.device(running.get_device()):
         for first in range(0, count, group):
-            # Each group of queries hands its gradients to the next, as a later sublayer does.
+            # Each group of queries passes its sources' gradients to the next group, as a later sublayer does.
             own = gradients if first + group == count else _with_new_sources(gradients, running)
             starter.start(
                 ATTEND_BACKWARD,

@@ -12,10 +12,10 @@ from .tuning import Form, Tiling
 ATTEND, ATTEND_BACKWARD = Form(attend_kernel), Form(attend_backward_kernel)
 SUM_ATTENTION_PARTIALS = Form(sum_attention_partials_kernel)
 
-# Of a thread's 255 registers, those that tiles may take, and those that leave room for a deeper pipeline.
+# Tiles may take _TILE_REGISTERS of a thread's 255 registers. Up to _FEW_TILE_REGISTERS, a deeper pipeline fits too.
 _TILE_REGISTERS, _FEW_TILE_REGISTERS = {ATTEND: 224, ATTEND_BACKWARD: 192}, 112
-_MOST_IN_GROUP = 4  # Each query also takes registers for its scalars and their addresses.
-_PIPELINE_BYTES = 48 * 1024  # Of shared memory.
+_MAX_QUERIES_PER_GROUP = 4  # Each query also takes registers for its scalars and their addresses.
+_PIPELINE_BYTES = 48 * 1024  # The pipeline may use this much shared memory.
 
 
 class AttentionStarter(Starter):
@@ -23,11 +23,11 @@ class AttentionStarter(Starter):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, width: int, queries: int) -> None:
         super().__init__({"C": width, "Q": queries})
-        least = 2048 if queries == 1 else 1024  # Elements in a tile, which four warps take.
+        least = 2048 if queries == 1 else 1024  # A tile has at least this many elements, which four warps process.
         self._columns = triton.next_power_of_2(width)
         self._tile, self._itemsize = max(self._columns, least), dtype.itemsize
         self._warps = 4 if self._tile == least else 8
-        self._most_programs = gpu_of(device).multiprocessors * WARPS_AT_ONCE // self._warps
+        self._max_programs = gpu_of(device).multiprocessors * WARPS_AT_ONCE // self._warps
         self.tile_tokens = self._tile // self._columns
         self.forward_group = self._largest_group(ATTEND, queries)
         self.backward_group = self._largest_group(ATTEND_BACKWARD, queries)
@@ -42,7 +42,7 @@ class AttentionStarter(Starter):
 
     def _largest_group(self, form: Form, queries: int) -> int:
         """Returns the most queries that fit in registers and that divide their number, so that one build serves all."""
-        sizes = (size for size in range(1, _MOST_IN_GROUP + 1) if queries % size == 0)
+        sizes = (size for size in range(1, _MAX_QUERIES_PER_GROUP + 1) if queries % size == 0)
         return max((size for size in sizes if self._tile_registers(form, size) <= _TILE_REGISTERS[form]), default=1)
 
     def tilings(self, form: Form) -> list[Tiling]:
@@ -56,7 +56,7 @@ class AttentionStarter(Starter):
 
     def count_programs(self, tokens: int) -> int:
         """Returns the number of the backward kernel's programs, each of which leaves one partial sum."""
-        return min(self._most_programs, ceil_div(tokens, self.tile_tokens))
+        return min(self._max_programs, ceil_div(tokens, self.tile_tokens))
 
 
 attention_starter = cache(AttentionStarter)

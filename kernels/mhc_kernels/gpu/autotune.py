@@ -34,7 +34,7 @@ def fastest(
         for each in candidates
     ]
     shared = {key: value for key, value in default.items() if key not in configs[0].all_kwargs()}
-    # Triton's own key has only the dtypes of the tensors that are there. Add what is compiled in, and what is absent.
+    # Triton's own cache key has only the given tensors' dtypes. Add the constexpr arguments and those that are None.
     key: list[str] = [name for name in [*shared, *arguments] if name.isupper()]
     key += [name for name, arg in arguments.items() if arg is None]
     tuner = triton.autotune(configs, key=key, do_bench=time_if_identical, cache_results=True)(kernel)

@@ -72,9 +72,9 @@ def project_kernel(
         updated: tl.tuple = ()
         together, weighted = tl.zeros([BLOCK_T, BLOCK_C], tl.float32), tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
         for i in tl.static_range(N):
-            if branch_output is not None:  # Rounded first, as if it had been stored and loaded.
+            if branch_output is not None:  # Round the new stream first, as if it had been stored and loaded.
                 x = written(last, output, mixing, i, N)
-                # This changes no value. Without it the compiler makes the write again in each product's layout.
+                # This changes no value. It stops the compiler from recomputing the write in each matmul's layout.
                 x = tl.where(column[None, :] < C, x, 0.0).to(streams.dtype.element_ty)
                 store_tile(new_streams, block, i, column, N, C, x)
             else:
@@ -210,11 +210,11 @@ def read_kernel(
             )
             store_part(projection, own, M + i, 1, M + N + 1, factor)
             factors = tl.where(stream_of(row, N) % SQUARES == i, factor, factors)
-        # The rest of the row is not used, but an operator's result must not depend on what the memory held.
+        # The rest of the row is unused, but an operator's result must not contain uninitialised memory.
         unused = tl.full([MAP_TOKENS, 2 * PAD_N], 1.0, tl.float32)
         store_part(projection, own, M + SQUARES, N - SQUARES + (norm_weight is None), M + N + 1, unused)
         store_part(projection, own, 0, M, M + N + 1, totals * factors)
-        tl.debug_barrier()  # Other threads read it back, as gates and a matrix.
+        tl.debug_barrier()  # `gates` reads `projection` back in other layouts, and so from other threads.
         gates(
             projection=projection,
             base=base,

@@ -56,7 +56,7 @@ def gated_down_kernel(
     block = token_block(tl.program_id(2), tokens, BLOCK_T)
     stored = RowBlock(block.row, block.exists & (tl.program_id(0) == 0))
     squares = tl.zeros([BLOCK_T, BLOCK_C], tl.float32)
-    for first in tl.range(0, C, BLOCK_C, loop_unroll_factor=4):  # Its loads then wait together.
+    for first in tl.range(0, C, BLOCK_C, loop_unroll_factor=4):  # Unrolling overlaps the latencies of the loads.
         column = first + tl.arange(0, BLOCK_C)
         x = load_written(streams, last_post, load_output(branch_output, block, column, C), block, i, column, N, C)
         squares += x * x
@@ -109,7 +109,7 @@ def gated_up_kernel(
     """Computes the activation, the product with `up` and the mix, for BLOCK_C columns of every stream."""
     block = token_block(tl.program_id(1), tokens, BLOCK_T)
     first = tl.program_id(0) * BLOCK_C
-    place = tl.arange(0, PAD_N * BLOCK_C)  # Its rows of `up`, stream after stream.
+    place = tl.arange(0, PAD_N * BLOCK_C)  # This indexes the program's rows of `up`, stream after stream.
     stream, column = place // BLOCK_C, first + place % BLOCK_C
     rows = RowBlock(stream.to(tl.int64) * C + column, (stream < N) & (column < C))
 

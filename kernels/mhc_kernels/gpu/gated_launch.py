@@ -42,7 +42,7 @@ from .gated_starter import GatedStarter, gated_starter
 from .starter import Programs, Tensors, ceil_div
 from .tuning import Form
 
-MOST_DECODED_TOKENS = 64  # Each block of 16 reads all the weights, so the BLAS takes any more.
+MOST_DECODED_TOKENS = 64  # Each block of 16 tokens reads all the weights, so larger batches go to the BLAS.
 
 
 def _by_tokens(tokens: int, options: Options) -> Programs:

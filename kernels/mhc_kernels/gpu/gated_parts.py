@@ -208,7 +208,7 @@ def gated_activation_gradient_kernel(
         gate = sigmoid_and_slope(scaled)
         d_scaled = load_tile(d_activations, block, 0, column, 1, RANK) * (gate.result + scaled * gate.slope)
         if d_post is not None:
-            stream = tl.where(column < RANK, N, column - RANK)  # What lies past the last stream is loaded as zero.
+            stream = tl.where(column < RANK, N, column - RANK)  # An index past the last stream loads zero.
             d_scaled += 2 * gate.slope * load_tile(d_post, block, 0, stream, 1, N)
         store_tile(d_hidden, block, 0, column, 1, ROWS, d_scaled / N)
 

@@ -17,9 +17,10 @@ from .gated_parts import (
 from .starter import INTERPRETED, Starter, ceil_div, gpu_of
 from .tuning import Form, Tiling
 
-_TILE = 1024  # Elements, so that each thread of four warps takes 16 bytes of a 16-bit tensor.
-_MOST_WARPS = 16
-_RESIDENT_WARPS = 16  # They fit on one multiprocessor with 128 registers each, so a loop over tokens is one wave.
+_TILE = 1024  # With this many elements in a tile, each thread of four warps loads 16 bytes of a 16-bit tensor.
+_MAX_WARPS = 16
+# This many warps fit on one SM at 128 registers per thread, so a loop over tokens runs as one wave.
+_RESIDENT_WARPS = 16
 
 
 class GatedStarter(Starter):
@@ -31,14 +32,15 @@ class GatedStarter(Starter):
         super().__init__(constants | {"BLOCK_R": 16, "SPAN_R": 64, "WIDENS": INTERPRETED})
 
         whole = triton.next_power_of_2(width)
-        chunk, warps = min(whole, 256), min(max(4, whole // 512), _MOST_WARPS)
+        chunk, warps = min(whole, 256), min(max(4, whole // 512), _MAX_WARPS)
         self._by_stream = Tiling(tokens=max(1, _TILE // whole), columns=whole, warps=warps, stages=1)
         self._by_chunk = Tiling(tokens=_TILE // chunk, columns=chunk, warps=4, stages=1)
-        self._most_partials = max(1, gpu_of(device).multiprocessors * _RESIDENT_WARPS // (warps * n))
+        self._max_partials = max(1, gpu_of(device).multiprocessors * _RESIDENT_WARPS // (warps * n))
 
     def tilings(self, form: Form) -> list[Tiling]:
-        if form.kernel is gated_norm_kernel:  # It holds less, and with 16 warps ptxas would spill to fit two programs.
-            return [self._by_stream._replace(warps=min(self._by_stream.warps, _MOST_WARPS // 2))]
+        # This kernel holds fewer tiles, and with 16 warps ptxas would spill registers to fit two programs on an SM.
+        if form.kernel is gated_norm_kernel:
+            return [self._by_stream._replace(warps=min(self._by_stream.warps, _MAX_WARPS // 2))]
         if form.kernel in (gated_norm_gradient_kernel, gated_write_gradient_kernel):
             return [self._by_stream]
         if form.kernel in (gated_activation_kernel, gated_activation_gradient_kernel):
@@ -50,7 +52,7 @@ class GatedStarter(Starter):
         return [self._by_chunk]
 
     def count_norm_weight_partials(self, tokens: int) -> int:
-        return min(self._most_partials, ceil_div(tokens, self._by_stream.tokens))
+        return min(self._max_partials, ceil_div(tokens, self._by_stream.tokens))
 
 
 gated_starter = cache(GatedStarter)

@@ -27,7 +27,7 @@ class _Softmax(NamedTuple):
 
     z: tl.tensor  # Comb's part of the projection.
     result: tl.tensor
-    is_clamped: tl.tensor  # Where the clamp has changed the logit.
+    is_clamped: tl.tensor  # True where the clamp has changed the logit.
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def _orders(GATE: tl.constexpr, N: tl.constexpr, PAD_ROW: tl.constexpr) -> tl.tu
     for left in tl.static_range(1, N + 1):
         if GATE == EXCHANGES_GATE:
             order += (number ^ (left - 1),)
-        else:  # All of them, in lexicographic order.
+        else:  # Take all the permutations, in lexicographic order.
             rank, number = number % left, number // left
             updated: tl.tuple = (rank,)
             for later in tl.static_range(left - 1):

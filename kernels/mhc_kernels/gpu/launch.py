@@ -145,7 +145,7 @@ def step_backward(inputs: StepBackwardInputs, gradients: StepGradients) -> None:
     starter, tokens = starter_for(streams, inputs.settings.gate)
     n, width, new = starter.n, starter.width, fn.new_empty
     fuses_write = inputs.branch_output is not None and starter.fuses_write_backward
-    # A delayed gate reads with the last connection's pre, so pre's gradient is that connection's.
+    # A delayed gate reads with the previous connection's pre, so pre's gradient belongs to that connection.
     is_delayed = inputs.read_maps is not None
     read_maps = inputs.read_maps if is_delayed else inputs.maps
     stream_form = Form(backward.stream_gradient_kernel, "write" * fuses_write)

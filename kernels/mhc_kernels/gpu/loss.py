@@ -22,7 +22,8 @@ def cross_entropy_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     token = tl.cast(tl.program_id(0), tl.int64)
-    # Each lane has a peak of its own, so threads exchange nothing in the loop. From -inf, a difference could be NaN.
+    # Each lane keeps its own maximum, so the loop needs no reduction across threads. It starts finite, since -inf -
+    # -inf is NaN.
     peaks, sums = tl.full([BLOCK_C], -3e38, tl.float32), tl.zeros([BLOCK_C], tl.float32)
     for first in range(0, V, BLOCK_C):
         column = first + tl.arange(0, BLOCK_C)

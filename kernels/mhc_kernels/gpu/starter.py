@@ -19,10 +19,10 @@ INTERPRETED = not isinstance(forward.read_kernel, triton.JITFunction)
 Programs = tuple[int, int, int]
 Argument = Tensor | tuple[Tensor, ...] | None  # The tensors of a tuple have one dtype.
 Tensors = Mapping[str, Argument]
-Grid = Callable[[int, Options], Programs]  # From the token count and the kernel's options.
+Grid = Callable[[int, Options], Programs]  # A grid is computed from the token count and the kernel's options.
 
 _REUSES_BUILDS = not INTERPRETED and torch.version.hip is None
-WARPS_AT_ONCE = 8  # On one multiprocessor, if each thread takes all the registers that it may.
+WARPS_AT_ONCE = 8  # This many warps fit on one SM if each thread uses the maximum number of registers.
 _is_tuning: ContextVar[bool] = ContextVar("is_tuning", default=False)
 
 
@@ -57,7 +57,7 @@ class _Build(NamedTuple):
     """A compiled kernel, which takes its arguments by position: the tensors, the scalars, `tokens` and the options."""
 
     compiled: Any
-    constants: Options  # Its options and its scalars, which are the same in every launch.
+    constants: Options  # The options and scalars that are the same in every launch.
     tensors_in_order: Callable[[Tensors], tuple[Any, ...]]
     scalars: tuple[Any, ...]
     options: tuple[Any, ...]
@@ -89,13 +89,13 @@ class Starter:
     def options_for(self, kernel: Any, tiling: Tiling) -> Options:
         constants = self._constants | {"BLOCK_T": tiling.tokens, "BLOCK_C": tiling.columns, "STAGES": tiling.stages}
         named = {name: value for name, value in constants.items() if name in kernel.arg_names}
-        # Triton 3.10 turns fusion off by default.
+        # Triton 3.10 turns floating-point fusion (FMA) off by default.
         return named | {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": True}
 
     def start(self, form: Form, grid: Grid, tokens: int, tensors: Tensors, **scalars: object) -> None:
         """Launches the kernel with `tokens`, and with the tensors and scalars under the names of its arguments."""
-        # Triton takes longer to find the build that suits the arguments than to start it. For NVIDIA it tells them
-        # apart by dtype, by alignment and by the width of an integer, so one build serves all usual calls.
+        # Triton's lookup of the compiled kernel takes longer than the launch, so it is cached here. On NVIDIA, Triton
+        # specialises on dtype, alignment and integer width, so one build serves all usual calls.
         kernel = form.kernel
         dtypes = [
             None
@@ -107,7 +107,8 @@ class Starter:
             else each.dtype
             for each in tensors.values()
         ]
-        key = kernel.__name__, *dtypes, *scalars.values()  # Each kernel is started from one place.
+        # Each kernel has one call site, so its arguments always come in the same order.
+        key = kernel.__name__, *dtypes, *scalars.values()
         is_usual = _REUSES_BUILDS and tokens < 2**31
         if is_usual and (build := self._builds.get(key)):
             launch = build.compiled[grid(tokens, build.constants)]
@@ -117,7 +118,7 @@ class Starter:
             self.start(form, grid, tokens, {name: _aligned(each) for name, each in tensors.items()}, **scalars)
             return
 
-        # A build's settings are chosen at its first launch and never again, so that what was checked is what runs.
+        # A build's settings are fixed at its first launch, so that the code that runs is the code that was checked.
         compiled_in = (
             kernel.__name__,
             *tensors,

@@ -16,7 +16,7 @@ from .tuning import CHUNK, FUSING_CAPABILITIES, Form, Tiling, tilings_for
 def _precision(dtype: torch.dtype) -> str:
     """Chooses the products' precision. Each operand is cut into bf16 pieces: 24 bits in all for float32, else 16."""
     if INTERPRETED:
-        return "ieee"  # The interpreter has no such modes.
+        return "ieee"  # The interpreter has no bf16x3 or bf16x6 mode.
     return "bf16x6" if dtype == torch.float32 else "bf16x3"
 
 
@@ -25,7 +25,7 @@ class StreamStarter(Starter):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, n: int, width: int, gate: int = SINKHORN) -> None:
         self.dtype, self.n, self.width, self.rows = dtype, n, width, count_rows(n, gate)
-        self.group = n if n <= 4 else 1  # The streams whose part of `fn` fits in one program's registers.
+        self.group = n if n <= 4 else 1  # One program's registers hold the part of `fn` for this many streams.
         self.squares = n if gate == FREE else 1
         self.spans = ceil_div(width, span := CHUNK // triton.next_power_of_2(n))
         self.gate_tokens = self._default(Form(gate_gradient_kernel)).tokens
@@ -34,7 +34,7 @@ class StreamStarter(Starter):
             **{"GATE": gate, "N": n, "C": width, "M": self.rows, "SQUARES": self.squares, "GROUP": self.group},
             **{"CHUNK": CHUNK, "SPAN": span, "SPANS": self.spans, "PAD_SPANS": triton.next_power_of_2(self.spans)},
             "PAD_N": triton.next_power_of_2(n),
-            "PAD_M": max(16, triton.next_power_of_2(self.rows)),  # The least that tl.dot takes.
+            "PAD_M": max(16, triton.next_power_of_2(self.rows)),  # tl.dot needs at least 16 rows.
             "PAD_K": triton.next_power_of_2(n * (n + 2)),
             "PAD_ROW": triton.next_power_of_2(max(self.rows, n * (n + 2))),
             **{"MAP_TOKENS": 4, "GATE_TOKENS": self.gate_tokens},
@@ -44,7 +44,7 @@ class StreamStarter(Starter):
         super().__init__(constants)
         self._fn_partials: dict[str, tuple[int, int]] = {}
         self._gpu = gpu_of(device)
-        # That needs all the streams in one program's registers, beside their part of `fn`.
+        # Fusing the write's backward pass needs all the streams, and their part of `fn`, in one program's registers.
         self.fuses_write_backward = n <= 4 and dtype.itemsize == 2 and self._gpu.capability in FUSING_CAPABILITIES
 
     def tilings(self, form: Form) -> list[Tiling]:

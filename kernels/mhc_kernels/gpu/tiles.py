@@ -12,7 +12,7 @@ import triton.language as tl
 class RowBlock(NamedTuple):
     """The rows that a tile covers. They are tokens, except in `fn` and in partial sums."""
 
-    row: tl.tensor  # Their numbers.
+    row: tl.tensor  # The rows' indices.
     exists: tl.tensor  # False past the tensor's end.
 
 
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 
 @triton.jit
 def token_block(index: tl.tensor, tokens: tl.tensor, BLOCK_T: tl.constexpr) -> RowBlock:
-    # In int64, since 75,000 tokens of 4 x 7168 already pass 2^31 elements.
+    # Use int64, since 75,000 tokens of 4 x 7168 already exceed 2^31 elements.
     token = tl.cast(index, tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
     return RowBlock(token, token < tokens)
 
@@ -178,7 +178,7 @@ def add_by_lane(sums: tl.tensor, tile: tl.tensor) -> tl.tensor:
 def stream_product(x: tl.tensor, weights: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """Returns sums + x @ weights, for x in the streams' dtype and weights in float32."""
     if x.dtype == tl.bfloat16 and PRECISION == "bf16x3":
-        # That mode would cut x in two as well, and multiply by a piece that is all zeros.
+        # Split only the weights. "bf16x3" would split x too, and waste a matmul on its low part, which is zero.
         high = weights.to(tl.bfloat16)
         low = (weights - high.to(tl.float32)).to(tl.bfloat16)
         sums = tl.dot(x, high, tl.dot(x, low, sums))

@@ -12,7 +12,8 @@ from support.processes import ROOT, run
 
 pytestmark = [needs_triton, pytest.mark.slow]
 
-SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}  # sm80 stands for sm86.
+# sm80 is held to sm86's smaller limit.
+SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
 
 
 def report_of(script, *arguments, **environment):
@@ -56,7 +57,8 @@ def test_the_compiled_code_matches_float64():
     assert len(report) == 3
     for dtype, errors in report.items():
         assert max(errors.values()) < TOLERANCE[getattr(torch, dtype)], errors
-        assert errors["gradient of queries"] < TOLERANCE[torch.float32], errors  # No 16-bit rounding comes before it.
+        # No 16-bit rounding precedes the queries' gradient.
+        assert errors["gradient of queries"] < TOLERANCE[torch.float32], errors
 
 
 def test_the_tuner_and_the_short_way_to_a_build_take_lists_of_sources(tmp_path):

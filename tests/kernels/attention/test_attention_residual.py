@@ -152,7 +152,7 @@ X, QUERY = torch.ones(5, 8), torch.ones(8)
         ({"query": QUERY[:7]}, r"query must be \[8\] or \[Q, 8\]"),
         ({"query": X, "norm_weight": QUERY}, "each of the 5 queries; got 1"),
         ({"norm_weight": QUERY[:7]}, r"weight must be \[8\]"),
-        ({"branch_output": X[:1]}, "branch_output must be like the last source"),
+        ({"branch_output": X[:1]}, "branch_output must have the shape and device of the last source"),
         ({"eps": -1.0}, "at least 0"),
         ({"dtype": torch.int32}, "dtype must be floating point"),
         ({"backend": "gpu"}, "backend must be one of"),

@@ -25,7 +25,7 @@ usleep = numba.types.ExternalFunction("usleep", numba.int32(numba.uint32))
 
 @pytest.fixture
 def case():
-    return make_case((1001,), logit_std=3)  # Enough for three threads, and it splits unevenly.
+    return make_case((1001,), logit_std=3)  # These tokens fill three threads, and split unevenly among them.
 
 
 @numba.njit(nogil=True)
@@ -110,7 +110,7 @@ def test_a_read_only_install_caches_and_needs_no_compiler(tmp_path):
     package = shutil.copytree(
         Path(mhc_kernels.__file__).parent, tmp_path / "mhc_kernels", ignore=shutil.ignore_patterns("__pycache__")
     )
-    (package / "cpu/__pycache__").touch()  # Unlike permissions, a file in the folder's place stops root too.
+    (package / "cpu/__pycache__").touch()  # A file in the folder's place blocks even root, which permissions would not.
     code = """
 import torch
 from mhc_kernels import ops

@@ -13,7 +13,8 @@ from support.processes import ROOT, run
 pytestmark = [needs_triton, pytest.mark.slow]
 
 KERNELS = 10
-SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}  # sm80 stands for sm86.
+# sm80 is held to sm86's smaller limit.
+SHARED_MEMORY = {"sm80": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
 OF_THE_STREAMS = ("gated_norm", "gated_mix", "gated_write", "gated_down")
 
 

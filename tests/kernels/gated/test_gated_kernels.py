@@ -37,7 +37,7 @@ def test_float32(backend, rank, as_modules):
     ],
 )
 def test_other_sizes_and_dtypes(backend, n, width, rank, dtype, weight_dtype, as_modules):
-    tokens = 90 if backend == "cpu" else 9  # Either is then left to the BLAS, unless the rank is thin.
+    tokens = 90 if backend == "cpu" else 9  # With these counts both backends use the BLAS, unless the rank is thin.
     inputs = make_inputs((tokens,), n, width, rank, dtype, weight_dtype, device_for(backend))
     assert_matches_float64(partial(on_backend, backend, as_modules=as_modules), inputs)
 
@@ -87,7 +87,7 @@ def test_decoding_casts_and_joins_no_weight(backend, rank):
             on_backend(backend, inputs)
     copies = [event for event in recording.events() if event.name in ("aten::copy_", "aten::mm", "aten::tanh")]
     shapes = {tuple(shape) for event in copies for shape in event.input_shapes}
-    assert (2, 32) in shapes  # The branch's input.
+    assert (2, 32) in shapes  # This is the shape of the branch's input.
     assert not shapes & {(rank, 128), (128, rank), (4, 128)}
 
 
@@ -147,7 +147,7 @@ def test_a_layer_keeps_under_half_of_what_eager_does(backend):
     pytest.importorskip("transformers.models.qwen4")
     streams = gated_residuals.random_streams(6, 32, torch.float32, device_for(backend))
     ours = gated_residuals.kept_activations(gated_residuals.our_stack(streams, backend, THICK, 2), streams, 2)
-    # The first streams, and each sublayer's logits, output, products with down and inject, 1 / rms and post.
+    # Saved are the first streams, and each sublayer's logits, output, products with down and inject, 1 / rms and post.
     assert ours == (4 + 2 * (4 + 1 + (80 + 4 + 4) / 32)) / 2
     eager = gated_residuals.transformers_stack(streams, rank=THICK, depth=2)
     assert ours < gated_residuals.kept_activations(eager, streams, 2) / 2

@@ -10,7 +10,7 @@ from support.processes import ROOT, run
 
 pytestmark = [needs_triton, pytest.mark.slow]
 
-# Bytes for one block.
+# One thread block may use this many bytes.
 SHARED_MEMORY = {"sm80": 163 << 10, "sm86": 99 << 10, "sm90": 227 << 10, "sm100": 227 << 10, "gfx942": 64 << 10}
 APART_FROM_THE_STREAMS = ("gate_gradient_kernel", "sum_partials_kernel", "cross_entropy_kernel")
 

@@ -29,7 +29,7 @@ def errors_of(shape):
     ],
 )
 def test_two_steps_match_float64(shape):
-    tolerance = 2 * TOLERANCE[getattr(torch, shape.split(",")[3])]  # Of two connections.
+    tolerance = 2 * TOLERANCE[getattr(torch, shape.split(",")[3])]  # The errors of two connections add up.
     for variant, by_result in errors_of(shape).items():
         assert all(error < tolerance for error in by_result.values()), (variant, by_result)
 
@@ -37,10 +37,10 @@ def test_two_steps_match_float64(shape):
 @pytest.mark.parametrize("shape", ["19,4,320,bfloat16", "5,4,100,float32", "5,5,40,float16"])
 def test_one_connection_matches_float64(shape):
     errors, dtype = errors_of(shape), getattr(torch, shape.rpartition(",")[2])
-    del errors["own"]["d_scale"]  # It is torch's own sum.
+    del errors["own"]["d_scale"]  # Torch computes this sum, not our kernels.
     for variant, by_result in errors.items():
         assert all(error < TOLERANCE[dtype] for error in by_result.values()), (variant, by_result)
-    # A product that lost the lower piece of an operand would be off by 2e-3.
+    # A matmul that dropped the low bf16 part of an operand would be off by 2e-3.
     assert all(errors["products"][name] < 1e-4 for name in ("d_fn", "d_base", "d_scale")), errors["products"]
 
 

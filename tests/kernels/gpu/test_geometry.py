@@ -26,7 +26,7 @@ def test_every_training_launch_has_a_program_for_each_multiprocessor():
     alone = launch_counts.launches(sublayers.ours(streams, "triton"))
     assert len(alone) == 8
     assert min(programs for _, programs in alone) >= 132
-    # The one with the write has eight warps, so a multiprocessor holds one.
+    # The kernel with the fused write has eight warps, so each SM holds one program of it.
     assert min(programs for _, programs in launch_counts.launches(sublayers.ours_fused(streams, "triton", 2))) >= 130
 
 
@@ -48,7 +48,7 @@ def test_launches_for_a_sublayer_within_a_model(kind):
 def test_traffic():
     import launch_counts
 
-    # The streams' own readings and writings are 4 + 5 + 9 + 10 + 5 + 13 alone, and 9 + 5 + 5 + 15 when fused.
+    # The kernels must read and write (4 + 5 + 9 + 10 + 5 + 13) C per token unfused, and (9 + 5 + 5 + 15) C fused.
     assert 46 < sum(launch_counts.traffic(tokens=5, width=1280).values()) <= 49
     fused, delayed = (sum(launch_counts.traffic(5, 1280, True, is_delayed).values()) for is_delayed in (False, True))
     assert 34 < fused <= 38
@@ -56,7 +56,8 @@ def test_traffic():
 
 
 def test_a_token_gets_the_same_bits_alone_and_in_a_batch():
-    case = make_case((65,), width=20)  # The last comes first in its tile: NumPy's products vary by row.
+    # Token 65 is the first row of its tile, as it is when alone. NumPy's matmul rounds differently by row.
+    case = make_case((65,), width=20)
     alone = case._replace(streams=case.streams[-1:], upstream=case.upstream[-1:])
     together, alone = (evaluate("triton", each, lambda hidden: hidden, iters=2) for each in (case, alone))
     for name in ("output", "d_streams"):

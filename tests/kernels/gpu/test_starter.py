@@ -14,7 +14,7 @@ pytestmark = [needs_triton, pytest.mark.slow]
 
 def test_tuning_and_reusing_builds(tmp_path):
     def report():
-        # A cache of its own, or these made-up timings would later decide for a real GPU.
+        # Use a separate cache, or these made-up timings would later choose a real GPU's settings.
         environment = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": tmp_path}
         paths = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "benchmarks")])
         script = ROOT / "tests/support/launch_log.py"
