@@ -41,7 +41,7 @@ class Admission:
             return await refusal(403, cause)(scope, receive, send)
         body = None if int(headers.get("content-length", 0)) > MOST_BYTES else await _read_body(receive)
         if body is None:
-            cause = f"The request is too large. The most is {MOST_BYTES:,} bytes."
+            cause = f"The request is too large. The limit is {MOST_BYTES:,} bytes."
             return await refusal(413, cause)(scope, receive, send)
         unread = [body]
 
@@ -69,4 +69,4 @@ async def _read_body(receive: Receive) -> Message | None:
             return None
         if not message.get("more_body"):
             return {"type": "http.request", "body": bytes(body)}
-    return message  # The client has left.
+    return message  # The client has disconnected.

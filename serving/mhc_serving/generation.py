@@ -19,7 +19,7 @@ from modeling_mhc.mtp.drafting import check_can_draft
 
 from .reply_text import ReplyText
 
-_COLDEST = 1e-5  # A lower temperature is greedy in effect, and would overflow the logits.
+_MIN_TEMPERATURE = 1e-5  # A lower temperature is greedy in effect, and would overflow the logits.
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,11 @@ class Writer:
         self._opening, self._special = opening_tokens(tokenizer), special_tokens(tokenizer)
 
     def prompt(self, text: str) -> list[int]:
-        if len(text) > self.context * self._longest_token:  # Without the wait for the tokenizer.
-            raise ValueError(f"The prompt has {len(text):,} characters, and the context {self.context:,} tokens.")
+        # This rejects a huge prompt without spending time on tokenising it.
+        if len(text) > self.context * self._longest_token:
+            raise ValueError(
+                f"The prompt has {len(text):,} characters, too many for a context of {self.context:,} tokens."
+            )
         return self.checked(encode_prompt(self.tokenizer, text, self._opening) if text else [])
 
     def new_text_prompt(self) -> list[int]:
@@ -78,7 +81,7 @@ class Writer:
     def check_tokens(self, ids: Sequence[int], owner: str) -> None:
         size = self.model.config.get_text_config().vocab_size
         if strange := [each for each in ids if not 0 <= each < size]:
-            raise ValueError(f"{owner} has token {strange[0]}, and the model's go from 0 to {size - 1}.")
+            raise ValueError(f"{owner} has token {strange[0]}, but the model's token ids go from 0 to {size - 1}.")
 
     def write(
         self,
@@ -91,14 +94,14 @@ class Writer:
         """Generates the text. If it `continues` the prompt, the two join up. A reply in a chat is a text of its own."""
         text = ReplyText(self.tokenizer, self._special, prompt if continues else [], sampling.stop, emit)
         reader = _Reader(text, end_tokens(self.model.generation_config), is_cancelled)
-        options: dict[str, Any] = {"do_sample": sampling.temperature >= _COLDEST, "use_mtp": self._use_mtp}
-        if options["do_sample"]:  # Transformers would sample among the 50 likeliest tokens only.
+        options: dict[str, Any] = {"do_sample": sampling.temperature >= _MIN_TEMPERATURE, "use_mtp": self._use_mtp}
+        if options["do_sample"]:  # By default, Transformers would sample among only the 50 likeliest tokens.
             options |= {"temperature": float(sampling.temperature), "top_p": sampling.top_p, "top_k": 0}
         if sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias:
             options["logits_processor"] = LogitsProcessorList([_biasing(sampling, len(prompt))])
         torch.seed() if sampling.seed is None else torch.manual_seed(sampling.seed)
         ids = torch.tensor([prompt], device=self.model.device)
-        with attention_for_any_length(), suppress(_EnoughError):
+        with attention_for_any_length(), suppress(_StopGenerationError):
             self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
@@ -110,7 +113,7 @@ class Writer:
         return Ending("stop" if text.finish() or reader.has_ended else "length", reader.count)
 
 
-class _EnoughError(Exception):
+class _StopGenerationError(Exception):
     """Stops `generate`. A stopping criterion would also be shown drafts, and only the last of a pass's tokens."""
 
 
@@ -124,7 +127,7 @@ class _Reader(BaseStreamer):
             self.count += 1
             self.has_ended = token in self._ends or self._text.add(token)
             if self.has_ended or self._is_cancelled():
-                raise _EnoughError
+                raise _StopGenerationError
         self._has_prompt = True
 
     def end(self) -> None:

@@ -7,17 +7,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from .generation import Sampling, Writer
 
 MOST_CHOICES = 128
-_MOST_MESSAGES = 4096
-_MOST_BIASES = 16_384
+_MAX_MESSAGES = 4096
+_MAX_BIASES = 16_384
 # Pydantic would otherwise describe every wrong item of a list, once for each type that the field may have.
-_UP_TO_AN_ERROR = Field(fail_fast=True)
-_Tokens = Annotated[list[int], _UP_TO_AN_ERROR]
+_FAIL_FAST = Field(fail_fast=True)
+_Tokens = Annotated[list[int], _FAIL_FAST]
 _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
-_BiasedToken = Annotated[int, Field(gt=-(2**31), lt=2**31)]  # Larger keys could all have one hash.
-# Clients send these without being asked to.
-_ASKS_NOTHING: dict[str, list[object]] = {
+_BiasedToken = Annotated[int, Field(gt=-(2**31), lt=2**31)]  # Unbounded keys could be chosen to have colliding hashes.
+# Clients send these values by default. They ask for no feature, so they are accepted and dropped.
+_NO_OP_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "logprobs": [False],
     "parallel_tool_calls": [False, True],
@@ -31,8 +31,8 @@ _ASKS_NOTHING: dict[str, list[object]] = {
 }
 
 
-def _asks_nothing(name: str, value: object) -> bool:
-    if name in _ASKS_NOTHING and any(type(value) is type(each) and value == each for each in _ASKS_NOTHING[name]):
+def _is_no_op(name: str, value: object) -> bool:
+    if name in _NO_OP_VALUES and any(type(value) is type(each) and value == each for each in _NO_OP_VALUES[name]):
         return True
     return value is None
 
@@ -42,7 +42,7 @@ def _at_most(limit: int) -> BeforeValidator:
 
     def check(value: object) -> object:
         if isinstance(value, list | dict) and len(value) > limit:
-            raise ValueError(f"it has {len(value):,} items, and the most is {limit:,}")
+            raise ValueError(f"it has {len(value):,} items, but the limit is {limit:,}")
         return value
 
     return BeforeValidator(check)
@@ -53,12 +53,13 @@ class _Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_asks_nothing(cls, fields: Any) -> Any:
+    def _drop_no_op_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         known = cls.model_fields
-        asked = {name: value for name, value in fields.items() if not _asks_nothing(name, value)}
-        first_unknown = next((name for name in asked if name not in known), None)  # One is enough to refuse.
+        asked = {name: value for name, value in fields.items() if not _is_no_op(name, value)}
+        # One unknown field is enough to refuse the request.
+        first_unknown = next((name for name in asked if name not in known), None)
         return {name: value for name, value in asked.items() if name in known or name == first_unknown}
 
 
@@ -75,11 +76,11 @@ class Request(_Strict):
     stop: Annotated[_Stop | list[_Stop], _at_most(16)] = []
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
-    logit_bias: Annotated[dict[_BiasedToken, _Bias], _at_most(_MOST_BIASES)] = {}
+    logit_bias: Annotated[dict[_BiasedToken, _Bias], _at_most(_MAX_BIASES)] = {}
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str = ""  # It changes no answer.
+    user: str = ""  # This field is accepted, and has no effect.
 
     def prompts(self, writer: Writer) -> list[list[int]]:
         raise NotImplementedError
@@ -99,14 +100,14 @@ class Request(_Strict):
 
 
 class Completion(Request):
-    prompt: str | Annotated[list[str], _UP_TO_AN_ERROR] | _Tokens | Annotated[list[_Tokens], _UP_TO_AN_ERROR]
+    prompt: str | Annotated[list[str], _FAIL_FAST] | _Tokens | Annotated[list[_Tokens], _FAIL_FAST]
     echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _not_too_many(cls, prompt: object) -> object:
         if isinstance(prompt, list) and len(prompt) > MOST_CHOICES and isinstance(prompt[0], str | list):
-            raise ValueError(f"it asks for {len(prompt):,} completions, and the most is {MOST_CHOICES}")
+            raise ValueError(f"it asks for {len(prompt):,} completions, but the limit is {MOST_CHOICES}")
         return prompt
 
     @property
@@ -117,7 +118,7 @@ class Completion(Request):
 
     def prompts(self, writer: Writer) -> list[list[int]]:
         if (count := len(self.given) * self.n) > MOST_CHOICES:
-            raise ValueError(f"prompt and n ask for {count:,} completions, and the most is {MOST_CHOICES}.")
+            raise ValueError(f"prompt and n ask for {count:,} completions, but the limit is {MOST_CHOICES}.")
         return [writer.prompt(each) if isinstance(each, str) else writer.checked(each) for each in self.given]
 
 
@@ -128,7 +129,7 @@ class _TextPart(_Strict):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[_TextPart], _UP_TO_AN_ERROR]
+    content: str | Annotated[list[_TextPart], _FAIL_FAST]
 
     def for_template(self) -> dict[str, str]:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -140,9 +141,9 @@ class _TemplateSwitches(_Strict):
 
 
 class Chat(Request):
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True), _at_most(_MOST_MESSAGES)]
+    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True), _at_most(_MAX_MESSAGES)]
     max_completion_tokens: int | None = Field(None, ge=1)
-    chat_template_kwargs: _TemplateSwitches = _TemplateSwitches()  # vLLM has it under this name.
+    chat_template_kwargs: _TemplateSwitches = _TemplateSwitches()  # vLLM uses the same field name.
 
     def model_post_init(self, context: object) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens

@@ -8,7 +8,7 @@ from typing import Any
 from modeling_mhc.io.special_tokens import THOUGHT_END, THOUGHT_START
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_SURROGATES = range(0xD800, 0xE000)  # No decoded text has one, so each can stand for a special token.
+_SURROGATES = range(0xD800, 0xE000)  # Decoded text never contains a surrogate, so each can stand for a special token.
 
 
 class ReplyText:
@@ -31,10 +31,10 @@ class ReplyText:
         named = [token for token, text in special.items() if token not in tags and any(text in stop for stop in stops)]
         marks = dict(zip(named, map(chr, _SURROGATES), strict=False))
         self._stand_ins, self._unmarking = tags | marks, dict.fromkeys(map(ord, marks.values()))
-        # A model may also spell a special token out.
+        # Keep the plain stop strings too, since a model may spell out a special token with ordinary tokens.
         self._stops = {*stops, *_marked(stops, {special[token]: mark for token, mark in marks.items()})}
         self._emit = emit
-        # A token is decoded behind the last ones, since SentencePiece drops the space that a text starts with.
+        # New tokens are decoded after the previous ones, since SentencePiece drops a text's leading space.
         self._last, self._waiting, self._held = before, list[int](), ""
         self._has_stopped = False
 
@@ -60,7 +60,7 @@ class ReplyText:
 
     def _decode_waiting(self) -> str:
         known, whole = self._decode(self._last), self._decode(self._last + self._waiting)
-        # A stray byte would turn the bytes of the character before it into nothing legible too.
+        # A stray byte can garble the previous character too. In that case, decode the new tokens alone.
         return str(whole[len(known) :] if whole.startswith(known) else self._decode(self._waiting))
 
     def _release(self, new: str, is_last: bool) -> None:

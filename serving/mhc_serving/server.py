@@ -37,7 +37,7 @@ def serve(
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            listener.bind((host, port))  # Before the wait for the model.
+            listener.bind((host, port))  # Bind first, so that a busy port fails before the model is loaded.
         except OSError as error:
             raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
         model, tokenizer = load_for_inference(source, placement, dtype)
@@ -46,9 +46,10 @@ def serve(
         writer = Writer(model, tokenizer, use_mtp)
         _logger.info(f"Serving at http://{host}:{port}/v1. Requests name the model as {name!r}.")
         if not tokenizer.chat_template:
-            _logger.info("Its tokenizer has no chat template, so use /v1/completions and not /v1/chat/completions.")
+            _logger.info("The tokenizer has no chat template, so use /v1/completions and not /v1/chat/completions.")
         app = build_app(name, writer, loopback_name=host if is_loopback(listener.getsockname()[0]) else None)
-        gc.freeze()  # Otherwise parsing a request of many small lists would have the collector go through all of torch.
+        # Otherwise a request with many small lists would make the garbage collector scan all of torch's objects.
+        gc.freeze()
         uvicorn.Server(uvicorn.Config(app)).run([listener])
 
 
@@ -62,7 +63,7 @@ def build_app(name: str, writer: Writer, loopback_name: str | None = None) -> fa
             return refusal(404, f"This server has the model {name!r}, and not {request.model!r}.", "model")
         try:
             answer = await asyncio.to_thread(Answer, request, writer)
-        except (ValueError, TypeError) as error:  # The tokenizer raises the second for half a surrogate pair.
+        except (ValueError, TypeError) as error:  # The tokenizer raises TypeError for an unpaired surrogate.
             return refusal(400, str(error))
         if request.stream:
             return StreamingResponse(_events(answer, worker), media_type="text/event-stream")
@@ -101,7 +102,7 @@ async def _events(answer: Answer, worker: ThreadPoolExecutor) -> AsyncIterator[s
             yield f"data: {json.dumps(chunk)}\n\n"
         yield f"data: {json.dumps(_failure(cause))}\n\n" if (cause := whole.exception()) else "data: [DONE]\n\n"
     finally:
-        answer.is_cancelled = True  # If the client has left.
+        answer.is_cancelled = True  # This stops generation if the client has disconnected.
 
 
 def _refuse_fields(connection: fastapi.Request, error: RequestValidationError) -> Response:

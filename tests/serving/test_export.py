@@ -160,7 +160,7 @@ def test_an_adapter_is_merged(tmp_path):
         ("xing4_0", {"rope_interleave": False}, "rope_interleave is False"),
         ("gguf", {"attention_bias": True}, "attention_bias is True"),
         ("gguf", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "plain RoPE"),
-        ("gguf", {"vocab_size": 300}, "380 tokens, and the model only 300"),
+        ("gguf", {"vocab_size": 300}, "380 tokens, but the model's vocabulary has only 300"),
         ("xing4_0", None, "this model is mhc_llama"),
     ],
 )

@@ -18,7 +18,7 @@ from support.small_models import random_ids
 from support.xing import AWKWARD_TEXTS, float64_logits, sentencepiece_model, write_xing
 
 pytestmark = pytest.mark.llama_cpp
-_F32 = 0  # For the key-value cache, which is float16 by default.
+_F32 = 0  # This is ggml's id for float32. The key-value cache is float16 by default.
 
 
 def llama(file, **options):
@@ -29,7 +29,7 @@ def llama(file, **options):
 def logits_in(file, ids):
     model = llama(file)
     model.eval(ids[0, :-4].tolist())
-    for token in ids[0, -4:].tolist():  # As in decoding.
+    for token in ids[0, -4:].tolist():  # Feed the last tokens one at a time, as in decoding.
         model.eval([token])
     return torch.tensor(model.scores[None, : ids.shape[1]])
 
@@ -54,13 +54,14 @@ def test_the_logits_are_ours(tmp_path, fields):
 
 def test_xing_with_yarn_gives_the_logits_of_its_definition(tmp_path):
     folder, ids = write_xing(tmp_path / "xing", mixing_std=1.0), random_ids(1, 64)
-    file = export(folder, "gguf", "--allow-drift")  # Of its tokenizer, which puts no space after an added token.
+    # The drift is in the tokenizer, which puts no space after an added token.
+    file = export(folder, "gguf", "--allow-drift")
     torch.testing.assert_close(logits_in(file, ids), float64_logits(folder, ids), rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float16", 3e-3), ("bfloat16", 3e-2), ("q8_0", 3e-2)])
 def test_smaller_types_are_close(tmp_path, dtype, error):
-    # With every expert active, since rounding could otherwise change the choice.
+    # Every expert is active, since rounding could otherwise change the routing.
     folder, ids = saved_model(tmp_path / "model", **THEIR_ORDER, num_experts_per_tok=4), random_ids(1, 24)
     expected = load_model(str(folder))(ids).logits
     assert (logits_in(export(folder, "gguf", "--dtype", dtype), ids) - expected).norm() / expected.norm() < error
@@ -84,7 +85,7 @@ def tokenizer_named(name, folder):
         "qwen2": _split_by(_WORDS % r"\p{N}"),
         "deepseek-v3": _split_by(*_DEEPSEEK_V3),
     }
-    # Its merges cross every boundary, so that a wrong split shows.
+    # This tokenizer's merges cross every boundary, so that a wrong split changes the ids.
     tokenizer = small_tokenizer()
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     described = json.loads(tokenizer.train_new_from_iterator(CORPUS, 400).backend_tokenizer.to_str())

@@ -172,7 +172,7 @@ def test_several_choices_and_prompts_and_the_echo(served):
 
 
 def test_biases_and_penalties(served):
-    a, b = served.tokenizer.convert_tokens_to_ids(["\u0100", "!"])  # Their logits are near 0.
+    a, b = served.tokenizer.convert_tokens_to_ids(["\u0100", "!"])  # These two tokens' logits are near 0.
     biased = {"temperature": 0, "logit_bias": {a: 100, b: 97}, "max_tokens": 5}
     assert served.text(**biased) == served.text(**biased, presence_penalty=2) == "\0" * 5
     assert served.text(**biased, frequency_penalty=2) == "\0\0!\0!"
@@ -202,10 +202,10 @@ def test_it_stops_at_the_context(served, limit):
         ("complete", {"prompt": "9" * 100_000}, "100,000 characters"),
         ("complete", {"prompt": [400]}, "token 400"),
         ("complete", {"logit_bias": {-1: 1}}, "logit_bias has token -1"),
-        ("complete", {"logit_bias": dict.fromkeys(range(16_385), 1)}, "logit_bias: .* the most is 16,384"),
-        ("complete", {"stop": ["a"] * 17}, "stop: it has 17 items, and the most is 16"),
-        ("complete", {"prompt": [[1]] * 129}, "prompt: it asks for 129 completions, and the most is 128"),
-        ("chat", {"extra_body": {"messages": MESSAGES * 4097}}, "messages: .* the most is 4,096"),
+        ("complete", {"logit_bias": dict.fromkeys(range(16_385), 1)}, "logit_bias: .* the limit is 16,384"),
+        ("complete", {"stop": ["a"] * 17}, "stop: it has 17 items, but the limit is 16"),
+        ("complete", {"prompt": [[1]] * 129}, "prompt: it asks for 129 completions, but the limit is 128"),
+        ("chat", {"extra_body": {"messages": MESSAGES * 4097}}, "messages: .* the limit is 4,096"),
         ("chat", {"extra_body": {"chat_template_kwargs": {"tools": 1}}}, "chat_template_kwargs.tools"),
         ("chat", {"logprobs": True}, "logprobs"),
         ("chat", {"response_format": {"type": "json_object"}}, "response_format"),
@@ -236,9 +236,10 @@ def send(served, method, path, body=None, **headers):
 
 
 def test_a_large_request_is_refused_before_it_is_read(served):
-    with pytest.raises(openai.APIStatusError, match=r"413.*The most is 1,048,576 bytes"):
+    with pytest.raises(openai.APIStatusError, match=r"413.*The limit is 1,048,576 bytes"):
         served.complete(prompt="a" * 2_000_000)
-    assert send(served, "POST", "/v1/completions", Content_Length="2000000")[0] == 413  # No body ever comes.
+    # The refusal comes from the header alone, since no body is sent.
+    assert send(served, "POST", "/v1/completions", Content_Length="2000000")[0] == 413
     assert send(served, "POST", "/v1/completions", iter([b" " * 2**16] * 17))[0] == 413
     request = json.dumps({"model": served.client.models.list().data[0].id, "prompt": "a", "max_tokens": 1}).encode()
     chunks = iter([request, b" " * (2**20 - len(request))])

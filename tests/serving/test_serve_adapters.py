@@ -9,7 +9,7 @@ from support.exports import saved_model
 from support.small_models import assert_same, random_ids
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied embeddings.
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT warns about tied embeddings.
 @pytest.mark.parametrize(
     "options",
     [{"target_modules": ["lm_head"]}, {"target_modules": ["o_proj"], "alora_invocation_tokens": [5]}],

@@ -27,11 +27,11 @@ from .token_drift import LEADING_SPACE, first_difference, with_llama_cpps_spaces
 from .xing_folder import as_xing_runs, write_xing
 
 _SAMPLE_TOKENS = 256
-_MOST_DRIFT = 5e-3  # Of a logit. That moves a token's probability by at most 1%.
+_MAX_LOGIT_DRIFT = 5e-3  # If no logit moves by more than this, no token's probability moves by more than 1%.
 _ADAPTING_STEPS = 20
-_STREAMS_BLOCK = (
-    "The multi-token prediction block is left out: llama.cpp takes only one that was trained with --mtp-form plain.",
-    "The multi-token prediction block is kept, but engines draft only with one that was trained with --mtp-form plain.",
+_MTP_STREAMS_NOTES = (
+    "The multi-token prediction block is left out: llama.cpp supports only a block trained with --mtp-form plain.",
+    "The multi-token prediction block is kept, but engines can draft only with a block trained with --mtp-form plain.",
 )
 
 
@@ -49,14 +49,15 @@ def export(
     config = weights.config  # An adapter may have resized the vocabulary, or untied the head.
 
     write: Callable[[Path], None]
-    notes = [_STREAMS_BLOCK[target == XING]] if config.mtp_form == "streams" else []
+    notes = [_MTP_STREAMS_NOTES[target == XING]] if config.mtp_form == "streams" else []
     if target == XING:
         exported, latent_norm_eps, saved = as_xing_runs(weights), None, output_dir
         cast = weights.cast(getattr(torch, dtype)) if dtype else weights
         stored, licence = as_xing_runs(cast), fetch(source.base, "config.json", "LICENSE") / "LICENSE"
         write = partial(write_xing, weights=cast, tokenizer=tokenizer, generation=generation, licence=licence)
     else:
-        exported, latent_norm_eps = as_llama_cpp_runs(weights), config.rms_norm_eps  # Transformers' is always 1e-6.
+        # llama.cpp's latent norms use rms_norm_eps, while those of Transformers always use 1e-6.
+        exported, latent_norm_eps = as_llama_cpp_runs(weights), config.rms_norm_eps
         title = Path(name).resolve().name if is_local(name) else name
         dtype = dtype or dtype_name(weights.dtype if weights.dtype.itemsize == 2 else torch.float32)
         file = GgufFile(exported, dtype, title, source.fingerprint())
@@ -64,21 +65,24 @@ def export(
         twin = add_tokenizer(file.writer, tokenizer, config, generation)
         notes += _compare_tokens(tokenizer, twin, sample, allows_drift)
         if dtype == "q8_0" and (wider := [key for key, kind in file.types.items() if kind.name == "F16"]):
-            notes.append(f"{len(wider)} tensors such as {wider[0]} are float16, since q8_0 needs rows of 32 numbers.")
+            notes.append(
+                f"{len(wider)} tensors such as {wider[0]} are float16, since q8_0 needs row lengths divisible by 32."
+            )
         output.check_free([file.name])
         write, saved, stored = file.write, output_dir / file.name, file.as_stored()
 
-    # Not by the tokenizer's own truncation, which it would keep and save.
+    # Slice the ids here, since the tokenizer would keep a truncation setting and save it with the export.
     ids = tokenizer(sample, verbose=False).input_ids[: min(_SAMPLE_TOKENS, config.max_position_embeddings)]
     own, theirs = logits_of(weights, ids), logits_of(exported, ids, latent_norm_eps)
     notes.append(describe_drift(own, theirs, "the exported arithmetic"))
-    if not (allows_drift or (own - theirs).abs().max() <= _MOST_DRIFT):
+    if not (allows_drift or (own - theirs).abs().max() <= _MAX_LOGIT_DRIFT):
         raise ValueError(
             f"{notes[-1]} {_remedy(name, source, config, exported.config)}Pass --allow-drift to export it as it is."
         )
-    if dtype not in (None, "float32"):  # The user chose this loss, so it is told and never refused.
+    # The user asked for this dtype, so its rounding error is reported but never refused.
+    if dtype not in (None, "float32"):
         rounded = logits_of(stored, ids, latent_norm_eps)
-        notes[-1] += " That leaves out the rounding of the weights."
+        notes[-1] += " That does not include the rounding of the weights."
         notes.append(describe_drift(own, rounded, f"the export with its weights in {dtype}"))
     with output.locked():
         output.publish(write, replacing=output.files if target == XING else ())
@@ -106,7 +110,7 @@ def _compare_tokens(tokenizer: Any, twin: Tokenizer, sample: str, allows_drift: 
     notes = [] if spaced is None else [LEADING_SPACE]
     if difference := first_difference(tokenizer if spaced is None else spaced, twin, sample):
         if not allows_drift:
-            raise ValueError(f"{difference} Pass --allow-drift to export it all the same.")
+            raise ValueError(f"{difference} Pass --allow-drift to export it anyway.")
         notes.append(difference)
     return notes
 
@@ -118,6 +122,7 @@ def _remedy(name: str, source: ModelSource, config: Any, theirs: Any) -> str:
         return ""
     flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in changes.items())
     return (
-        "Its form of Sinkhorn is not the export's. A short run on text like its own adapts it: "
+        "The format uses a different form of Sinkhorn. To adapt the model, fine-tune it briefly on text like its "
+        "training data: "
         f"`mhc train --model {shlex.quote(name)} {flags} --max-steps {_ADAPTING_STEPS} --data TEXT --output-dir NEW`. "
     )

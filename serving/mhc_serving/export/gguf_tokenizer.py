@@ -20,7 +20,7 @@ _DEEPSEEK_V3 = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 )
-# By the steps of the pre-tokenizer: llama.cpp's name for them.
+# This maps a pre-tokenizer's steps to llama.cpp's name for that pre-tokenizer.
 _SPLITS = {
     ("gpt-2",): "gpt-2",
     ("digits", "gpt-2"): "smollm",
@@ -43,7 +43,8 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: Any, config: Any, generation: A
         twin = _add_sentencepiece(writer, model, tokens, [*normalising, *splitting])
     else:
         twin = _add_byte_level(writer, model, normalising, splitting)
-        twin.pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer  # It is one of llama.cpp's.
+        # `_add_byte_level` has checked that llama.cpp has this pre-tokenizer.
+        twin.pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer
     twin.add_tokens([AddedToken(each["content"], normalized=False) for each in described["added_tokens"]])
     if (start := _add_roles(writer, tokenizer, config, generation)) is not None:
         twin.post_processor = TemplateProcessing(
@@ -71,7 +72,7 @@ def _add_roles(writer: GGUFWriter, tokenizer: Any, config: Any, generation: Any)
             getattr(writer, f"add_{role}_token_id")(token_id)
     opens = tokenizer("a").input_ids[:1] == [start] != tokenizer("a", add_special_tokens=False).input_ids[:1]
     writer.add_add_bos_token(opens)
-    writer.add_add_eos_token(False)  # It would end every prompt.
+    writer.add_add_eos_token(False)  # Otherwise llama.cpp would append the end token to every prompt.
     return start if opens else None
 
 
@@ -92,7 +93,7 @@ def _vocabulary(described: dict[str, Any], size: int) -> tuple[list[str], list[T
         if added["content"] != model["unk_token"]:
             entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if max(entries) >= size:
-        raise _refusal(f"it has {max(entries) + 1:,} tokens, and the model only {size:,}")
+        raise _refusal(f"it has {max(entries) + 1:,} tokens, but the model's vocabulary has only {size:,}")
     filled = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
     return [token for token, _ in filled], [kind for _, kind in filled]
 
@@ -135,7 +136,8 @@ def _add_sentencepiece(writer: GGUFWriter, model: dict[str, Any], tokens: list[s
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"], start=1)))}
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
-    writer.add_token_scores([-float(ranks.get(token, 0)) for token in tokens])  # It merges the best score first.
+    # llama.cpp merges the pair with the highest score first.
+    writer.add_token_scores([-float(ranks.get(token, 0)) for token in tokens])
     has_prefix = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
     writer.add_add_space_prefix(has_prefix)
     twin = Tokenizer(BPE(model["vocab"], list(map(tuple, model["merges"])), byte_fallback=True))

@@ -21,17 +21,17 @@ def export_obstacle(config: Any, target: str) -> str | None:
 
 def _obstacles(config: Any, target: str) -> Iterator[str]:
     if not isinstance(config, MHCDeepseekV3Config):
-        yield f"that holds only DeepSeek-V3 with mHC, and this model is {config.model_type}"
+        yield f"that format supports only DeepSeek-V3 with mHC, and this model is {config.model_type}"
         return
     if saved_auto_class(config) is not AutoModelForCausalLM:
-        yield f"that holds only a causal language model, and this is an {saved_auto_class(config).__name__}"
+        yield f"that format supports only causal language models, and this is an {saved_auto_class(config).__name__}"
     required = {"hc_kind": "mhc", "hc_mult": 4, "hc_collapse": "mean", "hidden_act": "silu", "rope_interleave": True}
     required |= dict.fromkeys(("hc_pre", "hc_post", "hc_res"), "dynamic")
     if target == "gguf":
         required["attention_bias"] = False
     for field, value in required.items():
         if getattr(config, field) != value:
-            yield f"its {field} is {getattr(config, field)!r}, and that format has only {value!r}"
+            yield f"its {field} is {getattr(config, field)!r}, and that format supports only {value!r}"
     if getattr(config, "quantization_config", None):
         yield "it is quantised"
     if target == "gguf":
@@ -39,7 +39,7 @@ def _obstacles(config: Any, target: str) -> Iterator[str]:
             if not getattr(config, field):
                 yield f"its {field} is 0, and llama.cpp needs at least 1"
         if not _has_plain_rope(rope := config.rope_parameters):
-            yield f"llama.cpp has plain RoPE, or YaRN with mscale and mscale_all_dim at 1, and not {rope}"
+            yield f"llama.cpp supports only plain RoPE, or YaRN with mscale and mscale_all_dim at 1, not {rope}"
 
 
 def _has_plain_rope(rope: Any) -> bool:

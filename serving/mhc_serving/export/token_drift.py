@@ -13,7 +13,7 @@ LEADING_SPACE = (
 )
 _SAMPLE_CHARACTERS = 20_000
 _AWKWARD_TEXTS = (
-    "Caf\u00e9 and cafe\u0301, \ufb01ne \uff21\u00b2",  # Each normal form of Unicode changes it.
+    "Caf\u00e9 and cafe\u0301, \ufb01ne \uff21\u00b2",  # Every Unicode normalisation form changes this text.
     "In 1987, 3.14159 and 1,000,000 were 42nd.",
     "It's THEY'LL __init__",
     " One",
@@ -51,6 +51,7 @@ def with_llama_cpps_spaces(tokenizer: Any) -> PreTrainedTokenizerFast | None:
 def first_difference(tokenizer: Any, exported: Tokenizer, sample: str) -> str | None:
     closing = [tokenizer.eos_token_id] if tokenizer("a").input_ids[-1:] == [tokenizer.eos_token_id] else []
     for text in trial_texts(tokenizer, sample):
-        if tokenizer(text, verbose=False).input_ids != exported.encode(text).ids + closing:  # Prompts get no end.
-            return f"llama.cpp would give other token ids than this model's tokenizer, as for {text[:80]!a}."
+        # The export never appends the end token, so it is added here for the comparison.
+        if tokenizer(text, verbose=False).input_ids != exported.encode(text).ids + closing:
+            return f"llama.cpp would give other token ids than this model's tokenizer, for example for {text[:80]!a}."
     return None

@@ -48,7 +48,7 @@ def check_context(config: ModelConfig, max_model_len: int) -> None:
 def check_engine(config: ModelConfig, pipeline_stages: int, has_adapters: bool) -> None:
     if pipeline_stages > 1:
         raise ValueError(
-            "vLLM's pipeline passes one hidden state between its stages, and an mHC model has streams. "
+            "vLLM's pipeline passes one hidden state between its stages, but an mHC model has several streams. "
             f"Use --tensor-parallel-size {pipeline_stages} in place of --pipeline-parallel-size."
         )
     if has_adapters and expert_width_field(config):
@@ -62,6 +62,6 @@ def check_engine(config: ModelConfig, pipeline_stages: int, has_adapters: bool) 
 
 def refuse_inner_states() -> None:
     raise ValueError(
-        "This speculative method reads the hidden states between layers, where an mHC model has streams. "
+        "This speculative method reads the hidden states between layers, but an mHC model has several streams there. "
         'Use the method "ngram".'
     )

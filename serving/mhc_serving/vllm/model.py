@@ -29,7 +29,7 @@ class _WithStreams(BackendHooks):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         settings = vllm_config.model_config
         if settings.trust_remote_code and hasattr(settings.hf_config, "mhc_connection"):
-            # A user's own kind, whose code has so far run only in the process that read the config.
+            # Register the user's own kind here too: so far its code has run only in the process that read the config.
             where = {"revision": settings.revision, "code_revision": settings.code_revision, "token": settings.hf_token}
             AutoConfig.from_pretrained(settings.hf_config_path or settings.model, trust_remote_code=True, **where)
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
@@ -39,20 +39,21 @@ class _WithStreams(BackendHooks):
         for layer in self.model.layers:
             layer.attn_hc.products_in = layer.ffn_hc.products_in = products_in
         self.skip_weights("mtp.")
-        add_to_compile_key(vllm_config, "mhc_backend", self._ready_kernels(settings.dtype))
+        add_to_compile_key(vllm_config, "mhc_backend", self._prepare_kernels(settings.dtype))
 
     def before_replacing(self) -> None:
         decoder = self.model
         self._kept_parts = set_aside(decoder)
         if self.vllm_config.parallel_config.tensor_parallel_size > 1:
             split_attention_by_head(decoder, self.vllm_config.quant_config)
-        # Otherwise at each step it might wait for the GPU, to see whether to rescale. `check_context` rules that out.
+        # A rescaling RoPE might synchronise with the GPU at each step. `check_context` ensures that it never has to
+        # rescale.
         kinds = decoder.rotary_emb.rope_type
         decoder.rotary_emb.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
 
-    def _ready_kernels(self, dtype: torch.dtype) -> str:
+    def _prepare_kernels(self, dtype: torch.dtype) -> str:
         """Tunes and checks the kernels before vLLM measures memory, traces or captures. Returns the backend's name."""
-        with in_float32():  # vLLM builds a model with its dtype as the default.
+        with in_float32():  # While vLLM builds a model, torch's default dtype is the model's dtype.
             return prepare_inference(self.model.layers[0], dtype)
 
     def forward(

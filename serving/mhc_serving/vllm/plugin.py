@@ -2,13 +2,13 @@
 
 import logging
 
-_MODELS = "mhc_serving.vllm.model"  # By name, so that vLLM imports it only for a model of ours.
+_MODELS = "mhc_serving.vllm.model"  # This is a string, so that vLLM imports the module only for an mHC model.
 
 
 def register() -> None:
     try:
         _register()
-    except Exception as error:  # vLLM would not start, even for somebody else's model.
+    except Exception as error:  # An exception here would stop vLLM from starting, whatever model it serves.
         logging.getLogger("mhc_serving").warning(
             f"vLLM cannot serve mHC models, since mhc-transformers' plug-in failed: {type(error).__name__}: {error}"
         )
@@ -27,7 +27,7 @@ def _register() -> None:
     for model_type, config in CONFIGS.items():
         architecture = f"MHC{stock_class_names(model_type)['AutoModelForCausalLM']}"
         classes[architecture] = "MHCMoEForCausalLM" if hasattr(config, "num_experts_per_tok") else "MHCForCausalLM"
-    # First, so that no model is known without its checks.
+    # Add the checks first, so that a failure cannot leave a model registered without them.
     vllm_compat.add_to_tables(classes)
     for architecture, name in classes.items():
         ModelRegistry.register_model(architecture, f"{_MODELS}:{name}")

@@ -21,7 +21,7 @@ from mhc_configuration.upgraded import like_stock
 
 from . import limits
 
-_MLA_LATENT = 512, 64  # DeepSeek's own. vLLM's kernels for latent attention are built for these sizes.
+_MLA_LATENT = 512, 64  # vLLM's kernels for latent attention are built for DeepSeek's kv_lora_rank and qk_rope_head_dim.
 
 
 class _Checks(VerifyAndUpdateConfig):  # type: ignore[misc]

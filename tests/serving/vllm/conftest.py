@@ -16,8 +16,8 @@ import pytest
 from llvmlite.binding import ffi
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
-# As it starts, vLLM 0.32 for a CPU reads `vars()` of all in every module, and llvmlite takes that name for a symbol.
-# Only an engine that starts in a process which has already run our kernels meets this.
+# At start-up, vLLM 0.32's CPU build calls `vars()` on every object in every module, and llvmlite mistakes `__dict__`
+# for a symbol. This affects only an engine that starts in a process which has already run our kernels.
 ffi.lib._fntab["__dict__"] = {}
 
 

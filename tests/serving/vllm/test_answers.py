@@ -27,7 +27,7 @@ LONGROPE = {
     "short_factor": [1 + index / 8 for index in range(16)],
     "long_factor": [4.0] * 16,
 }
-# Each family and each kind is here once. The slow cases put each kind into each layout of a layer.
+# Each family and each kind appears once. The slow cases put each kind into each layout of a layer.
 CASES = [
     ("deepseek_v3", {"hc_kind": "mhc", "hc_collapse": "learned", "q_lora_rank": 32, "n_group": 2, "topk_group": 1}),
     ("llama", {"hc_kind": "mhc", "num_key_value_heads": 1}),
@@ -125,8 +125,8 @@ def test_mtp_tensors_are_skipped_and_new_weights_take_effect(tmp_path):
     with engine_for(tmp_path, enable_prefix_caching=False) as engine:
         assert largest_error(model, ask(engine, random_prompts(9))) < 1e-4
 
-        # As a trainer for reinforcement learning does, with a model that lives in the same process.
-        # vLLM's CPU build repacks its linear layers, so those cannot be loaded again.
+        # Reload weights from a model in the same process, as a reinforcement-learning trainer does. vLLM's CPU build
+        # repacks its linear layers, so those cannot be reloaded.
         others = small_model("deepseek_v3").state_dict()
         new = {name: each for name, each in others.items() if any(part in name for part in ("_hc.", "norm", ".gate."))}
         model.load_state_dict(new, strict=False)

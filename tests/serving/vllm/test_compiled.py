@@ -44,7 +44,8 @@ def in_pieces(monkeypatch):
         vllm_config.compilation_config.compile_sizes = []
 
     monkeypatch.setattr(type(current_platform), "check_and_update_config", classmethod(keeping_the_mode))
-    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # It names operators of the GPU build.
+    # This pass refers to operators that only vLLM's GPU build has.
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)
 
 
 def compiled_replies(model, folder, backend, dtype):
@@ -114,7 +115,8 @@ def test_the_kernels_are_made_ready_once_and_before_any_step(name, tmp_path, mon
     monkeypatch.setattr(backends, "_is_gpu", lambda device: name == "triton")
     with with_no_verdicts(), engine_for(saved(model, tmp_path), max_num_batched_tokens=32) as engine:
         replies = ask(engine, random_prompts(1, 20), new_tokens=2)
-        # Or a graph that was compiled for another backend would be taken from the disk.
+        # Without this key, vLLM could load a cached graph that was compiled for another backend.
         assert model_inside(engine).vllm_config.additional_config == {"mhc_backend": name}
-    assert checks == 3 * [(name, None, False)]  # The first step, the write, and every later step.
+    # There is one check each for the first step, the write and all later steps.
+    assert checks == 3 * [(name, None, False)]
     assert largest_error(model, replies) < 1e-4

@@ -27,7 +27,7 @@ def data_dir(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _restoring_what_the_command_sets(monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0")
-    monkeypatch.setattr("mhc_cli.running._leave_process_group", lambda: None)  # It is vLLM's, here.
+    monkeypatch.setattr("mhc_cli.running._leave_process_group", lambda: None)  # Here the process group belongs to vLLM.
 
 
 def stored(folder, *arguments):
@@ -53,7 +53,7 @@ def test_both_engines_store_the_same(data_dir, tmp_path):
 
     expected = stored(tmp_path / "transformers", *task)
     assert stored(tmp_path / "vllm", *task, *WITH_VLLM) == nearly(expected)
-    # Prompts were cut, the text took several windows, and answers were made.
+    # Check that the run truncated prompts, split the text into several windows, and generated answers.
     results = expected["results"]["results"]["mine"]
     assert results["hellaswag"]["truncated_prompts"] == results["gsm8k"]["truncated_prompts"] == 3
     assert results["text"]["tokens"] > 3 * 64
@@ -100,6 +100,6 @@ def test_the_stock_command_gives_the_answers_of_mhc_eval(data_dir, tmp_path, mon
     cli_evaluate()
     [file] = (tmp_path / "stock").rglob("samples_*.jsonl")
     responses = {row["doc_id"]: row["resps"][0][0] for row in map(json.loads, file.read_text().splitlines())}
-    # A random model gives broken characters. At the end of a text, vLLM holds them back for the bytes to come.
+    # A random model emits incomplete UTF-8. At the end of a text, vLLM holds that back, waiting for more bytes.
     assert responses == {row["id"]: row["response"].rstrip("\ufffd") for row in expected}
     assert all(responses.values())

@@ -20,7 +20,8 @@ DENSE = [family for family in FAMILIES if family not in ("mixtral", "qwen3_moe")
     [
         ("deepseek_v3", LATENT | {"q_lora_rank": 32}),
         ("llama", {"num_key_value_heads": 1}),
-        *((family, {}) for family in ("qwen3_moe", "phi3", "gemma3_text", "olmo2")),  # Each is split in another way.
+        # Tensor parallelism splits each of these families differently.
+        *((family, {}) for family in ("qwen3_moe", "phi3", "gemma3_text", "olmo2")),
     ],
 )
 def test_tensor_parallelism(family, fields, tmp_path, record_property):
