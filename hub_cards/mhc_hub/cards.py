@@ -17,7 +17,7 @@ from .evidence import Evidence
 from .staging import Staged
 
 FIGURE = "stability.png"
-Benchmarks = Mapping[str, Any]  # By task: its title, its dataset and its number of samples.
+Benchmarks = Mapping[str, Any]  # This maps each task to its title, dataset and number of samples.
 
 _TEMPLATE = Path(__file__).with_name("card.md")
 _TAGS = ["mhc", "hyper-connections"]
@@ -80,17 +80,17 @@ def _render(data: ModelCardData, model: Any, **fields: Any) -> str:
     architecture = {
         "Model type": f"`{config.model_type}`",
         "Parameters": f"{sizes.total:,}",
-        "Active for each token": f"{sizes.active:,}",
-        "In the connections": f"{sizes.connections:,}",
+        "Active parameters per token": f"{sizes.active:,}",
+        "Parameters in the connections": f"{sizes.connections:,}",
         "Layers": config.num_hidden_layers,
         "Hidden size": config.hidden_size,
         "Vocabulary": f"{config.vocab_size:,}",
-        "Context": f"{config.max_position_embeddings:,}",
+        "Context length": f"{config.max_position_embeddings:,}",
     }
     if experts := [len(weight) for name, weight in model.named_parameters() if ".experts." in name]:
         architecture["Routed experts"] = f"{experts[0]}, of which {config.num_experts_per_tok} are active"
     if getattr(model, "mtp", None):
-        architecture["Multi-token prediction"] = f"{len(model.mtp)} ahead: pass `use_mtp=True` to `generate`"
+        architecture["Multi-token prediction"] = f"depth {len(model.mtp)}: pass `use_mtp=True` to `generate`"
     fields |= {"kind": config.hc_kind, "streams": config.hc_mult, "architecture": architecture}
     card = ModelCard.from_template(data, template_path=str(_TEMPLATE), **fields)
     return _signed(re.sub(r"\n{3,}", "\n\n", str(card)).rstrip() + "\n")
@@ -143,16 +143,16 @@ def _training_rows(run: Mapping[str, Any], kind: str) -> dict[str, str]:
     trained = "only " + trained if settings.get("freeze_connections") else f"the connections, and {trained}"
     if kind == "residual":
         trained = "LoRA, since merged" if settings.get("lora") else "all weights"
-    schedule = "a warm-up, then 0.316 of the learning rate from 80% of the steps and 0.1 from 90%"
+    schedule = "warm-up, then step decay to 0.316 of the peak at 80% of the steps and to 0.1 at 90%"
     if share := run["recipe"]["decay_share"]:
-        schedule = f"a warm-up, then a linear fall to 0 over the last {share:.0%} of the steps"
+        schedule = f"warm-up, then linear decay to 0 over the last {share:.0%} of the steps"
     rows = {
         "Data": source,
         "Started from": _origin(settings["model"], "a local checkpoint") if settings.get("model") else "random weights",
         "Trained": "only the connections" if settings.get("connections_only") else trained,
         **_recipe_rows(run["recipe"] | {"max_steps": outcome["step"]}, data.get("mean_length")),
         "Optimizer": _text(arguments["optim"]),
-        "Schedule": _text(settings.get("lr_scheduler_type", schedule)),
+        "Learning-rate schedule": _text(settings.get("lr_scheduler_type", schedule)),
         "Seed": str(arguments["seed"]),
     }
     return rows | ({"Held-out loss": f"{outcome['eval_loss']:.3f} nats"} if "eval_loss" in outcome else {})

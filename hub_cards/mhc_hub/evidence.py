@@ -17,7 +17,7 @@ _logger = logging.getLogger("mhc_hub")
 @dataclass
 class Evidence:
     run: dict[str, Any] | None = None
-    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # By task.
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)  # The keys are task names.
     stability: dict[str, Any] | None = None
     figure: Path | None = None
 
@@ -29,10 +29,11 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
         last_step = run["recipe"]["max_steps"]
         if run.get("model_stamp") == fingerprint or _has_same_weights(folder, folder / f"checkpoint-{last_step}"):
             evidence.run = {"outcome": {"step": last_step}} | run
-            if run.get("model_stamp", fingerprint) != fingerprint:  # The edit may have changed the held-out loss.
+            # The weights match but the config or tokenizer was edited, which may have changed the held-out loss.
+            if run.get("model_stamp", fingerprint) != fingerprint:
                 evidence.run["outcome"].pop("eval_loss", None)
         else:
-            _logger.warning(f"The card leaves out {path}, which is not known to be the run that made these weights.")
+            _logger.warning(f"The model card leaves out {path}: that run cannot be matched to these weights.")
 
     for path in _candidates("results.json", results, folder):
         for tasks in RESULTS.read(path)["results"].values():
@@ -40,7 +41,7 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
                 if entry["inputs"]["model"] != fingerprint or entry["score"] is None:
                     continue
                 if entry.get("chat") and entry["inputs"]["chat_template"] != _template_stamp(folder):
-                    _logger.warning(f"The card leaves out the score on {task}, which had another chat template.")
+                    _logger.warning(f"The model card leaves out {task}: it was scored with a different chat template.")
                     continue
                 evidence.results[task] = max(entry, evidence.results.get(task, entry), key=_completeness)
     for path in _candidates("stability.json", stability, folder):
@@ -56,7 +57,7 @@ def gather_evidence(folder: Path, fingerprint: str, results: Path | None, stabil
         if given and not found:
             raise ValueError(f"{flag} {given} was not measured on these weights. Run mhc {command} on {folder}.")
         if not found:
-            _logger.info(f"The card has nothing from mhc {command}. Run that on this model, and pass {flag}.")
+            _logger.info(f"The model card has no results from mhc {command}. Run it on this model, and pass {flag}.")
     return evidence
 
 

@@ -40,7 +40,8 @@ class Request:
     folder: Path
     repo_id: str
     benchmarks: Benchmarks
-    find_exports: Callable[[Path, str, Any], dict[str, Path]]  # In a folder, with that fingerprint and chat template.
+    # This takes a folder, the model's fingerprint and its chat template, and returns the matching GGUF files.
+    find_exports: Callable[[Path, str, Any], dict[str, Path]]
     private: bool = False
     dry_run: bool = False
     results: Path | None = None
@@ -52,7 +53,8 @@ class Request:
 
 def push(request: Request) -> str:
     """Returns the commit's address, or what a dry run would upload."""
-    # An adapter's base may be on the Hub, and the libraries that load it share no other switch.
+    # A dry run must stay offline even if an adapter's base is on the Hub. This is the only switch that all the loading
+    # libraries obey.
     with mock.patch.object(constants, "HF_HUB_OFFLINE", request.dry_run or constants.HF_HUB_OFFLINE):
         return _push(request)
 
@@ -63,11 +65,11 @@ def _push(request: Request) -> str:
     except HFValidationError as error:
         raise ValueError(f"REPO_ID is not valid. {error}") from None
     if (revision := request.revision) is not None and not re.fullmatch(r"\w[\w./-]*", revision):
-        raise ValueError(f"--revision must be a branch's name, of letters, digits and . _ - /; got {revision!r}.")
+        raise ValueError(f"--revision must be a branch name of letters, digits and . _ - /; got {revision!r}.")
     if not request.folder.is_dir():
         raise FileNotFoundError(f"{request.folder} is not a folder.")
     if not (token := get_token()) and not request.dry_run:
-        raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to one that may write.")
+        raise PermissionError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to a write token.")
     source = ModelSource.find(str(request.folder), adapter=None)
     fingerprint = source.fingerprint()
     evidence = gather_evidence(request.folder, fingerprint, request.results, request.stability)
@@ -99,12 +101,12 @@ def _push(request: Request) -> str:
 
             uploads: dict[str, Path | bytes] = {**files, _README: readme(repo_id)}
             if _README in present and not (own_readme or request.new_card or _is_replaceable(download(_README))):
-                _logger.info(f"Keeping the README of {repo_id}, which was written or edited. --new-card replaces it.")
+                _logger.info(f"Keeping the hand-written or edited README of {repo_id}. --new-card replaces it.")
                 del uploads[_README]
             ours = _earlier_files(download, present, uploads.keys())
             for name in sorted(present & (uploads.keys() | _LOADED_FIRST) - ours - {_README, "LICENSE"}):
                 raise FileExistsError(
-                    f"{repo_id} holds {name}, which no push of ours wrote. Remove it, or choose another."
+                    f"{repo_id} holds {name}, which mhc push did not upload. Remove it, or choose another repository."
                 )
             stale, pushed = sorted(ours & present - uploads.keys()), sorted(uploads.keys() - {_README, "LICENSE"})
             uploads[RECORD] = json.dumps(FILE_LIST.stamped({"files": {"push": dict.fromkeys(pushed)}})).encode()
@@ -117,7 +119,7 @@ def _push(request: Request) -> str:
 def _preview(repo_id: str, files: dict[str, Path], readme: bytes) -> str:
     sizes = {name: path.stat().st_size for name, path in files.items()} | {_README: len(readme)}
     listing = [f"{size:>15,}  {name}" for name, size in sorted(sizes.items())]
-    return "\n".join([f"Would push to {repo_id}, in bytes:", *listing, "", readme.decode(errors="replace")])
+    return "\n".join([f"Would push to {repo_id} (sizes in bytes):", *listing, "", readme.decode(errors="replace")])
 
 
 def _open_repo(api: HfApi, request: Request) -> tuple[str, set[str]]:
@@ -138,7 +140,7 @@ def _earlier_files(download: Callable[[str], Path], present: set[str], uploads: 
         return set(read_record(download(RECORD)).get("push", ()))
     if MODEL_FILE not in present:
         return set()
-    # What the model's own `push_to_hub` wrote is known by the code that it carries.
+    # The model's own `push_to_hub` writes no file list, so its upload is recognised by our modeling file.
     return {name for name in present if name in uploads or name == SOURCE_FILE or _WEIGHTS.fullmatch(name)}
 
 
@@ -146,11 +148,12 @@ def _own_readme(folder: Path) -> bytes | None:
     if not (path := folder / _README).is_file():
         return None
     text = (content := path.read_bytes()).decode(errors="replace")
-    is_pefts_blank_form = "\n- PEFT " in text and "<!-- Provide a quick summary" in text  # It names a local base.
+    # PEFT's placeholder card is never uploaded, since it names the base model's local path.
+    is_pefts_blank_form = "\n- PEFT " in text and "<!-- Provide a quick summary" in text
     if is_generated(text) or is_pefts_blank_form:
-        _logger.info(f"A new card takes the place of {path} on the Hub, since that was generated too.")
+        _logger.info(f"{path} was generated automatically, so a new model card is uploaded in its place.")
         return None
-    _logger.info(f"Using {path} as the card. --new-card generates one.")
+    _logger.info(f"Using {path} as the model card. Pass --new-card to generate one instead.")
     return content
 
 
@@ -171,14 +174,14 @@ def _explaining_failures(repo_id: str, token: str) -> Iterator[None]:
         status = error.response.status_code
         advice = {
             401: " The token is not valid: run `hf auth login`.",
-            403: " The token must be one that may write there.",
-            429: " That is its rate limit: wait, and run the command again.",
+            403: " The token needs write access to this repository.",
+            429: " You have hit the Hub's rate limit: wait, and run the command again.",
         }
         reason = quoted(error.server_message or error.response.reason_phrase).rstrip(".")
         raise OSError(f"The Hub refused the push to {repo_id} ({status}: {reason}).{advice.get(status, '')}") from None
     except OfflineModeIsEnabled:
-        raise OSError("HF_HUB_OFFLINE is set, so nothing can be pushed.") from None
-    except (httpx.TransportError, ConnectionError, RuntimeError) as error:  # Uploads of large files raise the last.
+        raise OSError("HF_HUB_OFFLINE is set, so nothing can be pushed. Unset it.") from None
+    except (httpx.TransportError, ConnectionError, RuntimeError) as error:  # Uploads of large files raise RuntimeError.
         raise OSError(
             f"The connection to the Hub failed ({quoted(error)}). A push is one commit, so {repo_id} holds all of it "
             "or none. Run the command again."

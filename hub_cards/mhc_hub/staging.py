@@ -14,7 +14,8 @@ from modeling_mhc.io.sources import ModelSource
 from modeling_mhc.io.weights import StoredWeights, check_weights, find_shards, untie_if_stored_apart
 from modeling_mhc.precision import check_float16
 
-# Not the weights, which are checked against the config, and often lie on another disk.
+# These files are checked for symbolic links. The weights are not: they often link to another disk, and are checked
+# against the config instead.
 _READ_FOR_UPLOAD = (
     "LICENSE",
     "README.md",
@@ -29,8 +30,8 @@ _READ_FOR_UPLOAD = (
 
 
 class Staged(NamedTuple):
-    files: dict[str, Path]  # By their place in the repository.
-    model: Any  # With no weights.
+    files: dict[str, Path]  # The keys are paths in the repository.
+    model: Any  # This is a skeleton, with no weights.
     auto_class: str
     cast_to: str | None
 
@@ -39,7 +40,9 @@ def stage(source: ModelSource, scratch: Path, dtype: str | None) -> Staged:
     """Stages the files to upload. The config, code and tokenizer are written again, and the weights only if needed."""
     config, repo = source.load_config(), scratch / "repo"
     if not issubclass(type(config), ConnectionFields):
-        raise ValueError(f"{source.base} is a {config.model_type} model, not one of ours. See mhc upgrade.")
+        raise ValueError(
+            f"{source.base} is a {config.model_type} model, not an mhc-transformers model. See mhc upgrade."
+        )
     new_dtype = getattr(torch, dtype) if dtype else None
     check_float16(new_dtype, config.rms_norm_eps)
     for each in filter(None, (source.base, source.adapter)):
@@ -49,7 +52,7 @@ def stage(source: ModelSource, scratch: Path, dtype: str | None) -> Staged:
 
     folder = Path(source.adapter or source.base)
     kept, old_dtype = [folder / "LICENSE"], config.dtype
-    if source.adapter:  # Its base may be on no machine but this one.
+    if source.adapter:  # The adapter is merged, since its base model may exist only on this machine.
         weights: Weights | None = source.merged_weights(dtype)
         generation.to_json_file(repo / GENERATION_CONFIG)
     else:
@@ -64,7 +67,8 @@ def stage(source: ModelSource, scratch: Path, dtype: str | None) -> Staged:
         first, *others = find_shards(folder)
         index = folder / f"{first.name.partition('-')[0]}{first.suffix}.index.json"
         kept += [first, *others, *[index] * ("-" in first.name)]
-    if getattr(config, "output_router_logits", False):  # Left on by training, it fails on a padded batch.
+    # Training can leave this flag on, and the model then fails on a padded batch.
+    if getattr(config, "output_router_logits", False):
         config.output_router_logits = False
     config.save_pretrained(repo)
     written = {path.relative_to(repo).as_posix(): path for path in repo.rglob("*.*")}
@@ -89,5 +93,5 @@ def check_links(paths: Iterable[Path]) -> None:
         is_cached = "blobs" in target.parts and any(map(target.is_relative_to, caches))
         if not (is_cached or target.is_relative_to(folder)):
             raise PermissionError(
-                f"{path} is a link to {target}, outside its folder. Put a copy there, if it is to be public."
+                f"{path} is a link to {target}, outside its folder. To upload that file, replace the link with a copy."
             )

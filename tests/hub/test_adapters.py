@@ -14,7 +14,7 @@ from support.exports import export, saved_model, small_tokenizer
 from support.hub import REPO
 from support.small_models import assert_same, random_ids
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied and resized embeddings.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT warns about tied and resized embeddings.
 TEMPLATE, END = "{{ messages[0].content }}<|end|>", 380
 
 

@@ -112,7 +112,7 @@ def test_a_dry_run_contacts_no_one(hub, folder, monkeypatch, capsys):
     [
         ("", None, "no Hub token"),
         ("hf_expired", None, "401.*token is not valid"),
-        (TOKEN, "refuse", "403.*may write"),
+        (TOKEN, "refuse", "403.*needs write access"),
         (TOKEN, "drop", "connection to the Hub failed"),
     ],
 )
@@ -133,7 +133,7 @@ def test_private_never_lands_in_a_public_repository(hub, folder, refusal):
 
 def test_what_would_not_load_is_not_pushed(hub, folder, tmp_path, refusal):
     assert "Repo id must" in refusal("push", folder, "a/b/c")
-    assert "not one of ours" in refusal("push", saved(stock("llama"), tmp_path / "stock"), REPO)
+    assert "not an mhc-transformers model" in refusal("push", saved(stock("llama"), tmp_path / "stock"), REPO)
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
     assert "cut short" in refusal("push", folder, REPO)
     assert hub.requests == 0
@@ -171,7 +171,7 @@ def test_links_within_the_hubs_cache_are_followed(hub, folder, tmp_path):
 
 def test_on_the_hub_too_only_our_files_are_replaced_or_removed(hub, folder, refusal):
     hub.files = {"config.json": b"{}"}
-    assert "holds config.json, which no push of ours wrote" in refusal("push", folder, REPO)
+    assert "holds config.json, which mhc push did not upload" in refusal("push", folder, REPO)
     hub.files = {"chat_template.jinja": b"Another model's"}
     assert "holds chat_template.jinja" in refusal("push", folder, REPO)
     hub.files = {"pytorch_model.bin": b"mine", "model-00001-of-00002.safetensors": b"mine"}
@@ -197,7 +197,7 @@ def test_the_hubs_refusal_is_named(hub, folder, tmp_path, refusal, monkeypatch, 
 def test_a_branch_in_bf16_leaves_main_as_it_is(hub, folder):
     push(folder)
     on_main = dict(hub.files)
-    for _ in range(2):  # The second time the branch is there.
+    for _ in range(2):  # On the second push, the branch already exists.
         push(folder, "--dtype", "bfloat16", "--revision", "bf16")
     assert hub.files == on_main
     card = hub.branches["bf16"]["README.md"].decode()

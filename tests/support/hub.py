@@ -128,7 +128,7 @@ def hub_with_client(monkeypatch, tmp_path):
     """The real client, in this process, pointed at the stand-in."""
     with running_hub() as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        # Transformers keeps one client, which would go on calling an earlier test's address.
+        # Transformers caches one client, which would keep calling an earlier test's address.
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
