@@ -26,8 +26,9 @@ from mhc_kernels.comparison import relative_errors
 from timing import Step
 
 EPS = 1e-6
-Sublayer = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]  # To its inputs and the sources.
-Builder = Callable[[], tuple[Sublayer, Iterable[Tensor]]]  # Gives a sublayer and its weights.
+# A sublayer maps the sources to its branch inputs and the updated sources.
+Sublayer = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+Builder = Callable[[], tuple[Sublayer, Iterable[Tensor]]]  # A builder returns a sublayer and its weights.
 
 
 class Size(NamedTuple):
@@ -67,7 +68,7 @@ def _step(size: Size, sources: list[Tensor], build: Builder, compiler: str | Non
             branch_inputs += own
         return branch_inputs
 
-    if compiler:  # A copy of the code has a cache of its own, so no step tries the guards of another size.
+    if compiler:  # A copied code object gets its own Dynamo cache, so no step checks the guards of another size.
         block.__code__ = block.__code__.replace()
     run = torch.compile(block, fullgraph=True, dynamic=False, backend=compiler) if compiler else block
     if not size.has_backward:
@@ -123,7 +124,8 @@ def transformers_module(size: Size, compiler: str | None = None, attention: str 
     return _step(size, size.stacked_sources(), build, compiler)
 
 
-Peer = Callable[[Sequence[Tensor], list[Tensor], list[Tensor]], list[Tensor]]  # Of sources, queries and norm weights.
+# A peer maps the sources, the queries and the norm weights to the branch inputs.
+Peer = Callable[[Sequence[Tensor], list[Tensor], list[Tensor]], list[Tensor]]
 
 
 def _peer_step(size: Size, peer: Peer, query_dtype: torch.dtype) -> Step:
@@ -219,7 +221,7 @@ class Traffic(NamedTuple):
     """Loads and stores of 16-bit tensors, in C elements for each token."""
 
     from_memory: float  # An address counts once for a launch's loads, and once for its stores.
-    with_rereading: float  # Every access counts, also those that a cache serves.
+    with_rereading: float  # Every access counts, including cache hits.
 
 
 def traffic(build: Callable[[Size], Step], size: Size) -> Traffic:

@@ -108,7 +108,7 @@ def memory() -> None:
         plain = models.extra_activations(pair, 256)
         pair["mhc"].enable_stream_recompute()
         rows.append((str(dtype), f"{plain:.2f}C", f"{models.extra_activations(pair, 256):.2f}C"))
-    title = "Activations kept over `residual`, per token and sublayer, `small` with 12 layers"
+    title = "Activations kept beyond those of `residual`, per token and sublayer, `small` with 12 layers"
     print_table(title, ("", "Plain", "With recomputation"), rows)
 
     size, streams = attention_residuals.Size(64, 2048), gated_residuals.random_streams(64, 2048, torch.float32, CPU)

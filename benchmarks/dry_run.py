@@ -13,7 +13,7 @@ WIDE = "--preset 3b --num-hidden-layers 2 --vocab-size 8192 --sequence-length 10
 PIPELINE = "--preset small --sequence-length 512 --global-batch-size 16 --per-device-train-batch-size 2"
 TWO_PROCESSES = "-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1"
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
-RUNS: dict[str, tuple[str, str, dict[str, str]]] = {  # The launcher, the flags and the environment.
+RUNS: dict[str, tuple[str, str, dict[str, str]]] = {  # Each value is (launcher, flags, environment).
     "`tiny`": ("", "--preset tiny", {}),
     "`small`, 4 x 1024 tokens": ("", "--preset small --global-batch-size 4", {}),
     "`small`, checkpointed": ("", "--preset small --global-batch-size 4 --activation-checkpointing", {}),
@@ -27,7 +27,7 @@ RUNS: dict[str, tuple[str, str, dict[str, str]]] = {  # The launcher, the flags 
 
 
 def predicted_and_measured(launcher: str, flags: str, environment: dict[str, str]) -> tuple[float, float]:
-    """In GiB. Of several processes, the largest."""
+    """Returns both peaks in GiB. With several processes, each is the largest process's."""
     command = [sys.executable, *f"{launcher} -m mhc_cli train --use-cpu {SHORT} {flags}".split()]
     options = {"env": os.environ | environment, "stderr": subprocess.DEVNULL}
     report = subprocess.check_output([*command, "--dry-run"], text=True, **options)

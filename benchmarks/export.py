@@ -25,7 +25,7 @@ AWKWARD_TEXTS = [
     "   one  two\t\tthree \n\n\n four\r\n\u00a0five   ",
 ]
 PROMPT, NEW_TOKENS, SCORED_TOKENS = 16, 128, 256
-F32 = 0  # ggml's type. The key-value cache is float16 by default.
+F32 = 0  # This is ggml's id for float32. The key-value cache is float16 by default.
 
 
 @torch.no_grad()
@@ -73,7 +73,8 @@ def save_fresh_model(layers: int, folder: Path) -> None:
 def memory(folder: Path) -> None:
     rows = []
     for layers in (4, 40):
-        with ProcessPoolExecutor(1) as child:  # A command's peak would include that of the process that starts it.
+        # A subprocess's peak memory includes its parent's, so the model is built in another process.
+        with ProcessPoolExecutor(1) as child:
             child.submit(save_fresh_model, layers, model := folder / str(layers)).result()
         peaks = [
             peak_memory("export", model, "--format", target, "--output-dir", f"{model}-{target}", cache=folder)

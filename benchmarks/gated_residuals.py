@@ -14,8 +14,9 @@ from mhc_kernels.gated.connect import GatedWeights, GatedWrite, gated_read, gate
 from mhc_kernels.gated.variants import GatedVariant
 from timing import Step
 
-RANK = 320  # Qwen's, at C = 2048.
-Stack = tuple[Callable[[Tensor], Tensor], list[Tensor]]  # Connections in a row, and their weights.
+RANK = 320  # Qwen uses this rank at C = 2048.
+# A stack is a function that runs several connections in sequence, and their weights.
+Stack = tuple[Callable[[Tensor], Tensor], list[Tensor]]
 
 
 def random_streams(tokens: int, width: int, dtype: torch.dtype, device: torch.device, n: int = 4) -> Tensor:

@@ -20,12 +20,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-TIMED = ["sublayer", "attention", "gated", "decode", "stack", "families", "step"]  # The most telling first.
+# The most informative parts come first, in case time runs out.
+TIMED = ["sublayer", "attention", "gated", "decode", "stack", "families", "step"]
 CACHE = Path.home() / ".cache/mhc-transformers/gpu-benchmark"
 
 
 class OutOfTime(BaseException):
-    """It is no `Exception`, which would be taken for one part's or one peer's failure."""
+    """Ends the run. An `Exception` would be caught as the failure of one part or one peer."""
 
 
 def _out_of_time(*_: object) -> None:
@@ -35,7 +36,7 @@ def _out_of_time(*_: object) -> None:
 def _build_for(name: str, plan: Any) -> None:
     import gpu_parts
 
-    # Any failure comes back when the part is timed.
+    # Failures are ignored here, since they recur when the part is timed.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(Exception):
         getattr(gpu_parts, name)(plan.for_building())
 
@@ -62,7 +63,8 @@ def _check_and_build(parts: list[str], plan: Any) -> None:
         if rows:
             print_table("Against float64", ("Input", "Worst relative error", "Verdict"), rows)
         building.wait()
-    for choice in CACHE.rglob("*.autotune.json"):  # These were timed on a GPU that others were using.
+    # Discard the autotuner's choices, which were timed while the other workers shared the GPU.
+    for choice in CACHE.rglob("*.autotune.json"):
         choice.unlink()
     if any(verdict != "ok" for *_, verdict in rows):
         raise AssertionError("The Triton backend failed a check.")
@@ -115,9 +117,7 @@ def main() -> int:
                 failed.append(name)
             del left[name]
     except OutOfTime:
-        failed.append(
-            f"time ran out before the end of {', '.join(left)}. Name those in a second run, which reuses the builds"
-        )
+        failed.append(f"time ran out before the end of {', '.join(left)}. Rerun those parts, which reuses the builds")
     signal.setitimer(signal.ITIMER_REAL, 0)
 
     print("", *(f"Skipped {what}" for what in gpu_parts.SKIPPED), *(f"Failed: {name}" for name in failed), sep="\n")

@@ -16,7 +16,7 @@ from mhc_kernels.reference import SINKHORN, Settings
 from mhc_kernels.self_check import find_disagreement
 from mhc_kernels.variants import StepVariant, WriteVariant
 
-Row = tuple[str, str, str]  # What was checked, its worst relative error, and "ok" or what is wrong.
+Row = tuple[str, str, str]  # (what was checked, its worst relative error, "ok" or what is wrong)
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 
@@ -30,7 +30,7 @@ def _worst_error(actual: list[Tensor], expected: list[Tensor]) -> float:
     errors = [
         (got.double() - want.double()).norm() / want.double().norm() for got, want in zip(actual, expected, strict=True)
     ]
-    return float(torch.stack(errors).max())  # Unlike Python's max, it keeps a NaN.
+    return float(torch.stack(errors).max())  # Unlike Python's max, torch's propagates NaN.
 
 
 def _random_case(
@@ -43,7 +43,7 @@ def _random_case(
 
 
 def variants_of(device: torch.device, dtype: torch.dtype, n: int, width: int, kind: str = "mhc") -> list[Variant]:
-    """Gives those that train a model under autocast, that of `hyper_connect`, and that of maps from PyTorch."""
+    """Returns the variants for training under autocast, for `hyper_connect`, and for maps computed in PyTorch."""
     settings = Settings(20, 1e-6, 1e-6, gate=GATES.get(kind, SINKHORN), is_delayed=kind == "single_pass")
     alone = StepVariant(device, dtype, n, width, settings, has_backward=True)
     first = alone._replace(norm_weight_dtype=torch.float32, norm_dtype=torch.float32)
@@ -57,7 +57,7 @@ def _first_fault(variants: list[Variant], elements: int | None = None) -> str | 
 
 def _row(name: str, errors: Mapping[str, float], dtype: torch.dtype) -> Row:
     wrong = [result for result, error in errors.items() if not error < TOLERANCES[dtype]]
-    return name, f"{max(errors.values()):.1e}", f"too far off in the {wrong[0]}" if wrong else "ok"
+    return name, f"{max(errors.values()):.1e}", f"over tolerance in the {wrong[0]}" if wrong else "ok"
 
 
 def _check_mhc(device: torch.device, tokens: int, n: int, width: int, dtype: torch.dtype) -> Row:
@@ -66,7 +66,7 @@ def _check_mhc(device: torch.device, tokens: int, n: int, width: int, dtype: tor
     error = _worst_error(actual, _results("reference", [tensor.double() for tensor in inputs], upstream))
     repeats = all(map(torch.equal, actual, _results("triton", inputs, upstream)))
     complaint = _first_fault(variants_of(device, dtype, n, width))
-    fault = "too far off" if not error < TOLERANCES[dtype] else "differs between runs" if not repeats else complaint
+    fault = "over tolerance" if not error < TOLERANCES[dtype] else "differs between runs" if not repeats else complaint
     return f"mHC, {tokens} x {n} x {width}, {dtype}", f"{error:.1e}", fault or "ok"
 
 
@@ -77,7 +77,7 @@ def _check_kind(plan: Plan, kind: str) -> Row:
 
 
 def _check_last_tokens(plan: Plan) -> Row:
-    """They lie beyond any 32-bit offset. Only their own results can be compared."""
+    """Checks the tokens that lie beyond any 32-bit offset. The weights' gradients sum over all, and are left out."""
     (streams, *weights), upstream = _random_case(plan.huge[0], 4, plan.huge[1], torch.bfloat16, plan.device)
     actual = [result[-5:] for result in _results("triton", [streams, *weights], upstream)[:2]]
     error = _worst_error(actual, _results("reference", [streams[-5:].double(), *weights], upstream[-5:])[:2])

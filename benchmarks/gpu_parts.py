@@ -13,7 +13,7 @@ import sublayers
 from gpu_plans import Plan
 from timing import Step, print_times, time_interleaved
 
-TRAFFIC = 48.3  # Of `hyper_connect` in C for each token, as `launch_counts.py` counts it.
+TRAFFIC = 48.3  # `hyper_connect` moves this many times C elements per token, as counted by `launch_counts.py`.
 SKIPPED: list[str] = []
 
 
@@ -24,7 +24,7 @@ def median_seconds(steps: dict[str, Step], plan: Plan, title: str | None = None)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def _those_that_run(peers: dict[str, Callable[[], Step]], plan: Plan) -> dict[str, Step]:
+def _working_peers(peers: dict[str, Callable[[], Step]], plan: Plan) -> dict[str, Step]:
     steps: dict[str, Step] = {}
     for name, build in peers.items():
         if "compiled" in name and plan.compiler is None:
@@ -32,7 +32,7 @@ def _those_that_run(peers: dict[str, Callable[[], Step]], plan: Plan) -> dict[st
         try:
             step = build()
             step()
-        except Exception as error:  # A peer that is absent or broken must not cost the other rows.
+        except Exception as error:  # A missing or broken peer must not stop the other benchmarks.
             SKIPPED.append(f"{name}: {error!r}")
         else:
             steps[name] = step
@@ -47,7 +47,7 @@ def _peers(streams: Tensor, plan: Plan, depth: int | None = None) -> dict[str, S
     }
     if depth is None:
         peers["hyper-connections"] = partial(sublayers.hyper_connections_package, streams)
-    return _those_that_run(peers, plan)
+    return _working_peers(peers, plan)
 
 
 def stack(plan: Plan) -> None:
@@ -68,7 +68,7 @@ def sublayer(plan: Plan) -> None:
 
     seconds = median_seconds(steps, plan, "One sublayer, forward + backward, bf16, {} x {}".format(*plan.sublayer))
     share = TRAFFIC / seconds["ours"] / (2 * sublayers.STREAMS / seconds["copy of the streams"])
-    print(f"\nOn its counted {TRAFFIC}C, ours reaches {share:.0%} of the copy's bandwidth.")
+    print(f"\nAt {TRAFFIC}C elements moved per token, ours reaches {share:.0%} of the copy's bandwidth.")
 
 
 def attention(plan: Plan) -> None:
@@ -81,7 +81,7 @@ def attention(plan: Plan) -> None:
         "Liger": partial(attention_residuals.liger, size),
     }
     ours = attention_residuals.ours(size, "triton", as_inkling=False)
-    median_seconds({"ours": ours} | _those_that_run(peers, plan), plan, title)
+    median_seconds({"ours": ours} | _working_peers(peers, plan), plan, title)
 
     size = size._replace(queries=3)
     peers = {
@@ -89,7 +89,7 @@ def attention(plan: Plan) -> None:
         "Transformers, compiled": partial(attention_residuals.transformers_module, size, plan.compiler),
     }
     ours = attention_residuals.ours(size, "triton")
-    median_seconds({"ours": ours} | _those_that_run(peers, plan), plan, f"{title}, as Inkling's with three queries")
+    median_seconds({"ours": ours} | _working_peers(peers, plan), plan, f"{title}, as Inkling's with three queries")
 
 
 def gated(plan: Plan) -> None:
@@ -104,7 +104,7 @@ def gated(plan: Plan) -> None:
         for name, compiler in (("eager", None), ("compiled", plan.compiler))
     }
     title = f"{plan.depth} gated residuals, forward + backward, bf16, {tokens} x {width}, rank {rank}"
-    median_seconds(steps | _those_that_run(peers, plan), plan, title)
+    median_seconds(steps | _working_peers(peers, plan), plan, title)
 
 
 def families(plan: Plan) -> None:
@@ -123,7 +123,7 @@ def families(plan: Plan) -> None:
 
 
 def _captured(step: Step) -> Step:
-    """As a CUDA graph."""
+    """Captures the step in a CUDA graph, and returns its replay."""
     graph, side_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side_stream):

@@ -18,23 +18,23 @@ GATES = {
 
 class Plan(NamedTuple):
     device: torch.device
-    checks: list[tuple[int, int, int, torch.dtype]]  # Tokens, n, C and dtype.
-    kinds: list[str]  # Whose fused steps are checked, besides mHC's.
-    huge: tuple[int, int]  # Tokens and C that pass 2^31 elements.
+    checks: list[tuple[int, int, int, torch.dtype]]  # (tokens, n, C, dtype)
+    kinds: list[str]  # The fused steps of these kinds are checked, besides mHC's.
+    huge: tuple[int, int]  # (tokens, C), large enough that the streams exceed 2^31 elements.
     sublayer: tuple[int, int]
-    depth: int  # Sublayers in a stack.
+    depth: int  # The number of sublayers in a stack.
     decoding_width: int
-    attention: tuple[int, int]  # Tokens and C.
-    gated: tuple[int, int, int]  # Tokens, C and the rank.
+    attention: tuple[int, int]  # (tokens, C)
+    gated: tuple[int, int, int]  # (tokens, C, rank)
     families: list[str]  # Released model types.
     preset: str
     overrides: dict[str, Any]
     batch: tuple[int, int]
     compiler: str | None  # None leaves the compiled peers out.
     rounds: int
-    repeats: int  # Calls between two waits for the GPU, so that Python runs ahead as it does in a model.
+    repeats: int  # This many calls run between GPU synchronisations, so that Python runs ahead as it does in a model.
     sweep_seconds: float
-    workers: int  # Processes that build and check side by side.
+    workers: int  # This many processes compile and check in parallel.
 
     def for_building(self) -> "Plan":
         """Gives a small plan that needs the same builds of every Triton kernel."""

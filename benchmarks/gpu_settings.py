@@ -34,8 +34,8 @@ def _climb(form: Form, launch_with: Callable[[Tiling], object], plan: Plan) -> t
     """Moves to the fastest neighbour, until none is faster or time is up."""
     best = default = TILINGS[form][0]
     speed_ups, deadline = {default: 1.0}, time.monotonic() + plan.sweep_seconds / len(TILINGS)
-    least = 16 if "PRECISION" in form.kernel.arg_names else 1  # tl.dot takes no fewer rows.
-    # This one's columns decide the size of a tensor that it fills.
+    least = 16 if "PRECISION" in form.kernel.arg_names else 1  # tl.dot needs at least 16 rows.
+    # This kernel's tile width sets the size of one of its outputs, so the search must not change it.
     keeps_columns = form == Form(backward.stream_gradient_kernel, "write")
     while untried := [
         tiling
@@ -69,7 +69,7 @@ def sweep(plan: Plan) -> None:
         rows.append((name, str(TILINGS[form][0]), str(best), f"{speed_up:.2f}"))
         return candidates[0]
 
-    # A kernel is tuned only at its first launch, so this needs starters that have launched nothing.
+    # A kernel is tuned only at its first launch, so the search needs fresh starters.
     fresh = mock.patch.object(stream_starter, "_starter", cache(StreamStarter))
     with mock.patch.object(starter, "fastest", search), fresh:
         for variant in variants_of(*streams):

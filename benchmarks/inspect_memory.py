@@ -67,5 +67,7 @@ if __name__ == "__main__":
                 )
             )
     print_table(
-        "mhc inspect in float32", ("Model", "Stored in", "Weights, GB", "Program, GB", "Peak over the weights"), rows
+        "mhc inspect in float32",
+        ("Model", "Stored in", "Weights, GB", "Program, GB", "(Peak - program) / weights"),
+        rows,
     )

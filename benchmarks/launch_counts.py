@@ -18,8 +18,9 @@ from mhc_kernels import hyper_connect
 from timing import print_table
 
 CPU = torch.device("cpu")
-_OF_THE_WEIGHTS = ("fn", "fn_partials", "d_fn", "norm_weight", "norm_weight_partials", "d_norm_weight")
-Moved = collections.Counter[tuple[str, tuple[int, ...], str]]  # Bytes, by kernel, launch and program, and argument.
+_WEIGHT_ARGUMENTS = ("fn", "fn_partials", "d_fn", "norm_weight", "norm_weight_partials", "d_norm_weight")
+# This counts bytes, keyed by (kernel, (launch number, *program id), argument).
+Moved = collections.Counter[tuple[str, tuple[int, ...], str]]
 
 
 def _bytes_moved(step: Callable[[], object]) -> Moved:
@@ -56,12 +57,15 @@ def bytes_by_kernel(step: Callable[[], object]) -> collections.Counter[str]:
     """The weights and their gradients are left out, since they do not grow with the tokens."""
     by_kernel = collections.Counter[str]()
     for (kernel, _, argument), size in _bytes_moved(step).items():
-        by_kernel[kernel] += 0 if argument in _OF_THE_WEIGHTS else size
+        by_kernel[kernel] += 0 if argument in _WEIGHT_ARGUMENTS else size
     return by_kernel
 
 
 def traffic(tokens: int, width: int, is_fused: bool = False, is_delayed: bool = False) -> dict[str, float]:
-    """Of one sublayer by kernel, in C bf16 elements for each token. A fused one is what a second adds to a stack."""
+    """Returns one sublayer's traffic by kernel, in C bf16 elements per token.
+
+    A fused sublayer's traffic is the difference between stacks of two and of one.
+    """
     streams = sublayers.random_streams(tokens, width, torch.bfloat16, CPU)
     if is_fused:
         two, one = (bytes_by_kernel(sublayers.ours_fused(streams, "triton", depth, is_delayed)) for depth in (2, 1))
@@ -88,7 +92,7 @@ def decoding(width: int, is_fused: bool = False) -> int:
 
 
 def launches(step: Callable[[], object]) -> list[tuple[str, int]]:
-    """Each one's kernel and programs. Nothing runs."""
+    """Returns each launch's kernel name and number of programs, without running the kernels."""
     with mock.patch.object(GridExecutor, "__call__", autospec=True) as launch:
         step()
     return [(call.args[0].fn.__name__, math.prod(call.args[0].grid)) for call in launch.call_args_list]

@@ -39,7 +39,7 @@ def random_tokens(model: PreTrainedModel, batch: int, length: int) -> torch.Tens
 
 
 def training_step(model: PreTrainedModel, batch: int, length: int, **options: Any) -> Step:
-    """Forward, backward and fused AdamW. The rate is zero, so that every round does the same work."""
+    """Forward, backward and fused AdamW. The learning rate is zero, so that every round does the same work."""
     tokens = random_tokens(model, batch, length)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
 

@@ -25,7 +25,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PROMPTS, PROMPT, NEW_TOKENS = 20, 32, 64
 WAYS = {
     "Greedy": {"do_sample": False},
-    "Greedy, with no 3-gram twice": {"do_sample": False, "no_repeat_ngram_size": 3},
+    "Greedy, with no repeated 3-gram": {"do_sample": False, "no_repeat_ngram_size": 3},
     "Sampled at 0.8": {"do_sample": True, "temperature": 0.8, "top_k": 0},
 }
 
@@ -58,7 +58,7 @@ def decoding(run: Path) -> None:
             times = time_interleaved({"plain": write, "mtp": partial(write, use_mtp=True)}, 1, DEVICE, warmup=0)
             speeds.append(times["plain"][0] / times["mtp"][0])
         rows.append((name, f"{len(prompts) * NEW_TOKENS / passes:.2f}", summarize(speeds, ".2f")))
-    print_table(f"Decoding {len(prompts)} held-out prompts", ("", "Tokens for each pass", "Speed over plain"), rows)
+    print_table(f"Decoding {len(prompts)} held-out prompts", ("", "Tokens per forward pass", "Speed-up"), rows)
 
 
 def cost_of_a_pass() -> None:
@@ -71,7 +71,7 @@ def cost_of_a_pass() -> None:
         times = time_interleaved({"plain": write, "mtp": partial(write, use_mtp=True)}, 7, DEVICE, warmup=0)
         costs = [drafted / plain / share for plain, drafted in zip(*times.values(), strict=True)]
         rows.append((f"{preset}, {layers} layers", summarize(costs, ".2f")))
-    print_table("A pass with its draft", ("", "Time over a plain pass"), rows)
+    print_table("A forward pass with drafting", ("", "Time relative to a plain pass"), rows)
 
 
 def training(batch: int = 8, length: int = 256) -> None:
@@ -88,7 +88,7 @@ def training(batch: int = 8, length: int = 256) -> None:
         step_on_fake_tensors(make_plan(fields, Path()), DEVICE.type == "cuda").peak_bytes / 2**20
         for fields in variants.values()
     ]
-    logits = 2 * 4 * tokens.numel() * model.vocab_size / 2**20  # With their softmax.
+    logits = 2 * 4 * tokens.numel() * model.vocab_size / 2**20  # The logits and their softmax take 4 bytes each.
     rows = [
         ("The block", f"{1e3 * (block - plain):.0f}", f"{peaks[1] - peaks[0]:.0f}"),
         ("A layer and a head", f"{1e3 * (deeper - plain + head):.0f}", f"{peaks[2] - peaks[0] + logits:.0f}"),

@@ -25,7 +25,7 @@ SIZES = {"num_hidden_layers": 8, "n_routed_experts": 16, "vocab_size": 4096}
 
 
 def launch(processes: int, probe: str, flags: str) -> list[int]:
-    """Each process's reading."""
+    """Runs `mhc train` under a probe, and returns each process's measurement."""
     launcher = f"-m torch.distributed.run --nproc_per_node {processes} --master_addr 127.0.0.1"
     with tempfile.TemporaryDirectory() as folder:
         command = f"{launcher * (processes > 1)} {__file__} {probe} train --use-cpu --max-steps 1 {flags}"
@@ -45,7 +45,7 @@ def probe_building(argv: list[str]) -> None:
     build, before = run.build_model, []
 
     def build_from_here(*args: object, **kwargs: object) -> object:
-        Path("/proc/self/clear_refs").write_text("5")  # Starts the peak anew.
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak resident size, VmHWM.
         before.append(resident("VmRSS"))
         return build(*args, **kwargs)
 
@@ -89,7 +89,11 @@ def building() -> None:
             )
             for name, (count, flags) in layouts.items()
         ]
-    print_table(f"The fullest process's peak, over the weights' {size / 2**30:.2f} GiB", ("", "Fresh", "Loaded"), rows)
+    print_table(
+        f"Highest peak memory of any process, relative to the weights' {size / 2**30:.2f} GiB",
+        ("", "Fresh", "Loaded"),
+        rows,
+    )
 
 
 def loss() -> None:
@@ -110,7 +114,8 @@ def loss() -> None:
 
 
 def boundary() -> None:
-    tokens, crossings, rows = 8 * 256, 2, []  # Of the three boundaries, the one where the V turns is in one process.
+    # The V-shaped pipeline has three stage boundaries, and the middle one lies within one process.
+    tokens, crossings, rows = 8 * 256, 2, []
     for flags in ("--hc-kind residual", "--hc-kind mhc", "--hc-kind mhc --hc-stream-dtype bfloat16"):
         sent = launch(2, "probe_boundary", f"--pipeline-parallel-size 2 --eval-strategy no {flags}")
         rows.append((f"`{flags}`", f"{sum(sent) / tokens / crossings:,.0f}"))

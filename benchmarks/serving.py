@@ -29,7 +29,7 @@ from timing import print_table, summarize, time_interleaved
 STOCK, UPGRADED, OURS = "vLLM, stock", "vLLM, upgraded", "`mhc serve`, upgraded"
 REQUESTS, PROMPT_TOKENS = 16, 32
 LOCAL = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-# Or vLLM would keep a core aside, which `mhc serve` does not.
+# By default vLLM reserves a core, which `mhc serve` does not.
 ALL_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(torch.get_num_threads())}
 
 
@@ -68,12 +68,14 @@ def started(module: str, model: str, flags: list[str], folder: Path) -> Iterator
 
 
 def answer_all(server: Server, prompts: list[list[int]], **settings: Any) -> None:
-    """They are sent at once."""
+    """Sends all the prompts concurrently, and waits for the replies."""
     complete = partial(server.client.completions.create, model=server.model, temperature=0, **settings)
     with ThreadPoolExecutor(len(prompts)) as pool:
         for reply in pool.map(lambda prompt: complete(prompt=prompt), prompts):
             if reply.usage.completion_tokens != settings["max_tokens"]:
-                sys.exit(f"{server.model} gave {reply.usage.completion_tokens} tokens, so the times do not compare.")
+                sys.exit(
+                    f"{server.model} gave {reply.usage.completion_tokens} tokens, so the times are not comparable."
+                )
 
 
 def compare(servers: dict[str, Server], prompts: list[list[int]], rounds: int, **settings: Any) -> None:
@@ -89,7 +91,7 @@ def compare(servers: dict[str, Server], prompts: list[list[int]], rounds: int, *
         for name, seconds in times.items()
     ]
     title = f"{len(prompts)} requests of {PROMPT_TOKENS} + {settings['max_tokens']} tokens ({rounds} rounds)"
-    print_table(title, ("", "Tokens a second: median (quartiles)", "Over the first row's"), rows)
+    print_table(title, ("", "Tokens per second: median (quartiles)", "Relative to the first row"), rows)
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:
@@ -120,7 +122,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a stock model that can be upgraded")
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=21, help="of the two in vLLM; at least 2")
+    parser.add_argument("--rounds", type=int, default=21, help="timing rounds for the two vLLM servers; at least 2")
     parser.add_argument("--enforce-eager", action="store_true", help="vLLM compiles neither model")
     with tempfile.TemporaryDirectory() as scratch:
         main(parser.parse_args(), Path(scratch))

@@ -35,7 +35,7 @@ def measure(copies: int, tokenizer: Path, folder: Path) -> list[float]:
     ours, memory = timed("tokenize", corpus, "--tokenizer", tokenizer, "--output-dir", shards, cache=cache)
     run = "train", "--data", shards, "--max-eval-sequences", 8, "--output-dir", folder / f"run-{copies}", "--resume"
     start, resume = (timed(*run, "--max-steps", steps, cache=cache)[0] for steps in (1, 2))
-    # In a process of its own, since a child's peak memory starts from its parent's.
+    # The library is timed in a subprocess. Here it would raise our peak memory, which later children inherit.
     library = subprocess.check_output([sys.executable, __file__, corpus, tokenizer])
     return [float(library), ours, memory, start, resume]
 
@@ -52,5 +52,6 @@ elif __name__ == "__main__":
     rows = [(title, f"{one:.1f}", f"{ten:.1f}") for title, one, ten in zip(titles, small, large, strict=True)]
     print_table("Token shards", ("", "12 MB", "120 MB"), rows)
     print(
-        f"\nOn the further 108 MB, mhc tokenize has {(large[0] - small[0]) / (large[1] - small[1]):.0%} of the speed."
+        f"\nOn the extra 108 MB, mhc tokenize has {(large[0] - small[0]) / (large[1] - small[1]):.0%} of the speed "
+        "of encode_batch."
     )

@@ -108,7 +108,7 @@ BUILDERS: dict[str, Callable[[], PreTrainedModel]] = {
 
 
 def with_and_without_kernels(model: PreTrainedModel) -> dict[str, PreTrainedModel]:
-    """On the same weights in memory."""
+    """Returns the model with and without the fused kernels. The two share their weights."""
     fused = use_fused_kernels(copy.deepcopy(model))
     fused.load_state_dict(model.state_dict(), assign=True)
     return {"fused": fused, "as Transformers runs it": model}

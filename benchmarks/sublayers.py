@@ -18,7 +18,8 @@ from timing import Step
 
 STREAMS = 4
 ROWS = STREAMS * (STREAMS + 2)
-Connection = tuple[Callable[[Tensor, Branch], Tensor], list[Tensor]]  # And its weights.
+# A connection is a function of the streams and a branch, and its weights.
+Connection = tuple[Callable[[Tensor, Branch], Tensor], list[Tensor]]
 
 
 def random_streams(tokens: int, width: int, dtype: torch.dtype, device: torch.device, n: int = STREAMS) -> Tensor:
@@ -26,7 +27,7 @@ def random_streams(tokens: int, width: int, dtype: torch.dtype, device: torch.de
 
 
 def random_weights(streams: Tensor) -> list[Tensor]:
-    """fn, base and scale"""
+    """Returns fn, base and scale."""
     n, width = streams.shape[-2:]
     weights = 0.02 * torch.randn(n * (n + 2), n * width), torch.randn(n * (n + 2)), torch.ones(3)
     return [weight.to(streams.device).requires_grad_() for weight in weights]
@@ -83,7 +84,7 @@ def ours(streams: Tensor, backend: str, depth: int | None = None, backward: bool
 def fused_stack(
     streams: Tensor, backend: str, depth: int, is_delayed: bool = False
 ) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
-    """As a model runs it, and its weights. With `is_delayed`, the kind is `single_pass`."""
+    """Returns a stack that is fused as in a model, and its weights. With `is_delayed`, the kind is `single_pass`."""
     first_maps = torch.rand(*streams.shape[:-2], ROWS, device=streams.device) if is_delayed else None
     layers = [(random_weights(streams), _random_norm_weight(streams)) for _ in range(depth)]
 
@@ -133,7 +134,7 @@ def hyper_connections_package(streams: Tensor) -> Step:
     module = ManifoldConstrainedHyperConnections(
         STREAMS, dim=streams.shape[-1], branch=torch.nn.Identity(), layer_index=0, sinkhorn_iters=20
     ).to(streams.device, streams.dtype)
-    # It keeps its streams in the batch axis.
+    # This package keeps its streams in the batch axis.
     return _forward_and_backward(module, streams[0].transpose(0, 1).contiguous(), module.parameters())
 
 

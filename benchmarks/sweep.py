@@ -89,7 +89,7 @@ def compare_at(design: str, points: Iterable[Point], seconds: float = 1.5) -> No
     """Prints Transformers' time over ours at each point, and names the worst."""
     rows, against_compiled = [], {}
     for point in points:
-        torch.compiler.reset()  # Otherwise it would reach its limit on recompilations.
+        torch.compiler.reset()  # Otherwise Dynamo would hit its recompilation limit.
         steps = DESIGNS[design](point)
         times = time_interleaved(steps, rounds_within(steps, seconds), CPU, warmup=1)
         ratios, milliseconds = ratios_to_first(times), 1e3 * statistics.median(times["ours"])
@@ -97,6 +97,6 @@ def compare_at(design: str, points: Iterable[Point], seconds: float = 1.5) -> No
             (str(point), f"{milliseconds:.3g}", *(summarize(ratios[name], ".2f") for name in ("compiled", "eager")))
         )
         against_compiled[point] = statistics.median(ratios["compiled"])
-    print_table(f"{design}: Transformers' time over ours", ("Tokens x C", "Ours, ms", "Compiled", "Eager"), rows)
+    print_table(f"{design}: speed-up over Transformers", ("Tokens x C", "Ours, ms", "Compiled", "Eager"), rows)
     worst = min(against_compiled, key=against_compiled.__getitem__)
     print(f"\nThe worst case is {against_compiled[worst]:.2f}x, at {worst}.")

@@ -61,7 +61,7 @@ def print_times(title: str, times: Times, *, as_overhead: bool = False) -> None:
         seconds = times[name]
         relative = summarize([ratio - 1 for ratio in ratios], "+.1%") if as_overhead else summarize(ratios, ".2f")
         rows.append((name, summarize([1e3 * s for s in seconds], ".2f"), "" if name == baseline_name else relative))
-    heading = "Overhead" if as_overhead else "Time over the first row's"
+    heading = "Overhead" if as_overhead else "Time relative to the first row"
     print_table(f"{title} ({len(baseline)} rounds)", ("", "ms: median (quartiles)", heading), rows)
 
 
