@@ -60,8 +60,8 @@ class StreamDecoder(StreamModel):
                 and after each one.
             output_hc_maps: Whether to return `hc_maps`: for each sublayer, `pre` and `post` `[batch, seq, n]`, and
                 `res` `[batch, seq, n, n]`.
-            balance_scale: The factor on the gradient that balances the experts, under a loss of your own. Pass what you
-                multiply that loss by, in gradient accumulation or fp16's loss scaling.
+            balance_scale: Scales the gradients that balance the experts. If you compute your own loss and multiply it
+                by a factor, as in gradient accumulation or fp16's loss scaling, pass the same factor here.
 
         Returns:
             The stock output, whose `last_hidden_state` is `[batch, seq, C]`, with the fields that were asked for.

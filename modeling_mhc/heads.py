@@ -55,7 +55,7 @@ class StreamCausalLM(StreamModel):
             skip_logits: Whether to return the loss and no logits, which takes far less memory.
             output_mtp_loss: Whether to return `mtp_loss`, the loss of multi-token prediction, in evaluation too.
             mtp_loss_weight: The weight with which `loss` includes `mtp_loss` in training. The default is the config's.
-            router_aux_loss_coef: The same for the `aux_loss` of Mixtral and Qwen3-MoE.
+            router_aux_loss_coef: For an upgraded Mixtral or Qwen3-MoE, the weight of `aux_loss` in `loss`.
             kwargs: Further arguments of our decoder, such as `output_hc_maps`.
 
         Returns:

@@ -238,7 +238,7 @@ def has_foreign_forward(module: Any) -> bool:
     return getattr(forward, "__func__", None) is not type(module).forward
 
 
-def is_only_placed(module: Any) -> bool:
+def has_only_device_hook(module: Any) -> bool:
     """Returns whether it runs its class's forward pass, with nothing around it but a `device_map`'s moves."""
     hook = getattr(module, "_hf_hook", None)
     return not has_foreign_forward(module) and (hook is None or _only_moves_tensors(hook))

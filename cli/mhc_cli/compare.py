@@ -19,11 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(other_flags=[])
     add = parser.add_argument
     add("--output-dir", metavar="O", help="the folder for the runs, report.html, results.csv and the figures")
-    kinds = "the connections to compare; the baseline is residual, or else the first (default: residual,hc,mhc)"
+    kinds = (
+        "the connections to compare; the baseline is residual if listed, or else the first (default: residual,hc,mhc)"
+    )
     add("--kinds", type=options.names, action=options.Repeatable, metavar="K,...", help=kinds)
     add("--model", metavar="M", help="fine-tune this stock model with each kind, in place of training from scratch")
     add("--lora", action="store_const", const=True, help="with --model: train LoRA and the connections")
-    vary = "sweep a setting for each of --kinds (default: residual,mhc); repeat it for every combination"
+    vary = "sweep a setting for each of --kinds, which then defaults to residual,mhc; repeat it for every combination"
     add("--vary", action="append", metavar="SETTING=A,B", help=vary)
     add(
         "--arms",
@@ -43,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rates = "try each of these, and compare the kinds each at its best (default: the recipe's)"
     add("--learning-rates", type=options.several(options.positive), action=options.Once, metavar="R,...", help=rates)
     tuning = (
-        "choose the learning rates on this many separate seeds, and widen the grid while the best is at its edge "
-        "(default: 1 with --model, unless a learning rate is given)"
+        "choose the learning rates on this many extra seeds, and widen the grid while the best is at its edge "
+        "(default: 0, or 1 with --model and no learning rate)"
     )
     add("--tuning-seeds", type=options.count, metavar="N", help=tuning)
     steps = "one or more run lengths (default: 150 for tiny and deep, one epoch with --model, else the preset's)"

@@ -19,11 +19,13 @@ _FINE_TUNING_LENGTH = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="*", metavar="D", help=options.DATA_HELP)
-    show = "print the first N documents as JSON. In a conversation, the text that is trained on is marked as scored"
+    show = (
+        "print the first N documents as JSON. In a conversation, the part that counts in the loss is labelled as scored"
+    )
     add("--show", type=options.whole, default=0, metavar="N", help=show)
     tokenizer = "for conversations: render and check them with this folder's or Hub id's chat template"
     add("--tokenizer", "--model", metavar="T", help=tokenizer)
-    length = f"with --tokenizer: count the conversations that this cuts (default: {_FINE_TUNING_LENGTH})"
+    length = f"with --tokenizer: count the conversations longer than N tokens (default: {_FINE_TUNING_LENGTH})"
     add("--sequence-length", type=options.length, metavar="N", help=length)
     options.add_reading_flags(parser)
 

@@ -8,7 +8,7 @@ from . import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder, which is merged")
+    add("model", metavar="MODEL", help="a model or an adapter, as a folder or a Hub id; an adapter is merged")
     add(
         "--format",
         required=True,

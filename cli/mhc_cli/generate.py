@@ -9,7 +9,7 @@ from . import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder")
+    add("model", metavar="MODEL", help="a model or an adapter, as a folder or a Hub id")
     add("--prompt", required=True, metavar="TEXT", help="the text to continue; an empty one starts a new text")
     add("--chat", action="store_true", help="send the prompt as a user's message, and print the reply")
     add("--max-new-tokens", type=options.count, default=100, metavar="N", help="the most to add (default: 100)")

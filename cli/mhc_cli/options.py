@@ -81,7 +81,11 @@ def add_reading_flags(parser: argparse.ArgumentParser, usual_split: str = "train
         help="the field or column with the text or the messages; repeat it for files that differ (default: text)",
     )
     add("--encoding", metavar="E", help="the encoding of files with no byte-order mark (default: UTF-8)")
-    add("--quoting", choices=("standard", "none"), help="whether a table's double quotes enclose cells, or are text")
+    add(
+        "--quoting",
+        choices=("standard", "none"),
+        help="in CSV and TSV, whether double quotes enclose cells (standard) or are text (none)",
+    )
     add(
         "--special-tokens",
         choices=("text", "parse"),

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="the folder of a model, or of an adapter, which is merged")
     add("repo_id", metavar="REPO_ID", help="OWNER/NAME, or NAME in your own account")
-    add("--private", action="store_true", help="make a private repository, and refuse a public one")
+    add("--private", action="store_true", help="create the repository as private, and fail if it is already public")
     add("--dtype", choices=options.DTYPES, help="connections and routers stay float32 (default: the checkpoint's)")
     add("--revision", metavar="BRANCH", help="the branch to push to, which is made if it is new (default: main)")
     add("--dry-run", action="store_true", help="print the files and the model card, and upload nothing")

@@ -7,7 +7,7 @@ from . import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hub id, or an adapter's folder; requests name it the same way")
+    add("model", metavar="MODEL", help="a model or an adapter, as a folder or a Hub id; requests name it the same way")
     add("--host", default="127.0.0.1", help="the address to listen on; the server asks for no key (default: 127.0.0.1)")
     add("--port", type=options.port, default=8000, metavar="P", help="the port to listen on (default: 8000)")
     add("--use-mtp", action="store_true", help="draft tokens with the model's multi-token prediction block")

@@ -23,12 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data-weights", action=options.Once, metavar="W,...", help="mix the --data in these proportions, as in 3,1")
     add("--eval-data", action=options.Once, metavar="D", help="the held-out text (default: a part of --data)")
     add("--document-masking", action="store_const", const=True, help="stop attention at the documents' boundaries")
-    add("--tokenizer", metavar="T", help="a folder or a Hub id (default: --model's or the shards', or a new one)")
+    add(
+        "--tokenizer",
+        metavar="T",
+        help="a folder or a Hub id (default: that of --model or the shards, or else one is trained)",
+    )
     add("--model", metavar="M", help="fine-tune this model: ours, an upgraded one, or one such as DeepSeek-V4")
     add("--model-type", metavar="T", help="another family at the preset's size, such as llama (default: deepseek_v3)")
     add("--model-config", metavar="C", help="train this config from scratch: a config.json, a folder or a Hub id")
     add(
-        "--max-steps", type=options.count, metavar="N", help="optimizer steps; the schedule follows (default: preset's)"
+        "--max-steps",
+        type=options.count,
+        metavar="N",
+        help="optimizer steps; the learning-rate schedule is scaled to fit (default: preset's)",
     )
     add("--save-steps", type=options.count, metavar="N", help="steps between checkpoints (default: preset's)")
     add("--seed", type=options.seed, metavar="S", help="the seed of the initialisation and the data order (default: 0)")

@@ -8,7 +8,7 @@ from transformers import DeepseekV3Config
 
 from .checks import BALANCING_FIELDS, check_deepseek_fields
 from .hc_fields import ConnectionFields, checked
-from .mtp import STORED_COUNT, as_its_weights_are
+from .mtp import STORED_COUNT, with_mtp_fields_from_weights
 from .presets import PRESETS
 from .xing import XING, from_xing
 
@@ -27,19 +27,22 @@ _KEYWORDS = (
 class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
     """The config of our DeepSeek-V3. It has the fields of `DeepseekV3Config`, and those below.
 
-    In training, the routing biases get a gradient, so any optimizer balances the experts. For DeepSeek's exact rule,
-    add an `ExpertBalancer`. A stored config that lacks `bias_update_rate` and `sequence_loss_weight` has 0 for both.
+    In training, each routing bias is given its expert's excess load as a gradient, so an ordinary optimizer step evens
+    out the load. For DeepSeek's exact rule, add an `ExpertBalancer`. A checkpoint without `bias_update_rate` and
+    `sequence_loss_weight`, such as a stock DeepSeek-V3, loads with balancing off.
 
     Args:
         norm_topk_prob: Whether a token's expert weights are divided by their sum. By default they are, unless
             `num_experts_per_tok` is 1: a single weight would always be 1, and the router could not learn.
         bias_update_rate: How far `ExpertBalancer` moves each expert's routing bias in one step. At any value above 0
             the biases are parameters, which the optimizer moves if there is no balancer. At 0 they are frozen.
-        sequence_loss_weight: The weight of the sequence-wise balance loss, which enters only the gradient.
+        sequence_loss_weight: The weight of the sequence-wise balance loss. It affects the gradients, but is not
+            included in the returned `loss`.
         num_mtp_layers: The number of multi-token prediction (MTP) blocks. The first predicts two tokens ahead.
         mtp_loss_weight: The weight of their loss, which `loss` includes in training.
         mtp_form: "streams", DeepSeek-V4's block and the default, or "plain", that of DeepSeek-V3 and Xing4.0.
-        mtp_copies: Which of "embed_tokens" and "shared_head.head" a plain MTP block has its own copy of.
+        mtp_copies: The weights that a plain MTP block keeps apart from the model's, as a list of "embed_tokens" and
+            "shared_head.head". By default it shares both.
     """
 
     model_type = "mhc_deepseek_v3"
@@ -73,7 +76,7 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
         stored, unused = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if stored.get("model_type") == XING:  # Otherwise Transformers would warn that the model types differ.
             stored = from_xing(stored) | {"model_type": cls.model_type}
-        return as_its_weights_are(stored, pretrained_model_name_or_path, kwargs), unused
+        return with_mtp_fields_from_weights(stored, pretrained_model_name_or_path, kwargs), unused
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -53,7 +53,7 @@ class ConnectionFields:
         hc_options: The values of the `options` with which a kind of your own was registered, by name. Those that you
             leave out get their defaults.
         hc_pre, hc_post, hc_res: Whether each map is "dynamic", "static" (learned, but the same for every token) or
-            "fixed" (1/n, ones and I).
+            "fixed" (pre = 1/n, post = 1, res = I).
         hc_mult: The number of streams, from 1 to 8.
         hc_sinkhorn_iters: Sinkhorn rounds, from 1 to 100.
         hc_eps: Added to the read weights, to the softmax and to each of Sinkhorn's divisors.

@@ -55,7 +55,7 @@ def with_blocks_among(keys: Collection[str], stored: dict[str, Any]) -> dict[str
     }
 
 
-def as_its_weights_are(stored: dict[str, Any], name: Any, options: dict[str, Any]) -> dict[str, Any]:
+def with_mtp_fields_from_weights(stored: dict[str, Any], name: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Corrects a config's MTP fields from the weights in `name`, a folder or a Hub id. With no weights, they stay."""
     # Inspecting a single-file model on the Hub would download it, so trust the `mtp_form` of our own configs.
     is_known = "mhc_format_version" in stored and not Path(name).is_dir()

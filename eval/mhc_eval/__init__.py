@@ -1,4 +1,4 @@
-"""The paper's benchmarks on lm-eval, and its stability diagnostics. The rest of this package is the commands'."""
+"""The paper's benchmarks on lm-eval, and its stability diagnostics. Everything else here is internal."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -35,7 +35,7 @@ def hyper_connect(
     Args:
         streams: `[..., n, C]`, with any strides.
         branch: The sublayer with its own pre-norm, from `[..., C]` to `[..., C]`. It is called once.
-        fn: The projection `[2n + n^2, nC]`, with rows ordered pre, post, comb.
+        fn: The projection `[2n + n^2, nC]`, with rows ordered pre, post, comb. `comb` is H_res transposed.
         base: The logits' bias, `[2n + n^2]`.
         scale: The projection's weight in the logits of pre, post and comb, `[3]`.
         iters: Sinkhorn rounds.

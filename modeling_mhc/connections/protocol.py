@@ -106,7 +106,7 @@ class _CheckedWrite:
 
 
 def _products_in(dtype: torch.dtype, like: Tensor) -> AbstractContextManager[object]:
-    """Provides the autocast in which `read` and `write` run, so that they can multiply 16-bit and float32 tensors.
+    """The model runs `read` and `write` in this autocast context, so they can mix 16-bit and float32 tensors.
 
     Args:
         dtype: The dtype of the state.
@@ -202,7 +202,7 @@ class Connection(BackendModule):
             state: Any state.
 
         Returns:
-            A tensor `[batch, seq, C]`. By default it is the state's first.
+            A tensor `[batch, seq, C]`. By default it is `state[0]`.
         """
         return state[0]
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from .formats import FILE_LIST
 from .formats.migrations import unlisted_files
 from .reading import descendants, exists, is_file, retrying, sha256_of
-from .storage import file_lock, flush, settle, write_json, write_whole
+from .storage import file_lock, flush, settle, write_atomically, write_json
 from .write_errors import DRAFT, naming_failed_writes
 
 RECORD = ".mhc-files.json"
@@ -114,10 +114,10 @@ class OutputFolder:
         content = content.encode() if isinstance(content, str) else content
         digest = _digest(content)
         if files.get(name) and (present := self._digests([name]).get(name, digest)) not in (files[name], digest):
-            self._keep_edited(name, present, lambda _, kept: write_whole(kept, retrying(Path.read_bytes, path)))
+            self._keep_edited(name, present, lambda _, kept: write_atomically(kept, retrying(Path.read_bytes, path)))
         self._record(files | {name: None})
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content)
+        write_atomically(path, content)
         self._record(files | {name: digest})
 
     def write_json(self, name: str, content: object) -> None:

@@ -40,7 +40,7 @@ def settle(path: Path) -> None:
 
 
 @contextmanager
-def writing_whole(path: Path) -> Iterator[BinaryIO]:
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f"{DRAFT}-{path.name}")
     try:
         with naming_failed_writes(draft):
@@ -53,13 +53,13 @@ def writing_whole(path: Path) -> Iterator[BinaryIO]:
     flush(path.parent)
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    with writing_whole(path) as file:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with writing_atomically(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 def write_json(path: Path, content: object) -> None:
-    write_whole(path, json.dumps(content, indent=2) + "\n")
+    write_atomically(path, json.dumps(content, indent=2) + "\n")
 
 
 def is_versioned(path: Path) -> bool:

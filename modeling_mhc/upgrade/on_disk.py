@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 
 from mhc_configuration import MHCDeepseekV3Config
 from mhc_configuration.hc_fields import describes
-from mhc_configuration.mtp import as_its_weights_are
+from mhc_configuration.mtp import with_mtp_fields_from_weights
 from mhc_configuration.upgraded import CONFIGS
 
 from ..base import initial_values_of
@@ -122,7 +122,7 @@ def upgraded_config(name: str, fields: dict[str, Any]) -> Any:
         raise ValueError(f"{name} already has hyper-connections.")
     repo, revision = repo_and_revision(name)
     if describes(stock, MHCDeepseekV3Config):
-        stock = as_its_weights_are(stock, repo, {"revision": revision})
+        stock = with_mtp_fields_from_weights(stock, repo, {"revision": revision})
     config = with_connections(name, stock, fields | {"mhc_upgraded_from": "" if is_local(name) else repo})
     check_upgrade(config)
     return config

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MOST_BYTES = 1 << 20
+MAX_BODY_BYTES = 1 << 20
 
 
 def refusal(status: int, message: str, field: str | None = None) -> Response:
@@ -39,9 +39,9 @@ class Admission:
         if not self._is_for_us(host := headers.get("host", "")):
             cause = f"This server is on loopback, and answers to localhost and its own address, not to Host {host!r}."
             return await refusal(403, cause)(scope, receive, send)
-        body = None if int(headers.get("content-length", 0)) > MOST_BYTES else await _read_body(receive)
+        body = None if int(headers.get("content-length", 0)) > MAX_BODY_BYTES else await _read_body(receive)
         if body is None:
-            cause = f"The request is too large. The limit is {MOST_BYTES:,} bytes."
+            cause = f"The request is too large. The limit is {MAX_BODY_BYTES:,} bytes."
             return await refusal(413, cause)(scope, receive, send)
         unread = [body]
 
@@ -65,7 +65,7 @@ async def _read_body(receive: Receive) -> Message | None:
     body = bytearray()
     while (message := await receive())["type"] == "http.request":
         body += message.get("body", b"")
-        if len(body) > MOST_BYTES:
+        if len(body) > MAX_BODY_BYTES:
             return None
         if not message.get("more_body"):
             return {"type": "http.request", "body": bytes(body)}

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from .generation import Sampling, Writer
 
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 _MAX_MESSAGES = 4096
 _MAX_BIASES = 16_384
 # Pydantic would otherwise describe every wrong item of a list, once for each type that the field may have.
@@ -77,7 +77,7 @@ class Request(_Strict):
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     logit_bias: Annotated[dict[_BiasedToken, _Bias], _at_most(_MAX_BIASES)] = {}
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     user: str = ""  # This field is accepted, and has no effect.
@@ -106,8 +106,8 @@ class Completion(Request):
     @field_validator("prompt", mode="before")
     @classmethod
     def _not_too_many(cls, prompt: object) -> object:
-        if isinstance(prompt, list) and len(prompt) > MOST_CHOICES and isinstance(prompt[0], str | list):
-            raise ValueError(f"it asks for {len(prompt):,} completions, but the limit is {MOST_CHOICES}")
+        if isinstance(prompt, list) and len(prompt) > MAX_CHOICES and isinstance(prompt[0], str | list):
+            raise ValueError(f"it asks for {len(prompt):,} completions, but the limit is {MAX_CHOICES}")
         return prompt
 
     @property
@@ -117,8 +117,8 @@ class Completion(Request):
         return [self.prompt] if is_one else list(self.prompt)
 
     def prompts(self, writer: Writer) -> list[list[int]]:
-        if (count := len(self.given) * self.n) > MOST_CHOICES:
-            raise ValueError(f"prompt and n ask for {count:,} completions, but the limit is {MOST_CHOICES}.")
+        if (count := len(self.given) * self.n) > MAX_CHOICES:
+            raise ValueError(f"prompt and n ask for {count:,} completions, but the limit is {MAX_CHOICES}.")
         return [writer.prompt(each) if isinstance(each, str) else writer.checked(each) for each in self.given]
 
 

@@ -107,7 +107,7 @@ def test_a_run_that_cannot_go_on_gives_a_line_that_carries_on(old_run, refusal, 
         rows = [{"body": json.loads(line)["text"], "more": [99 * "a "]} for line in clean.splitlines()]
         corpus.write_text("\n".join(map(json.dumps, rows)))
     elif "order" in cause:
-        monkeypatch.setattr("mhc_training.data.sampling.order.MOST_LISTED", 0)
+        monkeypatch.setattr("mhc_training.data.sampling.order.MAX_LISTED", 0)
     else:
         monkeypatch.setattr("mhc_training.data.corpus.opening_tokens", lambda tokenizer: [5])
     before, message = snapshot(old_run), refusal("train", "--output-dir", "run", "--resume")

@@ -57,7 +57,7 @@ def _docstring(value, heading="Argument"):
 def _flag_row(action):
     assert not action.help.startswith("("), f"{action.dest} has a default, but no description"
     value = "|".join(action.choices) if action.choices else action.metavar or action.dest.upper()
-    usage = " ".join([*action.option_strings, *[value] * (action.nargs != 0)])
+    usage = " ".join(filter(None, [", ".join(action.option_strings), value * (action.nargs != 0)]))
     is_required = action.required and action.option_strings
     return f"`{usage}`", action.help.replace("%%", "%") + " (required)" * bool(is_required)
 

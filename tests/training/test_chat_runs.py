@@ -82,7 +82,7 @@ def test_lora_resumes_bit_for_bit_and_reads_whole_conversations_once(tmp_path, l
     held_out = int(re.search(r"Conversations held out: (\d+) whole\n", capsys.readouterr().err)[1])
     assert rows(tmp_path / "whole")[-1]["step"] == math.ceil((25 - held_out) / 6)
     resumed = [*command(tmp_path, llama, "resumed", chats, **settings), "--resume"]
-    kill = partial(signal_at, SIGKILL, "mhc_training.loop.saving.WholeCheckpoints.on_save", call=2)
+    kill = partial(signal_at, SIGKILL, "mhc_training.loop.saving.CompleteCheckpoints.on_save", call=2)
     assert in_children(resumed, kill)[0] == [-SIGKILL]
     assert main(resumed) == 0
     torch.testing.assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), rtol=0, atol=0)

@@ -112,7 +112,7 @@ def test_a_killed_run_on_two_processes_goes_on_as_one_would(tmp_path, model_type
     saved_model(model_type, tmp_path, with_vision=model_type == "qwen4_exp")
     settings = {"max_steps": 3, "save_steps": 1, "lora": model_type == "hy_v4", "adam_epsilon": 1e-4}
     resumed = [*command(tmp_path, **settings), "--resume", "--fsdp"]
-    kill = partial(signal_at, SIGKILL, "mhc_training.loop.saving.WholeCheckpoints.on_save", call=2)
+    kill = partial(signal_at, SIGKILL, "mhc_training.loop.saving.CompleteCheckpoints.on_save", call=2)
     statuses, log = in_children([*resumed, str(first)], kill, kill, environments=ranks(2))
     assert -SIGKILL in statuses, log
     statuses, log = in_children([*resumed, str(second)], environments=ranks(2))

@@ -1,4 +1,4 @@
-"""The pieces of the paper's recipe, for training loops of your own. The rest of this package is `mhc train`."""
+"""The pieces of the paper's recipe, for training loops of your own. Everything else here is internal."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

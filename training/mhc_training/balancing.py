@@ -37,8 +37,8 @@ class ExpertBalancer:
         sequence_loss_weight: The weight of the sequence-wise balance loss, in place of the config's.
 
     Attributes:
-        max_violation: The largest load / mean load - 1 at the last step, averaged over the layers. It is read from
-            the gradient, so it has any factor that the loss was multiplied by.
+        max_violation: (Largest load / mean load) - 1 at the last step, averaged over the layers. It is computed from
+            the biases' gradient, so if you scale the loss, it is scaled too.
     """
 
     def __init__(self, model: nn.Module, rate: float | None = None, sequence_loss_weight: float = 1e-4) -> None:
@@ -77,7 +77,7 @@ class ExpertBalancer:
 
     @torch.no_grad()
     def step(self) -> None:
-        """Moves the biases, and clears their gradients so that clipping and the optimizer pass them by.
+        """Moves the biases, and clears their gradients so that clipping and the optimizer skip them.
 
         Every rank must call it. If you call it after `optimizer.step()`, it first undoes that update of the biases.
         """
@@ -97,7 +97,7 @@ class ExpertBalancer:
             self.peak_gradients[bias], bias.grad = gradient.max(), None
 
     def remove(self) -> None:
-        """Returns the model to its config's settings, and its biases to the optimizer."""
+        """Detaches the balancer. The config's settings apply again, and the optimizer updates the biases."""
         for hook in self._hooks:
             hook.remove()
         for router in self._routers:

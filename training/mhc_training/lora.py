@@ -23,7 +23,7 @@ def lora_config(model: nn.Module, rank: int = _RANK, *, train_connections: bool 
         model: The model that the adapter is for.
         rank: LoRA's rank.
         train_connections: Whether the adapter also trains and saves the whole connections.
-        options: Further arguments of `LoraConfig`. A `modules_to_save` among them adds to the connections.
+        options: Further arguments of `LoraConfig`. Any `modules_to_save` are saved as well as the connections.
     """
     towers = _towers_of(model)
     weights = [name for name, _ in model.named_parameters() if towers.isdisjoint(name.split("."))]

@@ -22,8 +22,8 @@ class Recipe:
         learning_rate: The peak learning rate.
         embedding_lr_scale: Multiplies the learning rate of the input embedding, and of a head that is tied to it.
         hc_lr_scale: Multiplies the learning rate of the connections.
-        decay_share: The last fraction of the steps, over which the learning rate decays linearly to 0. At 0 the
-            paper's two drops are used instead.
+        decay_share: The last fraction of the steps, over which the learning rate decays linearly to 0. If it is 0,
+            the learning rate instead drops to 0.316 of its peak at 80% of the steps, and to 0.1 at 90%.
         adam_beta1, adam_beta2, adam_epsilon, weight_decay: AdamW's settings.
         max_grad_norm: Gradients are clipped to this norm.
         bias_update_rate: How far each expert's routing bias moves after a step.
@@ -73,7 +73,7 @@ class Recipe:
         )
 
     def split_batch(
-        self, processes: int, micro_batch: int | None, accumulation: int | None, least_accumulation: int = 1
+        self, processes: int, micro_batch: int | None, accumulation: int | None, min_accumulation: int = 1
     ) -> tuple[int, int]:
         """Returns the per-process batch and the accumulation steps that make up the global batch.
 
@@ -81,7 +81,7 @@ class Recipe:
         """
         share = self.global_batch_size // processes
         if micro_batch is None and accumulation is None:
-            sizes = range(1, min(self.max_micro_batch_size, share // least_accumulation) + 1)
+            sizes = range(1, min(self.max_micro_batch_size, share // min_accumulation) + 1)
             micro_batch = max((size for size in sizes if share % size == 0), default=1)
         micro_batch = micro_batch or max(1, share // (accumulation or 1))
         accumulation = accumulation or max(1, share // micro_batch)
@@ -90,9 +90,9 @@ class Recipe:
                 f"global_batch_size ({self.global_batch_size}) must be the product of the processes ({processes}), "
                 f"per_device_train_batch_size ({micro_batch}) and gradient_accumulation_steps ({accumulation})."
             )
-        if accumulation < least_accumulation:
+        if accumulation < min_accumulation:
             raise ValueError(
-                f"A pipeline needs gradient_accumulation_steps of at least {least_accumulation}. Raise "
+                f"A pipeline needs gradient_accumulation_steps of at least {min_accumulation}. Raise "
                 f"global_batch_size ({self.global_batch_size}), or lower per_device_train_batch_size ({micro_batch})."
             )
         return micro_batch, accumulation

@@ -102,7 +102,7 @@ def _advising_on_resume_errors(folder: RunFolder, earlier: Record | None) -> Ite
         yield
     except NotTheSameRunError as error:
         assert earlier is not None
-        advice = f"To start a new run from its weights: {folder.line_to_carry_on(earlier)}"
+        advice = f"To start a new run from its weights: {folder.restart_command(earlier)}"
         if isinstance(error.__cause__, ReadingError):
             advice = f"{_READING_ADVICE} {advice}"
         raise ValueError(f"Cannot resume: {error}. {advice}") from None
@@ -202,7 +202,7 @@ def _has_reached_its_end(earlier: Record, plan: Plan, checkpoint: Path | None) -
 
 def _checkpoint_to_resume(folder: RunFolder, contents: Contents, plan: Plan) -> Path | None:
     folder.rows()  # This raises on a damaged metrics.jsonl, before any work is done.
-    checkpoint = folder.last_sound_checkpoint(contents)
+    checkpoint = folder.last_valid_checkpoint(contents)
     if checkpoint is None:
         folder.check_nothing_saved()
     elif step_of(checkpoint) > plan.recipe.max_steps:

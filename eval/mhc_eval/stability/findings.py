@@ -87,7 +87,7 @@ def _of_maps(report: dict[str, Any]) -> Iterator[str]:
             yield f"H_{name} has moved up to {max(moved):.2g} from its start, and {varies}."
 
 
-def of_experts(report: dict[str, Any]) -> Iterator[str]:
+def describe_expert_load(report: dict[str, Any]) -> Iterator[str]:
     if loads := [load for layer in report["expert_load"].values() for load in layer]:
         idle = sum(load < _IDLE_LOAD for load in loads)
         yield (

@@ -17,7 +17,7 @@ from modeling_mhc.connections.protocol import State, StreamMaps
 from modeling_mhc.connections.released import design_of
 from modeling_mhc.upgrade.fused.observing import observe_state
 
-from .findings import find_trouble, of_experts
+from .findings import describe_expert_load, find_trouble
 from .movement import Movement, initial_maps
 from .streams import StreamSums
 from .without_maps import DepthRecorder, describe
@@ -56,7 +56,8 @@ def inspect_model(model: nn.Module, input_ids: Iterable[Tensor]) -> Stability:
     # Inkling's first sublayer has no connection, and reads the embedding directly.
     report["first_sublayer"] = int(design_of(first) == "attention")
     report["expert_load"] = {name: (load / load.double().mean()).tolist() for name, load in loads.items()}
-    return report | {"findings": [*(find_trouble if has_maps(first) else describe)(report), *of_experts(report)]}
+    findings = find_trouble(report) if has_maps(first) else describe(report)
+    return report | {"findings": [*findings, *describe_expert_load(report)]}
 
 
 def _is_head(connection: nn.Module) -> bool:

@@ -31,7 +31,8 @@ def attention_residual(
 
     Args:
         sources: The x_j, each `[..., C]`: the embedding, each finished block's sum of outputs, and last the running
-            sum, which may have a dtype of its own. The first of several may be a stack of them, `[..., L, C]`.
+            sum, which may have a dtype of its own. If there are several, the first may be L sources stacked as
+            `[..., L, C]`.
         query: `[C]`, or `[Q, C]` for several queries, which then share one pass over the sources.
         norm_weight: The weight `[C]` of the sublayer's RMSNorm, or one such weight for each query. Without it, the
             mixture is not normalised.
@@ -44,9 +45,9 @@ def attention_residual(
         backend: "auto", "reference", "cpu" or "triton". Only "auto" falls back, and it logs why.
 
     Returns:
-        The sublayer's input `[..., C]`, or a tuple of Q of them, and then the sources, with `branch_output` added to
-        the last. Give the next call these sources: their gradients are then summed within the kernel. If those
-        before the last differ in dtype, they come back in float32.
+        A pair: the sublayer's input `[..., C]`, and the sources, with `branch_output` added to the last. With Q
+        queries, the input is a tuple of Q tensors. Give the next call these sources, so that the kernel sums their
+        gradients. If the sources before the running sum differ in dtype, they are returned in float32.
     """
     if not (eps >= 0 and norm_eps >= 0):
         raise ValueError(f"eps and norm_eps must be at least 0; got {eps!r} and {norm_eps!r}.")

@@ -55,9 +55,10 @@ def gated_residual(
 ) -> Tensor:
     """Runs `branch` inside one of Qwen's gated residual connections.
 
-    With z the RMSNorm of each stream, the branch's input is the streams' mean of z sigmoid(up(silu(down(z) / n))), and
-    stream i gets 2 sigmoid(inject(z) / n)[i] times its output. The products run in autocast's dtype, or else in that
-    of the streams. Each projection is a weight, or a module that is called, such as a linear layer under LoRA.
+    Let z be the RMSNorm of each stream. The branch's input is the mean over the streams of
+    z * sigmoid(up(silu(down(z) / n))), and stream i gets 2 sigmoid(inject(z) / n)[i] times the branch's output. The
+    products run in autocast's dtype, or else in that of the streams. Each projection is a weight, or a module that is
+    called, such as a linear layer under LoRA.
 
     Args:
         streams: `[..., n, C]`, with any strides.

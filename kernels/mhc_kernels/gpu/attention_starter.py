@@ -6,7 +6,7 @@ import torch
 import triton
 
 from .attention_kernels import attend_backward_kernel, attend_kernel, sum_attention_partials_kernel
-from .starter import WARPS_AT_ONCE, Starter, ceil_div, gpu_of
+from .starter import WARPS_PER_SM, Starter, ceil_div, gpu_of
 from .tuning import Form, Tiling
 
 ATTEND, ATTEND_BACKWARD = Form(attend_kernel), Form(attend_backward_kernel)
@@ -27,7 +27,7 @@ class AttentionStarter(Starter):
         self._columns = triton.next_power_of_2(width)
         self._tile, self._itemsize = max(self._columns, least), dtype.itemsize
         self._warps = 4 if self._tile == least else 8
-        self._max_programs = gpu_of(device).multiprocessors * WARPS_AT_ONCE // self._warps
+        self._max_programs = gpu_of(device).multiprocessors * WARPS_PER_SM // self._warps
         self.tile_tokens = self._tile // self._columns
         self.forward_group = self._largest_group(ATTEND, queries)
         self.backward_group = self._largest_group(ATTEND_BACKWARD, queries)

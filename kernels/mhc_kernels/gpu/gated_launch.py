@@ -42,7 +42,7 @@ from .gated_starter import GatedStarter, gated_starter
 from .starter import Programs, Tensors, ceil_div
 from .tuning import Form
 
-MOST_DECODED_TOKENS = 64  # Each block of 16 tokens reads all the weights, so larger batches go to the BLAS.
+MAX_DECODED_TOKENS = 64  # Each block of 16 tokens reads all the weights, so larger batches go to the BLAS.
 
 
 def _by_tokens(tokens: int, options: Options) -> Programs:
@@ -129,7 +129,7 @@ _TRITON_KERNELS = GatedKernels(
 def gated_step(inputs: GatedStepInputs, outputs: GatedStepOutputs) -> None:
     streams = inputs.streams
     starter, tokens = _starter_and_tokens(streams, rank=inputs.down.shape[0])
-    if inputs.has_backward or tokens > MOST_DECODED_TOKENS:
+    if inputs.has_backward or tokens > MAX_DECODED_TOKENS:
         step_around_blas(_TRITON_KERNELS, inputs, outputs)
         return
     between = {

@@ -22,7 +22,7 @@ Tensors = Mapping[str, Argument]
 Grid = Callable[[int, Options], Programs]  # A grid is computed from the token count and the kernel's options.
 
 _REUSES_BUILDS = not INTERPRETED and torch.version.hip is None
-WARPS_AT_ONCE = 8  # This many warps fit on one SM if each thread uses the maximum number of registers.
+WARPS_PER_SM = 8  # This many warps fit on one SM if each thread uses the maximum number of registers.
 _is_tuning: ContextVar[bool] = ContextVar("is_tuning", default=False)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..reference import FREE, SINKHORN, count_rows
 from . import backward
 from .gates import gate_gradient_kernel
-from .starter import INTERPRETED, WARPS_AT_ONCE, Starter, ceil_div, gpu_of
+from .starter import INTERPRETED, WARPS_PER_SM, Starter, ceil_div, gpu_of
 from .tuning import CHUNK, FUSING_CAPABILITIES, Form, Tiling, tilings_for
 
 
@@ -61,7 +61,7 @@ class StreamStarter(Starter):
         if form.fuses not in self._fn_partials:
             tiling = self._default(form)
             programs_per_partial = ceil_div(self.width, tiling.columns) * self.n // self.group
-            at_once = self._gpu.multiprocessors * WARPS_AT_ONCE // tiling.warps
+            at_once = self._gpu.multiprocessors * WARPS_PER_SM // tiling.warps
             self._fn_partials[form.fuses] = max(1, at_once // programs_per_partial), tiling.tokens
         most, tokens_per_tile = self._fn_partials[form.fuses]
         return min(most, ceil_div(tokens, tokens_per_tile))

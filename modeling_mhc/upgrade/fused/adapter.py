@@ -14,7 +14,7 @@ from mhc_kernels.reference import Norm
 
 from ...hf_compat import change_class, norm_eps, with_cache_argument
 from .observing import OBSERVING_HOOKS
-from .parts import SHARDING_HOOKS, active_part, is_watched, plain_weight
+from .parts import SHARDING_HOOKS, active_part, is_hooked_or_patched, plain_weight
 
 _logger: Any = logging.getLogger("modeling_mhc")
 _FEW_TOKENS = 4
@@ -65,7 +65,7 @@ class Adapter(nn.Module):
         """Returns whether the modules that the kernels take the place of are free of hooks and wrappers."""
         norm = active_part(self, self.own_norm)
         harmless_hooks = () if norm._parameters else SHARDING_HOOKS
-        return type(norm).__module__ == self.stock.__module__ and not is_watched(norm, harmless_hooks)
+        return type(norm).__module__ == self.stock.__module__ and not is_hooked_or_patched(norm, harmless_hooks)
 
     def fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes and returns what the stock forward pass does. The cache comes as `cache` in every version."""
@@ -110,7 +110,7 @@ class LayerAdapter(Adapter):
             connection = active_part(self, name)
             if connection is None:
                 continue
-            if not isinstance(connection, Adapter) or is_watched(connection, _HARMLESS_ON_A_CONNECTION):
+            if not isinstance(connection, Adapter) or is_hooked_or_patched(connection, _HARMLESS_ON_A_CONNECTION):
                 return False
             if not connection.can_fuse():
                 return False

@@ -8,7 +8,7 @@ from typing import Any
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from ...hf_compat import is_only_placed, placed_weight
+from ...hf_compat import has_only_device_hook, placed_weight
 from ...layers.fusion import has_hooks
 
 # The hooks of FSDP2 and ZeRO-3 only gather a module's weights, and work whatever its arguments are.
@@ -28,12 +28,12 @@ def active_part(parent: nn.Module, name: str) -> Any:
     return copies[active[0]] if is_adapted else child.original_module
 
 
-def is_watched(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
+def is_hooked_or_patched(module: nn.Module, except_by: tuple[str, ...] = ()) -> bool:
     """Returns whether it has a hook or another library's forward pass. What `device_map` attaches does not count.
 
     Nor do the forward hooks that come from the Python modules in `except_by`.
     """
-    return has_hooks(module, except_by) or ("forward" in module.__dict__ and not is_only_placed(module))
+    return has_hooks(module, except_by) or ("forward" in module.__dict__ and not has_only_device_hook(module))
 
 
 def plain_weight(module: Any, expected_class: type) -> Tensor | None:
@@ -44,7 +44,7 @@ def plain_weight(module: Any, expected_class: type) -> Tensor | None:
     if type(module) is not expected_class:
         return None
     plain: Any = module
-    if is_watched(plain) or plain._parameters.get("bias") is not None:
+    if is_hooked_or_patched(plain) or plain._parameters.get("bias") is not None:
         return None
     weight = placed_weight(plain)
     return weight if type(weight) is nn.Parameter or type(weight) is Tensor else None

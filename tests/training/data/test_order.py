@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mhc_training.data.sampling.order import MOST_LISTED, Passes, Shuffled, permuted, source_and_place
+from mhc_training.data.sampling.order import MAX_LISTED, Passes, Shuffled, permuted, source_and_place
 
 
 class Numbers:
@@ -21,9 +21,9 @@ class Numbers:
         return {"input_ids": np.array([index])}
 
 
-@pytest.mark.parametrize("most_listed", [MOST_LISTED, 0])
+@pytest.mark.parametrize("most_listed", [MAX_LISTED, 0])
 def test_each_pass_has_every_sequence_once_in_an_order_of_its_own(monkeypatch, most_listed):
-    monkeypatch.setattr("mhc_training.data.sampling.order.MOST_LISTED", most_listed)
+    monkeypatch.setattr("mhc_training.data.sampling.order.MAX_LISTED", most_listed)
 
     def order(seed, source=0):
         return [int(item["input_ids"]) for item in Shuffled([Passes(Numbers(20), seed, source)], [Fraction(1)], 50)]

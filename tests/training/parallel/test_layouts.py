@@ -72,7 +72,7 @@ def alone(tmp_path_factory, settings):
 )
 def test_a_killed_run_goes_on_in_another_layout_as_one_process_would(tmp_path, settings, alone, first, second):
     command = [*train_command(tmp_path, **settings), "--resume"]
-    kill = partial(signal_at, SIGKILL, "mhc_training.loop.saving.WholeCheckpoints.on_save", call=2)
+    kill = partial(signal_at, SIGKILL, "mhc_training.loop.saving.CompleteCheckpoints.on_save", call=2)
     statuses, log = launch(command, first, prepare=kill)
     assert -SIGKILL in statuses, log
     assert "Resuming from " + str(tmp_path / "run/checkpoint-2") in finish(command, second)

@@ -41,7 +41,7 @@ def test_torchrun_gives_one_processs_run_from_fresh_weights(tmp_path):
     # The streams start out equal, so with an epsilon of 1e-20 rounding error would change the Amax gains.
     settings = SETTINGS | {"adam_epsilon": 1e-6}
     log = torchrun("-m", "mhc_cli", *train_command(tmp_path, **settings)).stderr
-    assert log.count("2 processes (DDP) x 2 at once x 2 accumulated") == 1
+    assert log.count("2 processes (DDP) x 2 per device x 2 accumulated") == 1
     assert_same_run(tmp_path / "run", train(tmp_path, "alone", **settings), inert=["_hc."])
 
 

@@ -12,7 +12,7 @@ from filelock import FileLock
 from transformers import Trainer
 
 from mhc_cli.main import main
-from mhc_training.run_dir.checkpoints import whole_checkpoints
+from mhc_training.run_dir.checkpoints import complete_checkpoints
 from support.faults import limit_file_size, signal_at
 from support.processes import ROOT
 from support.runs import (
@@ -44,7 +44,7 @@ def copy(unbroken, tmp_path):
 
 
 def whole(run):
-    return [path.name.removeprefix("checkpoint-") for path in whole_checkpoints(run)]
+    return [path.name.removeprefix("checkpoint-") for path in complete_checkpoints(run)]
 
 
 def resume(run, *flags):
@@ -174,7 +174,7 @@ def test_what_cannot_be_resumed_is_left_alone(copy, refusal):
 
     with FileLock(copy / ".mhc-lock"):
         assert "Another run is writing" in refused()
-    for checkpoint in whole_checkpoints(copy):
+    for checkpoint in complete_checkpoints(copy):
         shutil.rmtree(checkpoint)
     assert "no complete checkpoint" in refused()
     (copy / "run.json").write_text(json.dumps({"format_version": 5}))

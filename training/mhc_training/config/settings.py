@@ -73,7 +73,7 @@ _TYPES = MODEL | TRAINER | RECIPE | DATA | RUN | {"output_dir": str, "fsdp": boo
 _REFUSED = {
     "resume_from_checkpoint": "use --resume, or --model to start anew from a checkpoint's weights",
     "hub_token": "it would be saved with the run. Set HF_TOKEN, or use `hf auth login`",
-    "push_to_hub": "it would upload the run's files and not its final model. Use the model's own push_to_hub",
+    "push_to_hub": "it would upload the run's files and not its final model. Use mhc push",
     "dtype": "the weights are trained in float32. Use bf16 for mixed precision",
     "deepspeed": "use FSDP2",
     "auto_find_batch_size": "it would change the global batch. Lower per_device_train_batch_size",

@@ -153,7 +153,7 @@ def _check_trackers(names: list[str]) -> None:
 
 def batch_multiple(settings: Settings, layout: Layout) -> int:
     """Returns the number of which the global batch must be a multiple, given the processes and any batch settings."""
-    return int(layout.processes * math.prod(map(settings.get, _BATCH_SIZES, (1, layout.least_accumulation))))
+    return int(layout.processes * math.prod(map(settings.get, _BATCH_SIZES, (1, layout.min_accumulation))))
 
 
 def implied_global_batch(settings: Settings, layout: Layout) -> Settings:
@@ -169,13 +169,9 @@ def apply_recipe(args: RunArguments, recipe: Recipe, settings: Settings, layout:
     if args.save_steps >= 1:
         args.save_steps = int(args.save_steps)
     micro_batch, accumulation = map(settings.get, _BATCH_SIZES)
-    micro_batch, accumulation = recipe.split_batch(
-        layout.processes, micro_batch, accumulation, layout.least_accumulation
-    )
+    micro_batch, accumulation = recipe.split_batch(layout.processes, micro_batch, accumulation, layout.min_accumulation)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = micro_batch, accumulation
-    args.per_device_eval_batch_size = (
-        settings.get("per_device_eval_batch_size", micro_batch) * layout.least_accumulation
-    )
+    args.per_device_eval_batch_size = settings.get("per_device_eval_batch_size", micro_batch) * layout.min_accumulation
     if "eval_steps" not in settings:
         spaced = max(200, recipe.max_steps // _EVALUATIONS)
         args.eval_steps = args.save_steps if args.load_best_model_at_end else spaced

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, TypeVar
 import datasets
 
 from modeling_mhc.io.reading import exists, retrying
-from modeling_mhc.io.storage import file_lock, fingerprint, writing_whole
+from modeling_mhc.io.storage import file_lock, fingerprint, writing_atomically
 
 FORMAT_VERSION = 4  # Increase this whenever the same files and options would give different documents or sequences.
 
@@ -33,7 +33,7 @@ def cached(
             # An errno means that the read failed. The file may be intact and in use by other processes, so keep it.
             if getattr(error, "errno", None):
                 raise
-        with writing_whole(path) as file:
+        with writing_atomically(path) as file:
             write(file)
     return retrying(read, path)
 

@@ -20,7 +20,7 @@ from modeling_mhc.io.formats import SHARDS
 from modeling_mhc.io.loading import load_tokenizer
 from modeling_mhc.io.output_folder import is_inside
 from modeling_mhc.io.special_tokens import opening_tokens, without_opening
-from modeling_mhc.io.storage import writing_whole
+from modeling_mhc.io.storage import writing_atomically
 
 from .boundaries import next_turn_tokens, split_documents
 from .files import SHARDS_MANIFEST
@@ -70,7 +70,7 @@ class Shard:
     def write(self, blocks: Iterable[Tokens]) -> int:
         """Writes a shard atomically, and returns its number of tokens."""
         count = 0
-        with writing_whole(self.path) as file:
+        with writing_atomically(self.path) as file:
             for block, tokens in enumerate(blocks):
                 content = tokens.astype(self.dtype).tobytes()
                 file.write(content + self._checksum(block, content))

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from modeling_mhc.io.reading import exists
 from modeling_mhc.io.write_errors import WriteError, as_write_error
 
-from ..run_dir.checkpoints import MANIFEST, whole_checkpoints
+from ..run_dir.checkpoints import MANIFEST, complete_checkpoints
 from ..run_dir.folder import RunFolder
 from .trainer import RecipeTrainer
 
@@ -19,7 +19,7 @@ def explaining_failures(folder: RunFolder, trainer: RecipeTrainer) -> Iterator[N
     """Says what is left of the run, and takes away a checkpoint that could not be written."""
 
     def what_is_left() -> str:
-        whole = whole_checkpoints(folder.path)
+        whole = complete_checkpoints(folder.path)
         return f"The last complete checkpoint is {whole[-1]}." if whole else "No checkpoint has been saved."
 
     try:

@@ -51,7 +51,7 @@ class TakeOverFolder(TrainerCallback):
         self.now()
 
 
-class WholeCheckpoints(TrainerCallback):
+class CompleteCheckpoints(TrainerCallback):
     """Seals each checkpoint, and only then removes older ones. Trainer's own rotation would not wait for that."""
 
     def __init__(self, folder: RunFolder, limit: int | None) -> None:

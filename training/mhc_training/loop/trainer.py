@@ -45,7 +45,7 @@ from ..run_dir.resharding import is_from_split_run, read_optimizer, read_schedul
 from .guards import StopOnDivergence, StopOnSignal
 from .mtp import MtpSchedule
 from .reporting import MetricsFile, ProgressBar
-from .saving import TakeOverFolder, WholeCheckpoints
+from .saving import CompleteCheckpoints, TakeOverFolder
 from .speed import Speedometer
 
 # Attention and compiled kernels are set up again for each new length, so lengths are rounded up to this many tokens.
@@ -104,7 +104,7 @@ class RecipeTrainer(TrainerHooks, Trainer):
         self._has_switch_loss = has_switch_loss(plan.config)
         self._gradient_norms: list[Tensor] = []  # One norm per step since the last logged row.
         self.speedometer, self.signals, self.divergence = Speedometer(plan), signals, StopOnDivergence()
-        self.checkpoints, self.progress_bar = WholeCheckpoints(folder, args.save_total_limit), ProgressBar()
+        self.checkpoints, self.progress_bar = CompleteCheckpoints(folder, args.save_total_limit), ProgressBar()
         args.save_total_limit, metrics = None, MetricsFile(folder.metrics, take_over)
         data_seed = args.seed if args.data_seed is None else args.data_seed
         self.data, self.held_out = data, data.held_out(plan.options.max_eval_sequences)

@@ -43,7 +43,7 @@ class Layout:
         return self.processes // self.pipeline_size
 
     @property
-    def least_accumulation(self) -> int:
+    def min_accumulation(self) -> int:
         """The fewest micro-batches in a step. DualPipeV needs as many as there are stages."""
         return 2 if self.pipeline_size > 1 else 1
 

@@ -45,7 +45,7 @@ def read_manifest(checkpoint: Path, name: str = MANIFEST) -> Manifest | None:
     return manifest if all(map(is_inside, manifest.sizes)) else None
 
 
-def whole_checkpoints(folder: Path) -> list[Path]:
+def complete_checkpoints(folder: Path) -> list[Path]:
     return [checkpoint for checkpoint in all_checkpoints(folder) if not find_damage(checkpoint)]
 
 

@@ -14,7 +14,7 @@ from mhc_configuration.remote_code.files import COPIED_FILES, SOURCE_FILE, entry
 from mhc_configuration.upgraded import CONFIGS
 from modeling_mhc.io.output_folder import CONFIG_FILES, OutputFolder
 from modeling_mhc.io.reading import children, exists, is_link, read_if_present, retrying
-from modeling_mhc.io.storage import write_json, write_whole
+from modeling_mhc.io.storage import write_atomically, write_json
 from modeling_mhc.io.weights import INDEX
 
 from ..config.plan import Record
@@ -25,12 +25,12 @@ from .checkpoints import (
     added_files,
     all_checkpoints,
     any_manifest,
+    complete_checkpoints,
     discard,
     find_corruption,
     find_damage,
     is_being_removed,
     step_of,
-    whole_checkpoints,
 )
 from .record import read_record
 
@@ -131,7 +131,7 @@ class RunFolder(OutputFolder):
             raise FileExistsError(f"{self.path} holds {name}, but no {self.record.name} to resume from.")
         return None
 
-    def last_sound_checkpoint(self, contents: Contents) -> Path | None:
+    def last_valid_checkpoint(self, contents: Contents) -> Path | None:
         """Returns the last checkpoint that passes its checks.
 
         All ranks call it with the same contents, and share the reading.
@@ -180,7 +180,7 @@ class RunFolder(OutputFolder):
 
     def keep_last(self, count: int, up_to: int, spared: Container[int | None]) -> None:
         """Removes the sealed checkpoints that are older than the last `count` whole ones, but for the spared steps."""
-        whole = [step for step in map(step_of, whole_checkpoints(self.path)) if step <= up_to]
+        whole = [step for step in map(step_of, complete_checkpoints(self.path)) if step <= up_to]
         oldest_kept = whole[-count] if len(whole) >= count else 0
         for checkpoint in all_checkpoints(self.path):
             if (step := step_of(checkpoint)) < oldest_kept and step not in spared and any_manifest(checkpoint):
@@ -196,7 +196,7 @@ class RunFolder(OutputFolder):
                 self.discard(other)
         self.release(*(name for name in self.files if name.startswith("checkpoint-") and not exists(self.path / name)))
         self.claim(self.metrics.name)
-        write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+        write_atomically(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
 
     def rows(self) -> list[dict[str, float]]:
         """Returns the rows of `metrics.jsonl`. A last line with no line end was cut off, and is left out."""
@@ -216,9 +216,9 @@ class RunFolder(OutputFolder):
     def publish_model(self, save: Callable[[Path], object]) -> None:
         self.publish(save, replacing=self._model_files(), is_only_copy=True)
 
-    def line_to_carry_on(self, record: Record) -> str:
+    def restart_command(self, record: Record) -> str:
         """Returns the command that starts a new run from this one's latest weights, on its data."""
-        weights = self.path if self._has_config() else [self.path, *whole_checkpoints(self.path)][-1]
+        weights = self.path if self._has_config() else [self.path, *complete_checkpoints(self.path)][-1]
         reading = DataOptions(**among(record["settings"], DATA))
         flags = [word for name in reading.names for word in ("--data", name)]
         flags += [word for name in reading.text_fields for word in ("--text-field", name)]

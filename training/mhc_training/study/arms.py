@@ -37,14 +37,14 @@ _REFUSED_IN_AN_ARM["model"] = "every arm starts from the same weights"
 _NAME = re.compile(r"[A-Za-z][\w.+=-]*", re.ASCII)  # It is part of a folder's name.
 
 
-def is_of_the_connection(key: str) -> bool:
+def is_connection_setting(key: str) -> bool:
     """Returns whether a setting belongs to the connection. The stream dtype does not, since `residual` has one too."""
     return key.startswith("hc_") and key != "hc_stream_dtype"
 
 
 def is_ignored_by(kind: str, key: str) -> bool:
     """Returns whether a kind is the same with any value of the setting."""
-    return (kind == "residual" and is_of_the_connection(key)) or lacks_option(kind, key)
+    return (kind == "residual" and is_connection_setting(key)) or lacks_option(kind, key)
 
 
 def as_stored(settings: Settings) -> Settings:

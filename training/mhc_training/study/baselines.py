@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..config.settings import Settings
-from .arms import Arms, is_of_the_connection
+from .arms import Arms, is_connection_setting
 
 
 def choose_baselines(arms: Arms, conditions: Mapping[str, object]) -> dict[str, str | None]:
@@ -25,7 +25,7 @@ def _differences(one: Settings, other: Settings) -> set[str]:
 
 def _twins(name: str, arms: Arms, also: str = "") -> list[str]:
     """Lists this arm, and those that differ from it in the connection alone or `also` in one setting."""
-    return [each for each in arms if all(map(is_of_the_connection, _differences(arms[name], arms[each]) - {also}))]
+    return [each for each in arms if all(map(is_connection_setting, _differences(arms[name], arms[each]) - {also}))]
 
 
 def _baseline_of(name: str, arms: Arms) -> str | None:
@@ -35,7 +35,7 @@ def _baseline_of(name: str, arms: Arms) -> str | None:
         return next((each for each in leading if apart[each] == {"hc_kind"}), twins[0])
 
     earlier = list(arms)[: list(arms).index(name)]
-    same_connection = [each for each in arms if not any(map(is_of_the_connection, apart[each]))]
+    same_connection = [each for each in arms if not any(map(is_connection_setting, apart[each]))]
     if candidates := [each for each in same_connection if each in earlier or len(_twins(each, arms)) > 1]:
         return min(candidates, key=lambda each: len(apart[each]))
     # Kinds may each have their own learning rate, as they do when the study tunes it.

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 from accelerate.utils import patch_environment
 
-from modeling_mhc.io.storage import write_whole
+from modeling_mhc.io.storage import write_atomically
 
 from ..config.settings import Settings
 
@@ -41,7 +41,7 @@ def _wandb_run(study: Path, run: Path, arm: str, group: str) -> Iterator[None]:
     id_file = study / LOGS / f"{run.name}.wandb-id"  # With the same id, a resumed run continues its curves.
     if not (id_file.exists() and (run / "run.json").exists()):
         id_file.parent.mkdir(exist_ok=True)
-        write_whole(id_file, uuid.uuid4().hex.encode())
+        write_atomically(id_file, uuid.uuid4().hex.encode())
     with wandb.init(
         project=os.environ.get("WANDB_PROJECT", "huggingface"),  # Transformers' default.
         group=os.environ.get("WANDB_RUN_GROUP", group),

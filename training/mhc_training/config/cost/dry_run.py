@@ -139,7 +139,7 @@ def _larger_micro_batch(plan: Plan, device: _Device) -> dict[str, str]:
     own, found = plan.args.per_device_train_batch_size, {}
     settings = {key: value for key, value in plan.settings.items() if key != "gradient_accumulation_steps"}
     share = plan.recipe.global_batch_size // plan.layout.processes
-    for size in range(own + 1, share // plan.layout.least_accumulation + 1):
+    for size in range(own + 1, share // plan.layout.min_accumulation + 1):
         if share % size == 0:
             larger = replace(plan, args=copy.copy(plan.args))
             apply_recipe(larger.args, plan.recipe, settings | {"per_device_train_batch_size": size}, plan.layout)

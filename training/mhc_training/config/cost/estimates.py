@@ -161,5 +161,6 @@ def describe_batch(plan: Plan) -> str:
     args, recipe = plan.args, plan.recipe
     return (
         f"{recipe.global_batch_size} sequences of {'up to ' * bool(plan.mean_length)}{recipe.sequence_length} tokens = "
-        f"{plan.layout} x {args.per_device_train_batch_size} at once x {args.gradient_accumulation_steps} accumulated"
+        f"{plan.layout} x {args.per_device_train_batch_size} per device "
+        f"x {args.gradient_accumulation_steps} accumulated"
     )

@@ -91,7 +91,7 @@ class Mixture:
 
     def describe(self) -> dict[str, object]:
         """Returns what decides the sequence at each step, besides the text and the settings."""
-        is_listed = all(len(part.rows) <= order.MOST_LISTED for part in self.parts)
+        is_listed = all(len(part.rows) <= order.MAX_LISTED for part in self.parts)
         described: dict[str, object] = {
             "opening": self.parts[0].opening,
             "order": "listed" if is_listed else "computed",

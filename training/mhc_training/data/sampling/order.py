@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from ..sequences import Tokens, example
 
-MOST_LISTED = 1 << 22  # Above this many rows, an explicit permutation would cost each process seconds and gigabytes.
+MAX_LISTED = 1 << 22  # Above this many rows, an explicit permutation would cost each process seconds and gigabytes.
 _FEISTEL_ROUNDS = 6
 
 
@@ -25,7 +25,7 @@ class Passes:
 
     def __init__(self, rows: Any, seed: int, source: int = 0) -> None:
         self._rows, self._seed, self._source = rows, seed, source
-        self._lists = len(rows) <= MOST_LISTED
+        self._lists = len(rows) <= MAX_LISTED
         self._epoch, self._order = -1, np.empty(0, np.uint32)
 
     def __getitem__(self, index: int) -> Tokens:
