@@ -13,8 +13,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from .checks import FORMAT_VERSION, check_common_fields, check_format_version, check_limits
 from .hc_options import options_after, resolve_options
-from .kinds import bind_kind, check_not_replaced, entries_to_store, marked_model_type
-from .migrations import migrate_connection
+from .kinds import bind_kind, entries_to_store, marked_model_type
+from .migrations import check_not_replaced, migrate_connection
 from .remote_code.saving import auto_map, save_code
 from .xing import XING, from_xing
 

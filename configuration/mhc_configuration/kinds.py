@@ -100,17 +100,6 @@ def _entry_of(config: Any) -> dict[str, Any]:
     return entry if entry.get("name") == config.hc_kind else {}
 
 
-def check_not_replaced(stored: dict[str, Any]) -> None:
-    """Refuses a saved config of a built-in kind, if a user's class has taken that kind's name."""
-    name = stored.get("hc_kind")
-    was_built_in = name in REPLACEABLE and "mhc_connection" not in stored
-    if was_built_in and stored.get("mhc_format_version", 0) >= 4 and isinstance(KINDS[str(name)], OwnKind):
-        raise ValueError(
-            f"This model has the built-in {name}, but a class of yours has taken that name. "
-            "Register your class under another name."
-        )
-
-
 def bind_kind(config: Any) -> None:
     """Ties a config to the user's class. If the config comes from a file, the class must compute what it did then."""
     kind, entry = kind_of(config), _entry_of(config)

@@ -7,7 +7,7 @@ Format 3 also put it in `mhc_connection`, and ended the model type with a hash o
 import copy
 from typing import Any
 
-from .kinds import KINDS, OWN_KINDS, OwnKind, UnregisteredKindError, source_digest
+from .kinds import KINDS, OWN_KINDS, REPLACEABLE, OwnKind, UnregisteredKindError, source_digest
 
 _CODE_MARK = "# ---- The model's own connection ----\n"
 
@@ -43,6 +43,20 @@ def _check_choice_of_class(config: Any) -> None:
                 f"{name!r}: {difference}. That release could miss a helper or a constant. To use your class, restart "
                 "Python, and call from_pretrained on the model's own class with no trust_remote_code."
             )
+
+
+def check_not_replaced(stored: dict[str, Any]) -> None:
+    """Refuses a saved config of a built-in kind, if a user's class has taken that kind's name.
+
+    Before format 4 those kinds were not built in, so an older config with such a name means the user's class.
+    """
+    name = stored.get("hc_kind")
+    was_built_in = name in REPLACEABLE and "mhc_connection" not in stored
+    if was_built_in and stored.get("mhc_format_version", 0) >= 4 and isinstance(KINDS[str(name)], OwnKind):
+        raise ValueError(
+            f"This model has the built-in {name}, but a class of yours has taken that name. "
+            "Register your class under another name."
+        )
 
 
 def own_code_in(text: str) -> str:
