@@ -26,6 +26,7 @@ def ranks_of(study):
         (["--hc-options.rank", 2], {}),
         (["--hc-options", "{rank: 2}"], {}),
         ([], {"hc_options": {"rank": 2}}),
+        ([], {"hc_options": {"rank": "2"}}),
         (["--hc_options.rank=2"], {"hc_options.rank": 8}),
     ],
 )

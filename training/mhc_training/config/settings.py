@@ -116,8 +116,10 @@ def one_by_one(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield key, value
             continue
         for name, each in (value or {}).items():
-            _type_of(option := f"{OPTION}{name}")
-            yield option, each
+            option = f"{OPTION}{name}"
+            # A number in quotes is read as a number, as it is for any other setting.
+            is_quoted = _type_of(option) in (int, float, bool) and isinstance(each, str)
+            yield parse_setting(option, each) if is_quoted else (option, each)
 
 
 def _type_of(key: str) -> Any:
