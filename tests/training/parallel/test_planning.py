@@ -106,3 +106,10 @@ def test_the_dry_runs_advice_does_make_the_run_fit(capsys):
     second = report(*flags.split())
     assert "Fits:       yes" in second
     assert f"about {size} at the peak" in second
+
+
+@pytest.mark.slow
+def test_the_dry_run_does_not_advise_stream_recomputation_under_checkpointing(capsys):
+    sizes = "--global-batch-size", "1", "--sequence-length", "4096", "--max-position-embeddings", "4096"
+    assert main(["train", "--dry-run", "--preset", "deep", "--device-memory", "0.3", *sizes]) == 0
+    assert re.search(r"Fits with:  (.*) \(", capsys.readouterr().out)[1] == "--activation-checkpointing"

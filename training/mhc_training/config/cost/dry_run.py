@@ -95,6 +95,8 @@ def _variants(plan: Plan, layout: Layout) -> Iterator[tuple[str, Plan]]:
     for count in range(len(savings) + 1):
         changes, args = dict(savings[:count]), copy.copy(plan.args)
         setattr(args, CHECKPOINTING, args.recomputes_layers or "activation_checkpointing" in changes)
+        if args.recomputes_layers:  # A checkpointed layer keeps no streams, so there are none to recompute.
+            changes.pop("stream_recompute", None)
         options = replace(plan.options, stream_recompute=plan.options.stream_recompute or "stream_recompute" in changes)
         with suppress(ValueError):  # Skip a variant whose layout does not divide the model or the batch.
             layout.check_model(plan.config)
