@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tuning-seeds", type=options.count, metavar="N", help=tuning)
     steps = "one or more run lengths (default: 150 for tiny and deep, one epoch with --model, else the preset's)"
     add("--max-steps", type=options.several(options.count), metavar="N,...", help=steps)
-    jobs = "train this many runs at once, each in its own process, on one GPU or on a share of the CPU's cores"
+    jobs = "train this many runs at once, each in its own process, on its own GPU or else sharing the CPU"
     add("--jobs", type=options.count, metavar="N", help=jobs)
     slurm = "submit the runs as a SLURM job array, with these options of sbatch, as in partition=gpu,time=4:00:00"
     add("--slurm", action=options.Once, metavar="KEY=VALUE,...", help=slurm)

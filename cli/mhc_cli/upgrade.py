@@ -12,7 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder or a Hub id; it is only read")
     add("--output-dir", type=Path, required=True, metavar="O", help="a new or empty folder")
-    add("--hc-kind", default="mhc", metavar="K", help="mhc (default), or any kind except gated and depth_attention")
+    kinds = "mhc (default), or any kind that starts as a plain residual, which gated and depth_attention do not"
+    add("--hc-kind", default="mhc", metavar="K", help=kinds)
     add("--hc-mult", type=options.count, default=4, metavar="N", help="the number of streams (default: 4)")
     add("--hc-options", default="{}", metavar="YAML", help="the options of a kind of your own, as in '{rank: 8}'")
 

@@ -35,7 +35,8 @@ class MHCDeepseekV3Config(ConnectionFields, DeepseekV3Config):
         norm_topk_prob: Whether a token's expert weights are divided by their sum. By default they are, unless
             `num_experts_per_tok` is 1: a single weight would always be 1, and the router could not learn.
         bias_update_rate: How far `ExpertBalancer` moves each expert's routing bias in one step. At any value above 0
-            the biases are parameters, which the optimizer moves if there is no balancer. At 0 they are frozen.
+            the biases are parameters, which the optimizer moves if there is no balancer. At 0 only a balancer
+            moves them.
         sequence_loss_weight: The weight of the sequence-wise balance loss. It affects the gradients, but is not
             included in the returned `loss`.
         num_mtp_layers: The number of multi-token prediction (MTP) blocks. The first predicts two tokens ahead.

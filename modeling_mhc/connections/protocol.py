@@ -183,7 +183,7 @@ class Connection(BackendModule):
         raise NotImplementedError
 
     def write(self, carry: State, output: Tensor) -> State:
-        """Combines the sublayer's output with the carry. It must use no parameter, since FSDP2 may have freed them.
+        """Combines the sublayer's output with the carry. It must use no parameters, as FSDP2 may have freed them.
 
         Args:
             carry: The second result of `read`.

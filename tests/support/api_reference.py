@@ -16,7 +16,7 @@ from support.public_surface import commands_of, public_surface
 _INTRODUCTION = """# API reference
 
 This page lists every public command, flag, class, function and argument. They
-[keep working in later releases](compatibility.md), and anything else is internal. `make docs` writes the page from the
+[change only with due notice](compatibility.md), and anything else is internal. `make docs` writes the page from the
 source, and a test fails if the two differ."""
 _SETTINGS = """## Settings
 
