@@ -99,7 +99,7 @@ def test_lora_on_two_processes_gives_one_processs_losses(base, tmp_path):
 def test_flags_that_cannot_hold_together(base, tmp_path, refusal):
     command = train_command(tmp_path)
     assert "Pass --model" in refusal(*command, "--lora")
-    assert "nothing else" in refusal(*command, "--model", base, "--lora", "--connections-only")
+    assert "cannot be combined with --lora" in refusal(*command, "--model", base, "--lora", "--connections-only")
     assert "hidden matrices" in refusal(*command, "--model", base, "--lora", "--optim", "muon")
     assert "embedding is frozen" in refusal(*command, "--model", base, "--lora", "--embedding-lr-scale", 2)
     assert "needs --lora" in refusal(*command, "--model", base, "--lora-rank", 4)

@@ -90,7 +90,7 @@ def test_the_commands_take_it(trained, tmp_path, capsys):
     data = str(trained.parent / "corpus.jsonl")
     assert main(["inspect", str(trained), "--data", data, "--max-tokens", "32", "--output-dir", str(tmp_path)]) == 0
     assert main(["push", str(trained), "me/model", "--dry-run"]) == 0
-    assert "| Multi-token prediction | 1 ahead" in capsys.readouterr().out
+    assert "| Multi-token prediction | depth 1" in capsys.readouterr().out
     assert AutoModelForCausalLM.from_pretrained(trained).mtp is not None
 
 

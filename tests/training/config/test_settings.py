@@ -104,7 +104,7 @@ def test_a_config_files_fault_is_named_with_its_line(tmp_path, refusal, text, me
         ("--fp16", "overflows float16"),
         ("--tokenizer ./missing", "has no tokenizer"),
         ("--model ./missing", "is not a model folder"),
-        ("--data a.txt b.txt", "Put quotes around a glob"),
+        ("--data a.txt b.txt", "Quote a glob"),
         ("--sequence-length 4000", "tokens to train or evaluate on, fewer than one sequence of 4,000"),
     ],
 )
