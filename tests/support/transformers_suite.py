@@ -55,6 +55,10 @@ class TestOurs(_mixin, _generation_mixin, unittest.TestCase):
     all_model_classes = tuple(getattr(modeling_mhc, f"MHCDeepseekV3{head}") for head in _HEADS)
     model_tester = Inputs(is_ours=True)
 
+    @unittest.skip("We accept past_key_values with no deprecation warning. test_model.py checks both names.")
+    def test_bc_cache_name_forward(self):
+        super().test_bc_cache_name_forward()
+
     def test_reverse_loading_mapping(self):
         """It expects saving to undo every conversion. We read Xing4.0's names, and save under our own."""
         theirs = sys.modules[_mixin.__module__]
