@@ -16,8 +16,8 @@ from support.public_surface import commands_of, public_surface
 _INTRODUCTION = """# API reference
 
 This page lists every public command, flag, class, function and argument. They
-[change only with due notice](compatibility.md), and anything else is internal. `make docs` writes the page from the
-source, and a test fails if the two differ."""
+[change only with an upgrade step in the changelog](compatibility.md), and anything else is internal. `make docs` writes
+the page from the source, and a test fails if the two differ."""
 _SETTINGS = """## Settings
 
 `mhc train` and `mhc compare` also take these as flags, such as `--global-batch-size 64`, or as keys in `--config`.

@@ -67,8 +67,7 @@ def test_a_kill_at_any_step_of_publishing_mixes_no_models_and_loses_no_edit(tmp_
         if "config.json" in files:
             assert {name: files[name] for name in files if "edited" not in name} in (before, NEW)
         publish(state, NEW)
-        # The digest is `printf "my weights"
-        #  sha256sum`. No loader treats a file with this suffix as weights.
+        # The digest is `printf "my weights" | sha256sum`. No loader treats a file with this suffix as weights.
         assert visible_files(state) == NEW | {"model.safetensors.edited-aa88371d": b"my weights"}
         assert not (state / ".mhc-draft").exists()
 

@@ -67,7 +67,8 @@ def test_a_run_is_told_each_flag_that_it_needs_and_resumes_with_them(enter, refu
 def test_a_flag_that_gives_other_documents_does_not_resume_a_run(enter, refusal):
     enter("run_format_1")
     for encoding, field in (("cp1251", "Speech"), ("cp1252", "No")):
-        assert "the corpus differs from" in refusal(*RESUME, "--encoding", encoding, "--text-field", field)
+        message = refusal(*RESUME, "--encoding", encoding, "--text-field", field)
+        assert "the corpus differs from the one that the run began with" in message
 
 
 def test_a_run_on_a_json_file_past_the_limit_resumes_on_a_copy_in_json_lines(enter, refusal, monkeypatch):
